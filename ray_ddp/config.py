@@ -1,0 +1,311 @@
+"""The settings of a run. Flags, YAML and Python keywords all fill this one class."""
+
+import math
+import operator
+import os
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field, fields
+from typing import Any
+
+from ray_ddp.errors import InputError, suggestion
+
+MAX_WORKERS = 4096
+MAX_NAME_BYTES = 200
+SCHEDULES = ("constant", "cosine", "linear", "step")
+EXACT_STRATEGIES = ("auto", "ddp", "all-reduce", "gather-scatter", "shared-memory")
+INEXACT_STRATEGIES = ("fp16", "powersgd", "none")
+
+# A parser takes text or a Python value. It raises ValueError with what it expected.
+Parser = Callable[[Any], Any]
+
+
+def whole(least: int | None = None) -> Parser:
+    expected = "a whole number" + ("" if least is None else f" of at least {least}")
+
+    def parse(value: Any) -> int:
+        try:
+            number = float(value) if isinstance(value, float) else _integer(value)
+        except (TypeError, ValueError):
+            raise ValueError(expected) from None
+        if number % 1 or abs(number) >= 2**63 or (least is not None and number < least):
+            raise ValueError(expected)
+        return int(number)
+
+    return parse
+
+
+def _integer(value: Any) -> int | float:
+    if isinstance(value, bool):
+        raise TypeError
+    if not isinstance(value, str):
+        return operator.index(value)
+    try:
+        return int(value)
+    except ValueError:
+        return float(value)  # 1e4, or 64.0 from a spreadsheet
+
+
+def real(value: Any) -> float:
+    try:
+        number = math.nan if isinstance(value, bool) else float(value)
+    except (TypeError, ValueError):
+        number = math.nan
+    if not math.isfinite(number):
+        raise ValueError("a number, such as 0.01 or 1e-3")
+    return number
+
+
+def positive(value: Any) -> float:
+    if (number := real(value)) <= 0:
+        raise ValueError("a number above 0")
+    return number
+
+
+def boolean(value: Any) -> bool:
+    word = str(value).strip().lower()
+    if word not in ("true", "yes", "on", "1", "false", "no", "off", "0"):
+        raise ValueError("true or false")
+    return word in ("true", "yes", "on", "1")
+
+
+def text(value: Any) -> str:
+    if not isinstance(value, str | os.PathLike) or not str(value).strip() or "\0" in str(value):
+        raise ValueError("text that is not empty")
+    return str(value)
+
+
+def one_of(*choices: str) -> Parser:
+    def parse(value: Any) -> str:
+        word = str(value).strip().lower().replace("_", "-")
+        if word not in choices:
+            raise ValueError(f"one of {', '.join(choices)}")
+        return word
+
+    return parse
+
+
+def worker_range(value: Any) -> tuple[int, int]:
+    expected = f"N or MIN:MAX, between 1 and {MAX_WORKERS}"
+    parts = value.split(":") if isinstance(value, str) else value
+    try:
+        counts = [whole(1)(n) for n in (parts if isinstance(parts, list | tuple) else [parts])]
+    except ValueError:
+        raise ValueError(expected) from None
+    if len(counts) not in (1, 2) or not counts[0] <= counts[-1] <= MAX_WORKERS:
+        raise ValueError(expected)
+    return counts[0], counts[-1]
+
+
+def folder_name(value: Any) -> str:
+    name = text(value)
+    too_long = len(os.fsencode(name)) > MAX_NAME_BYTES
+    if too_long or name in (".", "..") or set(name) & set("/\\?#") or not name.isprintable():
+        raise ValueError(f"a folder name of at most {MAX_NAME_BYTES} bytes, without / \\ ? or #")
+    return name
+
+
+def flag(name: str) -> str:
+    return "--" + name.replace("_", "-")
+
+
+def parse_value(name: str, parse: Parser, value: Any) -> Any:
+    try:
+        return parse(value)
+    except ValueError as expected:
+        raise InputError(f"{flag(name)} must be {expected}, not {value!r}.") from None
+
+
+def _setting(group: str, default: Any, parse: Parser, metavar: str, help: str) -> Any:
+    return field(
+        default=default, metadata={"group": group, "parse": parse, "metavar": metavar, "help": help}
+    )
+
+
+def _switch(group: str, help: str) -> Any:
+    return _setting(group, False, boolean, "", help)
+
+
+WHAT, WHERE, RUN, SPEED = "what to train", "resources", "the run", "speed and precision"
+STORAGE, REPORT = "storage and recovery", "reporting"
+
+
+@dataclass(frozen=True)
+class Config:
+    """None means that the recipe, the stored run or the launcher decides."""
+
+    recipe: str = _setting(
+        WHAT, "digits", text, "RECIPE",
+        "digits, mnist-mlp, mnist-cnn, cifar10-vgg11, images, file.py[:attr] or module[:attr]",
+    )  # fmt: skip
+    data: str | None = _setting(
+        WHAT, None, text, "PATH", "where the recipe's data is, or is downloaded to"
+    )
+    init_from: str | None = _setting(
+        WHAT, None, text, "PATH", "start from another run's best weights, or a state_dict file"
+    )
+
+    num_workers: tuple[int, int] | None = _setting(
+        WHERE, None, worker_range, "N|MIN:MAX", "ranks; a range is elastic (default: 1)"
+    )
+    use_gpu: bool = _switch(WHERE, "give each worker one GPU")
+    cpus_per_worker: float | None = _setting(
+        WHERE, None, positive, "N", "CPUs and threads of a worker (default: an even share)"
+    )
+    backend: str | None = _setting(
+        WHERE, None, one_of("gloo", "nccl"), "gloo|nccl", "default: nccl on GPUs, else gloo"
+    )
+    address: str | None = _setting(
+        WHERE, None, text, "HOST:PORT", "join this Ray cluster, or 'auto' (default: $RAY_ADDRESS)"
+    )
+    launcher: str | None = _setting(
+        WHERE, None, one_of("ray", "torchrun", "inline"), "ray|torchrun|inline",
+        "default: ray, or torchrun when RANK and WORLD_SIZE are set",
+    )  # fmt: skip
+
+    epochs: int | None = _setting(RUN, None, whole(1), "N", "default: the recipe's")
+    batch_size: int | None = _setting(
+        RUN, None, whole(1), "N", "samples a step, over all workers (default: the recipe's)"
+    )
+    micro_batch_size: int | None = _setting(
+        RUN, None, whole(1), "N", "most samples in one forward pass (default: batch / workers)"
+    )
+    lr: float | None = _setting(RUN, None, positive, "X", "peak learning rate")
+    schedule: str | None = _setting(
+        RUN, None, one_of(*SCHEDULES), "|".join(SCHEDULES), "how the learning rate decays"
+    )
+    warmup_steps: int | None = _setting(RUN, None, whole(0), "N", "steps of linear warm-up")
+    seed: int | None = _setting(RUN, None, whole(0), "N", "decides weights, order and dropout")
+    max_steps: int | None = _setting(
+        RUN, None, whole(1), "N", "stop, evaluate and save at this step; the schedule is unchanged"
+    )
+    early_stop_patience: int | None = _setting(
+        RUN, None, whole(1), "EPOCHS", "stop after this many epochs without a better score"
+    )
+    clip_grad_norm: float | None = _setting(RUN, None, positive, "X", "largest gradient norm")
+
+    sync: str = _setting(
+        SPEED, "auto", one_of(*EXACT_STRATEGIES, *INEXACT_STRATEGIES), "STRATEGY",
+        f"how gradients are averaged. Exact: {', '.join(EXACT_STRATEGIES)}. "
+        "Compressed: fp16, powersgd. For measuring only: none",
+    )  # fmt: skip
+    precision: str = _setting(
+        SPEED, "fp32", one_of("fp32", "bf16", "fp16"), "fp32|bf16|fp16", "fp16 scales the loss"
+    )
+    compile: bool = _switch(SPEED, "compile the forward pass, loss and backward pass")
+    deterministic: bool = _switch(SPEED, "use only repeatable kernels (matters on GPUs)")
+    sync_batchnorm: bool = _switch(SPEED, "share BatchNorm statistics between GPUs")
+    loader_workers: int = _setting(
+        SPEED, 0, whole(0), "N", "loader processes a worker, for ordinary Datasets"
+    )
+
+    storage_path: str | None = _setting(
+        STORAGE, None, text, "PATH", "a folder or s3:// address (default: $RAY_DDP_STORAGE or runs)"
+    )
+    name: str | None = _setting(
+        STORAGE, None, folder_name, "NAME", "the run's folder; the same name resumes"
+    )
+    checkpoint_every: int | None = _setting(
+        STORAGE, None, whole(1), "STEPS", "besides each epoch and every --checkpoint-minutes"
+    )
+    checkpoint_minutes: float = _setting(STORAGE, 5.0, positive, "X", "most time between saves")
+    keep_checkpoints: int = _setting(STORAGE, 3, whole(1), "N", "newest ones kept, plus the best")
+    max_failures: int = _setting(
+        STORAGE, 3, whole(-1), "N", "restarts after lost workers; -1 for no limit"
+    )
+    timeout: float = _setting(
+        STORAGE, 300.0, positive, "SECONDS", "a worker silent or stuck this long counts as lost"
+    )
+    start_timeout: float | None = _setting(
+        STORAGE, None, positive, "SECONDS",
+        "wait for a cluster's workers (default: 900 with an autoscaler, else 60)",
+    )  # fmt: skip
+    storage_timeout: float = _setting(
+        STORAGE, 60.0, positive, "SECONDS", "retry a full disk or absent storage this long"
+    )
+
+    log_every: int | None = _setting(
+        REPORT, None, whole(1), "STEPS", "default: 10 to 200, by the length of an epoch"
+    )
+    profile: bool = _switch(REPORT, "write a torch profiler trace for each rank")
+    verbose: bool = _switch(REPORT, "show Ray's own output")
+
+    options: Mapping[str, Any] = field(default_factory=dict)  # the recipe's own
+
+    def __post_init__(self) -> None:
+        for name, setting in SETTINGS.items():
+            value = getattr(self, name)
+            parse = setting.metadata["parse"]
+            value = setting.default if value is None else parse_value(name, parse, value)
+            object.__setattr__(self, name, value)
+        for conflict, message in self._conflicts():
+            if conflict:
+                raise InputError(message)
+
+    def _conflicts(self) -> list[tuple[Any, str]]:
+        least, most = self.workers
+        return [
+            (self.backend == "nccl" and not self.use_gpu, "--backend nccl needs --use-gpu."),
+            (
+                self.sync_batchnorm and not self.use_gpu,
+                "--sync-batchnorm needs --use-gpu: PyTorch has no CPU version of it.",
+            ),
+            (
+                self.sync == "shared-memory" and self.use_gpu,
+                "--sync shared-memory is for CPU workers. Use --sync auto with --use-gpu.",
+            ),
+            (
+                self.sync == "powersgd" and self.precision == "fp16",
+                "--sync powersgd cannot skip an overflowed step. Use --precision bf16 or fp32.",
+            ),
+            (
+                self.launcher == "inline" and most > 1,
+                "--launcher inline runs one worker. Drop --num-workers, or use --launcher ray.",
+            ),
+            (
+                self.launcher == "torchrun" and least != most,
+                "--num-workers MIN:MAX needs --launcher ray.",
+            ),
+            (
+                self.address and self.launcher in ("inline", "torchrun"),
+                "--address needs --launcher ray.",
+            ),
+            (
+                self.cpus_per_worker and self.cpus_per_worker < 0.001,
+                "--cpus-per-worker must be at least 0.001.",
+            ),
+        ]
+
+    @property
+    def workers(self) -> tuple[int, int]:
+        return self.num_workers or (1, 1)
+
+    @classmethod
+    def from_settings(cls, settings: Mapping[str, Any]) -> "Config":
+        """Names that are not settings are taken for the recipe's options, and checked later."""
+        given = {name.replace("-", "_"): value for name, value in settings.items()}
+        options = {name: given.pop(name) for name in list(given) if name not in SETTINGS}
+        return cls(**given, options=options)
+
+
+SETTINGS = {setting.name: setting for setting in fields(Config) if setting.metadata}
+
+
+def parse_options(given: Mapping[str, Any], defaults: Mapping[str, Any]) -> dict[str, Any]:
+    """A recipe's options: its defaults, overridden by values parsed to the defaults' types."""
+    parsers: dict[type, Parser] = {bool: boolean, int: whole(), float: real, str: text}
+    options = dict(defaults)
+    for name, value in given.items():
+        if name not in defaults and isinstance(defaults.get(name.removeprefix("no_")), bool):
+            options[name.removeprefix("no_")] = not parse_value(name, boolean, value)
+        elif name not in defaults:
+            known = [known.replace("_", "-") for known in (*SETTINGS, *defaults, "config")]
+            hint = suggestion(name.replace("_", "-"), known, "--") or " See --help."
+            raise InputError(f"unknown setting {flag(name)}.{hint}")
+        elif value is not None:
+            parse = parsers.get(type(defaults[name]), _plain)
+            options[name] = parse_value(name, parse, value)
+    return options
+
+
+def _plain(value: Any) -> Any:
+    return value if isinstance(value, bool | int | float) else text(value)

@@ -1,0 +1,64 @@
+"""Reads settings from a YAML file."""
+
+import codecs
+import os
+from pathlib import Path
+
+import yaml
+
+from ray_ddp.errors import InputError
+
+MAX_BYTES = 64 << 10
+NOTHING = ("", "~", "null", "Null", "NULL")
+
+
+def read_settings(file: str | os.PathLike) -> dict[str, str | list[str]]:
+    """Values stay text, for the flags' own parsers: YAML would read 1:4 as 64 and 1e-3 as text."""
+    path = Path(file).expanduser()
+    try:
+        root = yaml.compose(_read_text(path), yaml.BaseLoader)
+    except yaml.YAMLError as error:
+        mark = getattr(error, "problem_mark", None)
+        where = f"{path}, line {mark.line + 1}," if mark else str(path)
+        problem = getattr(error, "problem", None) or str(error).splitlines()[0]
+        raise InputError(f"{where} is not valid YAML: {problem}.") from None
+    except RecursionError:
+        raise InputError(f"{path} is nested; write one `setting: value` a line.") from None
+    if root is None or root.value == "":
+        return {}
+    if not isinstance(root, yaml.MappingNode):
+        raise InputError(f"{path} must hold one `setting: value` a line.")
+    settings: dict[str, str | list[str]] = {}
+    lines: dict[str, int] = {}
+    for key, value in root.value:
+        line = key.start_mark.line + 1
+        parts = value.value if isinstance(value, yaml.SequenceNode) else [value]
+        if not all(isinstance(node, yaml.ScalarNode) for node in (key, *parts)):
+            raise InputError(f"{path}, line {line}, is nested; write one `setting: value` a line.")
+        name = key.value.strip().lstrip("-").replace("-", "_")
+        if lines.setdefault(name, line) != line:
+            raise InputError(
+                f"{path} sets {key.value} on lines {lines[name]} and {line}. Keep one."
+            )
+        if isinstance(value, yaml.SequenceNode):
+            settings[name] = [node.value for node in parts]
+        elif value.style or value.value not in NOTHING:
+            settings[name] = value.value
+    return settings
+
+
+def _read_text(path: Path) -> str:
+    try:
+        with path.open("rb") as stream:
+            raw = stream.read(MAX_BYTES + 1)
+    except OSError as error:
+        raise InputError(f"cannot read --config {path}: {error.strerror}.") from None
+    if len(raw) > MAX_BYTES:
+        raise InputError(f"{path} is larger than the limit of {MAX_BYTES >> 10} KB for settings.")
+    wide = raw.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
+    try:
+        text = raw.decode("utf-16" if wide else "utf-8-sig")
+    except UnicodeDecodeError:
+        raise InputError(f"{path} is not in UTF-8. Save it with that encoding.") from None
+    # Editors and web pages leave tabs and no-break spaces, which YAML refuses or misreads.
+    return text.replace("\t", " ").replace("\N{NO-BREAK SPACE}", " ")

@@ -1,0 +1,135 @@
+"""Reads images and labels from an .npz file, a row at a time and without unpickling."""
+
+import contextlib
+import math
+import zipfile
+import zlib
+from collections.abc import Iterator
+from pathlib import Path
+
+import numpy as np
+from PIL import Image
+
+from ray_ddp.data.images.decode import MAX_PIXELS, Shape, fit_image
+from ray_ddp.data.images.folders import SPLITS, TRAIN, Labelled, clean
+from ray_ddp.errors import InputError
+
+IMAGE_NAMES = ("x", "images", "data", "imgs")
+LABEL_NAMES = ("y", "labels", "targets")
+CHANNELS = (1, 3, 4)
+
+
+class Archive:
+    """Arrays named x and y, or images and labels, with an optional split: x_train, val_images."""
+
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self.images: list[Labelled] = []
+        self._arrays: list[str] = []
+        with self._open() as archive:
+            members = {name.removesuffix(".npy").lower(): name for name in archive.namelist()}
+            for split, images, labels in _pairs(members):
+                with archive.open(labels) as file:
+                    names = self._label_names(np.lib.format.read_array(file, allow_pickle=False))
+                with archive.open(images) as file:
+                    shape = _header(file)[0]
+                if shape[:1] != (len(names),):
+                    raise InputError(f"{path}: {images} is {shape}, for {len(names)} labels.")
+                self._channels_first(shape)
+                start = len(self.images)
+                self._arrays.append(images)
+                self.images += [
+                    Labelled(name, path / f"{row:012d}", split)
+                    for row, name in enumerate(names, start)
+                ]
+        if not self.images:
+            raise InputError(
+                f"{path} holds {', '.join(members) or 'nothing'}. Name the arrays x and y, or "
+                "x_train, y_train, x_val and y_val."
+            )
+
+    @contextlib.contextmanager
+    def _open(self) -> Iterator[zipfile.ZipFile]:
+        try:
+            with zipfile.ZipFile(self.path) as archive:
+                yield archive
+        except InputError:
+            raise
+        except (zipfile.BadZipFile, zlib.error, EOFError, ValueError) as error:
+            raise InputError(
+                f"{self.path} is damaged or holds pickled objects, which are never loaded "
+                f"({error}). Save arrays of numbers or text with numpy.savez."
+            ) from None
+
+    def _label_names(self, labels: np.ndarray) -> list[str]:
+        labels = labels[:, 0] if labels.shape[1:] == (1,) else labels
+        if labels.ndim != 1 or (labels.dtype.kind == "f" and (labels % 1 != 0).any()):
+            raise InputError(f"{self.path}: labels must be one whole number or name an image.")
+        labels = labels.astype(np.int64) if labels.dtype.kind == "f" else labels
+        return [clean(x.decode() if isinstance(x, bytes) else str(x)) for x in labels.tolist()]
+
+    def _channels_first(self, shape: Shape) -> bool:
+        first, last = (len(shape) == 4 and shape[axis] in CHANNELS for axis in (1, -1))
+        if len(shape) != 3 and first == last:
+            raise InputError(
+                f"{self.path}: cannot tell the channels in an array of shape {shape}. Save "
+                "N x H x W or N x H x W x C, with 1, 3 or 4 channels and sides of more than 4."
+            )
+        if math.prod(shape[-2:] if first else shape[1:3]) > MAX_PIXELS:
+            raise InputError(f"{self.path}: the images exceed the limit of {MAX_PIXELS:,} pixels.")
+        return first
+
+    def _rows(self) -> Iterator[np.ndarray]:
+        with self._open() as archive:
+            for name in self._arrays:
+                with archive.open(name) as file:
+                    shape, fortran_order, dtype = _header(file)
+                    if dtype.kind not in "buif":
+                        raise ValueError(f"{name} has the type {dtype}")
+                    if fortran_order:  # rows are not stored one after another
+                        rows = iter(np.frombuffer(file.read(), dtype).reshape(shape, order="F"))
+                    else:
+                        size = math.prod(shape[1:]) * dtype.itemsize
+                        rows = (np.frombuffer(file.read(size), dtype) for _ in range(shape[0]))
+                    first = self._channels_first(shape)
+                    for flat in rows:
+                        row = flat.reshape(shape[1:])
+                        row = np.moveaxis(row, 0, -1) if first else row
+                        yield row[..., 0] if row.shape[2:] == (1,) else row
+
+    def decode(self, shape: Shape) -> Iterator[np.ndarray]:
+        top = self._white()
+        for row in self._rows():
+            pixels = row if row.dtype == np.uint8 else np.rint(row * (255 / top)).astype(np.uint8)
+            yield fit_image(Image.fromarray(pixels), shape)
+
+    def _white(self) -> float:
+        """The value that means white, judged over the whole file."""
+        highest = 0.0
+        for row in self._rows():
+            if row.dtype == np.uint8:
+                return 255
+            if not 0 <= row.min() <= row.max() <= (65535 if row.dtype == np.uint16 else 255):
+                raise InputError(
+                    f"{self.path} has pixels from {row.min()} to {row.max()}. Save them as uint8 "
+                    "or uint16, or from 0 to 1, without normalising."
+                )
+            highest = max(highest, float(row.max()))
+        return 1 if highest <= 1 else 255 if highest <= 255 else 65535
+
+
+def _pairs(members: dict[str, str]) -> Iterator[tuple[str, str, str]]:
+    for word, split in {"": TRAIN, **SPLITS}.items():
+        forms = ("{0}_{1}", "{1}_{0}") if word else ("{0}",)
+        images, labels = (
+            [members[k] for n in names for form in forms if (k := form.format(n, word)) in members]
+            for names in (IMAGE_NAMES, LABEL_NAMES)
+        )
+        if images and labels:
+            yield split, images[0], labels[0]
+
+
+def _header(file: object) -> tuple[tuple[int, ...], bool, np.dtype]:
+    npy = np.lib.format
+    old = npy.read_magic(file) == (1, 0)  # type: ignore[arg-type]
+    return (npy.read_array_header_1_0 if old else npy.read_array_header_2_0)(file)  # type: ignore[arg-type]

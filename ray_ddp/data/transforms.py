@@ -1,0 +1,66 @@
+"""Transforms of whole N x C x H x W batches, with a random draw of its own for each image.
+
+Draws come from the CPU's generator, so a GPU run sees the same augmentation as a CPU run.
+"""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+
+import torch
+from torch import Tensor
+
+
+@dataclass
+class Compose:
+    transforms: Sequence[Callable[[Tensor], Tensor]]
+
+    def __call__(self, images: Tensor) -> Tensor:
+        for transform in self.transforms:
+            images = transform(images)
+        return images
+
+
+@dataclass
+class Normalize:
+    """torchvision's ToTensor and Normalize in one: uint8 is scaled to 0..1 first."""
+
+    mean: Sequence[float]
+    std: Sequence[float]
+    _constants: dict = field(default_factory=dict, init=False, repr=False, compare=False)
+
+    def __call__(self, images: Tensor) -> Tensor:
+        key = images.device, images.dtype
+        if key not in self._constants:
+            mean, std = (torch.tensor(v, dtype=torch.float64) for v in (self.mean, self.std))
+            top = 255 if images.dtype == torch.uint8 else 1
+            dtype = images.dtype if images.is_floating_point() else torch.float32
+            self._constants[key] = [
+                value.view(-1, 1, 1).to(images.device, dtype)
+                for value in (1 / (top * std), mean / std)
+            ]
+        scale, shift = self._constants[key]
+        return images.to(scale.dtype).mul(scale).sub_(shift)
+
+
+@dataclass
+class RandomCrop:
+    """A square crop of the image after zero padding."""
+
+    size: int
+    padding: int = 0
+
+    def __call__(self, images: Tensor) -> Tensor:
+        padded = torch.nn.functional.pad(images, [self.padding] * 4)
+        windows = padded.unfold(2, self.size, 1).unfold(3, self.size, 1)
+        count, _, tops, lefts = windows.shape[:4]
+        top, left = (torch.randint(n, (count,)).to(images.device) for n in (tops, lefts))
+        return windows[torch.arange(count, device=images.device), :, top, left]
+
+
+@dataclass
+class RandomHorizontalFlip:
+    p: float = 0.5
+
+    def __call__(self, images: Tensor) -> Tensor:
+        flipped = (torch.rand(len(images)) < self.p).to(images.device)
+        return torch.where(flipped.view(-1, 1, 1, 1), images.flip(-1), images)
