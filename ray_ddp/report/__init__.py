@@ -1,0 +1,1 @@
+"""What a run shows: the terminal, metrics.jsonl and TensorBoard."""

@@ -1,0 +1,45 @@
+"""One line on what held a run back, from where each rank's time went."""
+
+import statistics
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+NOTABLE_SHARE = 0.3
+SLOW_FACTOR = 1.5
+LEAST_SECONDS = 1.0  # shorter runs are mostly noise
+
+
+def diagnose(ranks: Sequence[Mapping[str, Any]], sync: str, batched_data: bool) -> str | None:
+    """Each rank gives its `host`, its `samples`, and its seconds of `data`, `compute`, `sync`."""
+    total = max(rank["data"] + rank["compute"] + rank["sync"] for rank in ranks)
+    if total < LEAST_SECONDS:
+        return None
+    pace = {
+        number: (rank["data"] + rank["compute"]) / rank["samples"]
+        for number, rank in enumerate(ranks)
+        if rank["samples"]
+    }
+    slowest = max(pace, key=pace.__getitem__)
+    others = [value for number, value in pace.items() if number != slowest]
+    waiting = [rank["sync"] / total for rank in ranks]
+    factor = pace[slowest] / statistics.median(others) if others else 1
+    if factor > SLOW_FACTOR and max(waiting) - waiting[slowest] > NOTABLE_SHARE:
+        return (
+            f"rank {slowest} on host {ranks[slowest]['host']} is slow: {factor:.1f}x the others' "
+            "time a sample. Look for other load there, or try --profile."
+        )
+    if (data := max(rank["data"] for rank in ranks) / total) > NOTABLE_SHARE:
+        fix = "a larger --micro-batch-size" if batched_data else "more --loader-workers"
+        return f"waiting on data for {data:.0%} of each step. Try {fix}."
+    if min(waiting) > NOTABLE_SHARE:
+        if sync == "shared-memory":
+            return (
+                f"waiting on other ranks for {min(waiting):.0%} of each step. "
+                "Try a larger --batch-size or a lower --num-workers."
+            )
+        fix = "" if sync == "powersgd" else "--sync powersgd, or "
+        return (
+            f"waiting on the network for {min(waiting):.0%} of each step. "
+            f"Try {fix}a larger --batch-size."
+        )
+    return None

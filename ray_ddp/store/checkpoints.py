@@ -1,0 +1,161 @@
+"""Checkpoints. One counts only once its manifest, with checksums, has been written."""
+
+import hashlib
+import io
+import json
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from ray_ddp.errors import InputError
+from ray_ddp.store.folder import Folder
+from ray_ddp.store.run import FORMAT_VERSION, check_format
+
+MANIFEST = "manifest.json"
+
+
+class Damaged(Exception):
+    pass
+
+
+@dataclass
+class Checkpoint:
+    step: int
+    position: dict[str, Any]
+    files: dict[str, bytes]
+
+
+def to_bytes(state: Any) -> bytes:
+    buffer = io.BytesIO()
+    torch.save(state, buffer)
+    return buffer.getvalue()
+
+
+def from_bytes(content: bytes) -> Any:
+    return torch.load(io.BytesIO(content), map_location="cpu", weights_only=True)
+
+
+def name_of(step: int) -> str:
+    return f"checkpoints/step-{step:08d}"
+
+
+def _sha256(content: bytes) -> str:
+    return hashlib.sha256(content).hexdigest()
+
+
+def _seal(manifest: Mapping[str, Any]) -> str:
+    body = {key: value for key, value in manifest.items() if key != "sha256"}
+    return _sha256(json.dumps(body, sort_keys=True).encode())
+
+
+class Checkpoints:
+    def __init__(self, folder: Folder) -> None:
+        self.folder = folder
+        self._written: dict[int, dict[str, Any]] = {}  # manifests known to be good
+
+    def steps(self) -> list[int]:
+        """Of every checkpoint folder, whole or not, oldest first."""
+        found = (re.fullmatch(r"step-(\d{8,})", name) for name in self.folder.names("checkpoints"))
+        return sorted(int(match[1]) for match in found if match)
+
+    def any_written(self) -> bool:
+        return any(MANIFEST in self.folder.names(name_of(step)) for step in self.steps())
+
+    def save(
+        self, step: int, states: Mapping[str, Any], position: dict[str, Any], score: list | None
+    ) -> None:
+        """Saving a step again, once it has been evaluated, replaces only the manifest."""
+        files = self._written[step]["files"] if step in self._written else {}
+        for name, state in () if files else states.items():
+            content = to_bytes(state)
+            self.folder.write(f"{name_of(step)}/{name}", content)
+            files[name] = {"bytes": len(content), "sha256": _sha256(content)}
+        manifest = {
+            "format_version": FORMAT_VERSION,
+            "step": step,
+            "score": score,
+            "position": position,
+            "files": files,
+        }
+        manifest["sha256"] = _seal(manifest)
+        self.folder.write(f"{name_of(step)}/{MANIFEST}", json.dumps(manifest, indent=1).encode())
+        self._written = {step: manifest}
+
+    def manifest(self, step: int) -> dict[str, Any] | None:
+        """None for a checkpoint whose writing was cut short."""
+        content = self.folder.read(f"{name_of(step)}/{MANIFEST}")
+        if content is None:
+            return None
+        try:
+            manifest = json.loads(content)
+            intact = manifest["sha256"] == _seal(manifest) and manifest["step"] == step
+        except (ValueError, KeyError, TypeError):
+            intact = False
+        if not intact:
+            raise Damaged(f"{MANIFEST} fails its checksum")
+        check_format(manifest, self.folder.path(name_of(step)))
+        return manifest
+
+    def read(self, manifest: Mapping[str, Any], name: str) -> bytes:
+        content = self.folder.read(f"{name_of(manifest['step'])}/{name}")
+        if content is None:
+            raise Damaged(f"{name} is missing")
+        if _sha256(content) != manifest["files"][name]["sha256"]:
+            raise Damaged(f"{name} fails its checksum")
+        return content
+
+    def newest_good(self) -> tuple[Checkpoint | None, list[str]]:
+        """The checkpoint to resume from, and what is wrong with each newer one."""
+        complaints = []
+        for step in reversed(self.steps()):
+            try:
+                if manifest := self.manifest(step):
+                    files = {name: self.read(manifest, name) for name in manifest["files"]}
+                    self._written = {step: manifest}
+                    return Checkpoint(step, manifest["position"], files), complaints
+            except Damaged as damage:
+                complaints.append(f"{self.folder.path(name_of(step))} is damaged ({damage})")
+        if complaints or "model.pt" in self.folder.names():
+            raise InputError(
+                f"{self.folder} has no good checkpoint to resume from, and was left as it is. "
+                "Restore one, or choose another --name."
+                + "".join(f"\n  {complaint}" for complaint in complaints)
+            )
+        return None, []
+
+    def discard_after(self, step: int) -> None:
+        for later in self.steps():
+            if later > step:
+                self._remove(later)
+
+    def manifests(self) -> dict[int, dict[str, Any]]:
+        """The intact ones, oldest first."""
+        found = {}
+        for step in self.steps():
+            try:
+                if manifest := self.manifest(step):
+                    found[step] = manifest
+            except Damaged:
+                continue
+        return found
+
+    def prune(self, keep: int) -> None:
+        manifests = self.manifests()
+        kept = {*list(manifests)[-keep:], *(m["step"] for m in best_first(manifests)[:1])}
+        for step in self.steps():
+            if kept and step not in kept:
+                self._remove(step)
+
+    def _remove(self, step: int) -> None:
+        # Manifest first: a removal cut short then looks half-written, not damaged.
+        self.folder.remove(f"{name_of(step)}/{MANIFEST}")
+        self.folder.remove(name_of(step))
+
+
+def best_first(manifests: Mapping[int, dict[str, Any]]) -> list[dict[str, Any]]:
+    """Those that have a score. Of equals, the earlier one comes first."""
+    scored = [manifest for manifest in manifests.values() if manifest["score"] is not None]
+    return sorted(scored, key=lambda manifest: manifest["score"], reverse=True)

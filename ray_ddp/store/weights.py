@@ -1,0 +1,65 @@
+"""Reads weights out of a run folder or a state_dict file."""
+
+import pickle
+import sys
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+
+from ray_ddp.errors import InputError
+from ray_ddp.store.checkpoints import Checkpoints, Damaged, best_first, from_bytes, name_of
+from ray_ddp.store.folder import Folder, open_folder
+from ray_ddp.store.run import WEIGHTS, read_config
+
+Weights = dict[str, torch.Tensor]
+
+
+def run_weights(folder: Folder, which: str = "best") -> tuple[Weights, str]:
+    """The best or the last weights of a run, and the file they came from."""
+    if which not in ("best", "last"):
+        raise InputError(f"weights must be 'best' or 'last', not {which!r}.")
+    checkpoints = Checkpoints(folder)
+    manifests = checkpoints.manifests()
+    scored = best_first(manifests) if which == "best" else []
+    for manifest in [*scored, *reversed(manifests.values())]:
+        path = folder.path(f"{name_of(manifest['step'])}/{WEIGHTS}")
+        try:
+            return from_bytes(checkpoints.read(manifest, WEIGHTS)), path
+        except Damaged:
+            print(f"Note: {path} is damaged; trying the next weights.", file=sys.stderr)
+    content = folder.read(WEIGHTS)
+    if content is None:
+        raise InputError(f"{folder} has no saved weights yet.")
+    return _state_dict(content, folder.path(WEIGHTS)), folder.path(WEIGHTS)
+
+
+def initial_weights(location: str) -> Weights:
+    """What --init-from names: a run folder or a file."""
+    folder = open_folder(location)
+    if read_config(folder):
+        return run_weights(folder)[0]
+    path, mark, query = (
+        folder.location.partition("?") if "://" in location else (str(folder), "", "")
+    )
+    parent, _, name = path.rpartition("/")
+    content = None if folder.names() else open_folder(f"{parent}/{mark}{query}").read(name)
+    if content is None:
+        raise InputError(f"--init-from {folder} is neither a run folder nor a file.")
+    return _state_dict(content, str(folder))
+
+
+def _state_dict(content: bytes, where: str) -> Weights:
+    try:
+        state: Any = from_bytes(content)
+    except (pickle.UnpicklingError, RuntimeError, EOFError, ValueError, LookupError, OSError):
+        state = None
+    for wrapper in ("state_dict", "model_state_dict", "model"):
+        if isinstance(state, Mapping) and isinstance(state.get(wrapper), Mapping):
+            state = state[wrapper]
+    if not isinstance(state, Mapping) or not any(map(torch.is_tensor, state.values())):
+        raise InputError(
+            f"{where} is not a plain state_dict, and other pickles are never loaded. "
+            "Save it with torch.save(model.state_dict(), path)."
+        )
+    return dict(state)
