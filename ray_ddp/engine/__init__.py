@@ -1,0 +1,1 @@
+"""The training loop. It runs in any process group and never imports Ray."""

@@ -1,0 +1,1 @@
+"""Ways to sum gradients over ranks, behind the one interface in base.py."""

@@ -1,0 +1,77 @@
+"""torch's DistributedDataParallel, which overlaps communication with the backward pass."""
+
+import contextlib
+import time
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+from torch.distributed.algorithms.ddp_comm_hooks import default_hooks
+from torch.futures import Future
+
+from ray_ddp.engine.group import Group
+from ray_ddp.engine.sync.base import Strategy, ring_bytes
+
+BUCKET_MB = {"cpu": 5, "cuda": 25}
+# Ranks run different numbers of forward passes, so those must not broadcast buffers.
+SYNC_BUFFERS = "forward_sync_buffers" if torch.__version__ >= "2.13" else "broadcast_buffers"
+
+
+class _Carrier(nn.Module):
+    """What DDP wraps, so that a recipe's step sees the bare model.
+
+    DDP starts reducing only once some gradient arrives. The anchor gives it one on a rank that
+    has no micro-batch, which therefore need not run the model at all.
+    """
+
+    def __init__(self, model: nn.Module, like: Tensor) -> None:
+        super().__init__()
+        self.model = model
+        self.anchor = nn.Parameter(like.new_zeros(1).real)
+
+    def forward(self, compute_loss: Callable[[], Tensor | None]) -> Tensor:
+        loss, nothing = compute_loss(), self.anchor[0] * 0
+        return nothing if loss is None else loss + nothing
+
+
+class Ddp(Strategy):
+    name = "ddp"
+
+    def __init__(self, model: nn.Module, group: Group) -> None:
+        super().__init__(model, group)
+        self.carrier = _Carrier(model, like=self.parameters[0])
+        self.wrapper = nn.parallel.DistributedDataParallel(
+            self.carrier,
+            init_sync=False,
+            bucket_cap_mb=self.bucket_mb(),
+            # Also keeps the buckets fixed. Regrouped ones would sum in another order on resume.
+            find_unused_parameters=True,
+            **{SYNC_BUFFERS: False},  # type: ignore[arg-type]
+        )
+        self._last_bucket_at = 0.0
+
+        def hook(_state: Any, bucket: dist.GradBucket) -> Future[Tensor]:
+            if bucket.is_last():
+                self._last_bucket_at = time.perf_counter()
+                group.link.arrive()
+            return self.average(bucket)
+
+        self.wrapper.register_comm_hook(None, hook)
+
+    def bucket_mb(self) -> int:
+        return BUCKET_MB[self.group.device.type]
+
+    def average(self, bucket: dist.GradBucket) -> Future[Tensor]:
+        return default_hooks.allreduce_hook(dist.group.WORLD, bucket)
+
+    def backward(self, compute_loss: Callable[[], Tensor | None], last: bool) -> None:
+        self.carrier.anchor.grad = None
+        with contextlib.nullcontext() if last else self.wrapper.no_sync():
+            (self.wrapper(compute_loss) * self.group.size).backward()  # DDP averages; we sum
+        if last:
+            self.seconds += time.perf_counter() - self._last_bucket_at
+
+    def bytes_per_step(self) -> int:
+        return ring_bytes(self.gradient_bytes, self.group.size)

@@ -1,0 +1,54 @@
+"""DDP with torch's PowerSGD hook: low-rank gradients, with what is lost fed into the next step."""
+
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+from torch.distributed.algorithms.ddp_comm_hooks.powerSGD_hook import PowerSGDState, powerSGD_hook
+from torch.futures import Future
+
+from ray_ddp.engine.group import Group
+from ray_ddp.engine.sync.base import ring_bytes
+from ray_ddp.engine.sync.ddp import Ddp
+from ray_ddp.errors import InputError
+
+MATRIX_RANK = 4
+PLAIN_STEPS = 2  # the fewest that torch allows
+CARRIED = ("error_dict", "p_memory_dict", "q_memory_dict")
+
+
+class PowerSgd(Ddp):
+    name = "powersgd"
+
+    def __init__(self, model: nn.Module, group: Group) -> None:
+        super().__init__(model, group)
+        if any(parameter.ndim == 0 for parameter in self.parameters):
+            raise InputError("--sync powersgd cannot take a scalar parameter. Give it shape (1,).")
+        if group.device.type == "cpu" and torch.cuda.is_available():
+            raise InputError(
+                "torch's PowerSGD fails on CPU workers that can see a GPU. "
+                "Add --use-gpu, or set CUDA_VISIBLE_DEVICES to nothing."
+            )
+        self.state = PowerSGDState(
+            None, MATRIX_RANK, start_powerSGD_iter=PLAIN_STEPS, orthogonalization_epsilon=1e-8
+        )
+
+    def bucket_mb(self) -> int:
+        # One bucket: the hook starts collectives from callbacks, whose order differs by rank.
+        return 2 + (self.gradient_bytes >> 20)
+
+    def average(self, bucket: dist.GradBucket) -> Future[Tensor]:
+        return powerSGD_hook(self.state, bucket)
+
+    def bytes_per_step(self) -> int:
+        rate = self.state.compression_stats()[0] or 1
+        return ring_bytes(self.gradient_bytes / rate, self.group.size)
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"steps": self.state.iter} | {name: getattr(self.state, name) for name in CARRIED}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self.state.iter = state["steps"]
+        for name in CARRIED:
+            setattr(self.state, name, {k: v.to(self.group.device) for k, v in state[name].items()})
