@@ -1,0 +1,107 @@
+"""Flags and exit codes, shared by the commands. Imports nothing slow."""
+
+import argparse
+import sys
+from collections.abc import Callable, Collection, Sequence
+from typing import Any, NoReturn
+
+from ray_ddp.config import SETTINGS, boolean, flag
+from ray_ddp.config_file import read_settings
+from ray_ddp.errors import InputError, RayDDPError, RunStopped, suggestion, users_traceback
+
+OPTIONS_HELP = """\
+a recipe's own options are flags too; --recipe RECIPE --help lists them. Those of `images`:
+  --model NAME          a torchvision classifier, or timm/NAME (default: resnet18)
+  --image-size N        side of the square that images are cut to (default: 224)
+  --pretrained          start from the model's published weights
+  --freeze-backbone     train only the last layer
+  --no-flip             do not mirror training images
+  --skip-bad-images     go on without images that cannot be read
+
+exit codes: 0 finished, 1 failed, 2 bad settings or data, 130 or 143 stopped by a signal"""
+
+
+class Parser(argparse.ArgumentParser):
+    def __init__(self, command: str, description: str | None, **more: Any) -> None:
+        super().__init__(
+            prog=f"python -m ray_ddp.{command}",
+            description=description,
+            allow_abbrev=False,
+            formatter_class=argparse.RawDescriptionHelpFormatter,
+            **more,
+        )
+
+    def error(self, message: str) -> NoReturn:
+        unknown = message.partition("unrecognized arguments: ")[2].split(" ")[0]
+        hint = suggestion(unknown, self._option_string_actions) or " See --help."
+        raise InputError(f"{message}.{hint}")
+
+    def add_settings(self, without: Collection[str] = ()) -> None:
+        """A flag for each setting. Values stay text, and absent flags stay absent."""
+        groups: dict[str, Any] = {}
+        for name, setting in SETTINGS.items():
+            if name in without:
+                continue
+            title, help = setting.metadata["group"], setting.metadata["help"]
+            if title not in groups:
+                groups[title] = self.add_argument_group(title)
+            form: dict[str, Any] = {"metavar": setting.metadata["metavar"]}
+            if setting.metadata["parse"] is boolean:
+                form = {"action": argparse.BooleanOptionalAction}
+            elif setting.default is not None:
+                shown = (
+                    f"{setting.default:g}"
+                    if isinstance(setting.default, float)
+                    else setting.default
+                )
+                help += f" (default: {shown})"
+            groups[title].add_argument(flag(name), default=argparse.SUPPRESS, help=help, **form)
+        self.add_argument(
+            "--config", metavar="FILE.yaml", default=argparse.SUPPRESS,
+            help="the same settings from a file; flags win",
+        )  # fmt: skip
+
+    def parse_settings(self, arguments: Sequence[str]) -> dict[str, Any]:
+        """The file's settings, then the flags. Unknown flags are kept for the recipe."""
+        known, rest = self.parse_known_args([_hyphenated(word) for word in arguments])
+        given = vars(known)
+        from_file = read_settings(given.pop("config")) if "config" in given else {}
+        return from_file | given | _recipe_options(rest)
+
+
+def _hyphenated(word: str) -> str:
+    name, equals, value = word.partition("=")
+    return name.replace("_", "-") + equals + value if word.startswith("--") else word
+
+
+def _recipe_options(words: list[str]) -> dict[str, str | bool]:
+    options: dict[str, str | bool] = {}
+    while words:
+        word = words.pop(0)
+        if not word.startswith("--") or word == "--":
+            raise InputError(
+                f"unexpected {word!r}. Settings are given as --name value; see --help."
+            )
+        name, equals, value = word[2:].partition("=")
+        if not equals and words and not words[0].startswith("--"):
+            equals, value = "=", words.pop(0)
+        options[name.replace("-", "_")] = value if equals else True
+    return options
+
+
+def run(main: Callable[[list[str]], None]) -> NoReturn:
+    """Runs a command, turning errors into a message and an exit code."""
+    try:
+        main(sys.argv[1:])
+    except RayDDPError as error:
+        if not error.reported:
+            text = str(error)
+            stopped = isinstance(error, RunStopped)
+            print(text[0].upper() + text[1:] if stopped else f"error: {text}", file=sys.stderr)
+        sys.exit(error.exit_code)
+    except KeyboardInterrupt:
+        sys.exit(130)
+    except Exception as error:
+        print(users_traceback(error), file=sys.stderr)
+        sys.exit(1)
+    sys.exit(0)

@@ -1,0 +1,1 @@
+"""Using a finished run: loading, scoring, predicting and exporting."""

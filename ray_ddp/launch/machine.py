@@ -1,0 +1,61 @@
+"""Facts about this machine: its cores, GPUs and network interfaces."""
+
+import contextlib
+import ipaddress
+import os
+import socket
+from pathlib import Path
+
+import psutil
+
+from ray_ddp.errors import InputError
+
+LOOPBACK = "127.0.0.1"
+
+
+def usable_cores() -> int:
+    """Those this process may run on, within its container's quota."""
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
+    with contextlib.suppress(OSError, ValueError):
+        quota, period = Path("/sys/fs/cgroup/cpu.max").read_text().split()
+        cores = min(cores or 1, int(quota) // int(period))
+    return max(1, cores or 1)
+
+
+def threads_for(cpus: float) -> int:
+    return max(1, min(int(cpus), usable_cores()))
+
+
+def require_gpus(needed: int) -> None:
+    import torch
+
+    if (found := torch.cuda.device_count()) < needed:
+        fix = f"Use --num-workers {found}, or drop" if found else "Drop"
+        raise InputError(
+            f"--use-gpu needs one GPU a worker, {needed} in all, and this machine has {found}. "
+            f"{fix} --use-gpu."
+        )
+
+
+def is_loopback(address: str) -> bool:
+    try:
+        return ipaddress.ip_address(address).is_loopback
+    except ValueError:
+        return address == "localhost"
+
+
+def address_towards(peer: str) -> str:
+    """This machine's address on the route to `peer`. Connecting a UDP socket sends nothing."""
+    with socket.socket(socket.AF_INET6 if ":" in peer else socket.AF_INET, socket.SOCK_DGRAM) as s:
+        s.connect((peer, 9))
+        return str(s.getsockname()[0])
+
+
+def use_interface_of(address: str) -> None:
+    """Left alone, gloo goes by the host name, which Debian maps to 127.0.1.1."""
+    wanted = LOOPBACK if is_loopback(address) else address
+    for name, held in psutil.net_if_addrs().items():
+        if any(each.address == wanted for each in held):
+            os.environ.setdefault("GLOO_SOCKET_IFNAME", name)
+            os.environ.setdefault("NCCL_SOCKET_IFNAME", f"={name}")
+            return

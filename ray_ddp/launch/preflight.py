@@ -1,0 +1,79 @@
+"""Checks across hosts before step 1. Each failure names the host and the fix."""
+
+import os
+import socket
+from collections.abc import Mapping
+from typing import Any
+
+from ray_ddp.data.describe import same_data
+from ray_ddp.engine.identity import versions
+from ray_ddp.errors import InputError
+from ray_ddp.launch.rank_link import RankLink
+from ray_ddp.store.folder import Folder, StorageError
+from ray_ddp.store.lock import lock_owner
+
+CONNECT_SECONDS = 5
+SHARE_IT = (
+    "Give --storage-path (or RAY_DDP_STORAGE) an s3:// address or a folder that every node mounts."
+)
+
+
+def check_storage(folder: Folder, token: str) -> None:
+    """Rank 0 may be on any node after a restart, so each must see the driver's own lock."""
+    host, probe = socket.gethostname(), f".probe-{socket.gethostname()}-{os.getpid()}"
+    try:
+        if lock_owner(folder).get("token") != token:
+            raise InputError(
+                f"storage is not shared: host {host} does not see the driver's {folder}. {SHARE_IT}"
+            )
+        folder.write(probe, b"")
+        folder.remove(probe)
+    except StorageError as error:
+        raise InputError(
+            f"host {host} {error} Give that node write access: credentials, a role or permissions."
+        ) from None
+
+
+def check_versions(link: RankLink, hosts: list[str]) -> None:
+    everyone = link.gather("versions", versions())
+    for host, theirs in zip(hosts, everyone, strict=True):
+        for name in ("ray_ddp", "torch", "torchvision"):
+            pair = [each.get(name, "none").split("+")[0] for each in (theirs, everyone[0])]
+            if pair[0] != pair[1]:
+                raise InputError(
+                    f"host {host} has {name} {pair[0]} and host {hosts[0]} has {pair[1]}. "
+                    "Install the same version on every node."
+                )
+
+
+def check_reach(link: RankLink, hosts: list[str], address: str) -> None:
+    """Each rank calls rank 0 and the next rank, on a port as arbitrary as gloo's will be."""
+    family = socket.AF_INET6 if ":" in address else socket.AF_INET
+    with socket.create_server((address, 0), family=family, backlog=2 * len(hosts)) as listener:
+        ports = link.gather("ports", listener.getsockname()[:2])
+        failures = []
+        for peer in {0, (link.rank + 1) % len(hosts)} - {link.rank}:
+            try:
+                socket.create_connection(tuple(ports[peer]), CONNECT_SECONDS).close()
+            except OSError as error:
+                failures.append(
+                    f"host {hosts[link.rank]} cannot reach host {hosts[peer]} at {ports[peer][0]} "
+                    f"({error.strerror or error}). Allow TCP on all ports between the nodes."
+                )
+        for reported in link.gather("reach", failures):
+            if reported:
+                raise InputError(reported[0])
+
+
+def check_data(link: RankLink, hosts: list[str], fingerprint: Mapping[str, Any]) -> None:
+    everyone = link.gather("data", fingerprint)
+    for rank, theirs in enumerate(everyone):
+        for part, title in (("train", "training"), ("val", "validation")):
+            if not same_data(theirs[part], everyone[0][part]):
+                sizes = [(each[part] or {}).get("samples", 0) for each in (theirs, everyone[0])]
+                raise InputError(
+                    f"rank {rank} on host {hosts[rank]} has other {title} data ({sizes[0]:,} "
+                    f"samples) than rank 0 on host {hosts[0]} ({sizes[1]:,}). Put the same data on "
+                    "every node, and let the recipe depend on nothing else, unseeded generators "
+                    "included."
+                )

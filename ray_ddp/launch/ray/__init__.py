@@ -1,0 +1,1 @@
+"""The default launcher: Ray Train's TorchTrainer."""

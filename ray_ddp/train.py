@@ -1,0 +1,45 @@
+"""Train a recipe on any number of workers. The same command with the same --name resumes."""
+
+import os
+
+from ray_ddp.cli import OPTIONS_HELP, Parser, run
+from ray_ddp.config import Config, flag
+
+
+def main(arguments: list[str]) -> None:
+    parser = Parser("train", __doc__, usage="%(prog)s [flags]", epilog=OPTIONS_HELP, add_help=False)
+    parser.add_argument("-h", "--help", action="store_true", help="show this help")
+    parser.add_settings()
+    settings = parser.parse_settings(arguments)
+    if settings.pop("help"):
+        parser.print_help()
+        if "recipe" in settings:
+            _print_options(settings["recipe"])
+        return
+    config = Config.from_settings(settings)
+
+    from ray_ddp.launch.fit import launch
+
+    launch(config, command=[*_program(), "-m", "ray_ddp.train", *arguments])
+
+
+def _program() -> list[str]:
+    ranks = os.environ.get("LOCAL_WORLD_SIZE")
+    if "TORCHELASTIC_RUN_ID" in os.environ and ranks and ranks == os.environ.get("WORLD_SIZE"):
+        return ["torchrun", "--standalone", "--nproc-per-node", ranks]
+    return ["python"]
+
+
+def _print_options(spec: str) -> None:
+    from ray_ddp.launch.finding import find_recipe
+    from ray_ddp.recipe import DEFAULTED_SETTINGS
+
+    recipe = find_recipe(spec)[0]
+    print(f"\ndefaults and options of {spec}:")
+    defaults = {name: getattr(recipe, name) for name in DEFAULTED_SETTINGS}
+    for name, default in (defaults | dict(recipe.options)).items():
+        print(f"  {flag(name):<22}{default}")
+
+
+if __name__ == "__main__":
+    run(main)
