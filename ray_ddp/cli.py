@@ -61,6 +61,14 @@ class Parser(argparse.ArgumentParser):
             help="the same settings from a file; flags win",
         )  # fmt: skip
 
+    def add_saved_run(self, output: str) -> None:
+        self.add_argument("run", metavar="RUN", help="a run folder, on a disk or s3://")
+        self.add_argument(
+            "--weights", choices=("best", "last"), default="best", help="default: best"
+        )
+        self.add_argument("--recipe", help="in place of the recipe stored with the run")
+        self.add_argument("--output", metavar="FILE", help=output)
+
     def parse_settings(self, arguments: Sequence[str]) -> dict[str, Any]:
         """The file's settings, then the flags. Unknown flags are kept for the recipe."""
         known, rest = self.parse_known_args([_hyphenated(word) for word in arguments])

@@ -230,6 +230,7 @@ class Config:
     verbose: bool = _switch(REPORT, "show Ray's own output")
 
     options: Mapping[str, Any] = field(default_factory=dict)  # the recipe's own
+    timing_only: bool = False  # for ray_ddp.bench: no validation and no checkpoints
 
     def __post_init__(self) -> None:
         for name, setting in SETTINGS.items():

@@ -7,6 +7,7 @@ from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
+import torch
 from torch.utils.data import DistributedSampler
 
 from ray_ddp.data.seeding import derive
@@ -87,9 +88,11 @@ class StepSampler(DistributedSampler):
         return range(self.first_step, (self.epoch + 1) * self.batching.steps_per_epoch)
 
     def __iter__(self) -> Iterator[MicroBatch]:
-        # RandomState's streams are frozen, so no upgrade of numpy changes a run's order.
-        generator = np.random.RandomState(derive(self.seed, "order", self.epoch) >> 31)
-        order = generator.permutation(self.batching.samples)
+        # Seed 0 gives DistributedSampler's own order, so a ported script keeps its batches. Other
+        # seeds are scattered: in its seed + epoch, seed 1 would replay seed 0 one epoch early.
+        offset = self.seed and derive(self.seed, "order")
+        generator = torch.Generator().manual_seed(offset + self.epoch)
+        order = torch.randperm(self.batching.samples, generator=generator).numpy()
         for step in self._steps():
             start, stop = self.batching.span(step)
             size = stop - start

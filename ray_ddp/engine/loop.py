@@ -97,7 +97,7 @@ class Loop:
                     self._evaluate()
                 else:
                     self._train()
-            if self.finished and self.divergence.since and not self.stepper.scaler.is_enabled():
+            if self.finished and self._diverging():
                 raise self.divergence.error()
             if self.saved_step != self.position.step:
                 self._save()
@@ -234,8 +234,12 @@ class Loop:
             self.recorder.log(row | self.pace.since_log().figures() | scores)
         position.since_log = {}
 
+    def _diverging(self) -> bool:
+        """With a loss scaler, a step whose loss overflowed was skipped and did no harm."""
+        return bool(self.divergence.since) and not self.stepper.scaler.is_enabled()
+
     def _save(self, score: list[float] | None = None) -> None:
-        if self.divergence.since and not self.stepper.scaler.is_enabled():
+        if self._diverging() or self.config.timing_only:
             return
         make_equal(self.group, self.model.buffers())
         self.divergence.check_weights(self.position.step)

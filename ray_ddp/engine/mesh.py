@@ -35,7 +35,7 @@ class Mesh:
     def connect(
         cls, rank: int, gather: Callable[[Any], list], timeout: float, threads: int
     ) -> "Mesh | None":
-        """None, on every rank, unless all of them share a kernel, a network namespace and a user."""
+        """None, on every rank, unless all share a kernel, a network namespace and a user."""
         if sys.platform != "linux":
             name, home = None, None
         else:

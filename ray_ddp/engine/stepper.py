@@ -29,7 +29,7 @@ class Stepper:
         self.base_rates = [float(settings["lr"]) for settings in optimizer.param_groups]
         self.clip = config.clip_grad_norm
         self.custom_weights = workload.recipe.step is not None
-        self.objective = _in_precision(
+        self.objective = in_precision(
             make_objective(workload.recipe, config.options), config.precision, group.device
         )
         self.training_objective = self.objective
@@ -126,7 +126,7 @@ def weight_of(outcome: Outcome, micro: MicroBatch) -> float:
     return len(micro.indices) if outcome.weight is None else float(outcome.weight)
 
 
-def _in_precision(objective: Objective, precision: str, device: torch.device) -> Objective:
+def in_precision(objective: Objective, precision: str, device: torch.device) -> Objective:
     if precision not in HALF_TYPES:
         return objective
 

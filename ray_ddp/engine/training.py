@@ -109,7 +109,7 @@ def _extend_schedule(
     horizon = (workload.config.epochs or 1) * batching.steps_per_epoch
     if opening and 0 < position.horizon < horizon and workload.config.schedule != "constant":
         opening.notes.append(
-            f"Note: the learning-rate schedule now spans {horizon:,} steps, not {position.horizon:,}."
+            f"Note: the schedule now spans {horizon:,} steps, not {position.horizon:,}."
         )
     position.horizon = max(position.horizon, horizon)
 

@@ -39,6 +39,7 @@ def load_workload(recipe: Recipe, config: Config) -> Workload:
     seed = config.seed or 0
     train, val = load_sets(recipe, config.data, config.options, seed)
     info = describe(train, val, seed)
+    val = None if config.timing_only else val
     prints = {"train": fingerprint(train, seed), "val": fingerprint(val, seed)}
     model = build_model(recipe, info, config.options, seed)
     if not any(parameter.requires_grad for parameter in model.parameters()):

@@ -26,9 +26,14 @@ class Labelled(NamedTuple):
     split: str = TRAIN
 
 
+def printable(name: str | Path) -> str:
+    """File names from old archives are not always UTF-8."""
+    return os.fsencode(name).decode(errors="backslashreplace")
+
+
 def clean(name: str) -> str:
-    """macOS and Linux spell the same accented name differently; old archives are not UTF-8."""
-    return unicodedata.normalize("NFC", os.fsencode(name).decode(errors="replace")).strip()
+    """macOS and Linux spell the same accented name differently."""
+    return unicodedata.normalize("NFC", printable(name)).strip()
 
 
 def _entries(folder: Path) -> list[os.DirEntry]:

@@ -18,12 +18,12 @@ MAX_UPLOAD_BYTES = 4 << 20
 def ray_output_to_log(folder: Folder) -> Iterator[None]:
     """Into the run folder. The Terminal keeps the real stdout, which it took before this."""
     on_disk = isinstance(folder, DiskFolder)
-    with contextlib.ExitStack() as stack:
-        log: IO[str] = stack.enter_context(
-            open(folder.path(LOG), "a", buffering=1, errors="replace")
-            if on_disk
-            else tempfile.TemporaryFile("a+", buffering=1, errors="replace")
-        )
+    with (
+        open(folder.path(LOG), "a", buffering=1, errors="replace")
+        if on_disk
+        else tempfile.TemporaryFile("a+", buffering=1, errors="replace") as log,
+        contextlib.ExitStack() as stack,
+    ):
         if not on_disk:
             stack.callback(_upload, log, folder)
         sys.stderr.flush()

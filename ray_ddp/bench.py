@@ -1,0 +1,96 @@
+"""Time a few steps of each gradient strategy at each worker count, on this hardware."""
+
+import contextlib
+import dataclasses
+import io
+import os
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from ray_ddp.cli import Parser, run
+from ray_ddp.config import SETTINGS, Config, parse_value, whole
+from ray_ddp.errors import InputError
+
+OWN_FLAGS = ("num_workers", "sync", "name", "max_steps", "epochs", "launcher", "profile", "early_stop_patience")
+STRATEGIES = ("shared-memory", "ddp", "all-reduce", "gather-scatter", "fp16", "powersgd", "none")
+
+
+def main(arguments: list[str]) -> None:
+    parser = Parser("bench", __doc__, usage="%(prog)s --recipe R --num-workers 1 2 4 [flags]")
+    parser.add_argument("--num-workers", nargs="+", metavar="N", default=["1", "2"])
+    parser.add_argument("--sync", nargs="+", metavar="STRATEGY", help="default: all that apply")
+    parser.add_argument("--steps", metavar="N", default="30", help="timed steps (default: 30)")
+    parser.add_argument("--output", metavar="FILE", default="bench.png", help="default: bench.png")
+    parser.add_settings(without=OWN_FLAGS)
+    settings = parser.parse_settings(arguments)
+    counts = sorted({parse_value("num_workers", whole(1), n) for n in settings.pop("num_workers")})
+    steps, output = parse_value("steps", whole(1), settings.pop("steps")), settings.pop("output")
+    chosen = [
+        parse_value("sync", SETTINGS["sync"].metadata["parse"], s)
+        for s in settings.pop("sync") or ()
+    ]
+    settings = {name: value for name, value in settings.items() if name not in OWN_FLAGS}
+    config = Config.from_settings(settings)
+    strategies = chosen or [name for name in STRATEGIES if _applies(settings, name)]
+
+    from ray_ddp.inference.output import write_output
+    from ray_ddp.report.scaling import HEADER, chart, table_row
+    from ray_ddp.store.folder import DiskFolder
+
+    summaries: list[dict[str, Any]] = []
+    with _cluster(config):
+        for workers in counts:
+            for strategy in strategies if workers > 1 else ["auto"]:
+                summaries.append(_measure(config, workers, strategy, steps))
+                if len(summaries) == 1:
+                    print(HEADER)
+                print(table_row(summaries[-1], summaries[0]), flush=True)
+    print("`none` does not communicate: it is the limit, not a way to train.")
+    picture = chart(summaries, f"{config.recipe}, {steps} steps")
+    print(f"Chart: {write_output(output, DiskFolder(Path.cwd()), 'bench.png', picture)}")
+
+
+def _applies(settings: dict[str, Any], strategy: str) -> bool:
+    try:
+        Config.from_settings(settings | {"sync": strategy})
+    except InputError:
+        return False
+    return True
+
+
+@contextlib.contextmanager
+def _cluster(config: Config) -> Iterator[None]:
+    """One local Ray for all measurements, once the recipe and data have proved good."""
+    if config.address or os.environ.get("RAY_ADDRESS"):
+        yield
+        return
+    from ray_ddp.engine.workload import load_workload
+    from ray_ddp.launch.job import Request
+    from ray_ddp.launch.ray.local import local_cluster
+
+    job = Request(config, None, None).load()
+    load_workload(job.recipe, job.config)
+    with local_cluster(config.verbose):
+        yield
+
+
+def _measure(config: Config, workers: int, strategy: str, steps: int) -> dict[str, Any]:
+    """A real run, whose folder is removed afterwards."""
+    from ray_ddp.engine.pace import WARM_UP_STEPS
+    from ray_ddp.launch.fit import launch
+    from ray_ddp.store.folder import open_folder
+
+    total = WARM_UP_STEPS + steps
+    config = dataclasses.replace(
+        config, num_workers=(workers, workers), sync=strategy, max_steps=total, epochs=total,
+        timing_only=True,
+    )  # fmt: skip
+    with contextlib.redirect_stdout(io.StringIO()):
+        result = launch(config)
+    open_folder(result.path).remove("")
+    return result.summary
+
+
+if __name__ == "__main__":
+    run(main)

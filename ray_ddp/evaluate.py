@@ -1,0 +1,42 @@
+"""Score a run: loss, accuracy, precision and recall by class, and a confusion matrix."""
+
+from ray_ddp.cli import Parser, run
+
+
+def main(arguments: list[str]) -> None:
+    parser = Parser("evaluate", __doc__)
+    parser.add_saved_run("for the confusion matrix (default: RUN/confusion.png)")
+    parser.add_argument("--data", metavar="PATH", help="default: the run's own validation set")
+    parser.add_argument("--skip-bad-images", action="store_true", help="instead of listing them")
+    parser.add_argument("--use-gpu", action="store_true", help="compute on the first GPU")
+    given = parser.parse_args(arguments)
+
+    from ray_ddp.inference.output import choose_device, write_output
+    from ray_ddp.inference.saved import load_run
+    from ray_ddp.inference.scoring import per_class, score
+    from ray_ddp.report.pictures import class_name, confusion_picture, png
+    from ray_ddp.report.terminal import scores
+
+    device = choose_device(given.use_gpu)
+    saved = load_run(given.run, given.weights, given.recipe)
+    result, classes = score(saved, given.data, device, given.skip_bad_images), saved.info.classes
+    print(f"Weights: {saved.weights_file}")
+    print(f"{result.scores['val_samples']:,} samples: {scores(result.scores, 'val_')}")
+    if not result.confusion:
+        return
+    rows = {
+        class_name(classes, row.number): row for row in per_class(result.confusion, len(classes))
+    }
+    width = max(len("class"), *map(len, rows))
+    print(f"\n{'class':<{width}}  precision     recall    samples")
+    for name, row in rows.items():
+        shares = ("-" if share is None else f"{share:.2%}" for share in (row.precision, row.recall))
+        print(f"{name:<{width}}" + "".join(f"{cell:>11}" for cell in (*shares, f"{row.samples:,}")))
+    picture = png(confusion_picture(result.confusion, classes))
+    print(
+        f"\nConfusion matrix: {write_output(given.output, saved.folder, 'confusion.png', picture)}"
+    )
+
+
+if __name__ == "__main__":
+    run(main)

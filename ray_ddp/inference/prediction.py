@@ -1,0 +1,58 @@
+"""Classifies files with a saved run."""
+
+import itertools
+from collections.abc import Iterable, Iterator, Sequence
+from pathlib import Path
+from typing import NamedTuple
+
+import torch
+
+from ray_ddp.data.images.folders import images_under
+from ray_ddp.errors import InputError
+from ray_ddp.inference.saved import SavedRun
+from ray_ddp.report.pictures import class_name
+
+FORMULA_STARTS = ("=", "+", "-", "@")
+
+
+class Prediction(NamedTuple):
+    path: Path
+    label: str
+    confidence: float
+
+
+def list_files(names: Iterable[str]) -> list[Path]:
+    """A folder stands for the images in it."""
+    files: list[Path] = []
+    for path in (Path(name).expanduser() for name in names):
+        if not path.exists():
+            raise InputError(f"{path} does not exist.")
+        files += images_under(path) if path.is_dir() else [path]
+    if not files:
+        raise InputError("there are no images in the given folders.")
+    return files
+
+
+def predict(
+    run: SavedRun, files: Sequence[Path], device: torch.device, unreadable: dict[Path, str]
+) -> Iterator[Prediction]:
+    """Files that cannot be read go into `unreadable`, with the reason."""
+    model, pending = run.model.to(device), zip(files, run.read_files(files), strict=True)
+    while chunk := list(itertools.islice(pending, run.settings["micro_batch_size"])):
+        unreadable.update((path, read) for path, read in chunk if isinstance(read, str))
+        good = [(path, read) for path, read in chunk if not isinstance(read, str)]
+        if not good:
+            continue
+        with torch.no_grad():
+            scores = model(torch.stack([read for _, read in good]).to(device))
+        if not isinstance(scores, torch.Tensor) or scores.ndim != 2 or scores.shape[1] < 2:
+            raise InputError("predict is for classifiers. For this model, use ray_ddp.load_model.")
+        confidences, numbers = (part.tolist() for part in scores.float().softmax(1).max(1))
+        for (path, _), number, confidence in zip(good, numbers, confidences, strict=True):
+            yield Prediction(path, class_name(run.info.classes, number), confidence)
+
+
+def as_text_cell(text: str) -> str:
+    """A leading apostrophe keeps a spreadsheet from running the text as a formula."""
+    risky = text.lstrip().startswith(FORMULA_STARTS) or text.startswith(("\t", "\r"))
+    return f"'{text}" if risky else text

@@ -1,0 +1,110 @@
+"""Opens a run folder and rebuilds its model, without the training data."""
+
+import os
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from ray_ddp.data.images.decode import decode_files
+from ray_ddp.data.transforms import Normalize
+from ray_ddp.engine.workload import build_model
+from ray_ddp.errors import InputError, suggestion
+from ray_ddp.launch.bundle import BUNDLE, open_bundle
+from ray_ddp.launch.finding import find_recipe
+from ray_ddp.recipe import DataInfo, Recipe, with_options
+from ray_ddp.recipes import BUILT_IN
+from ray_ddp.store.folder import Folder, StorageError, open_folder
+from ray_ddp.store.run import CONFIG, read_config
+from ray_ddp.store.weights import run_weights
+
+Location = str | os.PathLike
+
+
+@dataclass
+class SavedRun:
+    model: nn.Module  # on the CPU, in evaluation mode
+    info: DataInfo
+    settings: dict[str, Any]
+    options: dict[str, Any]
+    recipe: Recipe
+    weights_file: str
+    folder: Folder
+
+    @property
+    def normalize(self) -> Normalize | None:
+        """From uint8 images to the model's input, for runs that trained on such images."""
+        return Normalize(self.info.mean, self.info.std) if self.info.mean else None
+
+    def read_files(self, paths: Sequence[Path]) -> Iterator[Tensor | str]:
+        """Each file as the model's input, prepared as in validation, or what is wrong with it."""
+        if self.recipe.read_file:
+            read = with_options(self.recipe.read_file, self.options)
+            for path in paths:
+                try:
+                    yield torch.as_tensor(read(path))
+                except (OSError, ValueError) as error:
+                    yield str(error)
+        elif (normalize := self.normalize) and self.info.input_shape[0] in (1, 3):
+            for image in decode_files(paths, self.info.input_shape):
+                yield image if isinstance(image, str) else normalize(torch.tensor(image))
+        else:
+            raise InputError(
+                "this run's recipe does not say how a file becomes an input. Add "
+                "read_file=lambda path: tensor to it, and pass it as --recipe."
+            )
+
+
+def load_run(
+    run: Location, weights: str = "best", recipe: Recipe | Location | None = None
+) -> SavedRun:
+    """A run's model with what is needed to use it.
+
+    Unless the recipe is built in or given here, this runs the recipe code stored in the folder.
+    """
+    folder = open_folder(run)
+    try:
+        config = read_config(folder)
+        if config is None:
+            raise _no_run(folder)
+        settings = config["settings"]
+        state, weights_file = run_weights(folder, weights)
+        found = (
+            recipe if isinstance(recipe, Recipe) else _recipe(folder, settings["recipe"], recipe)
+        )
+    except StorageError as error:
+        raise InputError(str(error)) from None
+    info, options = DataInfo.from_saved(config["info"]), {**found.options, **settings["options"]}
+    with torch.random.fork_rng(devices=[]):
+        model = build_model(found, info, options, settings["seed"])
+    try:
+        model.load_state_dict(state)
+    except RuntimeError as error:
+        raise InputError(f"{weights_file} does not fit the recipe's model: {error}") from None
+    return SavedRun(model.eval(), info, settings, options, found, weights_file, folder)
+
+
+def load_model(
+    run: Location, weights: str = "best", recipe: Recipe | Location | None = None
+) -> nn.Module:
+    """The run's model with its best (or "last") weights, on the CPU and in evaluation mode."""
+    return load_run(run, weights, recipe).model
+
+
+def _recipe(folder: Folder, stored_spec: str, given: Location | None) -> Recipe:
+    if given or stored_spec in BUILT_IN:
+        return find_recipe(os.fspath(given or stored_spec))[0]
+    bundle = folder.read(BUNDLE)
+    if bundle is None:
+        raise InputError(f"{folder} has no {BUNDLE}. Pass the run's recipe as --recipe.")
+    return open_bundle(bundle)
+
+
+def _no_run(folder: Folder) -> InputError:
+    parent, _, name = str(folder).rpartition("/")
+    siblings = os.listdir(parent) if os.path.isdir(parent) else []
+    hint = "" if name in siblings else suggestion(name, siblings, f"{parent}/")
+    return InputError(f"{folder} is not a run folder: it has no {CONFIG}.{hint}")

@@ -1,0 +1,50 @@
+"""Classify files with a run. Prints a CSV of path, label and confidence."""
+
+import csv
+import io
+import sys
+from pathlib import Path
+
+from ray_ddp.cli import Parser, run
+from ray_ddp.errors import InputError
+
+
+def main(arguments: list[str]) -> None:
+    parser = Parser("predict", __doc__)
+    parser.add_saved_run("write the CSV here, in a form that Excel opens (default: print it)")
+    parser.add_argument("files", metavar="FILE", nargs="+", help="files, or folders of images")
+    parser.add_argument("--skip-bad-images", action="store_true", help="exit 0 despite them")
+    parser.add_argument("--use-gpu", action="store_true", help="compute on the first GPU")
+    given = parser.parse_intermixed_args(arguments)
+
+    from ray_ddp.data.images.folders import printable
+    from ray_ddp.inference.output import choose_device, write_output
+    from ray_ddp.inference.prediction import as_text_cell, list_files, predict
+    from ray_ddp.inference.saved import load_run
+
+    device, files = choose_device(given.use_gpu), list_files(given.files)
+    saved = load_run(given.run, given.weights, given.recipe)
+    table = io.StringIO()
+    writer = csv.writer(table, lineterminator="\r\n" if given.output else "\n")
+    writer.writerow(["path", "label", "confidence"])
+    unreadable: dict[Path, str] = {}
+    for path, label, confidence in predict(saved, files, device, unreadable):
+        writer.writerow([as_text_cell(printable(path)), as_text_cell(label), f"{confidence:.4f}"])
+    if given.output:
+        content = table.getvalue().encode("utf-8-sig")
+        where = write_output(given.output, saved.folder, "predictions.csv", content)
+        print(f"Wrote {len(files) - len(unreadable):,} predictions to {where}")
+    else:
+        print(table.getvalue(), end="")
+    if unreadable:
+        listed = "".join(f"\n  {path}: {reason}" for path, reason in unreadable.items())
+        message = (
+            f"{len(unreadable)} of {len(files)} files cannot be read and were left out:{listed}"
+        )
+        if not given.skip_bad_images:
+            raise InputError(message)
+        print(f"Note: {message}", file=sys.stderr)
+
+
+if __name__ == "__main__":
+    run(main)
