@@ -12,7 +12,16 @@ from ray_ddp.cli import Parser, run
 from ray_ddp.config import SETTINGS, Config, parse_value, whole
 from ray_ddp.errors import InputError
 
-OWN_FLAGS = ("num_workers", "sync", "name", "max_steps", "epochs", "launcher", "profile", "early_stop_patience")
+OWN_FLAGS = (
+    "num_workers",
+    "sync",
+    "name",
+    "max_steps",
+    "epochs",
+    "launcher",
+    "profile",
+    "early_stop_patience",
+)
 STRATEGIES = ("shared-memory", "ddp", "all-reduce", "gather-scatter", "fp16", "powersgd", "none")
 
 

@@ -4,6 +4,7 @@ import os
 
 from ray_ddp.cli import OPTIONS_HELP, Parser, run
 from ray_ddp.config import Config, flag
+from ray_ddp.imports import collector_paused
 
 
 def main(arguments: list[str]) -> None:
@@ -18,7 +19,8 @@ def main(arguments: list[str]) -> None:
         return
     config = Config.from_settings(settings)
 
-    from ray_ddp.launch.fit import launch
+    with collector_paused(for_good=True):
+        from ray_ddp.launch.fit import launch
 
     launch(config, command=[*_program(), "-m", "ray_ddp.train", *arguments])
 

@@ -55,7 +55,7 @@ class Attempt:
             return f"{quietest} was lost" if silence > QUIET_SECONDS else self.suspicion[1]
         if timeout is None or quietest is None:
             return None
-        if silence > max(timeout, min(quietest.grace, BUSY_SILENCE)):
+        if silence > max(timeout, 0 if self.training else BUSY_SILENCE):
             return f"{quietest} has not responded for {silence:.0f} s"
         # A frozen rank stalls the others too; it is named above once its silence is long enough.
         waited = now - self.moved_at

@@ -27,6 +27,8 @@ INDEX, PICKLE, CODE = "index.json", "recipe.pkl", "code/"
 MAX_FILES, MAX_BYTES = 5000, 50 << 20
 MAX_KEPT_PICKLE = 1 << 20  # a larger one has captured its data, which a run folder leaves out
 
+_roots: set[Path] = set()  # from which bundles have been imported
+
 
 def bundle_spec(spec: str, module: ModuleType) -> bytes:
     where, attribute = split_spec(spec)
@@ -140,13 +142,13 @@ def open_bundle(bundle: bytes) -> Recipe:
         root = Path(index["root"] or ".")
         if not all(_holds(root / name.removeprefix(CODE), archive.read(name)) for name in code):
             root = _unpack(archive, code, hashlib.sha256(bundle).hexdigest()[:20])
-    with _importing_from(root, {name.split("/")[1].removesuffix(".py") for name in code}):
-        if pickled:
-            return Recipe(**cloudpickle.loads(pickled))
-        if index["spec"] is None:
-            raise InputError("this run's recipe could not be stored. Pass it as --recipe.")
-        in_file = is_file_spec(split_spec(index["spec"])[0])
-        return find_recipe(str(root / index["spec"]) if in_file else index["spec"])[0]
+    _import_from(root, {name.split("/")[1].removesuffix(".py") for name in code})
+    if pickled:
+        return Recipe(**cloudpickle.loads(pickled))
+    if index["spec"] is None:
+        raise InputError("this run's recipe could not be stored. Pass it as --recipe.")
+    in_file = is_file_spec(split_spec(index["spec"])[0])
+    return find_recipe(str(root / index["spec"]) if in_file else index["spec"])[0]
 
 
 def _holds(path: Path, content: bytes) -> bool:
@@ -167,20 +169,13 @@ def _unpack(archive: zipfile.ZipFile, names: list[str], digest: str) -> Path:
     return target
 
 
-@contextlib.contextmanager
-def _importing_from(root: Path, names: set[str]) -> Iterator[None]:
-    """Two runs may each have a `model.py`, so one loaded from elsewhere steps aside meanwhile."""
-    foreign = {
-        name: module
-        for name, module in sys.modules.items()
-        if name.split(".")[0] in names - {"__main__"}
-        and not Path(getattr(module, "__file__", None) or root).is_relative_to(root)
-    }
-    for name in foreign:
-        del sys.modules[name]
+def _import_from(root: Path, names: set[str]) -> None:
+    """Two runs may each have a `model.py`. One that an earlier bundle brought makes way."""
+    for name, module in list(sys.modules.items()):
+        if name.split(".")[0] in names - {"__main__"}:
+            home = Path(getattr(module, "__file__", None) or root)
+            if not home.is_relative_to(root) and any(map(home.is_relative_to, _roots)):
+                del sys.modules[name]
     if names:
+        _roots.add(root)
         sys.path[:] = [str(root), *(entry for entry in sys.path if entry != str(root))]
-    try:
-        yield
-    finally:
-        sys.modules.update(foreign)

@@ -16,7 +16,7 @@ from ray_ddp.launch.hub import Address, Connection, Message
 
 PULSE_SECONDS = 0.2
 UNWIND_SECONDS = 3.0  # for the main thread to notice by itself that the attempt is over
-BUSY_SILENCE = 30.0  # an import or a decoder can hold the GIL, and with it the pulse, this long
+BUSY_SILENCE = 30.0  # in set-up, an import can hold the GIL, and the pulse with it
 # What torch says when another process of the run has died.
 LOST_PEER = re.compile(
     r"Connection (closed|reset) by peer|/gloo/|NCCL (error|communicator)|"
@@ -49,7 +49,7 @@ class RankLink(Link):
         with self._lock:
             events = [self._events.popleft() for _ in range(len(self._events))]
             pulse = {"ticks": self.ticks, "arrivals": self.arrivals, "grace": self.grace}
-            timeout = self.timeout and max(self.timeout, min(self.grace, BUSY_SILENCE))
+            timeout = self.timeout and max(self.timeout, 0 if self.training else BUSY_SILENCE)
             try:
                 reply = self._connection.ask({**pulse, "events": events, **more}, timeout)
             except (OSError, ValueError) as error:

@@ -11,9 +11,11 @@ from typing import TYPE_CHECKING
 from ray_ddp.config import Config
 from ray_ddp.engine.training import Ending
 from ray_ddp.errors import InputError, TrainingError
+from ray_ddp.imports import collector_paused
 from ray_ddp.launch import machine
 from ray_ddp.launch.job import Request, check_before_start, running_users_code
 from ray_ddp.launch.ray import local
+from ray_ddp.launch.ray.chatter import ray_output_to_log
 from ray_ddp.launch.signals import Signals
 from ray_ddp.launch.supervisor import Supervisor
 from ray_ddp.report.terminal import Terminal, count
@@ -47,10 +49,12 @@ def launch_ray(
     if isinstance(folder, DiskFolder) and "working_dir_files" in folder.root.parts:
         terminal.note("Note: Ray deletes this run's folder after the job. Set --storage-path.")
 
-    import ray
+    with collector_paused(for_good=request.command is not None):
+        import ray
 
-    from ray_ddp.launch.ray import cluster
-    from ray_ddp.launch.ray.chatter import ray_output_to_log
+        from ray_ddp.launch.ray import cluster
+        from ray_ddp.launch.ray.trainer import Steering, SupervisedTrainer
+        from ray_ddp.launch.ray.worker import Assignment
 
     with contextlib.ExitStack() as stack:
         if not config.verbose:
@@ -63,9 +67,6 @@ def launch_ray(
         elif address:
             stack.enter_context(cluster.joined_cluster(address, config.verbose))
         signals.install()  # Ray has put in its own
-
-        from ray_ddp.launch.ray.trainer import Steering, SupervisedTrainer
-        from ray_ddp.launch.ray.worker import Assignment
 
         if not is_local:
             cpus = config.cpus_per_worker or cluster.even_share(config)

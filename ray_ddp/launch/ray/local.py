@@ -33,7 +33,7 @@ def local_cluster(verbose: bool = False) -> Iterator[None]:
     }
     with environment(variables):
         import ray
-        from ray._private import node, ray_constants, services
+        from ray._private import node, ray_constants, services, utils
 
         if ray.is_initialized():
             raise InputError("Ray is already running in this process; call fit without this.")
@@ -48,6 +48,8 @@ def local_cluster(verbose: bool = False) -> Iterator[None]:
                     *((node.Node, name, lambda *_, **__: None) for name in unneeded),
                     # Sessions of their own, so a signal to our group leaves them time to save.
                     (services, "ConsolePopen", _popen_in_new_session),
+                    # The node's agent then starts without its metrics and HTTP modules.
+                    (utils, "get_dashboard_dependency_error", ImportError),
                     (ray_constants, "RAY_ENABLE_UV_RUN_RUNTIME_ENV", False),
                 ]:
                     starting.enter_context(mock.patch.object(target, name, value))
@@ -60,6 +62,7 @@ def local_cluster(verbose: bool = False) -> Iterator[None]:
                     log_to_driver=verbose,
                     _system_config={"enable_metrics_collection": False},
                 )
+            stack.callback(_reaper().communicate, b"dismissed\n")
             _running = True
             yield
 
@@ -78,6 +81,19 @@ def environment(variables: dict[str, str]) -> Iterator[None]:
             os.environ.pop(name, None)
             if value is not None:
                 os.environ[name] = value
+
+
+def _reaper() -> subprocess.Popen:
+    """Kills Ray's process groups once its input closes, as it does when this process is killed.
+
+    Ray's agents would otherwise stay for a minute, trying to report that the raylet has died.
+    """
+    groups = [f"-{daemon.pid}" for daemon in _daemons().values()]
+    command = ["sh", "-c", 'read -r line || kill -s KILL -- "$@"', "reaper", *groups]
+    quiet = subprocess.DEVNULL
+    return subprocess.Popen(
+        command, stdin=subprocess.PIPE, stdout=quiet, stderr=quiet, start_new_session=True
+    )
 
 
 def _forget_token() -> None:

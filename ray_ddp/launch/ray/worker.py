@@ -14,6 +14,7 @@ from ray.train.backend import Backend, BackendConfig
 
 from ray_ddp.config import Config
 from ray_ddp.errors import InputError
+from ray_ddp.imports import collector_paused
 from ray_ddp.launch.hub import Address
 from ray_ddp.launch.rank_link import RankLink
 
@@ -66,13 +67,15 @@ class Assignment:
             os.chdir(self.directory)
         sys.path += [entry for entry in self.import_path if entry not in sys.path]
         try:
-            from ray.train.torch import get_device
+            with collector_paused(for_good=True):
+                import torch._dynamo  # noqa: F401  (every optimizer imports it)
+                from ray.train.torch import get_device
 
-            from ray_ddp.launch.bundle import open_bundle
-            from ray_ddp.launch.job import Job
-            from ray_ddp.launch.preflight import check_storage
-            from ray_ddp.launch.rank import Seat, run_rank
-            from ray_ddp.store.folder import open_folder
+                from ray_ddp.launch.bundle import open_bundle
+                from ray_ddp.launch.job import Job
+                from ray_ddp.launch.preflight import check_storage
+                from ray_ddp.launch.rank import Seat, run_rank
+                from ray_ddp.store.folder import open_folder
 
             # Storage that fails at once is set up wrongly; later it may be away for a while.
             patience = self.config.storage_timeout if link.attempt > 1 else 0

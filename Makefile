@@ -1,0 +1,52 @@
+PYTHON ?= python3
+VENV ?= .venv
+BIN := $(VENV)/bin
+CLUSTER ?= cluster.yaml
+ARGS ?= --num-workers 2
+RUNS ?= runs
+
+.PHONY: train test test-cluster lint bench chaos up dashboard submit tensorboard down
+
+train: $(VENV)/.has-tested
+	$(BIN)/python -m ray_ddp.train $(ARGS)
+
+test: $(VENV)/.has-dev
+	$(BIN)/python -m pytest
+
+test-cluster: $(VENV)/.has-dev
+	$(BIN)/python -m pytest -m cluster -s $(if $(ONLY),-k "$(ONLY)")
+
+lint: $(VENV)/.has-dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+bench: $(VENV)/.has-dev $(VENV)/.has-bench
+	$(BIN)/python -m benchmarks.compare "$(DATA)" $(BENCH_ARGS)
+
+chaos: $(VENV)/.has-dev
+	$(BIN)/python -m benchmarks.chaos "$(DATA)"
+
+up: $(VENV)/.has-aws
+	$(BIN)/ray up --disable-usage-stats --no-config-cache $(CLUSTER)
+
+dashboard: $(VENV)/.has-aws
+	$(BIN)/ray dashboard $(CLUSTER)
+
+submit: $(VENV)/.has-aws
+	PYTHONUNBUFFERED=1 $(BIN)/ray job submit --address http://localhost:8265 --working-dir . \
+		-- python -m ray_ddp.train $(ARGS)
+
+tensorboard: $(VENV)/.has-aws
+	$(BIN)/tensorboard --logdir "$(RUNS)"
+
+down: $(VENV)/.has-aws
+	$(BIN)/ray down $(CLUSTER)
+
+$(BIN)/python:
+	$(PYTHON) -m venv $(VENV)
+
+$(VENV)/.has-%: pyproject.toml | $(BIN)/python
+	$(BIN)/python -m pip install --quiet --editable ".[tested,$*]"
+	touch $@

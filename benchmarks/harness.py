@@ -1,0 +1,77 @@
+"""What the benchmarks share: a scratch folder with no way out to the network, and commands."""
+
+import argparse
+import contextlib
+import json
+import statistics
+import subprocess
+import sys
+import tempfile
+import uuid
+from pathlib import Path
+
+from tests.offline import go_offline
+
+HERE = Path(__file__).parent
+TORCHRUN = ["torchrun", "--standalone", "--local-addr=127.0.0.1", "--nproc-per-node=2"]
+TRAIN = ["-m", "ray_ddp.train"]
+
+
+def parser_for(description):
+    parser = argparse.ArgumentParser(description=description)
+    parser.add_argument(
+        "data", type=data_folder, help="holds MNIST/raw and cifar10-jpeg/{train,test}/<class>"
+    )
+    return parser
+
+
+def data_folder(text):
+    folder = Path(text).expanduser().absolute()
+    if not text or not (folder / "MNIST/raw").is_dir():
+        raise argparse.ArgumentTypeError(f"no MNIST/raw in {folder}; benchmarks download nothing")
+    return folder
+
+
+@contextlib.contextmanager
+def scratch():
+    with tempfile.TemporaryDirectory(prefix="ray_ddp-bench-") as folder, contextlib.chdir(folder):
+        go_offline(folder)
+        yield Path(folder)
+
+
+def cifar_slice(data, target, train, test):
+    """Links to the first images of each class, as `target/cifar10-jpeg`."""
+    for split, count in (("train", train), ("test", test)):
+        for source in (data / "cifar10-jpeg" / split).iterdir():
+            folder = target / "cifar10-jpeg" / split / source.name
+            folder.mkdir(parents=True)
+            for image in sorted(source.iterdir())[: count // 10]:
+                (folder / image.name).symlink_to(image)
+    return target / "cifar10-jpeg"
+
+
+def run(*command):
+    done = subprocess.run([str(word) for word in command], capture_output=True, text=True)
+    if done.returncode:
+        sys.exit(f"{command} failed:\n{done.stdout}{done.stderr}")
+    return done.stdout
+
+
+def last_json(output):
+    return json.loads([line for line in output.splitlines() if line.startswith("{")][-1])
+
+
+def train(*flags, program=(sys.executable,)):
+    name = uuid.uuid4().hex
+    run(*program, *TRAIN, *flags, "--name", name)
+    return json.loads(Path("runs", name, "summary.json").read_text())
+
+
+def spread(values, form=",.0f"):
+    return f"{statistics.median(values):{form}} ({min(values):{form}} to {max(values):{form}})"
+
+
+def print_table(header, rows):
+    print()
+    for row in (header, ["---"] * len(header), *rows):
+        print("| " + " | ".join(map(str, row)) + " |", flush=True)

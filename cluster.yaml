@@ -1,0 +1,73 @@
+# A Ray cluster on AWS: a CPU head, and GPU workers that come and go with the jobs.
+# Run `ray up cluster.yaml` from this folder. docs/cluster.md has the role and bucket it needs.
+# Edit the three lines marked EDIT.
+
+cluster_name: ray-ddp
+max_workers: 4 # EDIT: the most GPU machines that may run, and be billed, at once
+
+provider:
+  type: aws
+  region: us-west-2 # EDIT: the bucket's region
+  cache_stopped_nodes: false # terminate nodes; stopped ones are still billed for their disks
+
+setup_commands:
+  - echo 'export RAY_DDP_STORAGE=s3://YOUR-BUCKET/runs' > ~/ray_ddp.env # EDIT: your bucket
+  - >-
+    echo 'export PATH=~/ray_ddp_env/bin:$PATH PYTHONPATH=~/ray_ddp_source
+    RAY_USAGE_STATS_ENABLED=0' >> ~/ray_ddp.env
+  - grep -q ray_ddp.env ~/.bashrc || echo 'source ~/ray_ddp.env' >> ~/.bashrc
+  - >-
+    test -d ~/ray_ddp_env || (sudo apt-get -o DPkg::Lock::Timeout=600 install -y python3-venv &&
+    python3 -m venv ~/uv && ~/uv/bin/pip install uv && ~/uv/bin/uv venv --seed -p 3.11 ~/ray_ddp_env)
+  # Add what your recipes import.
+  - >-
+    ~/ray_ddp_env/bin/pip install --quiet 'ray[train,default]==2.61.0' torch==2.14.1
+    torchvision==0.29.1 cloudpickle filelock matplotlib numpy pillow psutil pyarrow pyyaml rich
+    scikit-learn tensorboard boto3
+
+file_mounts:
+  ~/ray_ddp_source/ray_ddp: ./ray_ddp
+rsync_exclude: ["**/__pycache__"]
+
+auth:
+  ssh_user: ubuntu
+auth_mode: token
+
+idle_timeout_minutes: 5
+head_node_type: head
+available_node_types:
+  head:
+    resources: { CPU: 0 } # drivers run here, and ranks do not
+    node_config:
+      InstanceType: m6i.xlarge
+      # AWS's newest Ubuntu 24.04 image with NVIDIA's driver. torch 2.14 needs driver 580 or later.
+      ImageId: &image resolve:ssm:/aws/service/deeplearning/ami/x86_64/base-oss-nvidia-driver-gpu-ubuntu-24.04/latest/ami-id
+      # On workers too, which Ray would leave without one: rank 0 writes the checkpoints.
+      IamInstanceProfile: &profile { Name: ray-ddp-node }
+      BlockDeviceMappings: &disk
+        - DeviceName: /dev/sda1
+          Ebs: { VolumeSize: 150, VolumeType: gp3, DeleteOnTermination: true }
+  gpu_worker:
+    min_workers: 0
+    resources: { CPU: 4, GPU: 1 }
+    node_config:
+      InstanceType: g5.xlarge
+      ImageId: *image
+      IamInstanceProfile: *profile
+      BlockDeviceMappings: *disk
+      # For spot prices, uncomment this line and train with --num-workers MIN:MAX.
+      # InstanceMarketOptions: { MarketType: spot }
+
+head_setup_commands: []
+worker_setup_commands: []
+# The health checks give up on a silent node after about 25 s instead of 65 s.
+head_start_ray_commands:
+  - ray stop
+  - >-
+    ulimit -n 65536; RAY_health_check_period_ms=1000 RAY_health_check_timeout_ms=5000
+    RAY_health_check_failure_threshold=4
+    ray start --head --port=6379 --dashboard-host=127.0.0.1 --disable-usage-stats
+    --autoscaling-config=~/ray_bootstrap_config.yaml
+worker_start_ray_commands:
+  - ray stop
+  - ulimit -n 65536; ray start --address=$RAY_HEAD_IP:6379 --disable-usage-stats

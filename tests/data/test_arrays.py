@@ -1,0 +1,69 @@
+import pickle
+
+import numpy as np
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from torchvision.transforms import functional as tv
+
+from ray_ddp import ArrayDataset, Normalize, RandomCrop, RandomHorizontalFlip
+from ray_ddp.data.describe import fingerprint, same_data
+
+
+def images(count, channels=3, side=8):
+    torch.manual_seed(0)
+    return torch.randint(256, (count, channels, side, side), dtype=torch.uint8)
+
+
+@settings(max_examples=20)
+@given(st.lists(st.tuples(st.floats(0, 1), st.floats(0.05, 2)), min_size=3, max_size=3))
+def test_normalize_agrees_with_torchvision(constants):
+    mean, std = zip(*constants, strict=True)
+    batch = images(5)
+    expected = [tv.normalize(tv.to_tensor(tv.to_pil_image(image)), mean, std) for image in batch]
+    torch.testing.assert_close(Normalize(mean, std)(batch), torch.stack(expected))
+
+
+def test_each_crop_is_one_of_torchvisions_and_all_of_them_occur():
+    batch, seen = images(300), set()
+    for image, cropped in zip(batch, RandomCrop(8, padding=2)(batch), strict=True):
+        padded = tv.pad(image, 2)
+        offsets = ((top, left) for top in range(5) for left in range(5))
+        (offset,) = (at for at in offsets if torch.equal(tv.crop(padded, *at, 8, 8), cropped))
+        seen.add(offset)
+    assert len(seen) == 25
+
+
+def test_flip_mirrors_about_half_of_the_images():
+    batch = images(400)
+    result = RandomHorizontalFlip()(batch)
+    flipped, kept = ((result == other).flatten(1).all(1) for other in (tv.hflip(batch), batch))
+    assert (flipped ^ kept).all()
+    assert 160 < flipped.sum() < 240
+
+
+def test_a_mapped_set_travels_as_its_path():
+    np.save("images.npy", images(2000).numpy())
+    dataset = ArrayDataset(np.load("images.npy", mmap_mode="r"), np.zeros(2000, int), rows=[5, 1])
+    sent = pickle.dumps(dataset)
+    assert len(sent) < dataset.inputs.nbytes / 10
+    assert torch.equal(pickle.loads(sent)[0][0], images(2000)[5])
+
+
+def test_a_resident_copy_gives_the_same_batches():
+    dataset = ArrayDataset(images(20), np.arange(20), Normalize([0.5], [2]), rows=range(3, 17))
+    indices = np.array([4, 0, 13])
+    resident = dataset.resident_on(torch.device("cpu"))
+    torch.testing.assert_close(resident.batch(indices), dataset.batch(indices))
+
+
+def test_fingerprint_notices_one_pixel_but_not_rounding():
+    def of(inputs):
+        return fingerprint(ArrayDataset(inputs, np.zeros(len(inputs), int)), 0)
+
+    changed = images(500)
+    changed[317, 1, 2, 3] ^= 1
+    assert not same_data(of(images(500)), of(changed))
+    floats = images(500) / 255
+    assert same_data(of(floats), of(floats * (1 + 1e-7)))
+    assert not same_data(of(floats), of(floats.flip(0)))

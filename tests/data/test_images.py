@@ -1,0 +1,210 @@
+import collections
+import os
+import shutil
+import unicodedata
+from pathlib import Path
+
+import numpy as np
+import pytest
+from PIL import Image
+from torchvision.datasets import ImageFolder
+
+from ray_ddp import InputError, read_images
+from ray_ddp.data import cache
+from ray_ddp.data.images import decode, sets
+from tests.pictures import COLOURS, class_folders, picture
+from tests.processes import Process
+
+
+def loaded(path, **more):
+    train, val = read_images(path, 16, **more)
+    parts = [part.raw(np.arange(len(part))) for part in (train, val)]
+    return train.classes, [(pixels.tobytes(), labels.tolist()) for pixels, labels in parts]
+
+
+def test_splits_agree_with_image_folder():
+    class_folders("set/Train")
+    class_folders("set/VALID", each=2, first_seed=50)
+    class_folders("set/test", each=1)
+    for ours, name in zip(read_images("set", 16), ("Train", "VALID"), strict=True):
+        theirs = ImageFolder(f"set/{name}")
+        assert list(ours.classes) == theirs.classes
+        for (pixels, label), (image, expected) in zip(ours, theirs, strict=True):
+            assert label == expected
+            assert (pixels.permute(1, 2, 0).numpy() == np.asarray(image)).all()
+
+
+def test_without_splits_a_fifth_of_each_class_is_held_out():
+    class_folders("set", each=10)
+    class_folders("set", each=1, classes={"rare": (0, 0, 0)})
+    train, val = read_images("set", 16)
+    assert collections.Counter(int(label) for _, label in val) == {0: 2, 1: 2, 3: 2}
+    assert sorted([*train.rows, *val.rows]) == list(range(31))
+
+
+def test_an_untidy_folder_gives_the_clean_ones_result():
+    clean, untidy = class_folders("clean"), class_folders("untidy")
+    for junk in (".DS_Store", "cat/._000.png", "cat/Thumbs.db", "__MACOSX/cat/0.png", "notes.txt",
+                 ".ipynb_checkpoints/0.png", "sky/@eaDir/0.png", "empty/desktop.ini"):  # fmt: skip
+        (untidy / junk).parent.mkdir(parents=True, exist_ok=True)
+        (untidy / junk).write_text("junk")
+    (untidy / "cat/001.png").rename(untidy / "cat/001.PNG")
+    (untidy / "blé").rename(untidy / unicodedata.normalize("NFD", "blé"))
+    assert loaded(untidy) == loaded(clean)
+
+
+def test_every_kind_of_image_decodes_to_the_same_pixels():
+    grey = picture((120, 120, 120), 0).convert("L")
+    turned = Image.Exif()
+    turned[0x0112] = 6
+    grey.save("grey.png")
+    grey.convert("P").save("palette.png")
+    grey.convert("RGBA").save("alpha.png")
+    grey.convert("CMYK").save("cmyk.tif")
+    Image.fromarray(np.asarray(grey).astype(np.uint16) * 257).save("deep.png")
+    grey.transpose(Image.Transpose.ROTATE_90).save("turned.png", exif=turned)
+    for path in Path().glob("*.*"):
+        assert (decode.decode_file(path, (3, 16, 16)) == np.asarray(grey)).all(), path
+
+
+def test_a_wide_image_is_cropped_not_squeezed():
+    wide = Image.new("RGB", (300, 100), "red")
+    wide.paste("blue", (90, 0, 210, 100))
+    wide.save("wide.png")
+    assert (decode.decode_file(Path("wide.png"), (3, 10, 10))[2] == 255).all()
+
+
+def test_labels_follow_the_training_set():
+    class_folders("set/train")
+    class_folders("set/val", classes={"Sky": COLOURS["sky"]})
+    assert {int(label) for _, label in read_images("set", 16)[1]} == {2}
+    class_folders("set/val", classes={"cats": (0, 0, 0)})
+    with pytest.raises(InputError, match=r"'cats' .* not in the training set. Did you mean cat"):
+        read_images("set", 16)
+
+
+def test_a_class_may_be_called_train():
+    class_folders("set", classes={"car": (9, 9, 9), "train": (99, 99, 99)})
+    assert loaded("set")[0] == ("car", "train")
+
+
+@pytest.mark.parametrize(
+    ("folders", "message"),
+    [
+        (["set/train", "set/val", "set/valid"], "same kind of split"),
+        (["set/train", "set/holdout"], "could be a split or a class"),
+        (["set/wrapper"], "at least 2 are needed"),
+        (["set/" + "deep/" * 10], "nested deeper"),
+    ],
+)
+def test_ambiguous_layouts_are_named(folders, message):
+    for folder in folders:
+        class_folders(folder, each=1)
+    with pytest.raises(InputError, match=message):
+        read_images("set", 16)
+
+
+def test_all_damaged_images_are_listed_and_can_be_skipped(monkeypatch):
+    clean, root = class_folders("clean"), class_folders("set")
+    (root / "cat/cut.png").write_bytes((root / "cat/000.png").read_bytes()[:90])
+    (root / "sky/empty.jpg").touch()
+    Image.new("1", (2000, 1000)).save(root / "sky/huge.png")
+    monkeypatch.setattr(decode, "MAX_PIXELS", 1_000_000)
+    with pytest.raises(InputError, match=r"(?s)3 of 18.*cut.png.*empty.jpg.*huge.png.*1,000,000"):
+        read_images(root, 16)
+    assert loaded(root, skip_bad_images=True) == loaded(clean)
+    assert len(read_images(root, 16, skip_bad_images=True)[0].skipped) == 3
+
+
+def table_rows(root):
+    return [(path.as_posix(), path.parent.name) for path in sorted(root.glob("*/*"), reverse=True)]
+
+
+@pytest.mark.parametrize(
+    ("top", "row", "encoding"),
+    [
+        ("path,label\n", "{0},{1}\n", "utf-8"),
+        ("", "{0},{1}\n", "utf-8"),
+        ("My photos;;\r\n;;\r\nID;Class;File Name\r\n", "7; {1} ;{2}\r\n;;\r\n", "cp1252"),
+        ('sep=;\r\n"PATH";"Label"\r\n', '"{2}";"{1}"\r\n', "utf-8-sig"),
+        ("Image\tCategory\r\n", "{0}\t{1}\r\n", "utf-16"),
+    ],
+)
+def test_a_table_as_excel_saves_it_gives_the_folders_result(top, row, encoding):
+    root = class_folders("set")
+    rows = (row.format(path, label, path.replace("/", "\\")) for path, label in table_rows(root))
+    Path("table.csv").write_bytes((top + "".join(rows)).encode(encoding))
+    assert loaded("table.csv") == loaded(root)
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("path,label\na.png,cat\nb.png,\n", "line 3 has no label"),
+        ("path,label\na.png,cat\na.png,dog\n", "line 3 and line 2 disagree"),
+        ("path,label\na.png,cat\nb.png,Cat\n", "'Cat' and line 2 has 'cat'"),
+        ("path,label\na.png,cat,black\n", "line 2 has more cells"),
+        ("a,b,c\n1.png,x,y\n", "cannot tell which columns"),
+        ("path,label\na.png,cat\n", "a.png: no such file"),
+    ],
+)
+def test_an_ambiguous_table_is_named(text, message):
+    Path("table.csv").write_text(text)
+    with pytest.raises(InputError, match=message):
+        read_images("table.csv", 16)
+
+
+@pytest.mark.parametrize(
+    "change", [lambda x: x, lambda x: x.transpose(0, 3, 1, 2) / 255, np.asfortranarray]
+)
+def test_an_npz_gives_the_folders_result(change):
+    theirs = ImageFolder(class_folders("set"))
+    pixels = np.stack([np.asarray(image) for image, _ in theirs])
+    np.savez_compressed("set.npz", x=change(pixels), y=np.array(theirs.classes)[theirs.targets])
+    assert loaded("set.npz") == loaded("set")
+
+
+class MakesAFolder:
+    def __reduce__(self):
+        return os.mkdir, ("unpickled",)
+
+
+def test_an_npz_is_never_unpickled():
+    np.savez("set.npz", x=np.zeros((1, 8, 8), np.uint8), y=np.array([MakesAFolder()]))
+    with pytest.raises(InputError, match="pickled"):
+        read_images("set.npz", 16)
+    assert not Path("unpickled").exists()
+
+
+def test_the_cache_is_reused_until_a_file_changes(monkeypatch):
+    root = class_folders("set")
+    before = loaded(root)
+    with monkeypatch.context() as patch:
+        patch.setattr(sets, "decode_files", None)
+        assert loaded(root) == before
+    shutil.copy2(root / "sky/000.png", root / "cat/000.png")
+    assert loaded(root) != before
+    assert len(list(Path("cache").rglob("*.u8"))) == 1
+
+
+def die_while_decoding():
+    whole = sets.decode_files
+
+    def partly(paths, shape):
+        yield from whole(paths[:7], shape)
+        os.kill(os.getpid(), 9)
+
+    sets.decode_files = partly
+    read_images("set", 16)
+
+
+def test_the_cache_survives_being_killed_halfway():
+    class_folders("set")
+    Process(die_while_decoding).wait(-9)
+    assert loaded("set") == loaded(class_folders("copy"))
+
+
+def test_free_disk_is_checked_first(monkeypatch):
+    monkeypatch.setattr(cache, "SPARE_BYTES", 1 << 60)
+    with pytest.raises(InputError, match="MB free. Set RAY_DDP_CACHE"):
+        read_images(class_folders("set"), 16)

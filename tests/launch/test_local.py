@@ -1,0 +1,74 @@
+"""Runs that start a Ray of their own."""
+
+import contextlib
+import ipaddress
+import signal
+import socket
+import threading
+from pathlib import Path
+
+import psutil
+import pytest
+
+from ray_ddp.launch.machine import usable_cores
+from tests import offline, runs, troubled
+from tests.processes import is_gone, train, wait_for
+
+
+@contextlib.contextmanager
+def recording_proxy():
+    requests = []
+
+    def record():
+        with contextlib.suppress(OSError):
+            while True:
+                with listener.accept()[0] as client:
+                    requests.append(client.recv(200))
+
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        threading.Thread(target=record, daemon=True).start()
+        yield f"http://127.0.0.1:{listener.getsockname()[1]}", requests
+
+
+def is_loopback(address):
+    return ipaddress.ip_address(address.ip.removeprefix("::ffff:")).is_loopback
+
+
+def test_a_local_run_stays_on_loopback_and_sigterm_ends_all_of_it(monkeypatch, tmp_path):
+    """Without the suite's own guards, but with a proxy that would catch Ray's calls home."""
+    for guard in ("RAY_USAGE_STATS_ENABLED", "RAY_USAGE_STATS_REPORT_URL", "GLOO_SOCKET_IFNAME"):
+        monkeypatch.delenv(guard)
+    troubled.order("slow")
+    with recording_proxy() as (proxy, requests):
+        variables = dict.fromkeys(offline.PROXIES, proxy) | {"HOME": tmp_path}
+        flags = ["--num-workers", 3, "--epochs", 100]
+        driver = train(*troubled.flags("run", *flags), **variables)
+        driver.wait_for("epoch   2/100")
+        processes = [psutil.Process(driver.pid), *psutil.Process(driver.pid).children(True)]
+        sockets = [each for process in processes for each in process.net_connections("inet")]
+        driver.signal_group(signal.SIGTERM)
+        output = driver.wait(143)
+    assert requests == []
+    assert any(each.status == "LISTEN" for each in sockets)
+    assert [each for each in sockets if not is_loopback(each.laddr)] == []
+    wait_for(lambda: all(map(is_gone, processes)), 5)
+    assert f"Stopped and saved at step {runs.checkpoints('run')[-1]}" in output
+    assert ("workers share" in output) == (usable_cores() < 3)
+    assert "INFO" not in output
+    assert "INFO" in Path("runs/run/ray.log").read_text()
+
+
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGKILL])
+def test_no_process_outlives_the_driver(number):
+    troubled.order("hang-0-12")
+    driver = train(*troubled.flags("run"))
+    driver.wait_for(Path("orders/hanging").exists)
+    processes = psutil.Process(driver.pid).children(True)
+    driver.signal_group(number)
+    if number == signal.SIGINT:
+        driver.wait_for("Press Ctrl-C again")
+        threading.Event().wait(0.2)
+        driver.signal_group(number)
+    driver.wait(130 if number == signal.SIGINT else -9)
+    wait_for(lambda: all(map(is_gone, processes)), 30)
+    assert runs.checkpoints("run") == [10]

@@ -1,0 +1,109 @@
+"""Runs on a Ray cluster that the tests share."""
+
+import os
+import signal
+from pathlib import Path
+
+import psutil
+import pytest
+
+from ray_ddp.launch.machine import usable_cores
+from tests import runs, troubled
+from tests.processes import Process, is_gone, run_ranks, train, wait_for
+
+HOST = os.uname().nodename
+
+
+@pytest.fixture
+def on_ray(ray_address):
+    def start(workers, *flags):
+        resources = ["--address", ray_address, "--num-workers", workers, "--cpus-per-worker", 0.25]
+        return train(*troubled.flags("run", *resources, *flags))
+
+    return start
+
+
+def test_killed_workers_and_a_killed_driver_end_in_the_same_bits(on_ray):
+    run_ranks(3, *troubled.flags("whole", "--cpus-per-worker", 1))
+    troubled.order("kill-2-8", "killsave-0-17", "hang-0-25")
+    flags = ["--checkpoint-every", 3, "--log-every", 1]
+    driver = on_ray(3, *flags, "--loader-workers", 1)
+    driver.wait_for(Path("orders/hanging").exists)
+    driver.signal_group(signal.SIGKILL)
+    output = driver.wait(-9)
+    assert f"rank 2 on host {HOST} was lost; resuming at step " in output
+    assert f"rank 0 on host {HOST} was lost; resuming at step " in output
+    assert "Traceback" not in output
+    assert "Resuming at step 2" in on_ray(3, *flags).wait()
+    runs.assert_same_bits("run", "whole")
+    runs.assert_one_value_a_step("run", range(1, 31))
+    assert len(list(Path("runs/run/checkpoints").iterdir())) == len(runs.checkpoints("run"))
+
+
+def test_frozen_and_stuck_workers_are_restarted_up_to_the_limit(on_ray):
+    troubled.order("freeze-1-13", "hang-0-22")
+    driver = on_ray(2, "--timeout", 4, "--max-failures", 1)
+    frozen = Path("orders/frozen")
+    driver.wait_for(lambda: frozen.exists() and frozen.read_text())
+    worker = psutil.Process(int(frozen.read_text()))
+    output = driver.wait(1)
+    assert f"rank 1 on host {HOST} has not responded for" in output
+    assert "resuming at step 10 with 2 workers" in output
+    assert f"error: rank 0 on host {HOST} has been stuck" in output
+    assert "more than --max-failures 1" in output
+    wait_for(lambda: is_gone(worker), 20)
+
+
+def test_a_bug_is_shown_once_and_not_retried(on_ray):
+    troubled.order("bug-1-5")
+    output = on_ray(2).wait(1)
+    assert output.count("Traceback") == 1
+    assert f"rank 1 on host {HOST} failed" in output
+    assert "resuming" not in output
+
+
+def test_more_workers_than_the_cluster_has(ray_address):
+    workers = usable_cores() + 3
+    output = train("--address", ray_address, "--num-workers", workers, "--start-timeout", 3).wait(2)
+    assert "Waiting up to 3 s" in output
+    assert f"{workers} workers needed, with 1 CPU each; {usable_cores()} available" in output
+
+
+def grow_and_drain():
+    """A head with no CPU and a node with one. A second node joins; then the first is drained."""
+    import ray
+    from ray._raylet import GcsClient
+    from ray.cluster_utils import Cluster
+    from ray.core.generated.autoscaler_pb2 import DRAIN_NODE_REASON_PREEMPTION
+
+    small = {"object_store_memory": 100 << 20}
+    cluster = Cluster(True, head_node_args={"num_cpus": 0, "include_dashboard": False, **small})
+    first = cluster.add_node(num_cpus=1, **small)
+    print(f"address {cluster.address}", flush=True)
+    wait_for(Path("grow").exists)
+    cluster.add_node(num_cpus=1, **small)
+    wait_for(Path("drain").exists)
+    ray.init(cluster.address)
+    GcsClient(cluster.address).drain_node(first.node_id, DRAIN_NODE_REASON_PREEMPTION, b"test", 0)
+    signal.pause()
+
+
+def test_growing_and_draining_lose_no_step(monkeypatch):
+    monkeypatch.setenv("RAY_AUTH_TOKEN", "token-of-this-test")
+    cluster = Process(grow_and_drain)
+    cluster.wait_for("address 127.")
+    address = cluster.output.split("address ")[1].split()[0]
+    troubled.order("slow", "steps")
+    flags = ["--epochs", 1000, "--batch-size", 4, "--max-failures", 0]
+    driver = train(*troubled.flags("run", *flags, "--address", address, "--num-workers", "1:2"))
+    driver.wait_for("Workers     1")
+    Path("grow").touch()
+    driver.wait_for("with 2 workers")
+    Path("drain").touch()
+    driver.wait_for("with 1 worker")
+    driver.signal_group(signal.SIGTERM)
+    output = driver.wait(143)
+    assert "the cluster now has room for 2; resuming at step" in output
+    assert f"host {HOST} is being drained; resuming at step" in output
+    taken = [int(step) for step in Path("orders/steps").read_text().split()]
+    assert taken == list(range(runs.summary("run")["steps"]))

@@ -1,0 +1,136 @@
+"""A recipe with dropout, BatchNorm and augmentation, which meets the trouble a test orders.
+
+--data is a folder of orders. `kill-1-7` kills rank 1 before step 8; each fires once.
+An epoch has 10 steps, and the run 30.
+"""
+
+import dataclasses
+import os
+import random
+import signal
+import time
+from pathlib import Path
+
+import numpy as np
+import torch
+import torch.distributed as dist
+from torch import nn
+
+from ray_ddp import Recipe
+from ray_ddp.store.folder import DiskFolder
+
+FILE = __file__
+state = {"orders": None, "nan": False}
+
+
+def order(*names):
+    Path("orders").mkdir(exist_ok=True)
+    for name in names:
+        Path("orders", name).touch()
+
+
+def flags(name, *more):
+    order()
+    return ["--recipe", FILE, "--data", Path("orders").absolute(), "--name", name, *more]
+
+
+def rank():
+    return dist.get_rank() if dist.is_initialized() else 0
+
+
+def ordered(name):
+    try:
+        (state["orders"] / name).unlink()
+    except (FileNotFoundError, TypeError):
+        return False
+    return True
+
+
+class Noisy(torch.utils.data.Dataset):
+    classes = ("a", "b", "c")
+
+    def __init__(self, count, seed):
+        generator = torch.Generator().manual_seed(seed)
+        self.labels = torch.randint(3, (count,), generator=generator)
+        self.images = torch.randn(count, 1, 4, 4, generator=generator)
+        self.images += self.labels.view(-1, 1, 1, 1)
+
+    def __len__(self):
+        return len(self.labels)
+
+    def __getitem__(self, index):
+        noise = torch.randn(1, 4, 4) + np.random.rand() + random.random()
+        return self.images[index] + 0.1 * noise, self.labels[index]
+
+
+def data(path):
+    state.update(orders=path, nan=False)
+    if ordered("slow-data"):
+        time.sleep(5)
+    return Noisy(115, 1), Noisy(20, 2)
+
+
+def die_while_saving(write):
+    def write_and_die(folder, name, content):
+        write(folder, name, content)
+        if name.endswith("optimizer.pt"):
+            os.kill(os.getpid(), signal.SIGKILL)
+
+    return write_and_die
+
+
+def schedule(step, total):
+    """Called before every step on every rank, which makes it the place for trouble."""
+    at, is_new = f"{rank()}-{step}", step != state.get("step")  # logging asks for a step again
+    state["step"] = step
+    if ordered(f"kill-{at}"):
+        os.kill(os.getpid(), signal.SIGKILL)
+    if ordered(f"killsave-{at}"):
+        DiskFolder._write = die_while_saving(DiskFolder._write)
+    if ordered(f"freeze-{at}"):
+        (state["orders"] / "frozen").write_text(str(os.getpid()))
+        os.kill(os.getpid(), signal.SIGSTOP)
+    if ordered(f"hang-{at}"):
+        (state["orders"] / "hanging").touch()
+        time.sleep(600)
+    if ordered(f"bug-{at}"):
+        raise KeyError("a bug of the user's")
+    state["nan"] = state["nan"] or ordered(f"nan-{at}")
+    if state["orders"] and (state["orders"] / "slow").exists():
+        time.sleep(0.1)
+    if state["orders"] and (state["orders"] / "steps").exists() and rank() == 0 and is_new:
+        with (state["orders"] / "steps").open("a") as steps:
+            print(step, file=steps)
+    return 0.97**step
+
+
+def loss(outputs, targets):
+    return nn.functional.cross_entropy(outputs, targets) * (float("nan") if state["nan"] else 1)
+
+
+def model(info, width):
+    return nn.Sequential(
+        nn.Conv2d(1, width, 3), nn.BatchNorm2d(width), nn.ReLU(),
+        nn.Flatten(), nn.Dropout(0.3), nn.Linear(4 * width, info.num_classes),
+    )  # fmt: skip
+
+
+recipe = Recipe(
+    data=data,
+    model=model,
+    optimizer=lambda params, lr: torch.optim.AdamW(params, lr),
+    loss=loss,
+    schedule=schedule,
+    epochs=3,
+    batch_size=12,
+    options={"width": 6},
+)
+
+
+def in_float64(info, width):
+    network = model(info, width).double()
+    network.register_forward_pre_hook(lambda _, inputs: inputs[0].double())
+    return network
+
+
+precise = dataclasses.replace(recipe, model=in_float64)
