@@ -13,6 +13,7 @@ class RayDDPError(Exception):
     """Base class; the message is complete and needs no traceback."""
 
     exit_code = 1
+    resumable = True  # the same command can get further
     reported = False  # another rank has shown it
 
 
@@ -20,10 +21,17 @@ class InputError(RayDDPError, ValueError):
     """Bad settings or data."""
 
     exit_code = 2
+    resumable = False
 
 
 class TrainingError(RayDDPError):
     """The run failed: a bug in the recipe, a diverged loss, lost storage or too many faults."""
+
+
+class Diverged(TrainingError):
+    """A resume would take the same steps again."""
+
+    resumable = False
 
 
 class RunStopped(RayDDPError):

@@ -28,8 +28,10 @@ class DataInfo:
 
     @classmethod
     def from_saved(cls, saved: Mapping[str, Any]) -> "DataInfo":
-        values = {k: tuple(v) if isinstance(v, list) else v for k, v in saved.items()}
-        return cls(**{**values, "restoring": True})
+        values: dict[str, Any] = {
+            k: tuple(v) if isinstance(v, list) else v for k, v in saved.items()
+        }
+        return cls(**values, restoring=True)
 
 
 @dataclass(frozen=True)

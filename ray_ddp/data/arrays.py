@@ -84,7 +84,7 @@ class ArrayDataset(Dataset):
         state, array = dict(self.__dict__), self.inputs
         whole = isinstance(array, np.memmap) and not isinstance(array.base, np.ndarray)
         if whole and array.flags.c_contiguous:
-            state["inputs"] = (array.filename, array.dtype, "r", array.offset, array.shape)  # type: ignore[attr-defined]
+            state["inputs"] = (array.filename, array.dtype, "r", array.offset, array.shape)
         return state
 
     def __setstate__(self, state: dict[str, Any]) -> None:

@@ -3,10 +3,10 @@
 from torch import nn
 
 from ray_ddp.engine.replica import count_non_finite
-from ray_ddp.errors import TrainingError
+from ray_ddp.errors import Diverged
 
 TOLERATED_STEPS = 20  # in a row; a scaled fp16 loss overflows now and then, and recovers
-ADVICE = "No checkpoint holds the damage. Try a lower --lr, --warmup-steps or --clip-grad-norm."
+ADVICE = "Earlier checkpoints are kept. Try a new run with a lower --lr or --clip-grad-norm."
 
 
 class Divergence:
@@ -27,7 +27,7 @@ class Divergence:
         if count_non_finite(self.model) > self._at_start:
             if self.since:
                 raise self.error()
-            raise TrainingError(f"the weights are not finite after step {step}. {ADVICE}")
+            raise Diverged(f"the weights are not finite after step {step}. {ADVICE}")
 
-    def error(self) -> TrainingError:
-        return TrainingError(f"the loss has been non-finite since step {self.since}. {ADVICE}")
+    def error(self) -> Diverged:
+        return Diverged(f"the loss has been non-finite since step {self.since}. {ADVICE}")

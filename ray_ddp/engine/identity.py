@@ -40,9 +40,7 @@ def versions() -> dict[str, str]:
     return found
 
 
-def identify(
-    config: Config, workload: Workload | None = None, optimizer: torch.optim.Optimizer | None = None
-) -> dict[str, Any]:
+def identify(config: Config, workload: Workload | None = None) -> dict[str, Any]:
     """As much as the caller knows: a driver on a cluster has only the settings."""
     identity: dict[str, Any] = {
         "format_version": FORMAT_VERSION,
@@ -66,14 +64,16 @@ def identify(
             for name, layer in model.named_modules()
             if not list(layer.children())
         }
-    if optimizer:
-        identity["optimizer"] = {"class": type(optimizer).__name__} | {
-            f"group {number} {key}": _without_addresses(repr(value))
-            for number, group in enumerate(optimizer.param_groups)
-            for key, value in group.items()
-            if key not in KERNEL_CHOICES
-        }
     return identity
+
+
+def describe_optimizer(optimizer: torch.optim.Optimizer) -> dict[str, str]:
+    return {"class": type(optimizer).__name__} | {
+        f"group {number} {key}": _without_addresses(repr(value))
+        for number, group in enumerate(optimizer.param_groups)
+        for key, value in group.items()
+        if key not in KERNEL_CHOICES
+    }
 
 
 def _without_addresses(text: str) -> str:

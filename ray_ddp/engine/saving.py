@@ -3,7 +3,6 @@
 import dataclasses
 from typing import Any
 
-from ray_ddp.engine.group import Group
 from ray_ddp.engine.position import Position
 from ray_ddp.engine.replica import snapshot, weights_of
 from ray_ddp.engine.stepper import Stepper
@@ -38,9 +37,9 @@ def save(
         )
 
 
-def restore(stepper: Stepper, group: Group, checkpoint: Checkpoint | None) -> Position:
+def restore(stepper: Stepper, checkpoint: Checkpoint | None) -> Position:
     """Rank 0 passes the checkpoint and sends it on, so only rank 0 needs to reach the storage."""
-    per_rank = None
+    group, per_rank = stepper.group, None
     if checkpoint:
         per_rank = from_bytes(checkpoint.files.pop(SYNC))
         if per_rank and len(per_rank) != group.size:

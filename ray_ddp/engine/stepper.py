@@ -116,8 +116,8 @@ class Stepper:
             self.scaler.unscale_(self.optimizer)
             dense = [g.coalesce().values() if g.is_sparse else g for g in self._gradients()]
             self.gradient_norm = nn.utils.get_total_norm(dense)
-        if self.clip:
-            nn.utils.clip_grads_with_norm_(self.parameters, self.clip, self.gradient_norm)
+            if self.clip:
+                nn.utils.clip_grads_with_norm_(self.parameters, self.clip, self.gradient_norm)
         self.scaler.step(self.optimizer)
         self.scaler.update()
 

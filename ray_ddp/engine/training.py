@@ -11,7 +11,7 @@ from ray_ddp.data.arrays import is_batched
 from ray_ddp.data.sampler import Batching
 from ray_ddp.engine import saving
 from ray_ddp.engine.group import Group
-from ray_ddp.engine.identity import identify
+from ray_ddp.engine.identity import describe_optimizer, identify
 from ray_ddp.engine.loop import Loop
 from ray_ddp.engine.opening import Opening, open_run
 from ray_ddp.engine.position import Position, last_step
@@ -44,11 +44,12 @@ def train(
     """Only rank 0 has the folder. `files` go into it as they are: the recipe's code."""
     config, link = workload.config, group.link
     with link.patient():
+        identity = identify(config, workload)  # first: a layer's description may name its device
         model = place_model(workload, group.device)
         optimizer = build_optimizer(workload, model)
-        checkpoints, opening, identity = None, None, {}
+        checkpoints, opening = None, None
         if folder:
-            checkpoints, identity = Checkpoints(folder), identify(config, workload, optimizer)
+            checkpoints, identity["optimizer"] = Checkpoints(folder), describe_optimizer(optimizer)
             opening = open_run(checkpoints, config, identity, group.size)
         micro_batch_size, resumes, finished = group.from_first(
             opening and (opening.micro_batch_size, bool(opening.checkpoint), opening.finished)
@@ -63,7 +64,7 @@ def train(
         stepper = Stepper(workload, model, optimizer, group)
         position = Position()
         if resumes:
-            position = saving.restore(stepper, group, opening and opening.checkpoint)
+            position = saving.restore(stepper, opening.checkpoint if opening else None)
         _extend_schedule(workload, batching, position, opening)
         places = group.gather(
             {

@@ -93,7 +93,9 @@ def build_optimizer(workload: Workload, model: nn.Module) -> torch.optim.Optimiz
     if make is None:
         fusable = not has_unusual_gradients(model)
         return torch.optim.SGD(parameters, config.lr or 0, fused=fusable or None)
-    optimizer = with_options(make, config.options)(parameters, config.lr)
+    named = [(name, p) for name, p in model.named_parameters() if p.requires_grad]
+    offered = {**config.options, "named_parameters": named}
+    optimizer = with_options(make, offered)(parameters, config.lr)
     if not isinstance(optimizer, torch.optim.Optimizer):
         found = type(optimizer).__name__
         raise InputError(f"the recipe's optimizer() must return an Optimizer, not {found}.")

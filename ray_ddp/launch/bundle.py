@@ -93,7 +93,8 @@ def _whole(root: Path, name: str) -> list[Path]:
 def _with_imports(root: Path, files: Iterable[Path]) -> dict[Path, bytes]:
     """Reads the import statements, which also finds modules imported inside functions."""
     contents: dict[Path, bytes] = {}
-    waiting, seen, size = list(files), set(), 0
+    seen: set[str] = set()
+    waiting, size = list(files), 0
     while waiting:
         if (path := waiting.pop()) in contents or not path.is_file():
             continue

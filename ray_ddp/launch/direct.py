@@ -48,7 +48,7 @@ def launch_direct(
         supervisor.resume_hint = "" if request.was_named else request.how_to_resume()
         supervisor.begin(size)
         cleanup.callback(_close_after_others, supervisor)
-    address = _share(seat, supervisor and supervisor.hub.address, request)
+    address = _share(seat, supervisor.hub.address if supervisor else None, request)
 
     def failure() -> RayDDPError:
         verdict = link.verdict or {"exit_code": 1, "text": "was lost", "unreachable": True}

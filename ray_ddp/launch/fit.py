@@ -8,7 +8,7 @@ from typing import Any
 
 from ray_ddp.config import Config
 from ray_ddp.config_file import read_settings
-from ray_ddp.errors import InputError, RayDDPError, RunStopped
+from ray_ddp.errors import RayDDPError, RunStopped
 from ray_ddp.launch.direct import launch_direct
 from ray_ddp.launch.job import Request
 from ray_ddp.launch.signals import Signals
@@ -61,7 +61,7 @@ def launch(
         """Marks the run as failed or stopped, and adds how to go on."""
         if terminal.has_plan:
             _mark_ended(request.folder, error)
-            if not isinstance(error, InputError):
+            if error.resumable:
                 error.args = (f"{error}\n{request.how_to_resume()}",)
         return error
 

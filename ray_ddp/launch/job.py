@@ -4,6 +4,7 @@ import contextlib
 import dataclasses
 import functools
 import hashlib
+import itertools
 import os
 import re
 import secrets
@@ -24,6 +25,8 @@ from ray_ddp.launch.finding import find_recipe, is_file_spec, split_spec
 from ray_ddp.recipe import Recipe
 from ray_ddp.store.folder import Folder, open_folder
 from ray_ddp.store.weights import initial_weights
+
+_unnamed_runs = itertools.count()  # a script may call fit more than once
 
 
 @dataclass
@@ -76,7 +79,8 @@ def _new_name(spec: str) -> str:
     stem = re.sub(r"[^\w.-]+", "-", Path(where).stem if is_file_spec(where) else where)[:40]
     # torchrun's restarts run the command again, and must come to the same name.
     if (launch := os.environ.get("TORCHELASTIC_RUN_ID", "none")) != "none":
-        return f"{stem}-{hashlib.sha256(launch.encode()).hexdigest()[:8]}"
+        digest = hashlib.sha256(f"{launch}/{next(_unnamed_runs)}".encode())
+        return f"{stem}-{digest.hexdigest()[:8]}"
     return f"{stem}-{time.strftime('%Y%m%d-%H%M%S')}-{secrets.token_hex(2)}"
 
 

@@ -1,8 +1,10 @@
 """Facts about this machine: its cores, GPUs and network interfaces."""
 
 import contextlib
+import ctypes
 import ipaddress
 import os
+import platform
 import socket
 from pathlib import Path
 
@@ -11,6 +13,7 @@ import psutil
 from ray_ddp.errors import InputError
 
 LOOPBACK = "127.0.0.1"
+M_TRIM_THRESHOLD, M_TOP_PAD, M_MMAP_THRESHOLD = -1, -2, -3  # from malloc.h
 
 
 def usable_cores() -> int:
@@ -24,6 +27,15 @@ def usable_cores() -> int:
 
 def threads_for(cpus: float) -> int:
     return max(1, min(int(cpus), usable_cores()))
+
+
+def keep_freed_memory() -> None:
+    """glibc returns large blocks to the kernel, and each step then faults them in again."""
+    if platform.libc_ver()[0] == "glibc" and not any(n.startswith("MALLOC_") for n in os.environ):
+        mallopt = ctypes.CDLL(None).mallopt
+        mallopt(M_MMAP_THRESHOLD, 32 << 20)  # the most that glibc allows
+        mallopt(M_TRIM_THRESHOLD, 1 << 30)
+        mallopt(M_TOP_PAD, 64 << 20)  # keeps the heaps of threads other than the main one
 
 
 def require_gpus(needed: int) -> None:

@@ -34,6 +34,7 @@ class Seat:
     cpus: float | None = None  # None: an even share of the machine
     gpu: Callable[[], torch.device] | None = None  # None: by position on the host
     store: dist.Store | None = None  # None: the ranks make one
+    data_is_ready: bool = False  # the driver has loaded it on this host
     scratch: str = ""  # a private folder for that store's file
 
 
@@ -54,8 +55,14 @@ def run_rank(link: RankLink, job: Job, seat: Seat, folder: Folder | None) -> Non
     if not one_host:
         preflight.check_versions(link, hosts)
         preflight.check_reach(link, hosts, seat.address)
-    workload = load_workload(job.recipe, config)
+    # A host's first rank goes first: the recipe's data() may download or unpack, without a lock.
+    goes_first = seat.data_is_ready or link.rank == neighbours[0]
+    workload = load_workload(job.recipe, config) if goes_first else None
+    link.gather("prepared", None)
+    workload = workload or load_workload(job.recipe, config)
     preflight.check_data(link, hosts, workload.data_fingerprint)
+    if config.launcher != "inline":  # where the process is the caller's, and lives on
+        machine.keep_freed_memory()
     timeout = config.timeout + BACKSTOP_SECONDS
     if folder:
         folder.patience = config.storage_timeout

@@ -90,7 +90,7 @@ class RankLink(Link):
 
     def leave_with(self, error: BaseException) -> None:
         if isinstance(error, RayDDPError):
-            self.leave(error=str(error), exit_code=error.exit_code)
+            self.leave(error=str(error), exit_code=error.exit_code, resumable=error.resumable)
         elif _is_lost_peer(error):
             self.leave(suspect=str(error).strip().partition("\n")[0][:200])
         else:

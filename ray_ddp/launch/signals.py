@@ -16,7 +16,8 @@ class Signals:
     def __init__(self) -> None:
         # Returns whether the stop will be seen to. If not, there is nothing to save.
         self.on_stop: Callable[[int], bool] = lambda number: False
-        self._first_at: float | None = None
+        self.received = 0
+        self._first_at = 0.0
         self._previous: dict[int, Any] = {}
 
     def __enter__(self) -> "Signals":
@@ -33,8 +34,8 @@ class Signals:
                 self._previous.setdefault(number, signal.signal(number, self._handle))
 
     def _handle(self, number: int, _frame: object) -> None:
-        if self._first_at is None:
-            self._first_at = time.monotonic()
+        if not self.received:
+            self.received, self._first_at = number, time.monotonic()
             if not self.on_stop(number):
                 raise RunStopped("stopped before training began.", number)
         elif number == signal.SIGINT and time.monotonic() - self._first_at > ECHO_SECONDS:

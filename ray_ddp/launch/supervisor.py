@@ -188,7 +188,9 @@ class Supervisor:
             prefix = (
                 f"on host {member.host}: " if local and member.host not in outcome["error"] else ""
             )
-            self.fail(error_for(outcome["exit_code"], prefix + outcome["error"]))
+            error = error_for(outcome["exit_code"], prefix + outcome["error"])
+            error.resumable = outcome["resumable"]
+            self.fail(error)
         elif "traceback" in outcome:
             self.fail(TrainingError(f"{member} failed:\n{outcome['traceback']}"))
         else:

@@ -109,7 +109,7 @@ class Checkpoints:
 
     def newest_good(self) -> tuple[Checkpoint | None, list[str]]:
         """The checkpoint to resume from, and what is wrong with each newer one."""
-        complaints = []
+        complaints: list[str] = []
         for step in reversed(self.steps()):
             try:
                 if manifest := self.manifest(step):

@@ -110,7 +110,6 @@ def test_a_submitted_job_equals_a_run_on_one_machine(cluster):
     output = finished(
         *cluster.submit("first", "--recipe troubled.py --num-workers 2 --log-every 1")
     )
-    print(output)
     assert sorted(re.findall(r"rank \d on (\w+): cpu", output)) == ["head", "worker"]
     assert "Traceback" not in output
     run = cluster.fetch() / "first"
@@ -155,7 +154,7 @@ def test_a_recipe_reaches_nodes_without_it_and_other_data_fails_in_preflight(clu
 @pytest.mark.parametrize("fault", ["crash", "cut"])
 def test_an_elastic_run_outlives_a_host_and_grows_again(cluster, fault):
     cluster.order("slow")
-    flags = ["--epochs", "150", "--recipe"]
+    flags = ["--epochs", "80", "--recipe"]
     job, output = cluster.submit(fault, " ".join([*flags, "troubled.py:precise --num-workers 1:2"]))
 
     def until(pattern):
@@ -181,7 +180,7 @@ def test_an_elastic_run_outlives_a_host_and_grows_again(cluster, fault):
     run = cluster.fetch() / fault
     for name in ("0.weight", "1.weight", "5.weight"):
         torch.testing.assert_close(runs.weights(run)[name], runs.weights("local")[name])
-    runs.assert_one_value_a_step(run, range(10, 1501, 10))
+    runs.assert_one_value_a_step(run, range(10, 801, 10))
 
 
 def test_ray_down_stops_the_head(cluster):

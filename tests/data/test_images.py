@@ -206,5 +206,5 @@ def test_the_cache_survives_being_killed_halfway():
 
 def test_free_disk_is_checked_first(monkeypatch):
     monkeypatch.setattr(cache, "SPARE_BYTES", 1 << 60)
-    with pytest.raises(InputError, match="MB free. Set RAY_DDP_CACHE"):
+    with pytest.raises(InputError, match=r"MB free\. Set RAY_DDP_CACHE"):
         read_images(class_folders("set"), 16)

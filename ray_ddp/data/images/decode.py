@@ -32,10 +32,14 @@ def decode_files(paths: Sequence[Path], shape: Shape) -> Iterator[np.ndarray | s
         pending: collections.deque[Future] = collections.deque()
         while True:
             for task in itertools.islice(tasks, 2 * threads - len(pending)):
-                pending.append(pool.submit(list, map(decode_file, task, itertools.repeat(shape))))
+                pending.append(pool.submit(_decode_task, task, shape))
             if not pending:
                 return
             yield from pending.popleft().result()
+
+
+def _decode_task(paths: Sequence[Path], shape: Shape) -> list[np.ndarray | str]:
+    return [decode_file(path, shape) for path in paths]
 
 
 def decode_file(path: Path, shape: Shape) -> np.ndarray | str:

@@ -64,7 +64,7 @@ class Ddp(Strategy):
         return BUCKET_MB[self.group.device.type]
 
     def average(self, bucket: dist.GradBucket) -> Future[Tensor]:
-        return default_hooks.allreduce_hook(dist.group.WORLD, bucket)
+        return default_hooks.allreduce_hook(self.wrapper.process_group, bucket)
 
     def backward(self, compute_loss: Callable[[], Tensor | None], last: bool) -> None:
         self.carrier.anchor.grad = None

@@ -13,7 +13,7 @@ class Fp16(Ddp):
     name = "fp16"
 
     def average(self, bucket: dist.GradBucket) -> Future[Tensor]:
-        return default_hooks.fp16_compress_hook(dist.group.WORLD, bucket)
+        return default_hooks.fp16_compress_hook(self.wrapper.process_group, bucket)
 
     def bytes_per_step(self) -> int:
         return ring_bytes(2 * sum(p.numel() for p in self.parameters), self.group.size)

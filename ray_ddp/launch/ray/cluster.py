@@ -6,8 +6,11 @@ import math
 import os
 import socket
 from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any
 
 import ray
+import yaml
 from ray._private import state
 
 from ray_ddp.config import Config
@@ -60,10 +63,26 @@ def room_for(need: Resources, nodes: list[Resources]) -> int:
     return sum(math.floor(fit + 1e-6) for fit in fits)
 
 
+def _launcher_config() -> dict[str, Any]:
+    """What `ray up` left on the head; empty on any other machine."""
+    try:
+        return dict(yaml.safe_load(Path("~/ray_bootstrap_config.yaml").expanduser().read_text()))
+    except (OSError, TypeError, ValueError, yaml.YAMLError):
+        return {}
+
+
 def has_autoscaler() -> bool:
-    """`ray up` and KubeRay say so in what they leave on the head."""
-    launched = os.path.exists(os.path.expanduser("~/ray_bootstrap_key.pem"))
-    return launched or "KUBERNETES_SERVICE_HOST" in os.environ
+    return "provider" in _launcher_config() or "KUBERNETES_SERVICE_HOST" in os.environ
+
+
+def standing_nodes() -> int:
+    """The head, and the workers that the autoscaler keeps running without any demand."""
+    kinds = _launcher_config().get("available_node_types", {}).values()
+    return 1 + sum(kind.get("min_workers", 0) for kind in kinds)
+
+
+def alive_nodes() -> int:
+    return sum(node["Alive"] for node in ray.nodes())
 
 
 def worker_resources(config: Config, cpus: float) -> dict[str, float]:

@@ -5,8 +5,6 @@ import os
 import sys
 import tempfile
 import threading
-import time
-from typing import TYPE_CHECKING
 
 from ray_ddp.config import Config
 from ray_ddp.engine.training import Ending
@@ -22,12 +20,8 @@ from ray_ddp.report.terminal import Terminal, count
 from ray_ddp.store.folder import DiskFolder
 from ray_ddp.store.lock import locked
 
-if TYPE_CHECKING:
-    from ray_ddp.launch.ray.trainer import Steering
-
-START_SECONDS, AUTOSCALER_START_SECONDS = 60, 900
-REMINDER_SECONDS = 30
-RELEASE_SECONDS = 15  # for Ray Train to give back a shared cluster's resources
+# For Ray Train to end its workers and give back their resources; hurried after a second Ctrl-C.
+RELEASE_SECONDS, HURRIED_RELEASE_SECONDS = 15, 1
 
 
 def launch_ray(
@@ -54,13 +48,13 @@ def launch_ray(
 
         from ray_ddp.launch.ray import cluster
         from ray_ddp.launch.ray.trainer import Steering, SupervisedTrainer
+        from ray_ddp.launch.ray.waiting import wait_for_standing_nodes, wait_until_over
         from ray_ddp.launch.ray.worker import Assignment
 
     with contextlib.ExitStack() as stack:
         if not config.verbose:
             stack.enter_context(ray_output_to_log(folder))
-        early_signals: list[int] = []  # Ray's start cannot be interrupted cleanly
-        signals.on_stop = lambda number: not early_signals.append(number)  # type: ignore[func-returns-value]
+        signals.on_stop = lambda number: True  # later: Ray's start cannot be interrupted cleanly
         if starts_ray:
             terminal.say("Starting Ray", "dim")
             stack.enter_context(local.local_cluster(config.verbose))
@@ -69,6 +63,8 @@ def launch_ray(
         signals.install()  # Ray has put in its own
 
         if not is_local:
+            if not config.cpus_per_worker:
+                wait_for_standing_nodes(terminal, given_up=lambda: signals.received > 0)
             cpus = config.cpus_per_worker or cluster.even_share(config)
         need = cluster.worker_resources(config, cpus)
         host = ray.util.get_node_ip_address()
@@ -77,26 +73,24 @@ def launch_ray(
         supervisor.name_hosts = not is_local
         supervisor.resume_hint = "" if request.was_named else request.how_to_resume()
         signals.on_stop = supervisor.request_stop
-        supervisor.signal = supervisor.signal or next(iter(early_signals), 0)
+        supervisor.signal = signals.received
         assignment = Assignment(
             config, recipe, job.bundle, folder.location, token, supervisor.hub.address, cpus,
-            os.getcwd(), [os.path.abspath(entry) for entry in sys.path],
+            is_local, os.getcwd(), [os.path.abspath(entry) for entry in sys.path],
         )  # fmt: skip
         steering = Steering(supervisor)
         scratch = stack.enter_context(tempfile.TemporaryDirectory(prefix="ray_ddp-"))
         trainer = SupervisedTrainer(assignment, need, steering, scratch)
 
-        def control() -> None:
-            try:
-                trainer.fit()
-            except Exception as error:
-                supervisor.fail(TrainingError(f"Ray Train failed: {error}"))
-
-        controller = threading.Thread(target=control, name="ray-train", daemon=True)
+        controller = threading.Thread(target=trainer.run, name="ray-train", daemon=True)
         controller.start()
-        _wait(supervisor, steering, config, need, is_local)
-        # Our own cluster is about to be ended whole, but Ray must not be in use by then.
-        controller.join(RELEASE_SECONDS)
+        patience = HURRIED_RELEASE_SECONDS
+        try:
+            wait_until_over(steering, config, need, is_local)
+            patience = RELEASE_SECONDS
+        finally:
+            supervisor.fail(TrainingError("the driver has left."))
+            controller.join(patience)
         return supervisor.outcome()
 
 
@@ -116,40 +110,3 @@ def _local_share(config: Config, terminal: Terminal) -> float:
             "The run is the same, but no faster than with one worker a core."
         )
     return cpus
-
-
-def _wait(
-    supervisor: Supervisor, steering: "Steering", config: Config, need: dict, is_local: bool
-) -> None:
-    """Until the run is over. Meanwhile says what is awaited, and bounds that wait."""
-    from ray_ddp.launch.ray import cluster
-
-    scales = not is_local and cluster.has_autoscaler()
-    limit = config.start_timeout or (AUTOSCALER_START_SECONDS if scales else START_SECONDS)
-    least, terminal = config.workers[0], supervisor.terminal
-    unplaced_since = idle_since = looked_at = time.monotonic()
-    told_at = float("-inf")
-    while not supervisor.over:
-        time.sleep(0.02)
-        now = time.monotonic()
-        if is_local and (daemon := local.dead_daemon()):
-            supervisor.fail(TrainingError(f"Ray's {daemon} process was lost."))
-        if supervisor.attempt.ended is None:
-            idle_since = now
-        elif now - idle_since > limit + AUTOSCALER_START_SECONDS:
-            supervisor.fail(TrainingError("the workers did not start. Run again with --verbose."))
-        if steering.placed:
-            unplaced_since = now
-        elif min(now - unplaced_since, now - looked_at) > 1:
-            looked_at, room = now, cluster.room_for(need, cluster.free_resources())
-            each = " and ".join(f"{amount:g} {name}" for name, amount in need.items())
-            state = f"{count(least, 'worker')} needed, with {each} each; {room} available"
-            if room < least and now - unplaced_since > limit:
-                kind = TrainingError if terminal.has_plan else InputError
-                fix = (
-                    "Add nodes, lower --num-workers or --cpus-per-worker, or raise --start-timeout"
-                )
-                supervisor.fail(kind(f"after {limit:g} s: {state}. {fix}."))
-            elif room < least and now - told_at > REMINDER_SECONDS:
-                told_at, source = now, "the autoscaler" if scales else "the cluster"
-                terminal.note(f"Waiting up to {limit:g} s for {source}: {state}.")

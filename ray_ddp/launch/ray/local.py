@@ -50,6 +50,7 @@ def local_cluster(verbose: bool = False) -> Iterator[None]:
                     (services, "ConsolePopen", _popen_in_new_session),
                     # The node's agent then starts without its metrics and HTTP modules.
                     (utils, "get_dashboard_dependency_error", ImportError),
+                    (utils, "set_sigterm_handler", lambda handler: None),
                     (ray_constants, "RAY_ENABLE_UV_RUN_RUNTIME_ENV", False),
                 ]:
                     starting.enter_context(mock.patch.object(target, name, value))

@@ -8,8 +8,10 @@ also saves starting five helper actors. This file extends Ray's internals, hence
 import asyncio
 import time
 from typing import Any
+from unittest import mock
 
 import ray
+from ray._private import auto_init_hook
 from ray.train import RunConfig, ScalingConfig
 from ray.train.torch import TorchTrainer
 from ray.train.v2._internal.callbacks import AcceleratorSetupCallback
@@ -197,11 +199,20 @@ class SupervisedTrainer(TorchTrainer):
         self.steering = steering
         super().__init__(
             lambda: assignment.run(),
-            torch_config=OwnProcessGroup(),  # type: ignore[arg-type]
+            torch_config=OwnProcessGroup(),
             scaling_config=scaling,
             # Ray Train gets no checkpoints, so it has nothing of its own to resume or trip over.
             run_config=RunConfig(name="launch", storage_path=scratch),
         )
+
+    def run(self) -> None:
+        """For a thread. The outcome is the supervisor's to tell."""
+        # Should this thread outlive ray.shutdown(), its next call must not start a new Ray.
+        with mock.patch.object(auto_init_hook, "enable_auto_connect", False):
+            try:
+                self.fit()
+            except Exception as error:
+                self.steering.supervisor.fail(TrainingError(f"Ray Train failed: {error}"))
 
     def _create_default_callbacks(self) -> list:
         return [AcceleratorSetupCallback(self.backend_config, self.scaling_config), self.steering]

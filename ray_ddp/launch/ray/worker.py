@@ -11,6 +11,7 @@ from dataclasses import dataclass
 import ray
 import ray.train
 from ray.train.backend import Backend, BackendConfig
+from ray.train.v2._internal.logging import patch_print
 
 from ray_ddp.config import Config
 from ray_ddp.errors import InputError
@@ -42,6 +43,7 @@ class Assignment:
     lock_token: str
     hub: Address
     cpus: float
+    data_is_ready: bool
     directory: str
     import_path: list[str]
 
@@ -55,7 +57,7 @@ class Assignment:
                 f"({error.strerror or error}). Allow TCP on all ports between the nodes."
             ) from None
         # Ray Train sends `print` to its logs; what a recipe prints is meant for the user.
-        builtins.print = ray.train.v2._internal.logging.patch_print._original_print
+        builtins.print = patch_print._original_print
         try:
             with contextlib.redirect_stdout(_Lines(link)):
                 self._train(link)
@@ -89,7 +91,13 @@ class Assignment:
                 "node, for example in the cluster file's setup_commands."
             ) from None
         scratch = ray._private.worker._global_node.get_session_dir_path()
-        seat = Seat(ray.util.get_node_ip_address(), self.cpus, get_device, scratch=scratch)
+        seat = Seat(
+            ray.util.get_node_ip_address(),
+            self.cpus,
+            get_device,
+            data_is_ready=self.data_is_ready,
+            scratch=scratch,
+        )
         run_rank(link, job, seat, folder if link.rank == 0 else None)
 
 
