@@ -44,6 +44,8 @@ class RankLink(Link):
 
     def emit(self, kind: str, **fields: Any) -> None:
         self._events.append({"kind": kind, **fields})
+        if kind == "plan":  # from now on a stop must wait for a save, so this cannot wait
+            self._exchange()
 
     def _exchange(self, **more: Any) -> Message:
         with self._lock:
