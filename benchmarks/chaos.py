@@ -59,7 +59,9 @@ def main():
                     size = min(size, logged_bytes())
                     time.sleep(0.05)
                 time.sleep(chance.uniform(0, 2 if patient else 8))
-                with contextlib.suppress(psutil.Error):
+                if driver.poll() is not None:
+                    break
+                with contextlib.suppress(psutil.Error, IndexError):  # it is ending as we look
                     root = psutil.Process(driver.pid)
                     living = [p for p in (root, *root.children(True)) if p.status() != "zombie"]
                     victim = chance.choice(living)

@@ -19,10 +19,23 @@ def on_both(hosts, *words):
     return outputs[0]
 
 
-def train(hosts, *flags):
+def train(hosts, *flags, program=harness.TRAIN):
     name = uuid.uuid4().hex
-    on_both(hosts, *harness.TRAIN, *flags, "--name", name)
+    on_both(hosts, *program, *flags, "--name", name)
     return json.loads((hosts[0].home / "runs" / name / "summary.json").read_text())
+
+
+def bucket_sizes(hosts, vgg, steps, rounds):
+    speeds = {size: [] for size in (1, 5, 25)}
+    for size in [*speeds] * rounds:
+        script = (
+            f"from ray_ddp.engine.sync import ddp; ddp.BUCKET_MB['cpu'] = {size};"
+            "import runpy; runpy.run_module('ray_ddp.train', run_name='__main__')"
+        )
+        flags = [*vgg, "--max-steps", steps, "--sync", "ddp"]
+        speeds[size].append(train(hosts, *flags, program=["-c", script])["sync_ms"])
+    rows = [(size, harness.spread(values)) for size, values in speeds.items()]
+    harness.print_table(("bucket MB", "ms of sync not hidden behind the backward pass"), rows)
 
 
 def main():
@@ -30,6 +43,7 @@ def main():
     parser.add_argument("--rate", default="50mbit")
     parser.add_argument("--steps", type=int, default=8)
     parser.add_argument("--rounds", type=int, default=1)
+    parser.add_argument("--buckets", action="store_true", help="compare DDP's bucket sizes instead")
     args = parser.parse_args()
     cores, strategies = sorted(os.sched_getaffinity(0)), ("auto", "fp16", "powersgd")
     with Lab() as lab:
@@ -45,6 +59,8 @@ def main():
             args.steps,
         ]
         vgg = ["--recipe", "cifar10-vgg11", "--data", cifar, "--batch-size", 128]
+        if args.buckets:
+            return bucket_sizes(hosts, vgg, args.steps, args.rounds)
         speeds = {name: [] for name in ("plain DDP", *strategies)}
         for _ in range(args.rounds):
             speeds["plain DDP"].append(harness.last_json(on_both(hosts, *plain)))

@@ -1,6 +1,7 @@
 """Flags and exit codes, shared by the commands. Imports nothing slow."""
 
 import argparse
+import io
 import sys
 from collections.abc import Callable, Collection, Sequence
 from typing import Any, NoReturn
@@ -99,6 +100,8 @@ def _recipe_options(words: list[str]) -> dict[str, str | bool]:
 
 def run(main: Callable[[list[str]], None]) -> NoReturn:
     """Runs a command, turning errors into a message and an exit code."""
+    if isinstance(sys.stdout, io.TextIOWrapper):  # a name must not crash an ASCII terminal
+        sys.stdout.reconfigure(errors="backslashreplace")
     try:
         main(sys.argv[1:])
     except RayDDPError as error:

@@ -98,8 +98,11 @@ def worker_range(value: Any) -> tuple[int, int]:
 
 def folder_name(value: Any) -> str:
     name = text(value)
-    too_long = len(os.fsencode(name)) > MAX_NAME_BYTES
-    if too_long or name in (".", "..") or set(name) & set("/\\?#") or not name.isprintable():
+    try:
+        too_long = len(os.fsencode(name)) > MAX_NAME_BYTES
+    except UnicodeEncodeError:
+        raise ValueError("plain ASCII unless the locale is UTF-8") from None
+    if too_long or name in (".", "..") or set(name) & set("/\\?#") or min(name) < " ":
         raise ValueError(f"a folder name of at most {MAX_NAME_BYTES} bytes, without / \\ ? or #")
     return name
 

@@ -55,9 +55,10 @@ class ArrayDataset(Dataset):
         rows = self.rows[indices]
         return self.inputs.view(np.ndarray)[rows], self.targets[rows]
 
-    def chunks(self) -> list[np.ndarray]:
-        """All indices, in parts small enough to copy."""
-        return np.array_split(np.arange(len(self)), 1 + self.nbytes // COPY_BYTES)
+    def chunks(self, stride: int = 1) -> list[np.ndarray]:
+        """Every `stride`th index, in parts small enough to copy."""
+        parts = 1 + self.nbytes // stride // COPY_BYTES
+        return np.array_split(np.arange(0, len(self), stride), parts)
 
     def batch(
         self, indices: np.ndarray, device: torch.device | None = None

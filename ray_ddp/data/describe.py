@@ -132,9 +132,8 @@ def _contents(dataset: Any, seed: int) -> Iterator[Any]:
 
 def _array_contents(dataset: ArrayDataset) -> Iterator[np.ndarray]:
     yield dataset.targets[dataset.rows]
-    stride = 1 + dataset.nbytes // HASHED_BYTES
-    for part in dataset.chunks():
-        yield dataset.raw(part[::stride])[0]
+    for part in dataset.chunks(stride=1 + dataset.nbytes // HASHED_BYTES):
+        yield dataset.raw(part)[0]
 
 
 def _leaves(value: Any) -> Iterator[Any]:

@@ -51,17 +51,20 @@ def confusion_picture(confusion: Confusion, classes: Sequence[str]) -> Image.Ima
     middle = margin + cell * len(shown) // 2
     draw = ImageDraw.Draw(picture)
     draw.text((middle, 4), f"predicted{some}", INK, font, "mt")
-    # Upright text is drawn on the picture turned a quarter.
+    # Vertical text is drawn on the picture turned a quarter.
     picture = picture.transpose(Image.Transpose.ROTATE_270)
     draw = ImageDraw.Draw(picture)
     draw.text((side - middle, 4), "true", INK, font, "mt")
-    for place, label in enumerate(labels):
+    narrow = max(map(font.getlength, labels)) < cell - 4
+    for place, label in enumerate([] if narrow else labels):
         draw.text((side - margin + 6, margin + cell * place + cell // 2), label, INK, font, "lm")
     picture = picture.transpose(Image.Transpose.ROTATE_90)
     draw = ImageDraw.Draw(picture)
     for row, true in enumerate(shown):
         top = margin + cell * row
         draw.text((margin - 6, top + cell // 2), labels[row], INK, font, "rm")
+        if narrow:
+            draw.text((top + cell // 2, margin - 4), labels[row], INK, font, "md")
         for column, predicted in enumerate(shown):
             left, count = margin + cell * column, confusion.get((true, predicted), 0)
             strength = (count / max(1, totals[true])) ** 0.5  # the root makes rare mistakes show

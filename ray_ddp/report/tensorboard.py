@@ -59,7 +59,8 @@ class EventWriter:
         self.file.flush()
 
     def hyperparameters(self, values: Mapping[str, Any]) -> None:
-        self._write(summary=hparams_pb({k: v for k, v in values.items() if v is not None}))
+        given = {name: value for name, value in values.items() if value is not None}
+        self._write(summary=hparams_pb(given, trial_id=str(self.folder).rpartition("/")[2]))
 
     def scalars(self, row: Mapping[str, Any]) -> None:
         values = [

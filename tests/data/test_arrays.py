@@ -1,12 +1,13 @@
 import pickle
 
 import numpy as np
+import psutil
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from torchvision.transforms import functional as tv
 
-from ray_ddp import ArrayDataset, Normalize, RandomCrop, RandomHorizontalFlip
+from ray_ddp import ArrayDataset, Normalize, RandomCrop, RandomHorizontalFlip, Recipe, fit
 from ray_ddp.data.describe import fingerprint, same_data
 
 
@@ -48,6 +49,19 @@ def test_a_mapped_set_travels_as_its_path():
     sent = pickle.dumps(dataset)
     assert len(sent) < dataset.inputs.nbytes / 10
     assert torch.equal(pickle.loads(sent)[0][0], images(2000)[5])
+
+
+def test_a_mapped_set_larger_than_memory_trains():
+    count = 2 * psutil.virtual_memory().total // (3 * 224 * 224)
+    with open("sparse.u8", "wb") as file:
+        file.truncate(count * 3 * 224 * 224)
+    pixels = np.memmap("sparse.u8", np.uint8, "r", shape=(count, 3, 224, 224))
+    layers = torch.nn.AdaptiveAvgPool2d(1), torch.nn.Flatten(), torch.nn.Linear(3, 2)
+    recipe = Recipe(
+        data=lambda path: (ArrayDataset(pixels, np.arange(count) % 2, Normalize([0], [1])), None),
+        model=lambda info: torch.nn.Sequential(*layers),
+    )
+    assert fit(recipe, launcher="inline", max_steps=3).steps == 3
 
 
 def test_a_resident_copy_gives_the_same_batches():

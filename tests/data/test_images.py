@@ -145,6 +145,8 @@ def test_a_table_as_excel_saves_it_gives_the_folders_result(top, row, encoding):
         ("path,label\na.png,cat\nb.png,Cat\n", "'Cat' and line 2 has 'cat'"),
         ("path,label\na.png,cat,black\n", "line 2 has more cells"),
         ("a,b,c\n1.png,x,y\n", "cannot tell which columns"),
+        ("path,split\na.png,train\nb.png,val\n", "splits where labels should be"),
+        ('path,label\na.png,"c\nat"\n', "control character"),
         ("path,label\na.png,cat\n", "a.png: no such file"),
     ],
 )

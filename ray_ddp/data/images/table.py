@@ -34,6 +34,8 @@ def list_table(table: Path) -> list[Labelled]:
         where = f"{table}, line {line}"
         if empty := [name for name, value in row.items() if not value]:
             raise InputError(f"{where} has no {empty[0]}. Fill it in, or delete the row.")
+        if re.search(r"[\x00-\x1f]", row["label"]):
+            raise InputError(f"{where}: the label {row['label']!r} has a control character in it.")
         split = SPLITS.get(row.get("split", TRAIN).lower())
         if split is None:
             raise InputError(f"{where}: split {row['split']!r} is not train, val or test.")
@@ -51,6 +53,8 @@ def list_table(table: Path) -> list[Labelled]:
             )
     if not images:
         raise InputError(f"{table} lists no images.")
+    if all(spelling.lower() in SPLITS for _, spelling in spellings.values()):
+        raise InputError(f"{table} has splits where labels should be. Add a 'label' column.")
     return [image for _, image in images.values()]
 
 

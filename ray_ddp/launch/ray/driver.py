@@ -20,7 +20,7 @@ from ray_ddp.report.terminal import Terminal, count
 from ray_ddp.store.folder import DiskFolder
 from ray_ddp.store.lock import locked
 
-# For Ray Train to end its workers and give back their resources; hurried after a second Ctrl-C.
+# For Ray Train to end its workers; hurried after a second Ctrl-C, or when Ray itself has died.
 RELEASE_SECONDS, HURRIED_RELEASE_SECONDS = 15, 1
 
 
@@ -87,7 +87,8 @@ def launch_ray(
         patience = HURRIED_RELEASE_SECONDS
         try:
             wait_until_over(steering, config, need, is_local)
-            patience = RELEASE_SECONDS
+            if not (is_local and local.dead_daemon()):
+                patience = RELEASE_SECONDS
         finally:
             supervisor.fail(TrainingError("the driver has left."))
             controller.join(patience)

@@ -1,0 +1,48 @@
+"""What logging, progress and checkpoints cost rank 0, as CPU time: wall time is too noisy."""
+
+import os
+import sys
+import time
+
+from benchmarks import harness
+
+WORKLOADS = ("mnist-mlp", "mnist-cnn")
+
+
+def as_rank(recipe, data):
+    import ray_ddp
+    from ray_ddp.engine.loop import Loop
+
+    spent = {"training": 0.0, "meetings and snapshots": 0.0, "background threads": 0.0}
+
+    def timed(method, clocks):
+        def wrapper(*arguments):
+            before = {name: clock() for name, clock in clocks.items()}
+            method(*arguments)
+            for name, clock in clocks.items():
+                spent[name] += clock() - before[name]
+
+        return wrapper
+
+    def other_threads():
+        return time.process_time() - time.thread_time()
+
+    Loop._train = timed(Loop._train, {"training": time.perf_counter})
+    Loop.run = timed(Loop.run, {"background threads": other_threads})
+    Loop._meet = timed(Loop._meet, {"meetings and snapshots": time.thread_time})
+    Loop._save = timed(Loop._save, {"meetings and snapshots": time.thread_time})
+    ray_ddp.fit(recipe, data=data, epochs=2)
+    if os.environ["RANK"] == "0":
+        total = spent.pop("training")
+        print(f"{recipe}: " + ", ".join(f"{name} {s / total:.1%}" for name, s in spent.items()))
+
+
+if __name__ == "__main__":
+    if "RANK" in os.environ:
+        as_rank(*sys.argv[1:])
+    else:
+        folder = harness.parser_for(__doc__).parse_args().data
+        os.environ["PYTHONPATH"] = str(harness.HERE.parent)
+        with harness.scratch():
+            for name in WORKLOADS:
+                print(harness.run(*harness.TORCHRUN, __file__, name, folder).splitlines()[-1])
