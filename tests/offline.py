@@ -28,6 +28,7 @@ def go_offline(home):
         HOME=str(home),
         PATH=f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}",
         RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER="0",  # loopback only, and no lookup of a public route
+        RAY_TMPDIR=str(home),  # neither finds nor leaves a note of a running cluster
         GLOO_SOCKET_IFNAME="lo",
         no_proxy="127.0.0.1,localhost",
         NO_PROXY="127.0.0.1,localhost",

@@ -192,7 +192,9 @@ def _finish(loop: Loop, places: list) -> dict[str, Any]:
         "workers": loop.group.size,
         "sync": strategy.name,
         "bytes_per_step": strategy.bytes_per_step(),
-        "diagnosis": diagnose(ranks, strategy.name, is_batched(loop.workload.train)),
+        "diagnosis": diagnose(
+            ranks, strategy.name, loop.config.sync == "auto", is_batched(loop.workload.train)
+        ),
         "parameters": describe_parameters(loop.model),
     }
     if loop.finished:

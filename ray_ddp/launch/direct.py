@@ -82,7 +82,7 @@ def launch_direct(
         if rank == 0:
             cleanup.enter_context(locked(request.folder))
         run_rank(link, job, seat, request.folder if rank == 0 else None)
-    except Exception as error:
+    except BaseException as error:  # also sys.exit in a recipe: the link must be closed
         link.leave_with(error)
     if link.ending is None:
         raise failure()

@@ -9,7 +9,9 @@ SLOW_FACTOR = 1.5
 LEAST_SECONDS = 1.0  # shorter runs are mostly noise
 
 
-def diagnose(ranks: Sequence[Mapping[str, Any]], sync: str, batched_data: bool) -> str | None:
+def diagnose(
+    ranks: Sequence[Mapping[str, Any]], sync: str, auto: bool, batched_data: bool
+) -> str | None:
     """Each rank gives its `host`, its `samples`, and its seconds of `data`, `compute`, `sync`."""
     total = max(rank["data"] + rank["compute"] + rank["sync"] for rank in ranks)
     if total < LEAST_SECONDS:
@@ -37,7 +39,9 @@ def diagnose(ranks: Sequence[Mapping[str, Any]], sync: str, batched_data: bool) 
                 f"waiting on other ranks for {min(waiting):.0%} of each step. "
                 "Try a larger --batch-size or a lower --num-workers."
             )
-        fix = "" if sync == "powersgd" else "--sync powersgd, or "
+        one_host = len({rank["host"] for rank in ranks}) == 1
+        better = "auto" if one_host and not auto else "powersgd"
+        fix = "" if sync == better else f"--sync {better}, or "
         return (
             f"waiting on the network for {min(waiting):.0%} of each step. "
             f"Try {fix}a larger --batch-size."

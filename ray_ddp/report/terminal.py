@@ -92,7 +92,7 @@ class Terminal:
                 f"{plan['batch_size']:,} a step, as {parts} of up to {plan['micro_batch_size']:,}; "
                 f"{count(plan['epochs'], 'epoch')} of {count(plan['steps_per_epoch'], 'step')}",
             )
-            self._field("Workers", f"{len(ranks)}, sync {plan['sync']}")
+            self._field("Workers", f"{len(ranks)}, sync {plan['sync']}" if len(ranks) > 1 else "1")
         elif len({rank["host"] for rank in ranks}) == 1:
             return
         numbered = itertools.groupby(enumerate(ranks), lambda pair: pair[1])

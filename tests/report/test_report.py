@@ -2,6 +2,7 @@ import dataclasses
 import io
 import os
 import pty
+import socket
 import subprocess
 import sys
 import time
@@ -73,6 +74,7 @@ slow_data = dataclasses.replace(troubled.recipe, data=lambda path: (SlowSet(115,
 
 
 def with_slow_network():
+    socket.gethostname = lambda: f"host-{os.environ['RANK']}"
     all_reduce = dist.all_reduce
     dist.all_reduce = lambda tensor: (time.sleep(0.3), all_reduce(tensor))
     recipe = dataclasses.replace(awkward, data=lambda path: (points(160), None), epochs=1)
