@@ -2,8 +2,9 @@
 
 import concurrent.futures
 import multiprocessing
-import resource
+import re
 import time
+from pathlib import Path
 
 import torch
 from torch.utils.data import DataLoader
@@ -20,7 +21,8 @@ BATCH = 32
 
 
 def peak_mb():
-    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1000
+    """Not getrusage's peak, which a new process inherits from its parent."""
+    return int(re.search(r"VmHWM:\s+(\d+)", Path("/proc/self/status").read_text())[1]) / 1000
 
 
 def timed_read(folder, size):

@@ -9,6 +9,8 @@ from dataclasses import dataclass, field
 import torch
 from torch import Tensor
 
+SLICED_FROM = 48  # pixels a side; from here a copy for each image beats one indexing call
+
 
 @dataclass
 class Compose:
@@ -39,7 +41,7 @@ class Normalize:
                 for value in (1 / (top * std), mean / std)
             ]
         scale, shift = self._constants[key]
-        return images.to(scale.dtype).mul(scale).sub_(shift)
+        return images.to(scale.dtype, copy=True).mul_(scale).sub_(shift)
 
 
 @dataclass
@@ -53,8 +55,11 @@ class RandomCrop:
         padded = torch.nn.functional.pad(images, [self.padding] * 4)
         windows = padded.unfold(2, self.size, 1).unfold(3, self.size, 1)
         count, _, tops, lefts = windows.shape[:4]
-        top, left = (torch.randint(n, (count,)).to(images.device) for n in (tops, lefts))
-        return windows[torch.arange(count, device=images.device), :, top, left]
+        top, left = (torch.randint(n, (count,)) for n in (tops, lefts))
+        if images.is_cpu and self.size >= SLICED_FROM:
+            corners = zip(windows, top.tolist(), left.tolist(), strict=True)
+            return torch.stack([image[:, y, x] for image, y, x in corners])
+        return windows[torch.arange(count), :, top, left]
 
 
 @dataclass
@@ -62,5 +67,7 @@ class RandomHorizontalFlip:
     p: float = 0.5
 
     def __call__(self, images: Tensor) -> Tensor:
-        flipped = (torch.rand(len(images)) < self.p).to(images.device)
-        return torch.where(flipped.view(-1, 1, 1, 1), images.flip(-1), images)
+        count = len(images)
+        chosen = torch.arange(count) + count * (torch.rand(count) < self.p)
+        # Copies whole images, where torch.where would go pixel by pixel.
+        return torch.cat([images, images.flip(-1)]).index_select(0, chosen.to(images.device))

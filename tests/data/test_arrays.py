@@ -2,6 +2,7 @@ import pickle
 
 import numpy as np
 import psutil
+import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -25,12 +26,13 @@ def test_normalize_agrees_with_torchvision(constants):
     torch.testing.assert_close(Normalize(mean, std)(batch), torch.stack(expected))
 
 
-def test_each_crop_is_one_of_torchvisions_and_all_of_them_occur():
-    batch, seen = images(300), set()
-    for image, cropped in zip(batch, RandomCrop(8, padding=2)(batch), strict=True):
+@pytest.mark.parametrize("size", [8, 64])
+def test_each_crop_is_one_of_torchvisions_and_all_of_them_occur(size):
+    batch, seen = images(300, side=size), set()
+    for image, cropped in zip(batch, RandomCrop(size, padding=2)(batch), strict=True):
         padded = tv.pad(image, 2)
         offsets = ((top, left) for top in range(5) for left in range(5))
-        (offset,) = (at for at in offsets if torch.equal(tv.crop(padded, *at, 8, 8), cropped))
+        (offset,) = (at for at in offsets if torch.equal(tv.crop(padded, *at, size, size), cropped))
         seen.add(offset)
     assert len(seen) == 25
 
