@@ -3,6 +3,7 @@
 import argparse
 import contextlib
 import json
+import shutil
 import statistics
 import subprocess
 import sys
@@ -40,13 +41,13 @@ def scratch():
 
 
 def cifar_slice(data, target, train, test):
-    """Links to the first images of each class, as `target/cifar10-jpeg`."""
+    """Copies of the first images of each class, as `target/cifar10-jpeg`."""
     for split, count in (("train", train), ("test", test)):
         for source in (data / "cifar10-jpeg" / split).iterdir():
             folder = target / "cifar10-jpeg" / split / source.name
             folder.mkdir(parents=True)
             for image in sorted(source.iterdir())[: count // 10]:
-                (folder / image.name).symlink_to(image)
+                shutil.copy(image, folder)
     return target / "cifar10-jpeg"
 
 

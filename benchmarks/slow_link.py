@@ -3,6 +3,7 @@
 import json
 import os
 import shlex
+import shutil
 import uuid
 
 from benchmarks import harness
@@ -75,7 +76,8 @@ def main():
             for name, each in speeds.items()
         ]
         harness.print_table(("cifar10-vgg11", "samples/s", "sync ms a step"), rows)
-        cnn = ["--recipe", "mnist-cnn", "--data", args.data, "--epochs", 1]
+        shutil.copytree(args.data / "MNIST", lab.folder / "MNIST")  # hosts have their own /tmp
+        cnn = ["--recipe", "mnist-cnn", "--data", lab.folder, "--epochs", 1]
         results = {sync: train(hosts, *cnn, "--sync", sync) for sync in strategies}
         rows = [
             (n, f"{r['samples_per_second']:,.0f}", f"{r['val_accuracy']:.2%}")

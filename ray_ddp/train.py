@@ -18,6 +18,9 @@ def main(arguments: list[str]) -> None:
             _print_options(settings["recipe"])
         return
     config = Config.from_settings(settings)
+    if not config.verbose:
+        # Read as torch is imported. Its C++ warnings advise on DDP options that are not the user's.
+        os.environ.setdefault("TORCH_CPP_LOG_LEVEL", "ERROR")
 
     with collector_paused(for_good=True):
         from ray_ddp.launch.fit import launch

@@ -1,4 +1,5 @@
 import shutil
+import time
 from pathlib import Path
 
 import pytest
@@ -6,6 +7,7 @@ import torch
 
 import ray_ddp
 from ray_ddp import InputError
+from ray_ddp.engine.sync import powersgd
 from tests import runs, troubled
 from tests.processes import run_ranks
 
@@ -31,6 +33,24 @@ def test_every_strategy_resumes_bit_for_bit_on_three_workers():
         assert runs.summary(f"{sync}-whole")["val_accuracy"] > 0.8
     sent = {sync: runs.summary(f"{sync}-whole")["bytes_per_step"] for sync in strategies}
     assert max(sent["fp16"], sent["powersgd"]) < sent["ddp"]
+
+
+def with_a_late_rank():
+    settings, hook = {"sync": "powersgd", "width": 200, "max_steps": 6}, powersgd.powerSGD_hook
+    ray_ddp.fit(troubled.FILE, name="punctual", **settings)
+
+    def late(state, bucket):
+        future = hook(state, bucket)
+        time.sleep(0.1 * troubled.rank())  # the hook's callbacks get ahead of DDP's own collective
+        return future
+
+    powersgd.powerSGD_hook = late
+    ray_ddp.fit(troubled.FILE, name="late", **settings)
+
+
+def test_powersgd_does_not_depend_on_the_timing_of_its_callbacks():
+    run_ranks(2, target=with_a_late_rank)
+    runs.assert_same_bits("late", "punctual")
 
 
 def test_resume_on_other_workers_and_another_strategy_needs_no_flag():

@@ -35,11 +35,14 @@ class PowerSgd(Ddp):
         )
 
     def bucket_mb(self) -> int:
-        # One bucket: the hook starts collectives from callbacks, whose order differs by rank.
+        # One bucket: each costs three round trips, and `average` overlaps none of them.
         return 2 + (self.gradient_bytes >> 20)
 
     def average(self, bucket: dist.GradBucket) -> Future[Tensor]:
-        return powerSGD_hook(self.state, bucket)
+        future = powerSGD_hook(self.state, bucket)
+        # The hook starts collectives from callbacks. DDP's next one must follow those on each rank.
+        future.wait()
+        return future
 
     def bytes_per_step(self) -> int:
         rate = self.state.compression_stats()[0] or 1
