@@ -26,24 +26,37 @@ def train(hosts, *flags, program=harness.TRAIN):
     return json.loads((hosts[0].home / "runs" / name / "summary.json").read_text())
 
 
+def print_speeds(title, results):
+    rows = [
+        (
+            name,
+            harness.spread([r["samples_per_second"] for r in each], ".1f"),
+            harness.spread([r["sync_ms"] for r in each]) if "sync_ms" in each[0] else "",
+            f"{each[0]['bytes_per_step'] / 1e6:.2f}" if "bytes_per_step" in each[0] else "",
+        )
+        for name, each in results.items()
+    ]
+    harness.print_table((title, "samples/s", "sync ms a step", "MB sent a step"), rows)
+
+
 def bucket_sizes(hosts, vgg, steps, rounds):
-    speeds = {size: [] for size in (1, 5, 25)}
-    for size in [*speeds] * rounds:
+    results = {sizes: [] for sizes in ((1, 1), (1, 5), (5, 5), (1, 25))}
+    for sizes in [*results] * rounds:
         script = (
-            f"from ray_ddp.engine.sync import ddp; ddp.BUCKET_MB['cpu'] = {size};"
+            "from ray_ddp.engine.sync import ddp;"
+            f"ddp.FIRST_BUCKET_MB, ddp.CPU_BUCKET_MB = {sizes};"
             "import runpy; runpy.run_module('ray_ddp.train', run_name='__main__')"
         )
         flags = [*vgg, "--max-steps", steps, "--sync", "ddp"]
-        speeds[size].append(train(hosts, *flags, program=["-c", script])["sync_ms"])
-    rows = [(size, harness.spread(values)) for size, values in speeds.items()]
-    harness.print_table(("bucket MB", "ms of sync not hidden behind the backward pass"), rows)
+        results[sizes].append(train(hosts, *flags, program=["-c", script]))
+    print_speeds("MB of the first bucket, and of the others", results)
 
 
 def main():
     parser = harness.parser_for(__doc__)
     parser.add_argument("--rate", default="50mbit")
     parser.add_argument("--steps", type=int, default=8)
-    parser.add_argument("--rounds", type=int, default=1)
+    parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--buckets", action="store_true", help="compare DDP's bucket sizes instead")
     args = parser.parse_args()
     cores, strategies = sorted(os.sched_getaffinity(0)), ("auto", "fp16", "powersgd")
@@ -67,15 +80,7 @@ def main():
             speeds["plain DDP"].append(harness.last_json(on_both(hosts, *plain)))
             for sync in strategies:
                 speeds[sync].append(train(hosts, *vgg, "--max-steps", args.steps, "--sync", sync))
-        rows = [
-            (
-                name,
-                harness.spread([r["samples_per_second"] for r in each], ".1f"),
-                each[0].get("sync_ms", "-"),
-            )
-            for name, each in speeds.items()
-        ]
-        harness.print_table(("cifar10-vgg11", "samples/s", "sync ms a step"), rows)
+        print_speeds("cifar10-vgg11", speeds)
         shutil.copytree(args.data / "MNIST", lab.folder / "MNIST")  # hosts have their own /tmp
         cnn = ["--recipe", "mnist-cnn", "--data", lab.folder, "--epochs", 1]
         results = {sync: train(hosts, *cnn, "--sync", sync) for sync in strategies}

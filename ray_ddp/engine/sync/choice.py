@@ -5,7 +5,7 @@ from torch import nn
 from ray_ddp.engine.group import Group
 from ray_ddp.engine.sync.all_reduce import AllReduce
 from ray_ddp.engine.sync.base import Strategy
-from ray_ddp.engine.sync.ddp import BUCKET_MB, Ddp
+from ray_ddp.engine.sync.ddp import CPU_BUCKET_MB, Ddp
 from ray_ddp.engine.sync.fp16 import Fp16
 from ray_ddp.engine.sync.gather_scatter import GatherScatter
 from ray_ddp.engine.sync.powersgd import PowerSgd
@@ -33,6 +33,6 @@ def choose_strategy(name: str, model: nn.Module, group: Group) -> Strategy:
         except Unavailable as reason:
             if group.rank == 0:
                 group.link.emit("note", text=f"Note: {reason}, so gradients go through gloo.")
-    # With a single bucket DDP has nothing to overlap, and costs a second collective.
+    # With so few bytes DDP has little to overlap, and costs a second collective.
     size = sum(p.nbytes for p in model.parameters() if p.requires_grad)
-    return (AllReduce if size < BUCKET_MB["cpu"] << 20 else Ddp)(model, group)
+    return (AllReduce if size < CPU_BUCKET_MB << 20 else Ddp)(model, group)

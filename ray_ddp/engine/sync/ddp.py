@@ -1,6 +1,7 @@
 """torch's DistributedDataParallel, which overlaps communication with the backward pass."""
 
 import contextlib
+import inspect
 import time
 from collections.abc import Callable
 from typing import Any
@@ -14,7 +15,8 @@ from torch.futures import Future
 from ray_ddp.engine.group import Group
 from ray_ddp.engine.sync.base import Strategy, ring_bytes
 
-BUCKET_MB = {"cpu": 5, "cuda": 25}
+# The first layers' gradients come last, with no compute left to hide their bucket behind.
+FIRST_BUCKET_MB, CPU_BUCKET_MB = 1, 5
 # Ranks run different numbers of forward passes, so those must not broadcast buffers.
 SYNC_BUFFERS = "forward_sync_buffers" if torch.__version__ >= "2.13" else "broadcast_buffers"
 
@@ -42,13 +44,13 @@ class Ddp(Strategy):
     def __init__(self, model: nn.Module, group: Group) -> None:
         super().__init__(model, group)
         self.carrier = _Carrier(model, like=self.parameters[0])
+        options: dict[str, Any] = {SYNC_BUFFERS: False, **self.bucket_options()}
         self.wrapper = nn.parallel.DistributedDataParallel(
             self.carrier,
             init_sync=False,
-            bucket_cap_mb=self.bucket_mb(),
             # Also keeps the buckets fixed. Regrouped ones would sum in another order on resume.
             find_unused_parameters=True,
-            **{SYNC_BUFFERS: False},  # type: ignore[arg-type]
+            **options,
         )
         self._last_bucket_at = 0.0
 
@@ -60,8 +62,15 @@ class Ddp(Strategy):
 
         self.wrapper.register_comm_hook(None, hook)
 
-    def bucket_mb(self) -> int:
-        return BUCKET_MB[self.group.device.type]
+    def bucket_options(self) -> dict[str, Any]:
+        if self.group.device.type == "cuda":
+            return {}  # torch's default has a small first bucket, which any bucket_cap_mb loses
+        if (
+            "bucket_cap_mb_list"
+            in inspect.signature(nn.parallel.DistributedDataParallel).parameters
+        ):
+            return {"bucket_cap_mb_list": [FIRST_BUCKET_MB, CPU_BUCKET_MB]}
+        return {"bucket_cap_mb": CPU_BUCKET_MB}
 
     def average(self, bucket: dist.GradBucket) -> Future[Tensor]:
         return default_hooks.allreduce_hook(self.wrapper.process_group, bucket)

@@ -34,9 +34,9 @@ class PowerSgd(Ddp):
             None, MATRIX_RANK, start_powerSGD_iter=PLAIN_STEPS, orthogonalization_epsilon=1e-8
         )
 
-    def bucket_mb(self) -> int:
+    def bucket_options(self) -> dict[str, Any]:
         # One bucket: each costs three round trips, and `average` overlaps none of them.
-        return 2 + (self.gradient_bytes >> 20)
+        return {"bucket_cap_mb": 2 + (self.gradient_bytes >> 20)}
 
     def average(self, bucket: dist.GradBucket) -> Future[Tensor]:
         future = powerSGD_hook(self.state, bucket)
