@@ -32,6 +32,6 @@ if __name__ == "__main__":
         settings = {"data": sys.argv[1], "pretrained": True, "name": Path(sys.argv[1]).name}
     else:
         folder = draw_shapes(Path("data/shapes"))
-        settings = {"data": folder, "image_size": 32, "epochs": 8, "name": "shapes"}
+        settings = {"data": folder, "image_size": 32, "epochs": 16, "name": "shapes"}
     result = ray_ddp.fit("images", model="resnet18", num_workers=2, **settings)
     print(f"{result.val_accuracy:.0%} of the held-out images are classified correctly.")
