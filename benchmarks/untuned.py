@@ -4,7 +4,7 @@ import dataclasses
 
 import torch
 
-from ray_ddp.launch.finding import find_recipe
+from ray_ddp.packaging.resolve import find_recipe
 
 
 def untuned(recipe):

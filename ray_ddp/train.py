@@ -36,7 +36,7 @@ def _program() -> list[str]:
 
 
 def _print_options(spec: str) -> None:
-    from ray_ddp.launch.finding import find_recipe
+    from ray_ddp.packaging.resolve import find_recipe
     from ray_ddp.recipe import DEFAULTED_SETTINGS
 
     recipe = find_recipe(spec)[0]

@@ -4,12 +4,12 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
+from ray_ddp.checkpoint.manifest import Checkpoint, Checkpoints, name_of
 from ray_ddp.config import Config
 from ray_ddp.data.sampler import default_micro_batch_size
 from ray_ddp.engine.identity import refuse_changes
 from ray_ddp.engine.position import is_over
 from ray_ddp.errors import InputError
-from ray_ddp.store.checkpoints import Checkpoint, Checkpoints, name_of
 from ray_ddp.store.folder import Folder
 from ray_ddp.store.run import CONFIG, WEIGHTS, read_config, read_summary
 

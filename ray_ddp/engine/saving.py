@@ -3,11 +3,11 @@
 import dataclasses
 from typing import Any
 
+from ray_ddp.checkpoint.manifest import Checkpoint, from_bytes
 from ray_ddp.engine.position import Position
 from ray_ddp.engine.replica import snapshot, weights_of
 from ray_ddp.engine.stepper import Stepper
 from ray_ddp.report.recorder import Recorder
-from ray_ddp.store.checkpoints import Checkpoint, from_bytes
 from ray_ddp.store.run import WEIGHTS
 
 OPTIMIZER, SYNC = "optimizer.pt", "sync.pt"

@@ -7,6 +7,8 @@ from typing import Any, NamedTuple
 
 import torch
 
+from ray_ddp.checkpoint.manifest import Checkpoints, name_of
+from ray_ddp.checkpoint.weights import initial_weights
 from ray_ddp.data.arrays import is_batched
 from ray_ddp.data.sampler import Batching
 from ray_ddp.engine import saving
@@ -21,10 +23,8 @@ from ray_ddp.engine.workload import Workload, build_optimizer, place_model
 from ray_ddp.errors import RunStopped
 from ray_ddp.report.diagnosis import diagnose
 from ray_ddp.report.recorder import Recorder
-from ray_ddp.store.checkpoints import Checkpoints, name_of
 from ray_ddp.store.folder import Folder, open_folder
 from ray_ddp.store.run import CONFIG, write_json
-from ray_ddp.store.weights import initial_weights
 
 HYPERPARAMETERS = (
     "recipe", "epochs", "batch_size", "lr", "schedule", "warmup_steps", "seed", "precision",

@@ -9,17 +9,17 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from ray_ddp.checkpoint.weights import run_weights
 from ray_ddp.data.images.decode import decode_files
 from ray_ddp.data.transforms import Normalize
 from ray_ddp.engine.workload import build_model
 from ray_ddp.errors import InputError, suggestion
-from ray_ddp.launch.bundle import BUNDLE, open_bundle
-from ray_ddp.launch.finding import find_recipe
+from ray_ddp.packaging.bundle import BUNDLE, open_bundle
+from ray_ddp.packaging.resolve import find_recipe
 from ray_ddp.recipe import DataInfo, Recipe, with_options
 from ray_ddp.recipes import BUILT_IN
 from ray_ddp.store.folder import Folder, StorageError, open_folder
 from ray_ddp.store.run import CONFIG, read_config
-from ray_ddp.store.weights import run_weights
 
 Location = str | os.PathLike
 

@@ -6,6 +6,7 @@ import os
 from dataclasses import dataclass
 from typing import Any
 
+from ray_ddp.checkpoint.manifest import Checkpoints
 from ray_ddp.config import Config
 from ray_ddp.config_file import read_settings
 from ray_ddp.errors import RayDDPError, RunStopped
@@ -14,7 +15,6 @@ from ray_ddp.launch.job import Request
 from ray_ddp.launch.signals import Signals
 from ray_ddp.recipe import Recipe
 from ray_ddp.report.terminal import Terminal
-from ray_ddp.store.checkpoints import Checkpoints
 from ray_ddp.store.folder import Folder, StorageError
 from ray_ddp.store.run import SUMMARY, write_json
 

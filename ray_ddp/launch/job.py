@@ -15,16 +15,16 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from ray_ddp.checkpoint.weights import initial_weights
 from ray_ddp.config import Config
 from ray_ddp.engine.identity import identify
 from ray_ddp.engine.opening import finished_summary, stored_run
 from ray_ddp.engine.workload import load_workload, with_recipe_defaults
 from ray_ddp.errors import RayDDPError, TrainingError, users_traceback
-from ray_ddp.launch.bundle import bundle_object, bundle_spec
-from ray_ddp.launch.finding import find_recipe, is_file_spec, split_spec
+from ray_ddp.packaging.bundle import bundle_object, bundle_spec
+from ray_ddp.packaging.resolve import find_recipe, is_file_spec, split_spec
 from ray_ddp.recipe import Recipe
 from ray_ddp.store.folder import Folder, open_folder
-from ray_ddp.store.weights import initial_weights
 
 _unnamed_runs = itertools.count()  # a script may call fit more than once
 

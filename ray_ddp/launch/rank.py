@@ -17,9 +17,9 @@ from ray_ddp.engine.loop import FIRST_TIME_GRACE
 from ray_ddp.engine.training import train
 from ray_ddp.engine.workload import load_workload
 from ray_ddp.launch import machine, preflight
-from ray_ddp.launch.bundle import BUNDLE
 from ray_ddp.launch.job import Job
 from ray_ddp.launch.rank_link import RankLink
+from ray_ddp.packaging.bundle import BUNDLE
 from ray_ddp.store.folder import Folder
 
 # Hangs are the supervisor's to notice, since it can name the rank. This is only the backstop.

@@ -6,9 +6,9 @@ import threading
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
+from ray_ddp.checkpoint.manifest import Checkpoints, to_bytes
 from ray_ddp.report.pictures import Confusion, confusion_picture, mistakes_picture
 from ray_ddp.report.tensorboard import EventWriter
-from ray_ddp.store.checkpoints import Checkpoints, to_bytes
 from ray_ddp.store.growing import GrowingFile
 from ray_ddp.store.run import METRICS, SUMMARY, WEIGHTS, json_line, write_json
 

@@ -73,10 +73,10 @@ class Assignment:
                 import torch._dynamo  # noqa: F401  (every optimizer imports it)
                 from ray.train.torch import get_device
 
-                from ray_ddp.launch.bundle import open_bundle
                 from ray_ddp.launch.job import Job
                 from ray_ddp.launch.preflight import check_storage
                 from ray_ddp.launch.rank import Seat, run_rank
+                from ray_ddp.packaging.bundle import open_bundle
                 from ray_ddp.store.folder import open_folder
 
             # Storage that fails at once is set up wrongly; later it may be away for a while.

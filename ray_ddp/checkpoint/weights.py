@@ -7,8 +7,8 @@ from typing import Any
 
 import torch
 
+from ray_ddp.checkpoint.manifest import Checkpoints, Damaged, best_first, from_bytes, name_of
 from ray_ddp.errors import InputError
-from ray_ddp.store.checkpoints import Checkpoints, Damaged, best_first, from_bytes, name_of
 from ray_ddp.store.folder import Folder, open_folder
 from ray_ddp.store.run import WEIGHTS, read_config
 
