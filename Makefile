@@ -4,14 +4,19 @@ BIN := $(VENV)/bin
 CLUSTER ?= cluster.yaml
 ARGS ?= --num-workers 2
 RUNS ?= runs
+OLDEST_RAY := 2.55.0
+OLDEST_RAY_DIR := $(abspath $(VENV))/ray-$(OLDEST_RAY)
 
-.PHONY: train test test-cluster lint bench chaos up dashboard submit tensorboard down
+.PHONY: train test test-oldest-ray test-cluster lint bench chaos up dashboard submit tensorboard down
 
 train: $(VENV)/.has-tested
 	$(BIN)/python -m ray_ddp.train $(ARGS)
 
 test: $(VENV)/.has-dev
 	$(BIN)/python -m pytest
+
+test-oldest-ray: $(VENV)/.has-dev $(OLDEST_RAY_DIR)
+	OLDEST_RAY=$(OLDEST_RAY) PYTHONPATH=$(OLDEST_RAY_DIR) $(BIN)/python -m pytest -m ray
 
 test-cluster: $(VENV)/.has-dev
 	$(BIN)/python -m pytest -m cluster -s $(if $(ONLY),-k "$(ONLY)")
@@ -46,6 +51,10 @@ down: $(VENV)/.has-aws
 
 $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)
+
+# Ahead of the environment's own Ray on the path, which saves a second copy of torch.
+$(OLDEST_RAY_DIR): | $(BIN)/python
+	$(BIN)/python -m pip install --quiet --no-deps --target $@ ray==$(OLDEST_RAY)
 
 $(VENV)/.has-%: pyproject.toml | $(BIN)/python
 	$(BIN)/python -m pip install --quiet --editable ".[tested,$*]"

@@ -26,6 +26,7 @@ def role(process, driver):
     command = " ".join(process.cmdline())
     known = (
         "RayTrainWorker",
+        "TrainController",
         "SynchronizationActor",
         "IDLE",
         "raylet/raylet",

@@ -11,9 +11,9 @@ WORKLOADS = ("mnist-mlp", "mnist-cnn")
 
 def as_rank(recipe, data):
     import ray_ddp
-    from ray_ddp.engine.loop import Loop
+    from ray_ddp.engine.trainer import Trainer
 
-    spent = {"training": 0.0, "meetings and snapshots": 0.0, "background threads": 0.0}
+    spent = {"training": 0.0, "sync points and snapshots": 0.0, "background threads": 0.0}
 
     def timed(method, clocks):
         def wrapper(*arguments):
@@ -27,10 +27,10 @@ def as_rank(recipe, data):
     def other_threads():
         return time.process_time() - time.thread_time()
 
-    Loop._train = timed(Loop._train, {"training": time.perf_counter})
-    Loop.run = timed(Loop.run, {"background threads": other_threads})
-    Loop._meet = timed(Loop._meet, {"meetings and snapshots": time.thread_time})
-    Loop._save = timed(Loop._save, {"meetings and snapshots": time.thread_time})
+    Trainer._train = timed(Trainer._train, {"training": time.perf_counter})
+    Trainer.fit = timed(Trainer.fit, {"background threads": other_threads})
+    Trainer._sync = timed(Trainer._sync, {"sync points and snapshots": time.thread_time})
+    Trainer._save = timed(Trainer._save, {"sync points and snapshots": time.thread_time})
     ray_ddp.fit(recipe, data=data, epochs=2)
     if os.environ["RANK"] == "0":
         total = spent.pop("training")

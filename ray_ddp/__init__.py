@@ -1,13 +1,66 @@
 """Distributed PyTorch training on Ray. Names load on first use, so --help needs no torch."""
 
+import random
 from importlib import import_module
-from typing import Any
+from typing import TYPE_CHECKING
 
-from ray_ddp.version import VERSION as __version__  # noqa: F401
+from ray_ddp.logs import set_up_logging
+from ray_ddp.version import VERSION
+
+if TYPE_CHECKING:
+    from ray_ddp.data.arrays import ArrayDataset
+    from ray_ddp.data.images.sets import read_images
+    from ray_ddp.data.standard import read_cifar10, read_digits, read_mnist
+    from ray_ddp.data.transforms import Compose, Normalize, RandomCrop, RandomHorizontalFlip
+    from ray_ddp.errors import (
+        Diverged,
+        InputError,
+        RayDDPError,
+        RunStopped,
+        StorageError,
+        TrainingError,
+    )
+    from ray_ddp.inference.saved import load_model, load_run
+    from ray_ddp.launch.fit import Result, fit
+    from ray_ddp.launch.ray.local import local_cluster
+    from ray_ddp.recipe import DataInfo, Recipe
+
+__version__ = VERSION
+__all__ = [
+    "ArrayDataset",
+    "Compose",
+    "DataInfo",
+    "Diverged",
+    "InputError",
+    "Normalize",
+    "RandomCrop",
+    "RandomHorizontalFlip",
+    "RayDDPError",
+    "Recipe",
+    "Result",
+    "RunStopped",
+    "StorageError",
+    "TrainingError",
+    "fit",
+    "load_model",
+    "load_run",
+    "local_cluster",
+    "read_cifar10",
+    "read_digits",
+    "read_images",
+    "read_mnist",
+]
 
 _MODULES = {
     "recipe": ("Recipe", "DataInfo"),
-    "errors": ("RayDDPError", "InputError", "TrainingError", "RunStopped"),
+    "errors": (
+        "RayDDPError",
+        "InputError",
+        "TrainingError",
+        "Diverged",
+        "StorageError",
+        "RunStopped",
+    ),
     "launch.fit": ("fit", "Result"),
     "launch.ray.local": ("local_cluster",),
     "inference.saved": ("load_model", "load_run"),
@@ -17,14 +70,21 @@ _MODULES = {
     "data.images.sets": ("read_images",),
 }
 _HOMES = {name: module for module, names in _MODULES.items() for name in names}
-__all__ = sorted(_HOMES)
 
+if not TYPE_CHECKING:  # or a type checker would accept any misspelt name
 
-def __getattr__(name: str) -> Any:
-    if name not in _HOMES:
-        raise AttributeError(f"module 'ray_ddp' has no attribute {name!r}")
-    return getattr(import_module(f"ray_ddp.{_HOMES[name]}"), name)
+    def __getattr__(name: str) -> object:
+        if name not in _HOMES:
+            raise AttributeError(f"module 'ray_ddp' has no attribute {name!r}")
+        state = random.getstate()  # importing rich draws from the caller's generator
+        try:
+            return getattr(import_module(f"ray_ddp.{_HOMES[name]}"), name)
+        finally:
+            random.setstate(state)
 
 
 def __dir__() -> list[str]:
     return __all__
+
+
+set_up_logging()

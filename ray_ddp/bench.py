@@ -6,11 +6,11 @@ import io
 import os
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
 
 from ray_ddp.cli import Parser, run
 from ray_ddp.config import SETTINGS, Config, parse_value, whole
 from ray_ddp.errors import InputError
+from ray_ddp.events import Summary
 
 OWN_FLAGS = (
     "num_workers",
@@ -47,7 +47,7 @@ def main(arguments: list[str]) -> None:
     from ray_ddp.report.scaling import HEADER, chart, table_row
     from ray_ddp.store.folder import DiskFolder
 
-    summaries: list[dict[str, Any]] = []
+    summaries: list[Summary] = []
     with _cluster(config):
         for workers in counts:
             for strategy in strategies if workers > 1 else ["auto"]:
@@ -60,7 +60,7 @@ def main(arguments: list[str]) -> None:
     print(f"Chart: {write_output(output, DiskFolder(Path.cwd()), 'bench.png', picture)}")
 
 
-def _applies(settings: dict[str, Any], strategy: str) -> bool:
+def _applies(settings: dict[str, object], strategy: str) -> bool:
     try:
         Config.from_settings(settings | {"sync": strategy})
     except InputError:
@@ -75,18 +75,18 @@ def _cluster(config: Config) -> Iterator[None]:
         yield
         return
     from ray_ddp.engine.workload import load_workload
-    from ray_ddp.launch.job import Request
     from ray_ddp.launch.ray.local import local_cluster
+    from ray_ddp.launch.spec import LaunchRequest
 
-    job = Request(config, None, None).load()
-    load_workload(job.recipe, job.config)
+    spec = LaunchRequest(config).load()
+    load_workload(spec.recipe, spec.config)
     with local_cluster(config.verbose):
         yield
 
 
-def _measure(config: Config, workers: int, strategy: str, steps: int) -> dict[str, Any]:
+def _measure(config: Config, workers: int, strategy: str, steps: int) -> Summary:
     """A real run, whose folder is removed afterwards."""
-    from ray_ddp.engine.pace import WARM_UP_STEPS
+    from ray_ddp.engine.sync_point import WARM_UP_STEPS
     from ray_ddp.launch.fit import launch
     from ray_ddp.store.folder import open_folder
 

@@ -2,9 +2,11 @@
 
 import argparse
 import io
+import os
+import select
 import sys
 from collections.abc import Callable, Collection, Sequence
-from typing import Any, NoReturn
+from typing import Any, NoReturn, TextIO
 
 from ray_ddp.config import SETTINGS, boolean, flag
 from ray_ddp.config_file import read_settings
@@ -39,7 +41,7 @@ class Parser(argparse.ArgumentParser):
 
     def add_settings(self, without: Collection[str] = ()) -> None:
         """A flag for each setting. Values stay text, and absent flags stay absent."""
-        groups: dict[str, Any] = {}
+        groups: dict[str, argparse._ArgumentGroup] = {}
         for name, setting in SETTINGS.items():
             if name in without:
                 continue
@@ -102,17 +104,30 @@ def run(main: Callable[[list[str]], None]) -> NoReturn:
     """Runs a command, turning errors into a message and an exit code."""
     if isinstance(sys.stdout, io.TextIOWrapper):  # a name must not crash an ASCII terminal
         sys.stdout.reconfigure(errors="backslashreplace")
+    exit_code, message = 0, ""
     try:
         main(sys.argv[1:])
+    except RunStopped as error:
+        exit_code = error.exit_code
+        message = "" if error.reported else str(error)[0].upper() + str(error)[1:]
     except RayDDPError as error:
-        if not error.reported:
-            text = str(error)
-            stopped = isinstance(error, RunStopped)
-            print(text[0].upper() + text[1:] if stopped else f"error: {text}", file=sys.stderr)
-        sys.exit(error.exit_code)
+        exit_code, message = error.exit_code, "" if error.reported else f"error: {error}"
     except KeyboardInterrupt:
-        sys.exit(130)
+        exit_code = 130
     except Exception as error:
-        print(users_traceback(error), file=sys.stderr)
-        sys.exit(1)
-    sys.exit(0)
+        if not (isinstance(error, BrokenPipeError) and _has_no_reader(sys.stdout)):
+            exit_code, message = 1, users_traceback(error)
+    for stream, last_words in ((sys.stdout, ""), (sys.stderr, f"{message}\n" if message else "")):
+        try:
+            stream.write(last_words)
+            stream.flush()
+        except OSError:  # `| head`. Python would try once more as it exits, and complain.
+            os.dup2(os.open(os.devnull, os.O_WRONLY), stream.fileno())
+    sys.exit(exit_code)
+
+
+def _has_no_reader(stream: TextIO) -> bool:
+    """A broken pipe of the recipe's own is a failure, and only the output's is not."""
+    poll = select.poll()
+    poll.register(stream, select.POLLERR)
+    return bool(poll.poll(0))

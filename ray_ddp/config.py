@@ -5,7 +5,7 @@ import operator
 import os
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, fields
-from typing import Any
+from typing import Any, TypeAlias
 
 from ray_ddp.errors import InputError, suggestion
 
@@ -15,14 +15,15 @@ SCHEDULES = ("constant", "cosine", "linear", "step")
 EXACT_STRATEGIES = ("auto", "ddp", "all-reduce", "gather-scatter", "shared-memory")
 INEXACT_STRATEGIES = ("fp16", "powersgd", "none")
 
-# A parser takes text or a Python value. It raises ValueError with what it expected.
-Parser = Callable[[Any], Any]
+Option: TypeAlias = bool | int | float | str | None  # the value of a recipe's own option
+# A parser takes text or any Python value. It raises ValueError with what it expected.
+Parser: TypeAlias = Callable[[Any], Any]
 
 
 def whole(least: int | None = None) -> Parser:
     expected = "a whole number" + ("" if least is None else f" of at least {least}")
 
-    def parse(value: Any) -> int:
+    def parse(value: object) -> int:
         try:
             number = float(value) if isinstance(value, float) else _integer(value)
         except (TypeError, ValueError):
@@ -61,21 +62,21 @@ def positive(value: Any) -> float:
     return number
 
 
-def boolean(value: Any) -> bool:
+def boolean(value: object) -> bool:
     word = str(value).strip().lower()
     if word not in ("true", "yes", "on", "1", "false", "no", "off", "0"):
         raise ValueError("true or false")
     return word in ("true", "yes", "on", "1")
 
 
-def text(value: Any) -> str:
+def text(value: object) -> str:
     if not isinstance(value, str | os.PathLike) or not str(value).strip() or "\0" in str(value):
         raise ValueError("text that is not empty")
     return str(value)
 
 
 def one_of(*choices: str) -> Parser:
-    def parse(value: Any) -> str:
+    def parse(value: object) -> str:
         word = str(value).strip().lower().replace("_", "-")
         if word not in choices:
             raise ValueError(f"one of {', '.join(choices)}")
@@ -84,7 +85,7 @@ def one_of(*choices: str) -> Parser:
     return parse
 
 
-def worker_range(value: Any) -> tuple[int, int]:
+def worker_range(value: object) -> tuple[int, int]:
     expected = f"N or MIN:MAX, between 1 and {MAX_WORKERS}"
     parts = value.split(":") if isinstance(value, str) else value
     try:
@@ -96,7 +97,7 @@ def worker_range(value: Any) -> tuple[int, int]:
     return counts[0], counts[-1]
 
 
-def folder_name(value: Any) -> str:
+def folder_name(value: object) -> str:
     name = text(value)
     try:
         too_long = len(os.fsencode(name)) > MAX_NAME_BYTES
@@ -111,14 +112,14 @@ def flag(name: str) -> str:
     return "--" + name.replace("_", "-")
 
 
-def parse_value(name: str, parse: Parser, value: Any) -> Any:
+def parse_value(name: str, parse: Parser, value: object) -> Any:
     try:
         return parse(value)
     except ValueError as expected:
         raise InputError(f"{flag(name)} must be {expected}, not {value!r}.") from None
 
 
-def _setting(group: str, default: Any, parse: Parser, metavar: str, help: str) -> Any:
+def _setting(group: str, default: object, parse: Parser, metavar: str, help: str) -> Any:
     return field(
         default=default, metadata={"group": group, "parse": parse, "metavar": metavar, "help": help}
     )
@@ -134,7 +135,7 @@ STORAGE, REPORT = "storage and recovery", "reporting"
 
 @dataclass(frozen=True)
 class Config:
-    """None means that the recipe, the stored run or the launcher decides."""
+    """The settings as given. None means that the recipe, the stored run or the launcher decides."""
 
     recipe: str = _setting(
         WHAT, "digits", text, "RECIPE",
@@ -232,7 +233,7 @@ class Config:
     profile: bool = _switch(REPORT, "write a torch profiler trace for each rank")
     verbose: bool = _switch(REPORT, "show Ray's own output")
 
-    options: Mapping[str, Any] = field(default_factory=dict)  # the recipe's own
+    options: Mapping[str, Option] = field(default_factory=dict)  # the recipe's own
     timing_only: bool = False  # for ray_ddp.bench: no validation and no checkpoints
 
     def __post_init__(self) -> None:
@@ -245,7 +246,7 @@ class Config:
             if conflict:
                 raise InputError(message)
 
-    def _conflicts(self) -> list[tuple[Any, str]]:
+    def _conflicts(self) -> list[tuple[object, str]]:
         least, most = self.workers
         return [
             (self.backend == "nccl" and not self.use_gpu, "--backend nccl needs --use-gpu."),
@@ -283,6 +284,10 @@ class Config:
     def workers(self) -> tuple[int, int]:
         return self.num_workers or (1, 1)
 
+    @property
+    def is_elastic(self) -> bool:
+        return self.workers[0] < self.workers[1]
+
     @classmethod
     def from_settings(cls, settings: Mapping[str, Any]) -> "Config":
         """Names that are not settings are taken for the recipe's options, and checked later."""
@@ -291,11 +296,25 @@ class Config:
         return cls(**given, options=options)
 
 
+@dataclass(frozen=True, kw_only=True)
+class ResolvedConfig(Config):
+    """The settings once the recipe's defaults and the launcher's choices are filled in."""
+
+    launcher: str
+    epochs: int
+    batch_size: int
+    lr: float
+    warmup_steps: int
+    seed: int
+    storage_path: str
+    name: str
+
+
 SETTINGS = {setting.name: setting for setting in fields(Config) if setting.metadata}
 
 
-def parse_options(given: Mapping[str, Any], defaults: Mapping[str, Any]) -> dict[str, Any]:
-    """A recipe's options: its defaults, overridden by values parsed to the defaults' types."""
+def parse_options(given: Mapping[str, object], defaults: Mapping[str, Option]) -> dict[str, Option]:
+    """Returns a recipe's options: its defaults, overridden by values parsed to their types."""
     parsers: dict[type, Parser] = {bool: boolean, int: whole(), float: real, str: text}
     options = dict(defaults)
     for name, value in given.items():
@@ -311,5 +330,5 @@ def parse_options(given: Mapping[str, Any], defaults: Mapping[str, Any]) -> dict
     return options
 
 
-def _plain(value: Any) -> Any:
+def _plain(value: object) -> Option:
     return value if isinstance(value, bool | int | float) else text(value)

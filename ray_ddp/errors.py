@@ -10,7 +10,7 @@ PACKAGE = Path(__file__).parent
 
 
 class RayDDPError(Exception):
-    """Base class; the message is complete and needs no traceback."""
+    """The base class. The message is complete and needs no traceback."""
 
     exit_code = 1
     resumable = True  # the same command can get further
@@ -18,7 +18,7 @@ class RayDDPError(Exception):
 
 
 class InputError(RayDDPError, ValueError):
-    """Bad settings or data."""
+    """The settings, the recipe or the data cannot be used as they are."""
 
     exit_code = 2
     resumable = False
@@ -29,13 +29,17 @@ class TrainingError(RayDDPError):
 
 
 class Diverged(TrainingError):
-    """A resume would take the same steps again."""
+    """The loss or the weights stopped being finite. A resume would take the same steps again."""
 
     resumable = False
 
 
+class StorageError(TrainingError):
+    """Storage stayed full or out of reach for as long as it was retried."""
+
+
 class RunStopped(RayDDPError):
-    """A signal stopped the run."""
+    """A signal stopped the run. `exit_code` is 128 plus its number."""
 
     def __init__(self, message: str, signal_number: int = signal.SIGINT) -> None:
         super().__init__(message)
@@ -43,17 +47,17 @@ class RunStopped(RayDDPError):
 
 
 class PeerLost(Exception):
-    """Another process of the run went away. Never the user's fault, so worth a retry."""
+    """Another process of the run went away. The attempt can be retried."""
 
 
 def suggestion(word: str, known: Iterable[str], prefix: str = "") -> str:
-    """A sentence that names the nearest known word, or nothing."""
+    """Returns a sentence that names the nearest known word, or nothing."""
     nearest = difflib.get_close_matches(word, list(known), n=1)
     return f" Did you mean {prefix}{nearest[0]}?" if nearest else ""
 
 
 def users_traceback(error: BaseException) -> str:
-    """The traceback from the first frame outside this package, torch and the import machinery."""
+    """Formats the traceback from its first frame outside this package, torch and importlib."""
     described = traceback.TracebackException.from_exception(error)
     for position, frame in enumerate(described.stack):
         path = frame.filename

@@ -15,7 +15,7 @@ def main(arguments: list[str]) -> None:
     from ray_ddp.inference.saved import load_run
     from ray_ddp.inference.scoring import per_class, score
     from ray_ddp.report.pictures import class_name, confusion_picture, png
-    from ray_ddp.report.terminal import scores
+    from ray_ddp.report.text import scores
 
     device = choose_device(given.use_gpu)
     saved = load_run(given.run, given.weights, given.recipe)

@@ -3,12 +3,31 @@
 import inspect
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, Protocol, SupportsFloat, TypeAlias, TypeVar
 
-from ray_ddp.config import SETTINGS, flag, parse_value
+from numpy.typing import ArrayLike
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+from ray_ddp.config import SETTINGS, Option, flag, parse_value
 from ray_ddp.errors import InputError
 
 DEFAULTED_SETTINGS = ("epochs", "batch_size", "lr", "warmup_steps", "seed")
+
+
+Returned = TypeVar("Returned")
+Batch: TypeAlias = Any  # whatever the recipe's data set and `collate` make
+StepResult: TypeAlias = Tensor | tuple[Tensor, SupportsFloat, Mapping[str, SupportsFloat]]
+
+
+class Indexable(Protocol):
+    """A map-style data set as torch declares it, which is without the `__len__` that it needs."""
+
+    def __getitem__(self, index: int, /) -> Any: ...
+
+
+class MapDataset(Indexable, Protocol):
+    def __len__(self) -> int: ...
 
 
 @dataclass(frozen=True)
@@ -28,36 +47,59 @@ class DataInfo:
 
     @classmethod
     def from_saved(cls, saved: Mapping[str, Any]) -> "DataInfo":
-        values: dict[str, Any] = {
-            k: tuple(v) if isinstance(v, list) else v for k, v in saved.items()
-        }
-        return cls(**values, restoring=True)
+        """Rebuilds the info from `info` in a run's config.json, with `restoring` set."""
+        return cls(
+            classes=tuple(saved.get("classes", ())),
+            input_shape=tuple(saved.get("input_shape", ())),
+            input_dtype=saved.get("input_dtype", cls.input_dtype),
+            mean=tuple(saved.get("mean", ())),
+            std=tuple(saved.get("std", ())),
+            restoring=True,
+        )
 
 
 @dataclass(frozen=True)
 class Recipe:
-    """Data, a model and how to train it. docs/recipes.md describes each field.
+    """Data, a model and how to train it.
 
     A function here that has a parameter named like one of `options` is given that option's value.
+
+    Args:
+        data: `path -> (train, val)`, two map-style data sets. `val` may be None.
+        model: `info -> Module`.
+        optimizer: `(parameters, lr) -> Optimizer`. The default is SGD.
+        loss: `(outputs, targets) ->` the batch's mean. The default is cross-entropy.
+        epochs, batch_size, lr, warmup_steps, seed: Defaults of the settings of those names.
+        schedule: A name, or `(step, total steps) ->` a factor of `lr`.
+        metrics: `{name: (outputs, targets) -> the batch's mean}`.
+        step: `(model, batch) -> loss` or `(loss, weight, metrics)`, for `loss` and `metrics`.
+        collate: `samples -> batch`.
+        best: "max:NAME" or "min:NAME". The default is accuracy, else loss.
+        read_file: `path ->` one input, for predict.
+        channels_last: Whether convolutions use that memory layout.
+        options: `{name: default}`. Each becomes a flag and a keyword of `fit`.
+
+    Raises:
+        InputError: If a field has the wrong form.
     """
 
-    data: Callable[..., Any]  # path -> (train, validation or None)
-    model: Callable[..., Any]  # DataInfo -> Module
-    optimizer: Callable[..., Any] | None = None  # (parameters, lr) -> Optimizer; default SGD
-    loss: Callable[..., Any] | None = None  # (outputs, targets) -> mean; default cross-entropy
+    data: Callable[..., tuple[Indexable, Indexable | None]]
+    model: Callable[..., nn.Module]
+    optimizer: Callable[..., Optimizer] | None = None
+    loss: Callable[..., Tensor] | None = None
     epochs: int = 10
     batch_size: int = 64
     lr: float = 0.01
-    schedule: str | Callable[..., float] = "constant"  # or (step, total steps) -> factor of lr
+    schedule: str | Callable[..., float] = "constant"
     warmup_steps: int = 0
     seed: int = 0
-    metrics: Mapping[str, Callable[..., Any]] = field(default_factory=dict)
-    step: Callable[..., Any] | None = None  # (model, batch) -> loss or (loss, weight, metrics)
-    collate: Callable[..., Any] | None = None  # list of samples -> batch
-    best: str | None = None  # "max:NAME" or "min:NAME"; default accuracy, else loss
-    read_file: Callable[..., Any] | None = None  # path -> one input, for predict
+    metrics: Mapping[str, Callable[..., SupportsFloat]] = field(default_factory=dict)
+    step: Callable[..., StepResult] | None = None
+    collate: Callable[..., Batch] | None = None
+    best: str | None = None
+    read_file: Callable[..., Tensor | ArrayLike] | None = None
     channels_last: bool = False
-    options: Mapping[str, Any] = field(default_factory=dict)  # name -> default; each is a flag
+    options: Mapping[str, Option] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
         for name in ("data", "model", "optimizer", "loss", "step", "collate", "read_file"):
@@ -85,8 +127,10 @@ class Recipe:
                 raise InputError(f"option {name!r} must default to a number, text, bool or None.")
 
 
-def with_options(function: Callable[..., Any], options: Mapping[str, Any]) -> Callable[..., Any]:
-    """The function, with the options that its signature names filled in."""
+def with_options(
+    function: Callable[..., Returned], options: Mapping[str, object]
+) -> Callable[..., Returned]:
+    """Returns the function with the options that its signature names filled in."""
     try:
         named = inspect.signature(function).parameters
     except (TypeError, ValueError):

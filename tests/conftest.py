@@ -41,6 +41,7 @@ def ray_address():
     os.environ["RAY_AUTH_TOKEN"] = uuid.uuid4().hex
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
     with subprocess.Popen([sys.executable, "-c", script], cwd=HOME, **pipes) as head:
+        os.environ["TEST_RAY_PID"] = str(head.pid)
         yield head.stdout.readline().strip()
 
 

@@ -67,6 +67,7 @@ def _run(target, arguments, environment, folder, log):
     os.setsid()
     os.environ.clear()
     os.environ.update(environment)
+    tempfile.tempdir = None
     os.chdir(folder)
     signal.signal(signal.SIGINT, signal.default_int_handler)
     descriptor = os.open(log, os.O_WRONLY | os.O_APPEND)

@@ -4,6 +4,7 @@
 An epoch has 10 steps, and the run 30.
 """
 
+import ctypes
 import dataclasses
 import os
 import random
@@ -85,6 +86,11 @@ def schedule(step, total):
     state["step"] = step
     if ordered(f"kill-{at}"):
         os.kill(os.getpid(), signal.SIGKILL)
+    if ordered(f"segfault-{at}"):
+        os.write(2, b"last words\n")
+        ctypes.string_at(0)
+    if ordered(f"abort-{at}"):
+        os.abort()
     if ordered(f"killsave-{at}"):
         DiskFolder._write = die_while_saving(DiskFolder._write)
     if ordered(f"freeze-{at}"):

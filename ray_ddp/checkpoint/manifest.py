@@ -6,29 +6,45 @@ import json
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NotRequired, TypeAlias, TypedDict
 
 import torch
 
 from ray_ddp.errors import InputError
 from ray_ddp.store.folder import Folder
-from ray_ddp.store.run import FORMAT_VERSION, check_format
+from ray_ddp.store.run import FORMAT_VERSION, WEIGHTS, Document, check_format
 
 MANIFEST = "manifest.json"
 
+Score: TypeAlias = list[float]  # compared in order; higher is better
+
+
+class FileRecord(TypedDict):
+    bytes: int
+    sha256: str
+
+
+class Manifest(TypedDict):
+    format_version: int
+    step: int
+    score: Score | None
+    position: Document
+    files: dict[str, FileRecord]
+    sha256: NotRequired[str]
+
 
 class Damaged(Exception):
-    pass
+    """A file of a checkpoint is missing or fails its checksum."""
 
 
 @dataclass
 class Checkpoint:
     step: int
-    position: dict[str, Any]
+    position: Document
     files: dict[str, bytes]
 
 
-def to_bytes(state: Any) -> bytes:
+def to_bytes(state: object) -> bytes:
     buffer = io.BytesIO()
     torch.save(state, buffer)
     return buffer.getvalue()
@@ -46,18 +62,20 @@ def _sha256(content: bytes) -> str:
     return hashlib.sha256(content).hexdigest()
 
 
-def _seal(manifest: Mapping[str, Any]) -> str:
+def _seal(manifest: Manifest) -> str:
     body = {key: value for key, value in manifest.items() if key != "sha256"}
     return _sha256(json.dumps(body, sort_keys=True).encode())
 
 
 class Checkpoints:
+    """The checkpoints in one run folder."""
+
     def __init__(self, folder: Folder) -> None:
         self.folder = folder
-        self._written: dict[int, dict[str, Any]] = {}  # manifests known to be good
+        self._written: dict[int, Manifest] = {}  # manifests known to be good
 
     def steps(self) -> list[int]:
-        """Of every checkpoint folder, whole or not, oldest first."""
+        """Returns the step of every checkpoint folder, whole or not, oldest first."""
         found = (re.fullmatch(r"step-(\d{8,})", name) for name in self.folder.names("checkpoints"))
         return sorted(int(match[1]) for match in found if match)
 
@@ -65,15 +83,22 @@ class Checkpoints:
         return any(MANIFEST in self.folder.names(name_of(step)) for step in self.steps())
 
     def save(
-        self, step: int, states: Mapping[str, Any], position: dict[str, Any], score: list | None
+        self, step: int, contents: Mapping[str, object], position: Document, score: Score | None
     ) -> None:
-        """Saving a step again, once it has been evaluated, replaces only the manifest."""
-        files = self._written[step]["files"] if step in self._written else {}
-        for name, state in () if files else states.items():
+        """Writes the files and then the manifest.
+
+        A step is saved again once it has been evaluated. Files that it already has are then kept.
+        """
+        written = self._written[step]["files"] if step in self._written else {}
+        files: dict[str, FileRecord] = {}
+        for name, state in contents.items():
+            if name in written:
+                files[name] = written[name]
+                continue
             content = to_bytes(state)
             self.folder.write(f"{name_of(step)}/{name}", content)
             files[name] = {"bytes": len(content), "sha256": _sha256(content)}
-        manifest = {
+        manifest: Manifest = {
             "format_version": FORMAT_VERSION,
             "step": step,
             "score": score,
@@ -84,8 +109,8 @@ class Checkpoints:
         self.folder.write(f"{name_of(step)}/{MANIFEST}", json.dumps(manifest, indent=1).encode())
         self._written = {step: manifest}
 
-    def manifest(self, step: int) -> dict[str, Any] | None:
-        """None for a checkpoint whose writing was cut short."""
+    def manifest(self, step: int) -> Manifest | None:
+        """Returns None if the checkpoint's writing was cut short. Raises Damaged."""
         content = self.folder.read(f"{name_of(step)}/{MANIFEST}")
         if content is None:
             return None
@@ -99,7 +124,7 @@ class Checkpoints:
         check_format(manifest, self.folder.path(name_of(step)))
         return manifest
 
-    def read(self, manifest: Mapping[str, Any], name: str) -> bytes:
+    def read(self, manifest: Manifest, name: str) -> bytes:
         content = self.folder.read(f"{name_of(manifest['step'])}/{name}")
         if content is None:
             raise Damaged(f"{name} is missing")
@@ -108,7 +133,10 @@ class Checkpoints:
         return content
 
     def newest_good(self) -> tuple[Checkpoint | None, list[str]]:
-        """The checkpoint to resume from, and what is wrong with each newer one."""
+        """Returns the checkpoint to resume from, and what is wrong with each newer one.
+
+        Raises InputError if the folder has weights but no good checkpoint.
+        """
         complaints: list[str] = []
         for step in reversed(self.steps()):
             try:
@@ -118,7 +146,7 @@ class Checkpoints:
                     return Checkpoint(step, manifest["position"], files), complaints
             except Damaged as damage:
                 complaints.append(f"{self.folder.path(name_of(step))} is damaged ({damage})")
-        if complaints or "model.pt" in self.folder.names():
+        if complaints or WEIGHTS in self.folder.names():
             raise InputError(
                 f"{self.folder} has no good checkpoint to resume from, and was left as it is. "
                 "Restore one, or choose another --name."
@@ -131,8 +159,8 @@ class Checkpoints:
             if later > step:
                 self._remove(later)
 
-    def manifests(self) -> dict[int, dict[str, Any]]:
-        """The intact ones, oldest first."""
+    def manifests(self) -> dict[int, Manifest]:
+        """Returns the intact ones, oldest first."""
         found = {}
         for step in self.steps():
             try:
@@ -143,6 +171,7 @@ class Checkpoints:
         return found
 
     def prune(self, keep: int) -> None:
+        """Removes all but the newest `keep` and the best."""
         manifests = self.manifests()
         kept = {*list(manifests)[-keep:], *(m["step"] for m in best_first(manifests)[:1])}
         for step in self.steps():
@@ -155,7 +184,7 @@ class Checkpoints:
         self.folder.remove(name_of(step))
 
 
-def best_first(manifests: Mapping[int, dict[str, Any]]) -> list[dict[str, Any]]:
-    """Those that have a score. Of equals, the earlier one comes first."""
+def best_first(manifests: Mapping[int, Manifest]) -> list[Manifest]:
+    """Returns those that have a score. Of equals, the earlier one comes first."""
     scored = [manifest for manifest in manifests.values() if manifest["score"] is not None]
-    return sorted(scored, key=lambda manifest: manifest["score"], reverse=True)
+    return sorted(scored, key=lambda manifest: manifest["score"] or [], reverse=True)

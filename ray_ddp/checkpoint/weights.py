@@ -1,22 +1,25 @@
 """Reads weights out of a run folder or a state_dict file."""
 
+import logging
 import pickle
-import sys
 from collections.abc import Mapping
-from typing import Any
 
 import torch
+from torch import nn
 
 from ray_ddp.checkpoint.manifest import Checkpoints, Damaged, best_first, from_bytes, name_of
 from ray_ddp.errors import InputError
 from ray_ddp.store.folder import Folder, open_folder
 from ray_ddp.store.run import WEIGHTS, read_config
 
+logger = logging.getLogger(__name__)
+
 Weights = dict[str, torch.Tensor]
+WRAPPER_PREFIXES = ("module.", "_orig_mod.")
 
 
 def run_weights(folder: Folder, which: str = "best") -> tuple[Weights, str]:
-    """The best or the last weights of a run, and the file they came from."""
+    """Returns the best or the last weights of a run, and the file they came from."""
     if which not in ("best", "last"):
         raise InputError(f"weights must be 'best' or 'last', not {which!r}.")
     checkpoints = Checkpoints(folder)
@@ -27,7 +30,7 @@ def run_weights(folder: Folder, which: str = "best") -> tuple[Weights, str]:
         try:
             return from_bytes(checkpoints.read(manifest, WEIGHTS)), path
         except Damaged:
-            print(f"Note: {path} is damaged; trying the next weights.", file=sys.stderr)
+            logger.warning("Note: %s is damaged; trying the next weights.", path)
     content = folder.read(WEIGHTS)
     if content is None:
         raise InputError(f"{folder} has no saved weights yet.")
@@ -35,7 +38,7 @@ def run_weights(folder: Folder, which: str = "best") -> tuple[Weights, str]:
 
 
 def initial_weights(location: str) -> Weights:
-    """What --init-from names: a run folder or a file."""
+    """Returns the weights that --init-from names: a run folder or a file."""
     folder = open_folder(location)
     if read_config(folder):
         return run_weights(folder)[0]
@@ -51,7 +54,7 @@ def initial_weights(location: str) -> Weights:
 
 def _state_dict(content: bytes, where: str) -> Weights:
     try:
-        state: Any = from_bytes(content)
+        state: object = from_bytes(content)
     except (pickle.UnpicklingError, RuntimeError, EOFError, ValueError, LookupError, OSError):
         state = None
     for wrapper in ("state_dict", "model_state_dict", "model"):
@@ -63,3 +66,28 @@ def _state_dict(content: bytes, where: str) -> Weights:
             "Save it with torch.save(model.state_dict(), path)."
         )
     return dict(state)
+
+
+def load_matching(model: nn.Module, weights: Weights, origin: str) -> str:
+    """Loads the tensors whose names and shapes fit, and returns a note on what was left out.
+
+    Raises InputError if fewer than half fit.
+    """
+    own = model.state_dict()
+    for prefix in WRAPPER_PREFIXES * 2:
+        if not own.keys() & weights.keys():
+            weights = {name.removeprefix(prefix): value for name, value in weights.items()}
+    fitting = {
+        name: weights[name]
+        for name, value in own.items()
+        if name in weights and getattr(weights[name], "shape", 0) == getattr(value, "shape", 0)
+    }
+    left = [name for name in own if name not in fitting]
+    listed = ", ".join(left if len(left) <= 6 else [*left[:6], "..."])
+    if len(fitting) < len(left):
+        raise InputError(
+            f"--init-from {origin} is of another model: it has no tensor of the right shape for "
+            f"{len(left)} of {len(own)} ({listed})."
+        )
+    model.load_state_dict(fitting, strict=False)
+    return f"Starting from {origin}" + (f", except for {listed}, which do not fit" if left else "")

@@ -2,10 +2,11 @@
 
 import copy
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from typing import Any, TypeGuard
 
 import numpy as np
 import torch
+from numpy.typing import ArrayLike
 from torch import Tensor
 from torch.utils.data import Dataset
 
@@ -23,11 +24,11 @@ class ArrayDataset(Dataset):
 
     def __init__(
         self,
-        inputs: Any,
-        targets: Any,
+        inputs: ArrayLike | Tensor,
+        targets: ArrayLike | Tensor,
         transform: Callable[[Tensor], Tensor] | None = None,
         classes: Sequence[str] = (),
-        rows: Any = None,
+        rows: ArrayLike | Tensor | None = None,
     ) -> None:
         self.inputs, self.targets = np.asanyarray(inputs), np.asarray(targets)
         if len(self.inputs) != len(self.targets):
@@ -83,8 +84,8 @@ class ArrayDataset(Dataset):
     def __getstate__(self) -> dict[str, Any]:
         """A whole-file memory map travels to loader processes as its path, not as a copy."""
         state, array = dict(self.__dict__), self.inputs
-        whole = isinstance(array, np.memmap) and not isinstance(array.base, np.ndarray)
-        if whole and array.flags.c_contiguous:
+        whole = not isinstance(array.base, np.ndarray) and array.flags.c_contiguous
+        if isinstance(array, np.memmap) and whole:
             state["inputs"] = (array.filename, array.dtype, "r", array.offset, array.shape)
         return state
 
@@ -94,8 +95,8 @@ class ArrayDataset(Dataset):
             self.inputs = np.memmap(*state["inputs"])
 
 
-def is_batched(dataset: Any) -> bool:
-    """False for a subclass with its own __getitem__, which `batch` would bypass."""
+def is_batched(dataset: object) -> TypeGuard[ArrayDataset]:
+    """Is false for a subclass with its own __getitem__, which `batch` would bypass."""
     return getattr(type(dataset), "__getitem__", None) is ArrayDataset.__getitem__
 
 

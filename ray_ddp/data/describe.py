@@ -3,7 +3,7 @@
 import math
 import zlib
 from collections.abc import Iterator, Mapping
-from typing import Any
+from typing import Any, TypedDict
 
 import numpy as np
 import torch
@@ -13,7 +13,7 @@ from ray_ddp.data.arrays import ArrayDataset, is_batched
 from ray_ddp.data.seeding import seed_all
 from ray_ddp.data.transforms import Compose, Normalize
 from ray_ddp.errors import InputError
-from ray_ddp.recipe import DataInfo
+from ray_ddp.recipe import DataInfo, MapDataset
 
 HASHED_BYTES = 256 << 20  # of an ArrayDataset's inputs; a larger one is sampled evenly
 PROBED_SAMPLES = 32  # of an ordinary Dataset, whose samples may be slow to make
@@ -21,8 +21,14 @@ MAX_INFERRED_CLASSES = 100_000
 TARGET_KEYS = ("label", "labels", "target", "targets", "y")
 
 
-def check_sets(returned: Any) -> tuple[Any, Any]:
-    """The training and validation sets out of what a recipe's `data` returned."""
+class Fingerprint(TypedDict):
+    samples: int
+    digest: str
+    level: float
+
+
+def check_sets(returned: object) -> tuple[MapDataset, MapDataset | None]:
+    """Returns the training and validation sets out of what a recipe's `data` returned."""
     if not isinstance(returned, tuple | list) or len(returned) != 2:
         raise InputError(
             "the recipe's data() must return (train_set, val_set), and val_set may be None; "
@@ -56,7 +62,7 @@ def split_sample(sample: Any) -> tuple[Any, Any]:
     return (sample,), None
 
 
-def describe(train: Any, val: Any, seed: int) -> DataInfo:
+def describe(train: MapDataset, val: MapDataset | None, seed: int) -> DataInfo:
     shown = train if val is None else val
     seed_all(seed, "describe")
     inputs, _ = split_sample(shown[0])
@@ -66,15 +72,16 @@ def describe(train: Any, val: Any, seed: int) -> DataInfo:
         found["input_shape"] = tuple(inputs[0].shape)
         found["input_dtype"] = str(inputs[0].dtype).removeprefix("torch.")
     if is_batched(shown) and shown.inputs.dtype == np.uint8 and shown.inputs.ndim == 4:
-        steps = shown.transform
-        steps = list(steps.transforms) if isinstance(steps, Compose) else [steps]
-        if len(steps) == 1 and isinstance(steps[0], Normalize):
-            found["mean"] = tuple(map(float, steps[0].mean))
-            found["std"] = tuple(map(float, steps[0].std))
+        only = shown.transform
+        if isinstance(only, Compose) and len(only.transforms) == 1:
+            only = only.transforms[0]
+        if isinstance(only, Normalize):
+            found["mean"] = tuple(map(float, only.mean))
+            found["std"] = tuple(map(float, only.std))
     return DataInfo(**found)
 
 
-def _classes(*datasets: Any) -> tuple[str, ...]:
+def _classes(*datasets: object) -> tuple[str, ...]:
     count = 0
     for dataset in datasets:
         while isinstance(dataset, Subset):
@@ -93,9 +100,11 @@ def _classes(*datasets: Any) -> tuple[str, ...]:
     return tuple(map(str, range(count))) if count <= MAX_INFERRED_CLASSES else ()
 
 
-def fingerprint(dataset: Any, seed: int) -> dict[str, Any] | None:
-    """Exact for whole numbers and text. Floats go into `level`, which is compared loosely,
-    since the same code rounds differently on another processor."""
+def fingerprint(dataset: MapDataset | None, seed: int) -> Fingerprint | None:
+    """Summarises a data set, exactly for whole numbers and text.
+
+    Floats go into `level`, which is compared loosely: another processor rounds them differently.
+    """
     if dataset is None:
         return None
     digest, level = 0, 0.0
@@ -111,14 +120,14 @@ def fingerprint(dataset: Any, seed: int) -> dict[str, Any] | None:
     return {"samples": len(dataset), "digest": f"{digest:08x}", "level": level}
 
 
-def same_data(one: Mapping[str, Any] | None, other: Mapping[str, Any] | None) -> bool:
+def same_data(one: Fingerprint | None, other: Fingerprint | None) -> bool:
     if one is None or other is None:
         return one is other
-    exact = all(one[key] == other[key] for key in ("samples", "digest"))
+    exact = (one["samples"], one["digest"]) == (other["samples"], other["digest"])
     return exact and math.isclose(one["level"], other["level"], rel_tol=1e-6)
 
 
-def _contents(dataset: Any, seed: int) -> Iterator[Any]:
+def _contents(dataset: MapDataset, seed: int) -> Iterator[Any]:
     if is_batched(dataset):
         yield from _array_contents(dataset)
         return
@@ -136,7 +145,7 @@ def _array_contents(dataset: ArrayDataset) -> Iterator[np.ndarray]:
         yield dataset.raw(part)[0]
 
 
-def _leaves(value: Any) -> Iterator[Any]:
+def _leaves(value: object) -> Iterator[Any]:
     if isinstance(value, Mapping | tuple | list):
         for part in value.values() if isinstance(value, Mapping) else value:
             yield from _leaves(part)

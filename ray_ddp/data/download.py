@@ -3,6 +3,7 @@
 import contextlib
 import http.client
 import io
+import logging
 import shutil
 import socket
 import tarfile
@@ -12,6 +13,8 @@ from pathlib import Path
 from filelock import FileLock
 
 from ray_ddp.errors import InputError
+
+logger = logging.getLogger(__name__)
 
 TIMEOUT_SECONDS = 30
 
@@ -54,7 +57,7 @@ def download_once(
 
 
 def _fetch(name: str, root: Path, download: Callable[[], object]) -> None:
-    print(f"Downloading {name} to {root}", flush=True)
+    logger.info("Downloading %s to %s", name, root)
     previous = socket.getdefaulttimeout()
     socket.setdefaulttimeout(TIMEOUT_SECONDS)
     try:

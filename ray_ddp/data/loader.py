@@ -1,20 +1,27 @@
 """Turns micro-batches of indices into batches on the device."""
 
+import multiprocessing.util
 import os
+import tempfile
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from typing import Any
+from typing import Any, TypeAlias
 
 import cloudpickle
 import torch
 from torch.utils._pytree import tree_map_only
 from torch.utils.data import DataLoader, Dataset, default_collate
 
-from ray_ddp.data.arrays import is_batched
+from ray_ddp.data.arrays import ArrayDataset, is_batched
 from ray_ddp.data.sampler import MicroBatch
 from ray_ddp.data.seeding import seed_all
 from ray_ddp.errors import InputError
+from ray_ddp.recipe import Batch, MapDataset
+from ray_ddp.sockets import socket_folder
 
 RESIDENT_SHARE = 0.25  # of a GPU's free memory; the rest is the model's
+LISTENER_PATH = "/pymp-12345678/listener-12345678"  # what multiprocessing adds to TMPDIR
+
+Collate: TypeAlias = Callable[[list[Any]], Batch]
 
 
 class Loader:
@@ -22,21 +29,21 @@ class Loader:
 
     def __init__(
         self,
-        dataset: Any,
+        dataset: MapDataset,
         sampler: Iterable[MicroBatch],
         seed: int,
         device: torch.device,
-        collate: Callable[[list], Any] | None = None,
+        collate: Collate | None = None,
         workers: int = 0,
     ) -> None:
-        self.dataset, self.sampler, self.seed, self.device = dataset, sampler, seed, device
-        self.batched = is_batched(dataset) and collate is None
+        self.sampler, self.seed, self.device = sampler, seed, device
+        self._arrays: ArrayDataset | None = None
         on_gpu = device.type == "cuda"
-        if self.batched:
-            if on_gpu and dataset.nbytes < RESIDENT_SHARE * torch.cuda.mem_get_info(device)[0]:
-                self.dataset = dataset.resident_on(device)
+        if collate is None and is_batched(dataset):
+            fits = on_gpu and dataset.nbytes < RESIDENT_SHARE * torch.cuda.mem_get_info(device)[0]
+            self._arrays = dataset.resident_on(device) if fits else dataset
             return
-        self.loader = DataLoader(
+        self._loader = DataLoader(
             SeededBatches(dataset, seed, collate),
             batch_size=None,
             sampler=sampler,
@@ -46,42 +53,41 @@ class Loader:
             # Not fork: a child would inherit gloo's threads, CUDA and the sockets whose closing
             # tells the other processes that this one died.
             multiprocessing_context="spawn" if workers else None,
-            worker_init_fn=_leave_process_group,
+            worker_init_fn=_prepare_loader_process,
             pin_memory=on_gpu,
             generator=torch.Generator(),
         )
 
-    def __iter__(self) -> Iterator[tuple[MicroBatch, Any]]:
-        if self.batched:
+    def __iter__(self) -> Iterator[tuple[MicroBatch, Batch]]:
+        if self._arrays is not None:
             for micro in self.sampler:
                 seed_all(self.seed, "step", micro.step, micro.slot, device=self.device)
-                yield micro, self.dataset.batch(micro.indices, self.device)
+                yield micro, self._arrays.batch(micro.indices, self.device)
         else:
-            for micro, batch in self.loader:
+            for micro, batch in self._loader:
                 seed_all(self.seed, "step", micro.step, micro.slot, device=self.device)
                 yield micro, to_device(batch, self.device)
 
     def close(self) -> None:
         """Ends the loader processes now, not when the garbage collector gets to them."""
-        iterator: Any = None if self.batched else self.loader._iterator
-        if iterator is not None:
-            iterator._shutdown_workers()
+        if self._arrays is None and self._loader._iterator is not None:
+            self._loader._iterator._shutdown_workers()  # type: ignore[attr-defined]
 
 
 class SeededBatches(Dataset):
     """Reads a micro-batch from an ordinary Dataset, seeding each call from its position."""
 
-    def __init__(self, dataset: Any, seed: int, collate: Callable[[list], Any] | None) -> None:
+    def __init__(self, dataset: MapDataset, seed: int, collate: Collate | None) -> None:
         self.dataset, self.seed, self.collate = dataset, seed, collate or default_collate
 
-    def __getitem__(self, micro: MicroBatch) -> tuple[MicroBatch, Any]:
+    def __getitem__(self, micro: MicroBatch) -> tuple[MicroBatch, Batch]:
         samples = []
         for index in micro.indices.tolist():
             seed_all(self.seed, "sample", micro.epoch, index)
             samples.append(self.dataset[index])
         return micro, self.collate(samples)
 
-    def __reduce__(self) -> tuple[Any, ...]:
+    def __reduce__(self) -> tuple[Callable[[bytes], "SeededBatches"], tuple[bytes]]:
         # cloudpickle, since recipes are full of lambdas and classes defined in notebooks.
         try:
             return _restore, (cloudpickle.dumps((self.dataset, self.seed, self.collate)),)
@@ -92,7 +98,7 @@ class SeededBatches(Dataset):
             ) from None
 
 
-def to_device(batch: Any, device: torch.device) -> Any:
+def to_device(batch: Batch, device: torch.device) -> Batch:
     if device.type == "cpu":
         return batch
     if isinstance(batch, Mapping) and not isinstance(batch, dict):
@@ -104,10 +110,15 @@ def _restore(pickled: bytes) -> SeededBatches:
     return SeededBatches(*cloudpickle.loads(pickled))
 
 
-def _unchanged(item: Any) -> Any:
+def _unchanged(item: Batch) -> Batch:
     return item
 
 
-def _leave_process_group(_worker: int) -> None:
-    """Ctrl-C goes to the whole process group, but the rank needs its loaders to reach a save."""
+def _prepare_loader_process(_worker: int) -> None:
+    # Ctrl-C goes to the whole process group, but the rank needs its loaders to reach a save.
     os.setpgid(0, 0)
+    # Tensors go to the rank through a Unix socket, in a folder that is chosen on first use.
+    usual = tempfile.gettempdir()
+    tempfile.tempdir = socket_folder(usual, LISTENER_PATH)
+    multiprocessing.util.get_temp_dir()
+    tempfile.tempdir = usual

@@ -84,7 +84,8 @@ class StepSampler(DistributedSampler):
             count += -count % self.num_replicas
         return range(self.rank, count, self.num_replicas)
 
-    def _steps(self) -> range:
+    def steps(self) -> range:
+        """The steps that are left of the epoch, each as the number taken before it."""
         return range(self.first_step, (self.epoch + 1) * self.batching.steps_per_epoch)
 
     def __iter__(self) -> Iterator[MicroBatch]:
@@ -93,7 +94,7 @@ class StepSampler(DistributedSampler):
         offset = self.seed and derive(self.seed, "order")
         generator = torch.Generator().manual_seed(offset + self.epoch)
         order = torch.randperm(self.batching.samples, generator=generator).numpy()
-        for step in self._steps():
+        for step in self.steps():
             start, stop = self.batching.span(step)
             size = stop - start
             count = self.batching.micro_batches(size)
@@ -103,7 +104,7 @@ class StepSampler(DistributedSampler):
                 yield MicroBatch(self.epoch, step, slot, indices, filler=slot >= count)
 
     def __len__(self) -> int:
-        return sum(len(self.slots(self.batching.size(step))) for step in self._steps())
+        return sum(len(self.slots(self.batching.size(step))) for step in self.steps())
 
 
 def evaluation_batches(samples: int, size: int, rank: int, world_size: int) -> list[MicroBatch]:

@@ -2,10 +2,15 @@
 
 import math
 from collections.abc import Callable
+from typing import TypeAlias
 
-Shape = Callable[[int, int], float]  # (steps taken, steps in all) -> factor of the peak rate
+from torch.optim import Optimizer
 
-SHAPES: dict[str, Shape] = {
+from ray_ddp.engine.state import Progress
+
+Decay: TypeAlias = Callable[[int, int], float]  # (steps taken, steps in all) -> factor of the peak
+
+DECAYS: dict[str, Decay] = {
     "constant": lambda step, total: 1.0,
     "cosine": lambda step, total: 0.5 * (1 + math.cos(math.pi * step / total)),
     "linear": lambda step, total: 1 - step / total,
@@ -13,8 +18,26 @@ SHAPES: dict[str, Shape] = {
 }
 
 
-def lr_factor(shape: Shape, step: int, warmup_steps: int, horizon: int) -> float:
-    """For the step after `step` steps. The shape covers what is left after the warm-up."""
-    if step < warmup_steps:
-        return (step + 1) / warmup_steps
-    return float(shape(step - warmup_steps, horizon - warmup_steps))
+class LRSchedule:
+    """A linear warm-up, then `decay` over the rest. Build it before the optimizer is restored."""
+
+    def __init__(
+        self, optimizer: Optimizer, decay: Decay, warmup_steps: int, progress: Progress
+    ) -> None:
+        self._optimizer, self._progress = optimizer, progress
+        self._decay, self._warmup_steps = decay, warmup_steps
+        self._peaks = [float(group["lr"]) for group in optimizer.param_groups]
+
+    def rates(self, step: int) -> list[float]:
+        """Returns each parameter group's rate in the step that follows `step` steps."""
+        warmup = self._warmup_steps
+        if step < warmup:
+            factor = (step + 1) / warmup
+        else:
+            factor = float(self._decay(step - warmup, self._progress.total_steps - warmup))
+        return [peak * factor for peak in self._peaks]
+
+    def apply(self, step: int) -> None:
+        """Gives the optimizer those rates."""
+        for group, rate in zip(self._optimizer.param_groups, self.rates(step), strict=True):
+            group["lr"] = rate

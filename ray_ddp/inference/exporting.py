@@ -7,13 +7,13 @@ import json
 import logging
 import warnings
 from collections.abc import Callable, Iterator
-from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from ray_ddp.errors import InputError, TrainingError
 from ray_ddp.inference.saved import SavedRun
+from ray_ddp.store.run import Document
 
 METADATA = "ray_ddp.json"
 CHECKED_BATCH_SIZES = (1, 2, 5)
@@ -91,7 +91,7 @@ def _example(run: SavedRun, size: int) -> Tensor:
     return torch.randint(256 if dtype == torch.uint8 else 2, shape, generator=generator).to(dtype)
 
 
-def _pt2(model: nn.Module, example: Tensor, metadata: dict[str, Any]) -> tuple[bytes, Runner]:
+def _pt2(model: nn.Module, example: Tensor, metadata: Document) -> tuple[bytes, Runner]:
     batch = ({0: torch.export.Dim.DYNAMIC},)
     file = io.BytesIO()
     program = torch.export.export(model, (example,), dynamic_shapes=batch)
@@ -99,7 +99,7 @@ def _pt2(model: nn.Module, example: Tensor, metadata: dict[str, Any]) -> tuple[b
     return file.getvalue(), torch.export.load(io.BytesIO(file.getvalue())).module()
 
 
-def _onnx(model: nn.Module, example: Tensor, metadata: dict[str, Any]) -> tuple[bytes, Runner]:
+def _onnx(model: nn.Module, example: Tensor, metadata: Document) -> tuple[bytes, Runner]:
     import onnxruntime
 
     program = torch.onnx.export(

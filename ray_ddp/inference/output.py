@@ -4,9 +4,9 @@ from pathlib import Path
 
 import torch
 
-from ray_ddp.errors import InputError
+from ray_ddp.errors import InputError, StorageError
 from ray_ddp.launch.machine import require_gpus
-from ray_ddp.store.folder import DiskFolder, Folder, StorageError
+from ray_ddp.store.folder import DiskFolder, Folder
 
 
 def choose_device(use_gpu: bool) -> torch.device:

@@ -4,32 +4,35 @@ import os
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from ray_ddp.checkpoint.weights import run_weights
+from ray_ddp.config import Option
 from ray_ddp.data.images.decode import decode_files
+from ray_ddp.data.seeding import preserved_generators
 from ray_ddp.data.transforms import Normalize
 from ray_ddp.engine.workload import build_model
-from ray_ddp.errors import InputError, suggestion
+from ray_ddp.errors import InputError, StorageError, suggestion
 from ray_ddp.packaging.bundle import BUNDLE, open_bundle
 from ray_ddp.packaging.resolve import find_recipe
 from ray_ddp.recipe import DataInfo, Recipe, with_options
 from ray_ddp.recipes import BUILT_IN
-from ray_ddp.store.folder import Folder, StorageError, open_folder
-from ray_ddp.store.run import CONFIG, read_config
+from ray_ddp.store.folder import Folder, open_folder
+from ray_ddp.store.run import CONFIG, Document, read_config
 
-Location = str | os.PathLike
+Location = str | os.PathLike[str]
 
 
 @dataclass
 class SavedRun:
+    """What `load_run` returns."""
+
     model: nn.Module  # on the CPU, in evaluation mode
     info: DataInfo
-    settings: dict[str, Any]
-    options: dict[str, Any]
+    settings: Document
+    options: dict[str, Option]
     recipe: Recipe
     weights_file: str
     folder: Folder
@@ -40,7 +43,7 @@ class SavedRun:
         return Normalize(self.info.mean, self.info.std) if self.info.mean else None
 
     def read_files(self, paths: Sequence[Path]) -> Iterator[Tensor | str]:
-        """Each file as the model's input, prepared as in validation, or what is wrong with it."""
+        """Yields each file as the model's input, as in validation, or what is wrong with it."""
         if self.recipe.read_file:
             read = with_options(self.recipe.read_file, self.options)
             for path in paths:
@@ -58,12 +61,22 @@ class SavedRun:
             )
 
 
+@preserved_generators()
 def load_run(
     run: Location, weights: str = "best", recipe: Recipe | Location | None = None
 ) -> SavedRun:
-    """A run's model with what is needed to use it.
+    """Returns a run's model with what is needed to use it.
 
     Unless the recipe is built in or given here, this runs the recipe code stored in the folder.
+    The caller's random generators are left as they were.
+
+    Args:
+        run: A run folder, on a disk or s3://, or the Result of `fit`.
+        weights: "best" by the validation score, or "last".
+        recipe: A recipe to use in place of the stored one.
+
+    Raises:
+        InputError: If there is no such run, or its weights do not fit the recipe.
     """
     folder = open_folder(run)
     try:
@@ -78,8 +91,7 @@ def load_run(
     except StorageError as error:
         raise InputError(str(error)) from None
     info, options = DataInfo.from_saved(config["info"]), {**found.options, **settings["options"]}
-    with torch.random.fork_rng(devices=[]):
-        model = build_model(found, info, options, settings["seed"])
+    model = build_model(found, info, options, settings["seed"])
     try:
         model.load_state_dict(state)
     except RuntimeError as error:
@@ -90,7 +102,7 @@ def load_run(
 def load_model(
     run: Location, weights: str = "best", recipe: Recipe | Location | None = None
 ) -> nn.Module:
-    """The run's model with its best (or "last") weights, on the CPU and in evaluation mode."""
+    """Returns the model of `load_run`: a plain Module, on the CPU and in evaluation mode."""
     return load_run(run, weights, recipe).model
 
 

@@ -2,7 +2,6 @@
 
 import collections
 from dataclasses import dataclass
-from typing import Any
 
 import torch
 
@@ -10,16 +9,22 @@ from ray_ddp.data.images.folders import TRAIN
 from ray_ddp.data.images.sets import decode_images
 from ray_ddp.data.loader import Loader
 from ray_ddp.data.sampler import evaluation_batches
-from ray_ddp.engine.evaluation import Evaluation, evaluate
-from ray_ddp.engine.group import Group
-from ray_ddp.engine.link import Link
-from ray_ddp.engine.objective import make_objective
-from ray_ddp.engine.stepper import in_precision
+from ray_ddp.distributed.communicator import Communicator
+from ray_ddp.engine.callbacks.classification import Predictions, accuracy_metrics
+from ray_ddp.engine.evaluator import Evaluator
+from ray_ddp.engine.loss import in_precision, make_loss_fn
 from ray_ddp.engine.workload import load_sets
 from ray_ddp.errors import InputError
 from ray_ddp.inference.saved import SavedRun
-from ray_ddp.recipe import with_options
+from ray_ddp.monitor import NullMonitor
+from ray_ddp.recipe import MapDataset, with_options
 from ray_ddp.report.pictures import Confusion
+
+
+@dataclass
+class Evaluation:
+    scores: dict[str, float]  # val_loss, val_accuracy, ..., val_samples
+    confusion: Confusion  # empty unless the model is a classifier
 
 
 @dataclass
@@ -33,15 +38,18 @@ class ClassScore:
 def score(run: SavedRun, data: str | None, device: torch.device, skip_bad: bool) -> Evaluation:
     dataset, settings = _dataset(run, data, skip_bad), run.settings
     batches = evaluation_batches(len(dataset), settings["micro_batch_size"], 0, 1)
-    collate = run.recipe.collate and with_options(run.recipe.collate, run.options)
+    collate = with_options(run.recipe.collate, run.options) if run.recipe.collate else None
     loader = Loader(dataset, batches, settings["seed"], device, collate)
-    objective = in_precision(make_objective(run.recipe, run.options), settings["precision"], device)
-    result = evaluate(run.model.to(device), objective, loader, Group(device, Link(), timeout=0))
-    assert result
-    return result
+    loss_fn = make_loss_fn(run.recipe, run.options, accuracy_metrics)
+    loss_fn = in_precision(loss_fn, settings["precision"], device)
+    evaluator = Evaluator(loss_fn, loader, Communicator(device, NullMonitor()))
+    predictions = Predictions()
+    scores = evaluator.evaluate(run.model.to(device), predictions.add)
+    assert isinstance(scores, dict)  # nobody can ask for a stop
+    return Evaluation(scores, predictions.summarize()[0])
 
 
-def _dataset(run: SavedRun, data: str | None, skip_bad: bool) -> Any:
+def _dataset(run: SavedRun, data: str | None, skip_bad: bool) -> MapDataset:
     """Without `data`, the run's own validation set."""
     if data and run.settings["recipe"] == "images":
         decoded = decode_images(data, run.info.input_shape, skip_bad)

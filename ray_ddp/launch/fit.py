@@ -3,20 +3,38 @@
 import contextlib
 import dataclasses
 import os
+import sys
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Literal, TypeAlias
 
-from ray_ddp.checkpoint.manifest import Checkpoints
-from ray_ddp.config import Config
+from ray_ddp.config import Config, Option
 from ray_ddp.config_file import read_settings
-from ray_ddp.errors import RayDDPError, RunStopped
-from ray_ddp.launch.direct import launch_direct
-from ray_ddp.launch.job import Request
+from ray_ddp.data.seeding import preserved_generators
+from ray_ddp.errors import RunStopped
+from ray_ddp.events import Notice, RunOutcome, Summary
+from ray_ddp.launch.capture import lines_sent_to
 from ray_ddp.launch.signals import Signals
+from ray_ddp.launch.spec import LaunchRequest
+from ray_ddp.launch.torchrun import launch_as_rank
 from ray_ddp.recipe import Recipe
+from ray_ddp.report import text
 from ray_ddp.report.terminal import Terminal
-from ray_ddp.store.folder import Folder, StorageError
-from ray_ddp.store.run import SUMMARY, write_json
+
+HURRIED_SECONDS = 2.0  # for the last lines to be read, after a signal
+
+Location: TypeAlias = str | os.PathLike[str]
+Sync: TypeAlias = Literal[
+    "auto", "ddp", "all-reduce", "gather-scatter", "shared-memory", "fp16", "powersgd", "none"
+]
+
+
+class _Unset:
+    def __repr__(self) -> str:
+        return "..."
+
+
+UNSET: Any = _Unset()  # leaves a setting to the file, the recipe or its default
 
 
 @dataclass(frozen=True)
@@ -30,73 +48,138 @@ class Result:
     samples_per_second: float | None
     val_loss: float | None
     val_accuracy: float | None
-    summary: dict[str, Any] = dataclasses.field(repr=False)  # all of summary.json
+    summary: Summary = dataclasses.field(repr=False)  # all of summary.json
 
     def __fspath__(self) -> str:
         return self.path
 
 
-def fit(recipe: Recipe | str | os.PathLike | None = None, **settings: Any) -> Result:
-    """Train, with the flags as keywords: fit(recipe, num_workers=4, name="first").
+def fit(
+    recipe: Recipe | Location | None = None,
+    *,
+    config: Location | None = UNSET,
+    data: Location | None = UNSET,
+    init_from: Location | None = UNSET,
+    num_workers: int | Sequence[int] | str | None = UNSET,
+    use_gpu: bool = UNSET,
+    cpus_per_worker: float | None = UNSET,
+    backend: Literal["gloo", "nccl"] | None = UNSET,
+    address: str | None = UNSET,
+    launcher: Literal["ray", "torchrun", "inline"] | None = UNSET,
+    epochs: int | None = UNSET,
+    batch_size: int | None = UNSET,
+    micro_batch_size: int | None = UNSET,
+    lr: float | None = UNSET,
+    schedule: Literal["constant", "cosine", "linear", "step"] | None = UNSET,
+    warmup_steps: int | None = UNSET,
+    seed: int | None = UNSET,
+    max_steps: int | None = UNSET,
+    early_stop_patience: int | None = UNSET,
+    clip_grad_norm: float | None = UNSET,
+    sync: Sync = UNSET,
+    precision: Literal["fp32", "bf16", "fp16"] = UNSET,
+    compile: bool = UNSET,
+    deterministic: bool = UNSET,
+    sync_batchnorm: bool = UNSET,
+    loader_workers: int = UNSET,
+    storage_path: Location | None = UNSET,
+    name: str | None = UNSET,
+    checkpoint_every: int | None = UNSET,
+    checkpoint_minutes: float = UNSET,
+    keep_checkpoints: int = UNSET,
+    max_failures: int = UNSET,
+    timeout: float = UNSET,
+    start_timeout: float | None = UNSET,
+    storage_timeout: float = UNSET,
+    log_every: int | None = UNSET,
+    profile: bool = UNSET,
+    verbose: bool = UNSET,
+    **settings: Option | Location,
+) -> Result:
+    """Trains a recipe to its end, or goes on with the run of the same `name`.
 
-    Raises InputError, TrainingError or RunStopped where the command exits 2, 1 or 130.
+    The caller's random generators, file descriptors and process group are left as they were.
+
+    Args:
+        recipe: A Recipe, a built-in recipe's name, "file.py[:attr]" or "module[:attr]".
+        config: A YAML file of settings, over which the keywords win.
+        settings: The recipe's own options. Every other keyword is the flag of that name in
+            `python -m ray_ddp.train --help`.
+
+    Raises:
+        InputError: If the settings, the recipe or the data cannot be used.
+        TrainingError: If the run fails. Diverged and StorageError are two kinds of it.
+        RunStopped: If Ctrl-C or SIGTERM stops the run.
     """
-    if file := settings.pop("config", None):
-        settings = read_settings(file) | settings
+    given = {key: value for key, value in locals().items() if value is not UNSET}
+    del given["recipe"], given["settings"]
+    given |= settings
+    if file := given.pop("config", None):
+        given = read_settings(file) | given
     if isinstance(recipe, Recipe):
-        return launch(Config.from_settings(settings | {"recipe": "recipe"}), recipe)
-    return launch(Config.from_settings(settings | ({"recipe": recipe} if recipe else {})))
+        return launch(Config.from_settings(given | {"recipe": "recipe"}), recipe)
+    return launch(Config.from_settings(given | ({"recipe": recipe} if recipe else {})))
 
 
 def launch(
     config: Config, recipe: Recipe | None = None, command: list[str] | None = None
 ) -> Result:
-    started_as_rank = "RANK" in os.environ and "WORLD_SIZE" in os.environ
-    launcher = config.launcher or ("torchrun" if started_as_rank else "ray")
-    request = Request(dataclasses.replace(config, launcher=launcher), recipe, command)
-    speaks = launcher != "torchrun" or os.environ.get("RANK") == "0"
-    terminal = Terminal()
+    """Is `fit` for parsed settings. `command` is the command line, when there was one."""
+    request = LaunchRequest(config, recipe, command)
+    speaks = request.launcher != "torchrun" or os.environ.get("RANK") == "0"
+    with _terminal(request) as terminal, Signals() as signals, preserved_generators():
+        if request.launcher == "ray":
+            from ray_ddp.launch.ray.driver import launch_on_ray
 
-    def explain(error: RayDDPError) -> RayDDPError:
-        """Marks the run as failed or stopped, and adds how to go on."""
-        if terminal.has_plan:
-            _mark_ended(request.folder, error)
-            if error.resumable:
-                error.args = (f"{error}\n{request.how_to_resume()}",)
-        return error
-
-    with contextlib.ExitStack() as cleanup:
-        signals = cleanup.enter_context(Signals())
-        cleanup.callback(terminal.close)
-        try:
-            if launcher == "ray":
-                from ray_ddp.launch.ray.driver import launch_ray
-
-                ending = launch_ray(request, terminal, signals, cleanup)
-            else:
-                ending = launch_direct(request, terminal, signals, cleanup, explain)
-        except RayDDPError as error:
-            raise explain(error) from None
-        summary = ending.summary
-        if ending.stop:
+            outcome = launch_on_ray(request, terminal, signals)
+        else:
+            outcome = launch_as_rank(request, terminal, signals)
+        summary = outcome.summary
+        if outcome.stop:
             message = f"stopped and saved at step {summary['steps']}.\n{request.how_to_resume()}"
-            stopped = RunStopped(message, ending.stop)
+            stopped = RunStopped(message, outcome.stop.signal_number)
             stopped.reported = not speaks
             raise stopped
         if speaks:
-            if not ending.trained:
-                terminal.say("Already finished. A higher --epochs or --max-steps continues it.")
-            elif summary["stopped_early"]:
-                terminal.say(f"Stopped early: no better score in {summary['stale_epochs']} epochs.")
-            terminal.results(summary, request.folder)
-    shown = ("status", "steps", "samples_per_second", "val_loss", "val_accuracy")
-    values = {name: summary[name] for name in shown}
-    return Result(request.folder.location, str(request.config.name), **values, summary=summary)
+            _show_results(terminal, outcome, request)
+    return Result(
+        path=request.folder.location,
+        name=request.name,
+        status=summary["status"],
+        steps=summary["steps"],
+        samples_per_second=summary["samples_per_second"],
+        val_loss=summary["val_loss"],
+        val_accuracy=summary["val_accuracy"],
+        summary=summary,
+    )
 
 
-def _mark_ended(folder: Folder, error: RayDDPError) -> None:
-    folder.patience = 0
-    status = "stopped" if isinstance(error, RunStopped) else "failed"
-    with contextlib.suppress(StorageError):  # which may be the very failure
-        steps = max(Checkpoints(folder).manifests(), default=0)
-        write_json(folder, SUMMARY, {"status": status, "steps": steps, "error": str(error)})
+@contextlib.contextmanager
+def _terminal(request: LaunchRequest) -> Iterator[Terminal]:
+    """Also takes what this process prints. It waits for the reader only once the run is over."""
+    terminal, timeout = Terminal(), None
+    try:
+        with contextlib.ExitStack() as stack:
+            # A notebook's streams never block, and a debugger or a progress bar needs the terminal.
+            debuggable = request.launcher == "inline" and sys.stdout.isatty()
+            if sys.stdout is sys.__stdout__ and not debuggable:
+                stack.enter_context(lines_sent_to(terminal.show))
+            if not sys.stderr.isatty() and sys.stderr is sys.__stderr__:
+                stack.enter_context(lines_sent_to(terminal.show, stderr=True))
+            yield terminal
+    except RunStopped:
+        timeout = HURRIED_SECONDS
+        raise
+    finally:
+        terminal.close(timeout)
+
+
+def _show_results(terminal: Terminal, outcome: RunOutcome, request: LaunchRequest) -> None:
+    summary, say = outcome.summary, terminal.show
+    if outcome.already_finished:
+        say(Notice("Already finished. A higher --epochs or --max-steps continues it.", None))
+    elif summary["stopped_early"]:
+        say(Notice(f"Stopped early: no better score in {summary['stale_epochs']} epochs.", None))
+    say(Notice(text.finished_line(summary), "bold green"))
+    for line in text.result_lines(summary, request.folder):
+        say(Notice(line, None))

@@ -17,7 +17,7 @@ M_TRIM_THRESHOLD, M_TOP_PAD, M_MMAP_THRESHOLD = -1, -2, -3  # from malloc.h
 
 
 def usable_cores() -> int:
-    """Those this process may run on, within its container's quota."""
+    """Returns how many this process may run on, within its container's quota."""
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
     with contextlib.suppress(OSError, ValueError):
         quota, period = Path("/sys/fs/cgroup/cpu.max").read_text().split()
@@ -30,7 +30,7 @@ def threads_for(cpus: float) -> int:
 
 
 def keep_freed_memory() -> None:
-    """glibc returns large blocks to the kernel, and each step then faults them in again."""
+    """Keeps glibc from returning large blocks to the kernel, which each step would fault in."""
     if platform.libc_ver()[0] == "glibc" and not any(n.startswith("MALLOC_") for n in os.environ):
         mallopt = ctypes.CDLL(None).mallopt
         mallopt(M_MMAP_THRESHOLD, 32 << 20)  # the most that glibc allows
@@ -57,17 +57,19 @@ def is_loopback(address: str) -> bool:
 
 
 def address_towards(peer: str) -> str:
-    """This machine's address on the route to `peer`. Connecting a UDP socket sends nothing."""
+    """Returns this machine's address on the route to `peer`, without sending anything."""
     with socket.socket(socket.AF_INET6 if ":" in peer else socket.AF_INET, socket.SOCK_DGRAM) as s:
         s.connect((peer, 9))
         return str(s.getsockname()[0])
 
 
-def use_interface_of(address: str) -> None:
-    """Left alone, gloo goes by the host name, which Debian maps to 127.0.1.1."""
+def interface_variables(address: str) -> dict[str, str]:
+    """Returns the variables that put gloo and NCCL on the interface that holds `address`.
+
+    Left alone, gloo goes by the host name, which Debian maps to 127.0.1.1.
+    """
     wanted = LOOPBACK if is_loopback(address) else address
     for name, held in psutil.net_if_addrs().items():
         if any(each.address == wanted for each in held):
-            os.environ.setdefault("GLOO_SOCKET_IFNAME", name)
-            os.environ.setdefault("NCCL_SOCKET_IFNAME", f"={name}")
-            return
+            return {"GLOO_SOCKET_IFNAME": name, "NCCL_SOCKET_IFNAME": f"={name}"}
+    return {}

@@ -3,13 +3,12 @@
 import os
 import socket
 from collections.abc import Mapping
-from typing import Any
 
-from ray_ddp.data.describe import same_data
-from ray_ddp.engine.identity import versions
-from ray_ddp.errors import InputError
-from ray_ddp.launch.rank_link import RankLink
-from ray_ddp.store.folder import Folder, StorageError
+from ray_ddp.checkpoint.identity import versions
+from ray_ddp.data.describe import Fingerprint, same_data
+from ray_ddp.errors import InputError, StorageError
+from ray_ddp.launch.control.client import CoordinatorClient
+from ray_ddp.store.folder import Folder
 from ray_ddp.store.lock import lock_owner
 
 CONNECT_SECONDS = 5
@@ -34,8 +33,8 @@ def check_storage(folder: Folder, token: str) -> None:
         ) from None
 
 
-def check_versions(link: RankLink, hosts: list[str]) -> None:
-    everyone = link.gather("versions", versions())
+def check_versions(client: CoordinatorClient, hosts: list[str]) -> None:
+    everyone = client.all_gather("versions", versions())
     for host, theirs in zip(hosts, everyone, strict=True):
         for name in ("ray_ddp", "torch", "torchvision"):
             pair = [each.get(name, "none").split("+")[0] for each in (theirs, everyone[0])]
@@ -46,31 +45,36 @@ def check_versions(link: RankLink, hosts: list[str]) -> None:
                 )
 
 
-def check_reach(link: RankLink, hosts: list[str], address: str) -> None:
+def check_reach(client: CoordinatorClient, hosts: list[str], address: str) -> None:
     """Each rank calls rank 0 and the next rank, on a port as arbitrary as gloo's will be."""
     family = socket.AF_INET6 if ":" in address else socket.AF_INET
     with socket.create_server((address, 0), family=family, backlog=2 * len(hosts)) as listener:
-        ports = link.gather("ports", listener.getsockname()[:2])
+        ports = client.all_gather("ports", listener.getsockname()[:2])
         failures = []
-        for peer in {0, (link.rank + 1) % len(hosts)} - {link.rank}:
+        for peer in {0, (client.rank + 1) % len(hosts)} - {client.rank}:
             try:
                 socket.create_connection(tuple(ports[peer]), CONNECT_SECONDS).close()
             except OSError as error:
                 failures.append(
-                    f"host {hosts[link.rank]} cannot reach host {hosts[peer]} at {ports[peer][0]} "
-                    f"({error.strerror or error}). Allow TCP on all ports between the nodes."
+                    f"host {hosts[client.rank]} cannot reach host {hosts[peer]} at "
+                    f"{ports[peer][0]} ({error.strerror or error}). "
+                    "Allow TCP on all ports between the nodes."
                 )
-        for reported in link.gather("reach", failures):
+        for reported in client.all_gather("reach", failures):
             if reported:
                 raise InputError(reported[0])
 
 
-def check_data(link: RankLink, hosts: list[str], fingerprint: Mapping[str, Any]) -> None:
-    everyone = link.gather("data", fingerprint)
+def check_data(
+    client: CoordinatorClient, hosts: list[str], fingerprint: Mapping[str, Fingerprint | None]
+) -> None:
+    everyone = client.all_gather("data", fingerprint)
     for rank, theirs in enumerate(everyone):
         for part, title in (("train", "training"), ("val", "validation")):
             if not same_data(theirs[part], everyone[0][part]):
-                sizes = [(each[part] or {}).get("samples", 0) for each in (theirs, everyone[0])]
+                sizes = [
+                    each["samples"] if each else 0 for each in (theirs[part], everyone[0][part])
+                ]
                 raise InputError(
                     f"rank {rank} on host {hosts[rank]} has other {title} data ({sizes[0]:,} "
                     f"samples) than rank 0 on host {hosts[0]} ({sizes[1]:,}). Put the same data on "

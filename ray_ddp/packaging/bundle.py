@@ -13,7 +13,7 @@ import zipfile
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 from types import ModuleType
-from typing import Any
+from typing import NoReturn
 
 import cloudpickle
 
@@ -62,7 +62,7 @@ def bundle_object(recipe: Recipe, for_workers: bool) -> bytes:
     return _pack(None, None, [], None)
 
 
-def _data_not_kept(_path: Any) -> Any:
+def _data_not_kept(_path: object) -> NoReturn:
     raise InputError("this run's recipe held its data in memory. Pass its code as --recipe.")
 
 

@@ -2,7 +2,7 @@
 
 import http.client
 from pathlib import Path
-from typing import Any
+from types import ModuleType
 
 import torch
 import torchvision
@@ -46,7 +46,7 @@ def normalization(model: str) -> Normalize:
     return Normalize(settings.mean, settings.std)
 
 
-def import_timm() -> Any:
+def import_timm() -> ModuleType:
     try:
         import timm
     except ImportError:
@@ -80,7 +80,7 @@ def classifier(info: DataInfo, model: str, pretrained: bool, freeze_backbone: bo
     return network
 
 
-def keep_statistics(layer: nn.Module, _inputs: Any) -> None:
+def keep_statistics(layer: nn.Module, _inputs: object) -> None:
     layer.training = False
 
 

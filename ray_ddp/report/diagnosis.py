@@ -1,36 +1,45 @@
 """One line on what held a run back, from where each rank's time went."""
 
 import statistics
-from collections.abc import Mapping, Sequence
-from typing import Any
+from collections.abc import Sequence
+from typing import NamedTuple
 
 NOTABLE_SHARE = 0.3
 SLOW_FACTOR = 1.5
 LEAST_SECONDS = 1.0  # shorter runs are mostly noise
 
 
+class StepTimes(NamedTuple):
+    """A rank's samples, and its seconds in each part of their steps."""
+
+    samples: float = 0
+    data: float = 0.0
+    compute: float = 0.0
+    sync: float = 0.0
+
+
 def diagnose(
-    ranks: Sequence[Mapping[str, Any]], sync: str, auto: bool, batched_data: bool
+    ranks: Sequence[StepTimes], hosts: Sequence[str], sync: str, auto: bool, batched_data: bool
 ) -> str | None:
-    """Each rank gives its `host`, its `samples`, and its seconds of `data`, `compute`, `sync`."""
-    total = max(rank["data"] + rank["compute"] + rank["sync"] for rank in ranks)
+    """Returns the line, or None if nothing stands out."""
+    total = max(rank.data + rank.compute + rank.sync for rank in ranks)
     if total < LEAST_SECONDS:
         return None
     pace = {
-        number: (rank["data"] + rank["compute"]) / rank["samples"]
+        number: (rank.data + rank.compute) / rank.samples
         for number, rank in enumerate(ranks)
-        if rank["samples"]
+        if rank.samples
     }
     slowest = max(pace, key=pace.__getitem__)
     others = [value for number, value in pace.items() if number != slowest]
-    waiting = [rank["sync"] / total for rank in ranks]
+    waiting = [rank.sync / total for rank in ranks]
     factor = pace[slowest] / statistics.median(others) if others else 1
     if factor > SLOW_FACTOR and max(waiting) - waiting[slowest] > NOTABLE_SHARE:
         return (
-            f"rank {slowest} on host {ranks[slowest]['host']} is slow: {factor:.1f}x the others' "
+            f"rank {slowest} on host {hosts[slowest]} is slow: {factor:.1f}x the others' "
             "time a sample. Look for other load there, or try --profile."
         )
-    if (data := max(rank["data"] for rank in ranks) / total) > NOTABLE_SHARE:
+    if (data := max(rank.data for rank in ranks) / total) > NOTABLE_SHARE:
         fix = "a larger --micro-batch-size" if batched_data else "more --loader-workers"
         return f"waiting on data for {data:.0%} of each step. Try {fix}."
     if min(waiting) > NOTABLE_SHARE:
@@ -39,7 +48,7 @@ def diagnose(
                 f"waiting on other ranks for {min(waiting):.0%} of each step. "
                 "Try a larger --batch-size or a lower --num-workers."
             )
-        one_host = len({rank["host"] for rank in ranks}) == 1
+        one_host = len(set(hosts)) == 1
         better = "auto" if one_host and not auto else "powersgd"
         fix = "" if sync == better else f"--sync {better}, or "
         return (

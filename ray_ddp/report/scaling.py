@@ -1,16 +1,15 @@
 """The table and chart of `python -m ray_ddp.bench`."""
 
 import io
-from collections.abc import Mapping, Sequence
-from typing import Any
+from collections.abc import Sequence
+
+from ray_ddp.events import Summary
 
 PARTS = {"data": "#e9a23b", "compute": "#2166ac", "sync": "#c83228"}
 HEADER = (
     f"{'workers':>7}  {'sync':<15}{'step ms':>9}{'data':>8}{'compute':>9}{'sync':>8}"
     f"{'MB sent':>9}{'samples/s':>11}{'efficiency':>12}"
 )
-
-Summary = Mapping[str, Any]
 
 
 def table_row(summary: Summary, baseline: Summary) -> str:

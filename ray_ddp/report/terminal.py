@@ -1,159 +1,186 @@
 """What the user sees: a live bar on a terminal, plain lines anywhere else."""
 
-import itertools
-import shlex
+import builtins
+import collections
+import contextlib
 import sys
+import threading
 import time
-from collections.abc import Mapping
-from typing import Any
+import warnings
+from typing import TextIO
 
 from rich.console import Console
 from rich.progress import BarColumn, Progress, TextColumn
 
-from ray_ddp.report.tensorboard import EVENTS
-from ray_ddp.store.folder import Folder, S3Folder
+from ray_ddp.events import Evaluated, Event, Notice, Printed, RunStarted, StepsTaken, WarningRaised
+from ray_ddp.report import text
 
 LINE_SECONDS = 5
-
-Event = Mapping[str, Any]
-
-
-def count(number: int, noun: str) -> str:
-    return f"{number:,} {noun}" + ("" if number == 1 else "es" if noun.endswith("batch") else "s")
-
-
-def duration(seconds: float) -> str:
-    minutes, seconds = divmod(round(seconds), 60)
-    return f"{minutes // 60}:{minutes % 60:02}:{seconds:02}".removeprefix("0:")
-
-
-def scores(values: Mapping[str, Any], prefix: str) -> str:
-    shown = {
-        name.removeprefix(prefix): value
-        for name, value in values.items()
-        if name.startswith(prefix) and name != "val_samples" and value is not None
-    }
-    return "  ".join(
-        f"{name} {value:.2%}" if name == "accuracy" else f"{name} {value:.4f}"
-        for name, value in shown.items()
-    )
+MAX_WAITING_CHARACTERS = 32 << 20  # of printed lines that nobody reads; later ones are dropped
+LINE_OVERHEAD = 100  # a waiting line's memory besides its text
 
 
 class Terminal:
+    """Shows events on a thread of its own, so a reader that is slow or gone holds nobody up."""
+
     def __init__(self) -> None:
+        self._screen = _Screen()
+        self._events: collections.deque[Event] = collections.deque()
+        self._changed = threading.Condition()
+        self._waiting_characters = self._dropped = 0
+        self._closing = False
+        self._thread = threading.Thread(target=self._work, name="terminal", daemon=True)
+        self._thread.start()
+
+    def show(self, event: Event) -> None:
+        """Queues the event and returns at once. Any thread may call it."""
+        with self._changed:
+            if isinstance(event, Printed):
+                if self._waiting_characters > MAX_WAITING_CHARACTERS:
+                    self._dropped += 1
+                    return
+                self._waiting_characters += len(event.text) + LINE_OVERHEAD
+            last = self._events[-1] if self._events else None
+            if isinstance(event, StepsTaken) and isinstance(last, StepsTaken):
+                self._events.pop()
+            self._events.append(event)
+            self._changed.notify()
+
+    def close(self, timeout: float | None = None) -> None:
+        """Waits until all is shown, or for `timeout` seconds."""
+        with self._changed:
+            if self._dropped:
+                lines, self._dropped = self._dropped, 0
+                self.show(Notice(f"Note: the output was not read; {lines:,} lines were dropped."))
+            self._closing = True
+            self._changed.notify()
+        self._thread.join(timeout)
+
+    def _work(self) -> None:
+        with contextlib.closing(self._screen):
+            while event := self._next():
+                with contextlib.suppress(OSError):  # a closed pipe is no reason to lose the run
+                    self._screen.draw(event)
+
+    def _next(self) -> Event | None:
+        with self._changed:
+            self._changed.wait_for(lambda: self._events or self._closing)
+            event = self._events.popleft() if self._events else None
+            if isinstance(event, Printed):
+                self._waiting_characters -= len(event.text) + LINE_OVERHEAD
+            return event
+
+
+class _Screen:
+    """Draws events on the streams that were standard output and error when it was made."""
+
+    def __init__(self) -> None:
+        self._cleanup = contextlib.ExitStack()
+        self._out, self._err = self._own(sys.stdout), self._own(sys.stderr)
+        self._show_warning = warnings.showwarning
         # No markup or highlighting: paths and class names are the user's text.
-        self.console = Console(
-            file=sys.stdout, markup=False, highlight=False, emoji=False, soft_wrap=True,
-            force_jupyter=False, force_terminal=sys.stdout.isatty(),
-        )  # fmt: skip
+        self._console = Console(
+            file=self._out,
+            markup=False,
+            highlight=False,
+            emoji=False,
+            soft_wrap=True,
+            force_jupyter=False,
+            force_terminal=self._out.isatty(),
+        )
         self._bar: Progress | None = None
         self._last_line = time.monotonic()
-        self._plan: Event = {}
+        self._has_shown_plan = False
+        self._seen: set[str | tuple[str, str]] = set()
 
-    @property
-    def has_plan(self) -> bool:
-        """Whether training has begun."""
-        return bool(self._plan)
+    def _own(self, stream: TextIO) -> TextIO:
+        """Opens the descriptor anew, so a failed or blocked write leaves `stream` usable."""
+        if stream not in (sys.__stdout__, sys.__stderr__):
+            return stream
+        with contextlib.suppress(OSError):
+            stream.flush()
+        form = {"encoding": stream.encoding, "errors": "backslashreplace"}
+        return self._cleanup.enter_context(open(stream.fileno(), "w", 1, closefd=False, **form))  # type: ignore[call-overload]
 
-    def say(self, text: str, style: str | None = None) -> None:
-        encoding = self.console.encoding
-        text = text.encode(encoding, "backslashreplace").decode(encoding)
-        try:
-            if self.console.is_terminal:
-                self.console.print(text, style=style)
-            else:
-                print(text, file=self.console.file, flush=True)
-        except OSError:  # a closed pipe or terminal is no reason to lose the run
-            pass
-        self._last_line = time.monotonic()
-
-    def note(self, text: str) -> None:
-        self.say(text, "yellow")
-
-    def plan(self, plan: Event) -> None:
-        """In full the first time; after a restart, only where the ranks are now."""
-        first, self._plan = not self._plan, plan
-        ranks = plan["ranks"]
-        if first:
-            frozen = plan["parameters"] - plan["trainable"]
-            parts = count(plan["micro_batches"], "micro-batch")
-            self._field("Run", plan["folder"])
-            self._field(
-                "Model",
-                f"{plan['recipe']}, {count(plan['parameters'], 'parameter')}"
-                + (f" ({frozen:,} frozen)" if frozen else "")
-                + f", {plan['precision']}",
-            )
-            self._field(
-                "Data", f"{plan['train_samples']:,} training, {plan['val_samples']:,} validation"
-            )
-            self._field(
-                "Batch",
-                f"{plan['batch_size']:,} a step, as {parts} of up to {plan['micro_batch_size']:,}; "
-                f"{count(plan['epochs'], 'epoch')} of {count(plan['steps_per_epoch'], 'step')}",
-            )
-            self._field("Workers", f"{len(ranks)}, sync {plan['sync']}" if len(ranks) > 1 else "1")
-        elif len({rank["host"] for rank in ranks}) == 1:
-            return
-        numbered = itertools.groupby(enumerate(ranks), lambda pair: pair[1])
-        for place, group in numbered:
-            numbers = [number for number, _ in group]
-            who = f"rank {numbers[0]}" if len(numbers) == 1 else f"ranks {numbers[0]}-{numbers[-1]}"
-            threads = count(place["threads"], "thread")
-            self._field("", f"{who} on {place['host']}: {place['device']}, {threads}")
-
-    def _field(self, name: str, text: str) -> None:
-        self.say(f"{name:<12}{text}")
-
-    def progress(self, event: Event) -> None:
-        step, last = event["step"], self._plan["last_step"]
-        left = duration((last - step) * event["step_seconds"])
-        text = (
-            f"step {step:,}/{last:,}  loss {event['loss']:.4f}  "
-            f"{event['samples_per_second']:,.0f} samples/s  {left} left"
-        )
-        if not self.console.is_terminal:
-            if time.monotonic() - self._last_line >= LINE_SECONDS:
-                self.say(text)
-            return
-        if self._bar is None:
-            columns = BarColumn(bar_width=14), TextColumn("{task.description}", markup=False)
-            self._bar = Progress(
-                *columns, console=self.console, transient=True, refresh_per_second=4,
-                redirect_stderr=False, redirect_stdout=sys.stdout is self.console.file,
-            )  # fmt: skip
-            self._bar.add_task(text, total=last)
-            self._bar.start()
-        self._bar.update(self._bar.task_ids[0], completed=step, description=text)
-
-    def epoch(self, event: Event) -> None:
-        epochs = self._plan["epochs"]
-        whole = event["step"] % self._plan["steps_per_epoch"] == 0
-        title = f"epoch {event['epoch']:>{len(str(epochs))}}/{epochs}"
-        parts = [title if whole else f"step {event['step']:,}"]
-        for prefix in ("train", "val"):
-            if text := scores(event, f"{prefix}_"):
-                parts.append(f"{prefix} {text}")
-        self.say(" | ".join(parts))
-
-    def results(self, summary: Mapping[str, Any], folder: Folder) -> None:
-        self.close()
-        rate = summary.get("samples_per_second")
-        speed = f" at {rate:,.0f} samples/s" if rate else ""
-        score = scores(summary, "val_")
-        self.say(
-            f"Finished {count(summary['steps'], 'step')}{speed}" + (score and f": val {score}"),
-            "bold green",
-        )
-        if summary.get("diagnosis"):
-            self._field("Diagnosis", summary["diagnosis"])
-        self._field("Results", str(folder))
-        command = f"tensorboard --logdir {shlex.quote(folder.path(EVENTS))}"
-        if isinstance(folder, S3Folder) and folder.endpoint:
-            command = f"S3_ENDPOINT={shlex.quote(folder.endpoint)} {command}"
-        self._field("Watch", command)
+    def draw(self, event: Event) -> None:
+        match event:
+            case StepsTaken():
+                self._progress(event)
+            case RunStarted():
+                self._plan(event)
+            case Evaluated():
+                self._say(text.evaluation_line(event))
+            case Notice() if not event.once or self._is_new(event.text):
+                self._say(event.text, event.style)
+            case Printed(to_stderr=False):
+                self._say(event.text)
+            case Printed():
+                self._end_bar()
+                self._write(self._err, event.text)
+            case WarningRaised() if self._is_new((event.category, event.text)):
+                self._end_bar()
+                self._warn(event)
 
     def close(self) -> None:
-        if self._bar is not None:
-            self._bar.stop()
-            self._bar = None
+        with contextlib.suppress(OSError), self._cleanup:
+            self._end_bar()
+
+    def _is_new(self, key: str | tuple[str, str]) -> bool:
+        new = key not in self._seen
+        self._seen.add(key)
+        return new
+
+    def _say(self, line: str, style: str | None = None) -> None:
+        if self._console.is_terminal:
+            self._console.print(line, style=style)
+        else:
+            self._write(self._out, line)
+        self._last_line = time.monotonic()
+
+    def _write(self, stream: TextIO, line: str) -> None:
+        encoding = stream.encoding or "utf-8"
+        stream.write(line.encode(encoding, "backslashreplace").decode(encoding) + "\n")
+        stream.flush()
+
+    def _warn(self, event: WarningRaised) -> None:
+        """Goes through the caller's own hook, so that it can log or record the warning."""
+        category = getattr(builtins, event.base)
+        if event.category != event.base:
+            category = type(event.category, (category,), {})
+        self._show_warning(category(event.text), category, event.filename, event.line)
+
+    def _plan(self, plan: RunStarted) -> None:
+        """Shows all of the first plan, and after a restart only where the ranks are now."""
+        lines = [] if self._has_shown_plan else list(text.plan_lines(plan))
+        if lines or len({rank.host for rank in plan.ranks}) > 1:
+            lines += text.placement_lines(plan.ranks)
+        self._has_shown_plan = True
+        for line in lines:
+            self._say(line)
+
+    def _progress(self, event: StepsTaken) -> None:
+        line = text.progress_line(event)
+        if not self._console.is_terminal:
+            if time.monotonic() - self._last_line >= LINE_SECONDS:
+                self._say(line)
+            return
+        if self._bar is None:
+            self._bar = Progress(
+                BarColumn(bar_width=14),
+                TextColumn("{task.description}", markup=False),
+                console=self._console,
+                transient=True,
+                auto_refresh=False,
+                redirect_stdout=False,
+                redirect_stderr=False,
+            )
+            self._bar.add_task(line, total=event.last_step)
+            self._bar.start()
+        self._bar.update(
+            self._bar.task_ids[0], completed=event.step, description=line, refresh=True
+        )
+
+    def _end_bar(self) -> None:
+        bar, self._bar = self._bar, None
+        if bar is not None:
+            bar.stop()

@@ -9,21 +9,17 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import TypeVar
 
-from ray_ddp.errors import InputError, TrainingError
+from ray_ddp.errors import InputError, StorageError
 
 Value = TypeVar("Value")
 S3_SETTINGS = ("endpoint_override", "scheme", "region")
 
 
-class StorageError(TrainingError):
-    """Storage stayed full or out of reach for as long as it was retried."""
-
-
 class Folder(abc.ABC):
-    """Names are relative, with forward slashes. Failures are retried for `patience` seconds."""
+    """Names are relative, with forward slashes. Failures are retried for `retry_seconds`."""
 
     location: str  # opens the same folder again
-    patience = 0.0
+    retry_seconds = 0.0
 
     def read(self, name: str) -> bytes | None:
         """None if there is no such file."""
@@ -44,13 +40,15 @@ class Folder(abc.ABC):
         return f"{self}/{name}".rstrip("/")
 
     def _retry(self, verb: str, name: str, action: Callable[[], Value]) -> Value:
-        deadline, pause = time.monotonic() + self.patience, 0.1
+        deadline, pause = time.monotonic() + self.retry_seconds, 0.1
         while True:
             try:
                 return action()
             except OSError as error:
                 if time.monotonic() + pause > deadline:
-                    tried = f" after trying for {self.patience:g} s" if self.patience else ""
+                    tried = (
+                        f" after trying for {self.retry_seconds:g} s" if self.retry_seconds else ""
+                    )
                     cause = str(error.strerror or error).rstrip(".")
                     raise StorageError(
                         f"cannot {verb} {self.path(name)}{tried}: {cause}."
@@ -194,7 +192,7 @@ def _variable(*names: str) -> str | None:
     return next(filter(None, (os.environ.get(f"AWS_{name}") for name in names)), None)
 
 
-def open_folder(location: str | os.PathLike, name: str = "", patience: float = 0.0) -> Folder:
+def open_folder(location: str | os.PathLike, name: str = "", retry_seconds: float = 0.0) -> Folder:
     """The folder `name` under a path or an s3:// address. Nothing is created."""
     scheme, is_address, rest = os.fspath(location).partition("://")
     folder: Folder
@@ -211,5 +209,5 @@ def open_folder(location: str | os.PathLike, name: str = "", patience: float = 0
         folder = S3Folder(f"{key.strip('/')}/{name}".rstrip("/"), query)
     else:
         raise InputError(f"{scheme}:// storage is not supported. Use a folder or s3://.")
-    folder.patience = patience
+    folder.retry_seconds = retry_seconds
     return folder

@@ -9,12 +9,12 @@ import socket
 import threading
 import time
 from collections.abc import Iterator
-from typing import Any
 
 import psutil
 
-from ray_ddp.errors import InputError
-from ray_ddp.store.folder import DiskFolder, Folder, StorageError, open_folder
+from ray_ddp.errors import InputError, StorageError
+from ray_ddp.store.folder import DiskFolder, Folder, open_folder
+from ray_ddp.store.run import Document
 
 LOCK = ".lock"
 RENEW_SECONDS = 3.0
@@ -37,7 +37,7 @@ def locked(folder: Folder) -> Iterator[str]:
         yield str(owner["token"])
 
 
-def lock_owner(folder: Folder) -> dict[str, Any]:
+def lock_owner(folder: Folder) -> Document:
     try:
         return dict(json.loads(folder.read(LOCK) or b"{}"))
     except (ValueError, TypeError):
@@ -51,7 +51,7 @@ def _in_use(folder: Folder) -> InputError:
 
 
 @contextlib.contextmanager
-def _flock(folder: DiskFolder, owner: dict[str, Any]) -> Iterator[None]:
+def _flock(folder: DiskFolder, owner: Document) -> Iterator[None]:
     folder.root.mkdir(parents=True, exist_ok=True)
     path = folder.root / LOCK
     with path.open("a") as file:
@@ -75,7 +75,7 @@ def _flock(folder: DiskFolder, owner: dict[str, Any]) -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def _lease(folder: Folder, owner: dict[str, Any]) -> Iterator[None]:
+def _lease(folder: Folder, owner: Document) -> Iterator[None]:
     folder = open_folder(folder.location)  # no retries: a wrong bucket should fail at once
     if (seen := lock_owner(folder)) and _is_alive(folder, seen):
         raise _in_use(folder)
@@ -101,7 +101,7 @@ def _lease(folder: Folder, owner: dict[str, Any]) -> Iterator[None]:
             folder.remove(LOCK)
 
 
-def _is_alive(folder: Folder, seen: dict[str, Any]) -> bool:
+def _is_alive(folder: Folder, seen: Document) -> bool:
     """Watches for a renewal, which needs no agreement between clocks."""
     if seen.get("host") == socket.gethostname() and not psutil.pid_exists(seen["pid"]):
         return False

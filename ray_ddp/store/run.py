@@ -3,7 +3,7 @@
 import json
 import math
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, TypeAlias
 
 from ray_ddp.errors import InputError
 from ray_ddp.store.folder import Folder
@@ -11,8 +11,11 @@ from ray_ddp.store.folder import Folder
 FORMAT_VERSION = 1
 CONFIG, SUMMARY, METRICS, WEIGHTS = "config.json", "summary.json", "metrics.jsonl", "model.pt"
 
+Document: TypeAlias = dict[str, Any]  # a JSON object
 
-def check_format(document: Mapping[str, Any], where: str) -> None:
+
+def check_format(document: Mapping[str, object], where: str) -> None:
+    """Raises InputError unless this release can read the document."""
     version = document.get("format_version")
     if not isinstance(version, int):
         raise InputError(f"{where} was not written by ray_ddp. Choose another folder or --name.")
@@ -23,7 +26,7 @@ def check_format(document: Mapping[str, Any], where: str) -> None:
         )
 
 
-def _finite(value: Any) -> Any:
+def _finite(value: object) -> object:
     """JSON has no NaN or infinity; they become null."""
     if isinstance(value, Mapping):
         return {key: _finite(item) for key, item in value.items()}
@@ -32,15 +35,16 @@ def _finite(value: Any) -> Any:
     return None if isinstance(value, float) and not math.isfinite(value) else value
 
 
-def json_line(document: Mapping[str, Any], indent: int | None = None) -> bytes:
+def json_line(document: Mapping[str, object], indent: int | None = None) -> bytes:
     return json.dumps(_finite(document), indent=indent).encode() + b"\n"
 
 
-def write_json(folder: Folder, name: str, document: Mapping[str, Any]) -> None:
+def write_json(folder: Folder, name: str, document: Mapping[str, object]) -> None:
     folder.write(name, json_line(document, indent=2))
 
 
-def read_config(folder: Folder) -> dict[str, Any] | None:
+def read_config(folder: Folder) -> Document | None:
+    """Returns None if absent. Raises InputError if damaged or of a newer format."""
     content = folder.read(CONFIG)
     if content is None:
         return None
@@ -54,8 +58,8 @@ def read_config(folder: Folder) -> dict[str, Any] | None:
     return config
 
 
-def read_summary(folder: Folder) -> dict[str, Any]:
-    """Empty if absent or damaged: a resume rebuilds it from the checkpoints."""
+def read_summary(folder: Folder) -> Document:
+    """Is empty if absent or damaged: a resume rebuilds it from the checkpoints."""
     try:
         return dict(json.loads(folder.read(SUMMARY) or b"{}"))
     except (ValueError, TypeError):

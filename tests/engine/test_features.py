@@ -7,7 +7,7 @@ import torch
 from torch import nn
 
 import ray_ddp
-from ray_ddp import InputError, Recipe, TrainingError
+from ray_ddp import Diverged, InputError, Recipe
 from tests import runs, troubled
 from tests.engine.workloads import awkward, plain_loop, points
 from tests.processes import run_ranks, train
@@ -146,13 +146,16 @@ def test_a_nan_loss_names_the_step_and_spares_the_checkpoints():
 
 
 def test_an_exploding_run_fails():
-    with pytest.raises(TrainingError, match=r"finite (since|after) step \d"):
+    with pytest.raises(Diverged, match=r"finite (since|after) step \d"):
         fit(awkward, lr=1e30)
 
 
 def test_loader_processes_do_not_change_the_run():
     train(*troubled.flags("plain", "--launcher", "inline")).wait()
-    train(*troubled.flags("loaders", "--launcher", "inline", "--loader-workers", 1)).wait()
+    long_tmpdir = Path("long" * 30).absolute()  # too long for a Unix socket
+    long_tmpdir.mkdir()
+    flags = troubled.flags("loaders", "--launcher", "inline", "--loader-workers", 1)
+    train(*flags, TMPDIR=long_tmpdir).wait()
     runs.assert_same_bits("plain", "loaders")
 
 

@@ -78,7 +78,7 @@ def test_a_bug_is_shown_once_with_its_rank(orders):
     assert output.count("Traceback") == output.count("KeyError: ") == 1
     assert len(orders) > 1 or f"rank 1 on host {HOST} failed" in output
     assert "troubled.py" in output
-    assert "engine/loop.py" not in output
+    assert "engine/trainer.py" not in output
 
 
 @pytest.mark.parametrize(

@@ -14,6 +14,8 @@ from ray_ddp.launch.machine import usable_cores
 from tests import offline, runs, troubled
 from tests.processes import is_gone, train, wait_for
 
+pytestmark = pytest.mark.ray
+
 
 @contextlib.contextmanager
 def recording_proxy():
@@ -38,9 +40,15 @@ def test_a_local_run_stays_on_loopback_and_sigterm_ends_all_of_it(monkeypatch, t
     """Without the suite's own guards, but with a proxy that would catch Ray's calls home."""
     for guard in ("RAY_USAGE_STATS_ENABLED", "RAY_USAGE_STATS_REPORT_URL", "GLOO_SOCKET_IFNAME"):
         monkeypatch.delenv(guard)
+    monkeypatch.delenv("RAY_TMPDIR")
+    long_tmpdir = tmp_path / ("long" * 30)  # too long for a Unix socket
+    long_tmpdir.mkdir()
     troubled.order("slow")
     with recording_proxy() as (proxy, requests):
-        variables = dict.fromkeys(offline.PROXIES, proxy) | {"HOME": tmp_path}
+        variables = dict.fromkeys(offline.PROXIES, proxy) | {
+            "HOME": tmp_path,
+            "TMPDIR": long_tmpdir,
+        }
         flags = ["--num-workers", 3, "--epochs", 100]
         driver = train(*troubled.flags("run", *flags), **variables)
         driver.wait_for("epoch   2/100")

@@ -11,6 +11,7 @@ from ray_ddp.launch.machine import usable_cores
 from tests import runs, troubled
 from tests.processes import Process, is_gone, run_ranks, train, wait_for
 
+pytestmark = pytest.mark.ray
 HOST = os.uname().nodename
 
 
@@ -33,6 +34,7 @@ def test_killed_workers_and_a_killed_driver_end_in_the_same_bits(on_ray):
     output = driver.wait(-9)
     assert f"rank 2 on host {HOST} was lost; resuming at step " in output
     assert f"rank 0 on host {HOST} was lost; resuming at step " in output
+    assert f"(rank 2 on host {HOST}) was killed by SIGKILL" in output
     assert "Traceback" not in output
     assert "Resuming at step 2" in on_ray(3, *flags).wait()
     runs.assert_same_bits("run", "whole")

@@ -12,7 +12,7 @@ import pytest
 import torch
 
 import ray_ddp
-from ray_ddp import InputError, TrainingError
+from ray_ddp import InputError, StorageError
 from ray_ddp.store import lock
 from ray_ddp.store.folder import open_folder
 from tests import runs, troubled
@@ -102,7 +102,7 @@ def test_a_disk_that_is_full_for_a_while_is_waited_for(monkeypatch):
 def test_a_disk_that_stays_full_is_a_clear_error(monkeypatch):
     fit("whole")
     left = fill_disk(monkeypatch, 1000)
-    with pytest.raises(TrainingError, match=r"step-00000020.*for 0.5 s: No space left"):
+    with pytest.raises(StorageError, match=r"step-00000020.*for 0.5 s: No space left"):
         fit(storage_timeout=0.5, keep_checkpoints=1)
     assert runs.checkpoints("run") == [10]
     left[0] = 0

@@ -1,5 +1,6 @@
 """Finds labelled images in class folders."""
 
+import logging
 import os
 import unicodedata
 from collections.abc import Iterator
@@ -8,6 +9,8 @@ from typing import NamedTuple
 
 from ray_ddp.data.images.decode import EXTENSIONS
 from ray_ddp.errors import InputError
+
+logger = logging.getLogger(__name__)
 
 MAX_DEPTH = 8
 TRAIN, VALIDATION, TEST = "train", "validation", "test"
@@ -103,7 +106,7 @@ def _list_classes(parent: Path, split: str) -> list[Labelled]:
         label = clean(folder.name)
         found = [Labelled(label, path, split) for path in images_under(folder)]
         if not found and split == TRAIN:
-            print(f"Note: {folder} has no images, so it is not a class.")
+            logger.info("Note: %s has no images, so it is not a class.", folder)
         images += found
     if not images:
         raise InputError(
@@ -111,5 +114,7 @@ def _list_classes(parent: Path, split: str) -> list[Labelled]:
             ", or a CSV of path and label as --data."
         )
     if loose := sum(map(_is_image, _entries(parent))):
-        print(f"Note: {loose} image(s) directly in {parent} have no class and are left out.")
+        logger.info(
+            "Note: %d image(s) directly in %s have no class and are left out.", loose, parent
+        )
     return images

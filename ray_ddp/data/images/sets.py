@@ -1,6 +1,7 @@
 """Builds training and validation sets out of a folder, a table or an .npz of images."""
 
 import collections
+import logging
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -15,6 +16,8 @@ from ray_ddp.data.images.folders import TEST, TRAIN, VALIDATION, Labelled, clean
 from ray_ddp.data.images.npz import Archive
 from ray_ddp.data.images.table import list_table
 from ray_ddp.errors import InputError, suggestion
+
+logger = logging.getLogger(__name__)
 
 MAX_IMAGE_SIZE = 2048
 VALIDATION_SHARE = 0.2
@@ -89,7 +92,7 @@ def decode_images(path: str | Path, shape: Shape, skip_bad_images: bool) -> Deco
             f"--skip-bad-images:{listed}"
         )
     if bad:
-        print(f"Note: skipping {len(bad)} of {len(paths)} images that cannot be read.")
+        logger.info("Note: skipping %d of %d images that cannot be read.", len(bad), len(paths))
     return DecodedImages(source, images, pixels, bad)
 
 

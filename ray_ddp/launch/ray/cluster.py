@@ -7,22 +7,24 @@ import os
 import socket
 from collections.abc import Iterator, Mapping
 from pathlib import Path
-from typing import Any
+from typing import TypeAlias
 
 import ray
 import yaml
-from ray._private import state
 
 from ray_ddp.config import Config
 from ray_ddp.errors import PACKAGE, InputError
+from ray_ddp.launch.ray import _compat
+from ray_ddp.store.run import Document
 
 CONNECT_SECONDS = 5
 
-Resources = Mapping[str, float]
+Resources: TypeAlias = Mapping[str, float]
 
 
 @contextlib.contextmanager
 def joined_cluster(address: str, verbose: bool) -> Iterator[None]:
+    """Connects to a running cluster for the block. Raises InputError if that fails."""
     host, _, port = address.rpartition(":")
     if "://" in address or not (address == "auto" or port.isdecimal()):
         raise InputError(
@@ -38,7 +40,7 @@ def joined_cluster(address: str, verbose: bool) -> Iterator[None]:
         ray.init(address, runtime_env=runtime_env, log_to_driver=verbose)
     except (OSError, OverflowError, ray.exceptions.RayError, RuntimeError) as error:
         raise InputError(
-            f"cannot join a Ray cluster at {address}: {str(error).strip().splitlines()[0]} "
+            f"cannot join a Ray cluster at {address}: {' '.join(str(error).split())} "
             "Check `ray status` on this machine, or drop --address to train locally."
         ) from None
     try:
@@ -47,15 +49,10 @@ def joined_cluster(address: str, verbose: bool) -> Iterator[None]:
         ray.shutdown()
 
 
-def draining_nodes() -> set[str]:
-    return set(state.state.get_draining_nodes())
-
-
 def free_resources() -> list[Resources]:
-    leaving = draining_nodes()
-    return [
-        free for node, free in state.available_resources_per_node().items() if node not in leaving
-    ]
+    """Returns what is free on each node that is not being drained."""
+    leaving = _compat.draining_nodes()
+    return [free for node, free in _compat.free_resources_by_node().items() if node not in leaving]
 
 
 def room_for(need: Resources, nodes: list[Resources]) -> int:
@@ -63,8 +60,8 @@ def room_for(need: Resources, nodes: list[Resources]) -> int:
     return sum(math.floor(fit + 1e-6) for fit in fits)
 
 
-def _launcher_config() -> dict[str, Any]:
-    """What `ray up` left on the head; empty on any other machine."""
+def _launcher_config() -> Document:
+    """Returns what `ray up` left on the head; empty on any other machine."""
     try:
         return dict(yaml.safe_load(Path("~/ray_bootstrap_config.yaml").expanduser().read_text()))
     except (OSError, TypeError, ValueError, yaml.YAMLError):
@@ -76,7 +73,7 @@ def has_autoscaler() -> bool:
 
 
 def standing_nodes() -> int:
-    """The head, and the workers that the autoscaler keeps running without any demand."""
+    """Counts the head and the workers that the autoscaler keeps running without any demand."""
     kinds = _launcher_config().get("available_node_types", {}).values()
     return 1 + sum(kind.get("min_workers", 0) for kind in kinds)
 
@@ -92,8 +89,8 @@ def worker_resources(config: Config, cpus: float) -> dict[str, float]:
 
 
 def even_share(config: Config) -> int:
-    """The most CPUs a worker with which the free nodes still take every worker; at least 1."""
-    if ray.get_runtime_context().worker.mode != ray.SCRIPT_MODE:
+    """Returns the most CPUs each with which the free nodes take every worker; at least 1."""
+    if not _compat.is_driver():
         return 1  # one of several trials, which all see the same free CPUs
     nodes = free_resources()
     for cpus in range(int(max((node.get("CPU", 0) for node in nodes), default=0)), 1, -1):

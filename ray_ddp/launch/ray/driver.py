@@ -1,101 +1,166 @@
 """The driver of a Ray launch: checks what it can, starts or joins Ray, and waits for the end."""
 
 import contextlib
+import functools
+import logging
 import os
 import sys
 import tempfile
-import threading
+from collections.abc import Callable
 
 from ray_ddp.config import Config
-from ray_ddp.engine.training import Ending
-from ray_ddp.errors import InputError, TrainingError
+from ray_ddp.errors import InputError, RayDDPError
+from ray_ddp.events import Event, Notice, RunOutcome, StopReason, WarningRaised
 from ray_ddp.imports import collector_paused
 from ray_ddp.launch import machine
-from ray_ddp.launch.job import Request, check_before_start, running_users_code
-from ray_ddp.launch.ray import local
-from ray_ddp.launch.ray.chatter import ray_output_to_log
+from ray_ddp.launch.capture import notes_and_warnings_sent_to, portable_warning_filters
+from ray_ddp.launch.control.client import UNWIND_SECONDS
+from ray_ddp.launch.control.coordinator import Coordinator, Policy
+from ray_ddp.launch.control.service import CoordinatorService
+from ray_ddp.launch.ray import _compat, local
+from ray_ddp.launch.ray.log_capture import logging_to
 from ray_ddp.launch.signals import Signals
-from ray_ddp.launch.supervisor import Supervisor
-from ray_ddp.report.terminal import Terminal, count
+from ray_ddp.launch.spec import LaunchRequest, LaunchSpec, check_before_start, running_users_code
+from ray_ddp.packaging.bundle import bundle_object
+from ray_ddp.report.terminal import Terminal
 from ray_ddp.store.folder import DiskFolder
 from ray_ddp.store.lock import locked
+from ray_ddp.wording import count
 
-# For Ray Train to end its workers; hurried after a second Ctrl-C, or when Ray itself has died.
-RELEASE_SECONDS, HURRIED_RELEASE_SECONDS = 15, 1
+logger = logging.getLogger(__name__)
 
 
-def launch_ray(
-    request: Request, terminal: Terminal, signals: Signals, cleanup: contextlib.ExitStack
-) -> Ending:
-    connected = "ray" in sys.modules and sys.modules["ray"].is_initialized()
-    address = None if connected else request.config.address or os.environ.get("RAY_ADDRESS")
-    starts_ray = not connected and address in (None, "", "local")
-    is_local = starts_ray or local.is_running()
-    if is_local:
-        cpus = _local_share(request.config, terminal)
-    with running_users_code("in the driver, before rank 0 started"):
-        job = request.load()
-        config, folder = job.config, request.folder
-        token = cleanup.enter_context(locked(folder))
-        if summary := check_before_start(job, folder, data_is_here=is_local):
-            return Ending(0, summary, trained=False)
-        recipe = job.bundle_for_workers()
-    if isinstance(folder, DiskFolder) and "working_dir_files" in folder.root.parts:
-        terminal.note("Note: Ray deletes this run's folder after the job. Set --storage-path.")
+def launch_on_ray(request: LaunchRequest, terminal: Terminal, signals: Signals) -> RunOutcome:
+    """Trains on Ray's workers. This process holds the lock and runs the coordinator."""
+    emit = functools.partial(_show, terminal)
+    with notes_and_warnings_sent_to(emit), contextlib.ExitStack() as stack:
+        with collector_paused(for_good=request.command is not None):
+            _compat.check_supported()
+        import ray
 
+        address = request.config.address or os.environ.get("RAY_ADDRESS")
+        starts_ray = not ray.is_initialized() and address in (None, "", "local")
+        is_local = starts_ray or local.is_running()
+        cpus = _local_share(request.config, emit) if is_local else request.config.cpus_per_worker
+        with running_users_code("in the driver, before rank 0 started"):
+            spec, folder = request.load(), request.folder
+            token = stack.enter_context(locked(folder))
+            if summary := check_before_start(spec, folder, data_is_here=is_local):
+                return RunOutcome(None, summary, already_finished=True)
+            recipe = bundle_object(spec.recipe, for_workers=True) if request.recipe else spec.bundle
+        if isinstance(folder, DiskFolder) and "working_dir_files" in folder.root.parts:
+            emit(Notice("Note: Ray deletes this run's folder after the job. Set --storage-path."))
+
+        policy = Policy(
+            timeout=spec.config.timeout,
+            max_failures=spec.config.max_failures,
+            name_hosts=not is_local,
+            resume_hint=request.resume_hint,
+        )
+        coordinator = Coordinator(emit, policy)
+
+        def on_stop(reason: StopReason) -> bool:
+            coordinator.request_stop(reason)  # also now: Ray's start cannot be interrupted cleanly
+            return True
+
+        signals.on_stop = on_stop
+        try:
+            with logging_to(folder, spec.config.verbose), _connected(spec, address, emit):
+                signals.install()  # Ray has put in its own
+                cpus = cpus or _cluster_share(spec.config, emit, signals)
+                _train(request, spec, coordinator, emit, recipe, token, cpus, starts_ray)
+            return coordinator.outcome()
+        except RayDDPError as error:
+            if coordinator.has_trained:
+                request.record_failure(error)
+            raise error from None
+
+
+def _connected(
+    spec: LaunchSpec, address: str | None, emit: Callable[[Event], None]
+) -> contextlib.AbstractContextManager[None]:
+    """Starts or joins Ray for the block, unless the caller has done so."""
+    import ray
+
+    from ray_ddp.launch.ray import cluster
+
+    if ray.is_initialized():
+        return contextlib.nullcontext()
+    if address and address != "local":
+        return cluster.joined_cluster(address, spec.config.verbose)
+    emit(Notice("Starting Ray", "dim"))
+    return local.local_cluster(spec.config.verbose)
+
+
+def _train(
+    request: LaunchRequest,
+    spec: LaunchSpec,
+    coordinator: Coordinator,
+    emit: Callable[[Event], None],
+    recipe: bytes,
+    lock_token: str,
+    cpus: float,
+    ray_ends_too: bool,
+) -> None:
+    """Returns once the coordinator's launch is over and no rank can write any more."""
     with collector_paused(for_good=request.command is not None):
         import ray
 
         from ray_ddp.launch.ray import cluster
-        from ray_ddp.launch.ray.trainer import Steering, SupervisedTrainer
-        from ray_ddp.launch.ray.waiting import wait_for_standing_nodes, wait_until_over
-        from ray_ddp.launch.ray.worker import Assignment
+        from ray_ddp.launch.ray.supervisor import Supervisor
+        from ray_ddp.launch.ray.worker import DriverProcess, WorkerTask
 
-    with contextlib.ExitStack() as stack:
-        if not config.verbose:
-            stack.enter_context(ray_output_to_log(folder))
-        signals.on_stop = lambda number: True  # later: Ray's start cannot be interrupted cleanly
-        if starts_ray:
-            terminal.say("Starting Ray", "dim")
-            stack.enter_context(local.local_cluster(config.verbose))
-        elif address:
-            stack.enter_context(cluster.joined_cluster(address, config.verbose))
-        signals.install()  # Ray has put in its own
-
-        if not is_local:
-            if not config.cpus_per_worker:
-                wait_for_standing_nodes(terminal, given_up=lambda: signals.received > 0)
-            cpus = config.cpus_per_worker or cluster.even_share(config)
-        need = cluster.worker_resources(config, cpus)
-        host = ray.util.get_node_ip_address()
-        supervisor = Supervisor(terminal, host, config.timeout, config.max_failures)
-        stack.callback(supervisor.close)
-        supervisor.name_hosts = not is_local
-        supervisor.resume_hint = "" if request.was_named else request.how_to_resume()
-        signals.on_stop = supervisor.request_stop
-        supervisor.signal = signals.received
-        assignment = Assignment(
-            config, recipe, job.bundle, folder.location, token, supervisor.hub.address, cpus,
-            is_local, os.getcwd(), [os.path.abspath(entry) for entry in sys.path],
-        )  # fmt: skip
-        steering = Steering(supervisor)
-        scratch = stack.enter_context(tempfile.TemporaryDirectory(prefix="ray_ddp-"))
-        trainer = SupervisedTrainer(assignment, need, steering, scratch)
-
-        controller = threading.Thread(target=trainer.run, name="ray-train", daemon=True)
-        controller.start()
-        patience = HURRIED_RELEASE_SECONDS
+    service = CoordinatorService(coordinator, ray.util.get_node_ip_address())
+    with (
+        contextlib.closing(service),
+        tempfile.TemporaryDirectory(prefix="ray_ddp-", ignore_cleanup_errors=True) as scratch,
+        _compat.without_auto_init(),
+    ):
+        task = WorkerTask(
+            config=spec.config,
+            recipe=recipe,
+            stored_recipe=spec.bundle,
+            folder=request.folder.location,
+            lock_token=lock_token,
+            coordinator=service.address,
+            cpus=cpus,
+            data_is_ready=local.is_running(),
+            scratch=scratch,
+            driver=DriverProcess(
+                argv=list(sys.argv),
+                directory=os.getcwd(),
+                import_path=[os.path.abspath(entry) for entry in sys.path],
+                warning_filters=portable_warning_filters(),
+            ),
+        )
+        need = cluster.worker_resources(spec.config, cpus)
+        supervisor, gently = Supervisor(coordinator, emit, task, need), False
         try:
-            wait_until_over(steering, config, need, is_local)
-            if not (is_local and local.dead_daemon()):
-                patience = RELEASE_SECONDS
+            supervisor.run()
+            service.wait_for_ranks(2 * UNWIND_SECONDS)
+            gently = not ray_ends_too
         finally:
-            supervisor.fail(TrainingError("the driver has left."))
-            controller.join(patience)
-        return supervisor.outcome()
+            supervisor.close(gently)
 
 
-def _local_share(config: Config, terminal: Terminal) -> float:
+def _show(terminal: Terminal, event: Event) -> None:
+    """Ray's own warnings are not the user's to act on, so they go to the log."""
+    rays = getattr(sys.modules.get("ray"), "__path__", ["\0"])[0] + os.sep
+    if isinstance(event, WarningRaised) and event.filename.startswith(rays):
+        logger.debug("%s: %s", event.category, event.text)
+    else:
+        terminal.show(event)
+
+
+def _cluster_share(config: Config, emit: Callable[[Event], None], signals: Signals) -> float:
+    from ray_ddp.launch.ray import cluster, waiting
+
+    waiting.wait_for_standing_nodes(emit, given_up=lambda: signals.received is not None)
+    return cluster.even_share(config)
+
+
+def _local_share(config: Config, emit: Callable[[Event], None]) -> float:
+    """Returns each worker's CPUs. Raises InputError if this machine cannot take the workers."""
     cores, (least, most) = machine.usable_cores(), config.workers
     if config.use_gpu:
         machine.require_gpus(least)
@@ -106,8 +171,10 @@ def _local_share(config: Config, terminal: Terminal) -> float:
             f"and this machine has {cores}. Lower one of them, or drop --cpus-per-worker."
         )
     if cpus < 1:
-        terminal.note(
-            f"Note: {count(most, 'worker')} share {count(cores, 'CPU core')}, {cpus:.2g} each. "
-            "The run is the same, but no faster than with one worker a core."
+        emit(
+            Notice(
+                f"Note: {count(most, 'worker')} share {count(cores, 'CPU core')}, {cpus:.2g} each. "
+                "The run is the same, but no faster than with one worker a core."
+            )
         )
     return cpus

@@ -1,116 +1,142 @@
 """The function that Ray Train runs on each worker."""
 
-import builtins
 import contextlib
-import io
+import faulthandler
 import os
 import socket
 import sys
+import warnings
 from dataclasses import dataclass
 
 import ray
 import ray.train
-from ray.train.backend import Backend, BackendConfig
-from ray.train.v2._internal.logging import patch_print
 
-from ray_ddp.config import Config
+from ray_ddp.config import ResolvedConfig
 from ray_ddp.errors import InputError
+from ray_ddp.events import Event, Printed
 from ray_ddp.imports import collector_paused
-from ray_ddp.launch.hub import Address
-from ray_ddp.launch.rank_link import RankLink
+from ray_ddp.launch.capture import lines_sent_to, notes_and_warnings_sent_to
+from ray_ddp.launch.control.client import CoordinatorClient, report_of
+from ray_ddp.launch.control.messages import Join
+from ray_ddp.launch.control.transport import Address
+from ray_ddp.launch.ray.backend import current_attempt
 
 
-class _SharedGpus(Backend):
-    share_cuda_visible_devices = True  # NCCL needs to see a node's other GPUs
+class RestartWorkers(Exception):
+    """Asks Ray Train for a new set of workers."""
 
 
-class OwnProcessGroup(BackendConfig):
-    """In place of TorchConfig: ranks make their group themselves, after the preflight."""
+@dataclass(frozen=True, kw_only=True)
+class DriverProcess:
+    """What a worker takes over from the driver, to be like the user's own process."""
 
-    backend = "own"
+    argv: list[str]
+    directory: str
+    import_path: list[str]
+    warning_filters: list[tuple]
 
-    @property
-    def backend_cls(self) -> type[Backend]:
-        return _SharedGpus
+    def imitate(self) -> None:
+        sys.argv = self.argv
+        with contextlib.suppress(OSError):  # another host may have no such folder
+            os.chdir(self.directory)
+        sys.path += [entry for entry in self.import_path if entry not in sys.path]
+        warnings.resetwarnings()
+        warnings.filters.extend(self.warning_filters)  # type: ignore[attr-defined]
 
 
-@dataclass
-class Assignment:
-    config: Config
+@dataclass(frozen=True, kw_only=True)
+class WorkerTask:
+    """A launch as it travels to the workers. Unpickling it loads neither torch nor the recipe."""
+
+    config: ResolvedConfig
     recipe: bytes
     stored_recipe: bytes
     folder: str
     lock_token: str
-    hub: Address
+    coordinator: Address
     cpus: float
     data_is_ready: bool
-    directory: str
-    import_path: list[str]
+    scratch: str
+    driver: DriverProcess
 
     def run(self) -> None:
-        rank = ray.train.get_context().get_world_rank()
+        """Returns if the launch is over, and raises RestartWorkers if it is to go on."""
+        faulthandler.enable(sys.__stderr__ or 2, all_threads=False)
+        client = self._join()
+
+        def emit_and_keep(event: Event) -> None:
+            """A crash loses the events that are not yet sent, but not Ray's log."""
+            if isinstance(event, Printed):
+                print(event.text, file=sys.__stderr__, flush=True)
+            client.emit(event)
+
+        with (
+            lines_sent_to(client.emit),
+            lines_sent_to(emit_and_keep, stderr=True),
+            notes_and_warnings_sent_to(client.emit),
+        ):
+            try:
+                self._train(client)
+            except BaseException as error:
+                client.send_report(report_of(error))
+        if client.close().retry or client.unreachable:
+            raise RestartWorkers
+
+    def _join(self) -> CoordinatorClient:
+        join = Join(
+            attempt=current_attempt(),
+            rank=ray.train.get_context().get_world_rank(),
+            host=socket.gethostname(),
+            pid=os.getpid(),
+            node=ray.get_runtime_context().get_node_id(),
+            stderr=os.path.realpath("/dev/stderr"),
+        )
         try:
-            link = RankLink(self.hub, rank, self.config.timeout, abandon=lambda: os._exit(1))
+            return CoordinatorClient(
+                self.coordinator, join, self.config.timeout, abandon=lambda: os._exit(1)
+            )
         except OSError as error:
             raise InputError(
-                f"host {socket.gethostname()} cannot reach the driver at {self.hub.host} "
+                f"host {join.host} cannot reach the driver at {self.coordinator.host} "
                 f"({error.strerror or error}). Allow TCP on all ports between the nodes."
             ) from None
-        # Ray Train sends `print` to its logs; what a recipe prints is meant for the user.
-        builtins.print = patch_print._original_print
-        try:
-            with contextlib.redirect_stdout(_Lines(link)):
-                self._train(link)
-        except BaseException as error:
-            link.leave_with(error)
 
-    def _train(self, link: RankLink) -> None:
-        with contextlib.suppress(OSError):  # relative paths mean what they meant to the driver
-            os.chdir(self.directory)
-        sys.path += [entry for entry in self.import_path if entry not in sys.path]
+    def _train(self, client: CoordinatorClient) -> None:
+        context = ray.train.get_context()
+        os.environ.update(
+            RANK=str(context.get_world_rank()),
+            WORLD_SIZE=str(context.get_world_size()),
+            LOCAL_RANK=str(context.get_local_rank()),
+            LOCAL_WORLD_SIZE=str(context.get_local_world_size()),
+        )
+        self.driver.imitate()
         try:
             with collector_paused(for_good=True):
                 import torch._dynamo  # noqa: F401  (every optimizer imports it)
                 from ray.train.torch import get_device
 
-                from ray_ddp.launch.job import Job
                 from ray_ddp.launch.preflight import check_storage
-                from ray_ddp.launch.rank import Seat, run_rank
+                from ray_ddp.launch.spec import LaunchSpec
+                from ray_ddp.launch.worker import WorkerEnv, run_worker
                 from ray_ddp.packaging.bundle import open_bundle
                 from ray_ddp.store.folder import open_folder
 
             # Storage that fails at once is set up wrongly; later it may be away for a while.
-            patience = self.config.storage_timeout if link.attempt > 1 else 0
-            folder = open_folder(self.folder, patience=patience)
-            if ray.train.get_context().get_local_rank() == 0:
+            retry_seconds = self.config.storage_timeout if client.attempt > 1 else 0
+            folder = open_folder(self.folder, retry_seconds=retry_seconds)
+            if context.get_local_rank() == 0:
                 check_storage(folder, self.lock_token)
-            job = Job(self.config, open_bundle(self.recipe), self.stored_recipe, is_object=False)
+            spec = LaunchSpec(self.config, open_bundle(self.recipe), self.stored_recipe)
         except ModuleNotFoundError as error:
             raise InputError(
                 f"host {socket.gethostname()} has no module {error.name!r}. Install it on every "
                 "node, for example in the cluster file's setup_commands."
             ) from None
-        scratch = ray._private.worker._global_node.get_session_dir_path()
-        seat = Seat(
-            ray.util.get_node_ip_address(),
-            self.cpus,
-            get_device,
+        env = WorkerEnv(
+            address=ray.util.get_node_ip_address(),
+            cpus=self.cpus,
+            gpu=get_device,
             data_is_ready=self.data_is_ready,
-            scratch=scratch,
+            scratch=self.scratch,
         )
-        run_rank(link, job, seat, folder if link.rank == 0 else None)
-
-
-class _Lines(io.TextIOWrapper):
-    """Standard output that sends each line to the driver's terminal."""
-
-    def __init__(self, link: RankLink) -> None:
-        super().__init__(open(os.devnull, "wb"), encoding="utf-8")  # noqa: SIM115
-        self._link, self._rest = link, ""
-
-    def write(self, text: str) -> int:
-        *lines, rest = (self._rest + text).split("\n")
-        self._rest = rest.rpartition("\r")[2]
-        for line in lines:
-            self._link.emit("output", text=line)
-        return len(text)
+        run_worker(client, spec, env, folder if client.rank == 0 else None)

@@ -1,0 +1,135 @@
+"""What makes a run this run: written to config.json, and compared before a resume."""
+
+import importlib.metadata
+import platform
+import re
+from collections.abc import Iterator
+
+import torch
+from torch import nn
+
+from ray_ddp.checkpoint.formats.v1 import stored_settings
+from ray_ddp.config import EXACT_STRATEGIES, Config, Option, flag, real
+from ray_ddp.data.describe import Fingerprint, same_data
+from ray_ddp.errors import InputError
+from ray_ddp.store.folder import Folder
+from ray_ddp.store.run import FORMAT_VERSION, Document
+from ray_ddp.version import VERSION
+
+DEFINING_SETTINGS = (
+    "batch_size", "micro_batch_size", "lr", "schedule", "warmup_steps", "seed", "precision",
+    "clip_grad_norm", "sync_batchnorm", "sync",
+)  # fmt: skip
+# How an optimizer computes, not what.
+KERNEL_CHOICES = ("params", "fused", "foreach", "capturable", "differentiable")
+MAX_LISTED = 10
+
+
+def versions() -> dict[str, str]:
+    found = {
+        "python": platform.python_version(),
+        "ray_ddp": VERSION,
+        "torch": str(torch.__version__),
+    }
+    for name in ("torchvision", "numpy", "ray"):
+        try:
+            found[name] = importlib.metadata.version(name)
+        except importlib.metadata.PackageNotFoundError:
+            continue
+    return found
+
+
+def describe_settings(config: Config) -> Document:
+    """Returns the sections that need no data, which is all that a driver on a cluster has."""
+    return {
+        "format_version": FORMAT_VERSION,
+        "settings": stored_settings(config),
+        "versions": versions(),
+    }
+
+
+def describe_model(model: nn.Module) -> Document:
+    """Call before the model is placed or wrapped: a layer's description may name its device."""
+    frozen = {name for name, p in model.named_parameters() if not p.requires_grad}
+    tensors = {
+        name: f"{list(value.shape)} {value.dtype}" + (" frozen" if name in frozen else "")
+        for name, value in model.state_dict().items()
+        if isinstance(value, torch.Tensor)
+    }
+    layers = {
+        name or "model": _without_addresses(repr(layer))
+        for name, layer in model.named_modules()
+        if not list(layer.children())
+    }
+    return {"tensors": tensors, "layers": layers}
+
+
+def describe_optimizer(optimizer: torch.optim.Optimizer) -> dict[str, str]:
+    return {"class": type(optimizer).__name__} | {
+        f"group {number} {key}": _without_addresses(repr(value))
+        for number, group in enumerate(optimizer.param_groups)
+        for key, value in group.items()
+        if key not in KERNEL_CHOICES
+    }
+
+
+def _without_addresses(text: str) -> str:
+    return re.sub(r" at 0x[0-9a-f]+", "", text)
+
+
+def refuse_changes(folder: Folder, stored: Document, now: Document) -> None:
+    """Raises InputError, with the differences, if the sections of `now` are of another run."""
+    found = [f"{what}: was {was}, now {new}" for what, was, new in _differences(stored, now)]
+    if found:
+        if len(found) > MAX_LISTED:
+            found[MAX_LISTED:] = [f"and {len(found) - MAX_LISTED} more"]
+        raise InputError(
+            f"{folder} holds a different run. Undo the change, or choose another --name "
+            "(--init-from carries the weights over):" + "".join(f"\n  {line}" for line in found)
+        )
+
+
+def _differences(stored: Document, now: Document) -> Iterator[tuple[str, object, object]]:
+    was, new = stored["settings"], now["settings"]
+    for name in DEFINING_SETTINGS:
+        inherited = name == "micro_batch_size" and new[name] is None
+        both_exact = name == "sync" and {was[name], new[name]} <= set(EXACT_STRATEGIES)
+        if was[name] != new[name] and not (inherited or both_exact):
+            yield flag(name), was[name], new[name]
+    # Only options that both know, so that a recipe can gain one.
+    for name in was["options"].keys() & new["options"].keys():
+        values = was["options"][name], new["options"][name]
+        if not _same_option(*values):
+            show = str if type(values[0]) is type(values[1]) else repr
+            yield flag(name), show(values[0]), show(values[1])
+    if "data" in now:
+        for part, title in (("train", "training data"), ("val", "validation data")):
+            if not same_data(stored["data"][part], now["data"][part]):
+                yield title, _shown(stored["data"][part]), _shown(now["data"][part])
+        if list(now["info"]["classes"]) != stored["info"]["classes"]:
+            yield "classes", stored["info"]["classes"][:20], list(now["info"]["classes"][:20])
+    # Another torch may describe the same layer or optimizer in other words.
+    releases = {each["versions"]["torch"].split("+")[0] for each in (stored, now)}
+    sections = {"tensors": "model tensor", "layers": "model layer", "optimizer": "optimizer"}
+    for section, title in sections.items():
+        if section in now and (section == "tensors" or len(releases) == 1):
+            for key in {**stored[section], **now[section]}:
+                pair = stored[section].get(key, "absent"), now[section].get(key, "absent")
+                if pair[0] != pair[1] and not (key.endswith(" lr") and was["lr"] != new["lr"]):
+                    yield f"{title} {key}", *pair
+
+
+def _same_option(one: Option, other: Option) -> bool:
+    """An option without a default is text from a flag, and may be a number from `fit`."""
+    if isinstance(one, str) == isinstance(other, str):
+        return one == other
+    try:
+        return real(one) == real(other)
+    except ValueError:
+        return False
+
+
+def _shown(data: Fingerprint | None) -> str:
+    if data is None:
+        return "none"
+    return f"{data['samples']:,} samples (fingerprint {data['digest']}/{data['level']:.7g})"

@@ -1,0 +1,43 @@
+"""Where the engine gets the batches of its steps."""
+
+import itertools
+from collections.abc import Iterator
+from typing import NamedTuple, Protocol
+
+from ray_ddp.data.loader import Loader
+from ray_ddp.data.sampler import MicroBatch, StepSampler
+from ray_ddp.recipe import Batch
+
+
+class StepBatches(NamedTuple):
+    """This rank's share of one step."""
+
+    samples: int  # of the whole step, on all ranks
+    length: int  # of `batches`; it may be 0
+    batches: Iterator[tuple[MicroBatch, Batch]]
+
+
+class BatchSource(Protocol):
+    def steps_after(self, step: int) -> Iterator[StepBatches]:
+        """Yields the steps that follow, to the end of their epoch. Use up each before the next."""
+
+    def close(self) -> None:
+        """Releases any processes and files."""
+
+
+class MapSource:
+    """The steps of a map-style data set. `loader` must draw from `sampler`."""
+
+    def __init__(self, sampler: StepSampler, loader: Loader) -> None:
+        self._sampler, self._loader = sampler, loader
+
+    def steps_after(self, step: int) -> Iterator[StepBatches]:
+        self._sampler.start_at(step)
+        batches = iter(self._loader)
+        for taken in self._sampler.steps():
+            samples = self._sampler.batching.size(taken)
+            length = len(self._sampler.slots(samples))
+            yield StepBatches(samples, length, itertools.islice(batches, length))
+
+    def close(self) -> None:
+        self._loader.close()

@@ -1,0 +1,1 @@
+"""What ranks do together: collectives, summing gradients, and holding the model."""

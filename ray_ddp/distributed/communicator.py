@@ -1,0 +1,87 @@
+"""The ranks of a run, and their collectives on Python objects and on tensors' values."""
+
+from collections.abc import Iterable
+from typing import TypeVar, cast
+
+import torch
+import torch.distributed as dist
+
+from ray_ddp.distributed.local import UnixSocketGroup
+from ray_ddp.monitor import Monitor
+
+Value = TypeVar("Value")
+
+
+class Communicator:
+    """Every rank must make the same calls in the same order.
+
+    With more than one rank it uses torch's default process group. A single rank uses none, so a
+    group that the caller has made is not touched.
+    """
+
+    def __init__(
+        self,
+        device: torch.device,
+        monitor: Monitor,
+        rank: int = 0,
+        size: int = 1,
+        timeout: float = 0.0,
+    ) -> None:
+        self.device, self.monitor = device, monitor
+        self.rank, self.size = rank, size
+        self.local: UnixSocketGroup | None = None  # set when all ranks are on one host
+        if size > 1:
+            threads = torch.get_num_threads()
+            self.local = UnixSocketGroup.connect(rank, self.all_gather, timeout, threads)
+
+    def all_gather(self, value: Value) -> list[Value]:
+        """Returns every rank's value, on every rank."""
+        self.monitor.enter_collective()
+        values = [value] * self.size
+        if self.size > 1:
+            dist.all_gather_object(values, value)
+        return values
+
+    def all_gather_small(self, value: Value) -> list[Value]:
+        """Is `all_gather` for a few kilobytes, and much faster on one host."""
+        if self.local is None:
+            return self.all_gather(value)
+        self.monitor.enter_collective()
+        return self.local.all_gather(value)
+
+    def gather(self, value: Value) -> list[Value]:
+        """Returns every rank's value on rank 0, and an empty list elsewhere."""
+        self.monitor.enter_collective()
+        values = [value] * self.size if self.rank == 0 else []
+        if self.size > 1:
+            dist.gather_object(value, values or None)
+        return values
+
+    def broadcast(self, value: Value | None) -> Value:
+        """Returns rank 0's value. The others' are ignored."""
+        self.monitor.enter_collective()
+        box = [value]
+        if self.size > 1:
+            dist.broadcast_object_list(box)
+        return cast(Value, box[0])
+
+    def scatter(self, values: list[Value]) -> Value:
+        """Returns this rank's item of rank 0's list. The others' lists are ignored."""
+        self.monitor.enter_collective()
+        box: list[Value | None] = [values[0] if self.rank == 0 else None]
+        if self.size > 1:
+            dist.scatter_object_list(box, values if self.rank == 0 else None)
+        return cast(Value, box[0])
+
+    @torch.no_grad()
+    def broadcast_tensors(self, tensors: Iterable[torch.Tensor]) -> None:
+        """Overwrites the tensors with rank 0's values."""
+        self.monitor.enter_collective()
+        for tensor in tensors if self.size > 1 else ():
+            dense = tensor.detach().contiguous()
+            dist.broadcast(dense.view(-1).view(torch.uint8), 0)
+            tensor.copy_(dense)
+
+    def close(self) -> None:
+        if self.local:
+            self.local.close()

@@ -1,0 +1,39 @@
+"""Which reducer a run gets. Never by timing, so the same launch always gets the same one."""
+
+from torch import nn
+
+from ray_ddp.distributed.communicator import Communicator
+from ray_ddp.distributed.reducers.all_reduce import AllReduce
+from ray_ddp.distributed.reducers.base import GradientReducer, has_unusual_gradients
+from ray_ddp.distributed.reducers.ddp import CPU_BUCKET_MB, Ddp
+from ray_ddp.distributed.reducers.fp16 import Fp16
+from ray_ddp.distributed.reducers.gather_scatter import GatherScatter
+from ray_ddp.distributed.reducers.powersgd import PowerSgd
+from ray_ddp.distributed.reducers.shared_memory import SharedMemory, Unavailable
+from ray_ddp.errors import InputError
+from ray_ddp.events import Notice
+
+REDUCERS = {kind.name: kind for kind in (Ddp, AllReduce, GatherScatter, Fp16, PowerSgd)}
+
+
+def choose_reducer(name: str, model: nn.Module, communicator: Communicator) -> GradientReducer:
+    """Builds the reducer that --sync names. Every rank must call it."""
+    if communicator.size == 1 or name == "none":
+        return GradientReducer(model, communicator)
+    if has_unusual_gradients(model):
+        if name not in ("auto", "ddp"):
+            raise InputError(f"--sync {name} cannot take sparse, complex or mixed-type gradients.")
+        return Ddp(model, communicator)
+    if name in REDUCERS:
+        return REDUCERS[name](model, communicator)
+    if communicator.device.type == "cuda":
+        return Ddp(model, communicator)
+    if communicator.local or name == SharedMemory.name:
+        try:
+            return SharedMemory(model, communicator)
+        except Unavailable as reason:
+            if communicator.rank == 0:
+                communicator.monitor.emit(Notice(f"Note: {reason}, so gradients go through gloo."))
+    # With so few bytes DDP has little to overlap, and costs a second collective.
+    size = sum(p.nbytes for p in model.parameters() if p.requires_grad)
+    return (AllReduce if size < CPU_BUCKET_MB << 20 else Ddp)(model, communicator)

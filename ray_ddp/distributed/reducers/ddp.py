@@ -1,0 +1,85 @@
+"""torch's DistributedDataParallel, which overlaps communication with the backward pass."""
+
+import contextlib
+import inspect
+import time
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+from torch.distributed.algorithms.ddp_comm_hooks import default_hooks
+from torch.futures import Future
+
+from ray_ddp.distributed.communicator import Communicator
+from ray_ddp.distributed.reducers.base import ComputeLoss, GradientReducer, ring_bytes
+
+# The first layers' gradients come last, with no compute left to hide their bucket behind.
+FIRST_BUCKET_MB, CPU_BUCKET_MB = 1, 5
+# Ranks run different numbers of forward passes, so those must not broadcast buffers.
+SYNC_BUFFERS = "forward_sync_buffers" if torch.__version__ >= "2.13" else "broadcast_buffers"
+
+
+class _LossModule(nn.Module):
+    """What DDP wraps, so that a recipe's step sees the bare model.
+
+    DDP starts reducing only once some gradient arrives. The anchor gives it one on a rank that
+    has no micro-batch, which therefore need not run the model at all.
+    """
+
+    def __init__(self, model: nn.Module, like: Tensor) -> None:
+        super().__init__()
+        self.model = model
+        self.anchor = nn.Parameter(like.new_zeros(1).real)
+
+    def forward(self, compute_loss: ComputeLoss) -> Tensor:
+        loss, nothing = compute_loss(), self.anchor[0] * 0
+        return nothing if loss is None else loss + nothing
+
+
+class Ddp(GradientReducer):
+    name = "ddp"
+
+    def __init__(self, model: nn.Module, communicator: Communicator) -> None:
+        super().__init__(model, communicator)
+        self.loss_module = _LossModule(model, like=self.parameters[0])
+        options: dict[str, Any] = {SYNC_BUFFERS: False, **self.bucket_options()}
+        self.wrapper = nn.parallel.DistributedDataParallel(
+            self.loss_module,
+            init_sync=False,
+            # Also keeps the buckets fixed. Regrouped ones would sum in another order on resume.
+            find_unused_parameters=True,
+            **options,
+        )
+        self._last_bucket_at = 0.0
+
+        def hook(_state: None, bucket: dist.GradBucket) -> Future[Tensor]:
+            if bucket.is_last():
+                self._last_bucket_at = time.perf_counter()
+                communicator.monitor.enter_collective()
+            return self.average(bucket)
+
+        self.wrapper.register_comm_hook(None, hook)
+
+    def bucket_options(self) -> dict[str, object]:
+        if self.communicator.device.type == "cuda":
+            return {}  # torch's default has a small first bucket, which any bucket_cap_mb loses
+        if (
+            "bucket_cap_mb_list"
+            in inspect.signature(nn.parallel.DistributedDataParallel).parameters
+        ):
+            return {"bucket_cap_mb_list": [FIRST_BUCKET_MB, CPU_BUCKET_MB]}
+        return {"bucket_cap_mb": CPU_BUCKET_MB}
+
+    def average(self, bucket: dist.GradBucket) -> Future[Tensor]:
+        return default_hooks.allreduce_hook(self.wrapper.process_group, bucket)
+
+    def backward(self, compute_loss: ComputeLoss, last: bool) -> None:
+        self.loss_module.anchor.grad = None
+        with contextlib.nullcontext() if last else self.wrapper.no_sync():
+            (self.wrapper(compute_loss) * self.communicator.size).backward()  # DDP averages; we sum
+        if last:
+            self.seconds += time.perf_counter() - self._last_bucket_at
+
+    def bytes_per_step(self) -> int:
+        return ring_bytes(self.gradient_bytes, self.communicator.size)

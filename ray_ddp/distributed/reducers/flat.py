@@ -1,0 +1,63 @@
+"""Reducers that sum all gradients as one buffer, after the backward pass."""
+
+import abc
+import time
+
+import torch
+from torch import Tensor, nn
+
+from ray_ddp.distributed.communicator import Communicator
+from ray_ddp.distributed.reducers.base import GradientReducer
+
+
+class FlatBuffer:
+    """A view for each parameter's gradient, then a flag for each that says it was used."""
+
+    def __init__(self, values: Tensor, parameters: list[nn.Parameter]) -> None:
+        self.values, self.used = values, values[-len(parameters) :]
+        pieces = values[: -len(parameters)].split([p.numel() for p in parameters])
+        # Fused optimizers need a gradient laid out like its parameter.
+        self.views = [
+            piece.as_strided(p.shape, torch.empty_like(p, device="meta").stride())
+            for piece, p in zip(pieces, parameters, strict=True)
+        ]
+
+
+class FlatReducer(GradientReducer, abc.ABC):
+    def __init__(self, model: nn.Module, communicator: Communicator) -> None:
+        super().__init__(model, communicator)
+        self.length = sum(p.numel() + 1 for p in self.parameters)
+        self.total = FlatBuffer(self.parameters[0].new_zeros(self.length), self.parameters)
+
+    def outgoing(self) -> FlatBuffer:
+        return self.total
+
+    @abc.abstractmethod
+    def sum_into_total(self) -> None: ...
+
+    def finish(self) -> None:
+        started, buffer = time.perf_counter(), self.outgoing()
+        gradients = [p.grad for p in self.parameters if p.grad is not None]
+        all_used = len(gradients) == len(self.parameters)
+        if all_used:
+            torch._foreach_copy_(buffer.views, gradients)
+            buffer.used.fill_(1)
+        else:
+            buffer.values.zero_()
+            for number, parameter in enumerate(self.parameters):
+                if parameter.grad is not None:
+                    buffer.views[number].copy_(parameter.grad)
+                    buffer.used[number] = 1
+        self.communicator.monitor.enter_collective()
+        self.sum_into_total()
+        # Reading the flags waits for a GPU, so they are read only when they can matter.
+        used = None if all_used else self.total.used.tolist()
+        for number, parameter in enumerate(self.parameters):
+            parameter.grad = self.total.views[number] if used is None or used[number] else None
+        self.seconds += time.perf_counter() - started
+
+
+def sum_in_rank_order(parts: list[Tensor], out: Tensor) -> None:
+    torch.add(parts[0], parts[1], out=out)
+    for part in parts[2:]:
+        out.add_(part)

@@ -1,0 +1,69 @@
+"""Sums through memory that the ranks of one host share, with Unix sockets as the barrier."""
+
+import mmap
+import os
+import tempfile
+
+import torch
+from torch import nn
+
+from ray_ddp.distributed.communicator import Communicator
+from ray_ddp.distributed.reducers.flat import FlatBuffer, FlatReducer, sum_in_rank_order
+
+DIRECTORY = "/dev/shm"
+ALIGNMENT = 64  # elements, so that no two ranks write one cache line
+SPLIT_ABOVE = 1 << 16  # elements; above it each rank sums only its part, for a second barrier
+
+
+class Unavailable(Exception):
+    """Shared memory cannot be used. Every rank raises it alike."""
+
+
+class SharedMemory(FlatReducer):
+    name = "shared-memory"
+
+    def __init__(self, model: nn.Module, communicator: Communicator) -> None:
+        super().__init__(model, communicator)
+        if communicator.local is None:
+            raise Unavailable("the workers are not all on one Linux host")
+        self.local = communicator.local
+        stride = -(-self.length // ALIGNMENT) * ALIGNMENT
+        # Two banks in turn: a rank may write its next step while another still reads this one.
+        size = 2 * communicator.size * stride * self.total.values.itemsize
+        descriptor = self.local.share(_anonymous_file(size) if communicator.rank == 0 else None)
+        if descriptor is None:
+            raise Unavailable(f"{DIRECTORY} has less than the {size / 1e6:.1f} MB needed")
+        memory = torch.frombuffer(mmap.mmap(descriptor, size), dtype=self.total.values.dtype)
+        os.close(descriptor)
+        self.banks = [
+            list(bank[:, : self.length]) for bank in memory.view(2, communicator.size, stride)
+        ]
+        self.own = [FlatBuffer(bank[communicator.rank], self.parameters) for bank in self.banks]
+        self.turn = 0
+        part = -(-stride // ALIGNMENT // communicator.size) * ALIGNMENT
+        mine = slice(communicator.rank * part, (communicator.rank + 1) * part)
+        split = communicator.size > 2 and self.length > SPLIT_ABOVE
+        self.parts = [[slot[mine] for slot in bank] for bank in self.banks] if split else None
+
+    def outgoing(self) -> FlatBuffer:
+        self.turn = 1 - self.turn
+        return self.own[self.turn]
+
+    def sum_into_total(self) -> None:
+        self.local.barrier()
+        if self.parts is None:
+            sum_in_rank_order(self.banks[self.turn], out=self.total.values)
+            return
+        sum_in_rank_order(self.parts[self.turn], out=self.parts[self.turn][0])
+        self.local.barrier()
+        self.total.values.copy_(self.banks[self.turn][0])
+
+
+def _anonymous_file(size: int) -> int | None:
+    """Returns a private file without a name, which is freed with the last rank; None if full."""
+    try:
+        with tempfile.TemporaryFile(dir=DIRECTORY) as file:
+            os.posix_fallocate(file.fileno(), 0, size)  # fails now, instead of SIGBUS later
+            return os.dup(file.fileno())
+    except OSError:
+        return None

@@ -1,0 +1,1 @@
+"""The features that are built on `Callback`."""

@@ -1,0 +1,69 @@
+"""Keeps a loss or weights that have stopped being finite out of the checkpoints."""
+
+import torch
+from torch import nn
+
+from ray_ddp.engine.run import Run
+from ray_ddp.engine.sync_point import Interval
+from ray_ddp.errors import Diverged
+from ray_ddp.hooks import Callback
+
+TOLERATED_STEPS = 20  # in a row; a scaled fp16 loss overflows now and then, and recovers
+ADVICE = "Earlier checkpoints are kept. Try a new run with a lower --lr or --clip-grad-norm."
+
+
+class NanGuard(Callback):
+    """Raises Diverged once a bad loss has reached the weights, has lasted, or ends the run.
+
+    With `overflows_are_skipped`, a loss scaler drops such steps, so they do not hold up a save.
+    """
+
+    def __init__(self, overflows_are_skipped: bool) -> None:
+        self._overflows_are_skipped = overflows_are_skipped
+        self._since: int | None = None  # the first step of the current run of bad losses
+        self._non_finite_at_start = 0  # masks may hold infinities
+
+    def on_start(self, run: Run) -> None:
+        self._non_finite_at_start = _count_non_finite(run.model)
+
+    def after_sync(self, run: Run, interval: Interval) -> None:
+        bad_steps = interval.non_finite_steps
+        for step in interval.steps if bad_steps else interval.steps[-1:]:
+            self._since = (self._since or step) if step in bad_steps else None
+        if self._since:
+            if run.step - self._since >= TOLERATED_STEPS:
+                raise self._error(run)
+            self._check_weights(run)
+
+    def before_evaluation(self, run: Run) -> None:
+        self._check_weights(run)
+
+    def allows_save(self, run: Run) -> bool:
+        if self._diverging:
+            return False
+        self._check_weights(run)
+        return True
+
+    def on_end(self, run: Run) -> None:
+        if run.finished and self._diverging:
+            raise self._error(run)
+
+    @property
+    def _diverging(self) -> bool:
+        return self._since is not None and not self._overflows_are_skipped
+
+    def _check_weights(self, run: Run) -> None:
+        if _count_non_finite(run.model) > self._non_finite_at_start:
+            raise self._error(run)
+
+    def _error(self, run: Run) -> Diverged:
+        if self._since:
+            return Diverged(f"the loss has been non-finite since step {self._since}. {ADVICE}")
+        return Diverged(f"the weights are not finite after step {run.step}. {ADVICE}")
+
+
+def _count_non_finite(model: nn.Module) -> int:
+    """Returns how many of the model's tensors hold a NaN or an infinity."""
+    tensors = [t for t in (*model.parameters(), *model.buffers()) if t.is_floating_point()]
+    totals = [t.detach().sum(dtype=torch.promote_types(t.dtype, torch.float32)) for t in tensors]
+    return int(torch.stack(totals).isfinite().logical_not().sum()) if totals else 0

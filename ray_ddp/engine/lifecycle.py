@@ -1,0 +1,211 @@
+"""A launch from start to end, on one rank: open the run, train, and write the results."""
+
+import contextlib
+import socket
+from collections.abc import Iterator, Mapping
+
+import torch
+
+from ray_ddp.checkpoint.identity import describe_optimizer
+from ray_ddp.checkpoint.manifest import Checkpoints, name_of
+from ray_ddp.checkpoint.weights import initial_weights, load_matching
+from ray_ddp.data.sampler import Batching
+from ray_ddp.distributed.communicator import Communicator
+from ray_ddp.engine.build import build_strategy, build_trainer
+from ray_ddp.engine.resume import ResumePlan, plan_resume
+from ray_ddp.engine.run import Run
+from ray_ddp.engine.trainer import Trainer
+from ray_ddp.engine.workload import Workload
+from ray_ddp.errors import RunStopped
+from ray_ddp.events import Notice, Placement, RunOutcome, RunStarted, Summary
+from ray_ddp.report.run_log import FolderLog
+from ray_ddp.store.background import BackgroundWriter
+from ray_ddp.store.folder import Folder, open_folder
+from ray_ddp.store.run import CONFIG, Document, write_json
+
+HYPERPARAMETERS = (
+    "recipe",
+    "epochs",
+    "batch_size",
+    "lr",
+    "schedule",
+    "warmup_steps",
+    "seed",
+    "precision",
+    "clip_grad_norm",
+)
+
+
+def train(
+    workload: Workload,
+    communicator: Communicator,
+    folder: Folder | None,
+    files: Mapping[str, bytes],
+) -> RunOutcome:
+    """Trains until the run is finished or stopped, and returns once all of it is written.
+
+    Every rank calls it and gets the same outcome. Only rank 0 has the `folder`, and must hold its
+    lock. `files` go into the folder as they are.
+    """
+    monitor, writer = communicator.monitor, BackgroundWriter()
+    try:
+        with monitor.extend_timeout():
+            trainer = _open(workload, communicator, folder, files, writer)
+        if isinstance(trainer, RunOutcome):
+            writer.close()
+            return trainer
+        monitor.begin_training()
+        with _while_training(trainer, workload.config.deterministic):
+            trainer.fit()
+        with monitor.extend_timeout():
+            summary = _write_results(trainer)
+    except RunStopped:  # a second Ctrl-C, which waits for nothing
+        raise
+    except BaseException:
+        with monitor.extend_timeout():
+            writer.close()  # a save under way is finished
+        raise
+    with monitor.extend_timeout():
+        writer.close()
+        writer.check()
+        # The broadcast also keeps every rank here until rank 0 has written all it has.
+        stop = None if trainer.run.finished else trainer.stop
+        return RunOutcome(stop, communicator.broadcast(summary))
+
+
+def _open(
+    workload: Workload,
+    communicator: Communicator,
+    folder: Folder | None,
+    files: Mapping[str, bytes],
+    writer: BackgroundWriter,
+) -> Trainer | RunOutcome:
+    """Returns a trainer at the step to go on from, or the outcome of a run that is finished."""
+    config, identity = workload.config, workload.identity()
+    strategy = build_strategy(workload, communicator)
+    identity["optimizer"] = describe_optimizer(strategy.optimizer)
+    checkpoints = Checkpoints(folder) if folder else None
+    own_plan, checkpoint = None, None
+    if checkpoints:
+        own_plan, checkpoint = plan_resume(checkpoints, config, identity, communicator.size)
+    plan = communicator.broadcast(own_plan)
+    if plan.finished:
+        return RunOutcome(None, plan.finished, already_finished=True)
+
+    if config.init_from and not plan.resumes and communicator.rank == 0:
+        weights, origin = initial_weights(config.init_from), str(open_folder(config.init_from))
+        plan.notes.append(load_matching(strategy.model, weights, origin))
+    strategy.broadcast_weights()
+    batching = Batching(len(workload.train), config.batch_size, plan.micro_batch_size)
+    trainer = build_trainer(workload, batching, strategy, communicator, checkpoints, writer)
+    run = trainer.run
+    if plan.resumes:
+        trainer.checkpoints.restore(checkpoint)
+    _extend_schedule(run, plan, decays=config.schedule != "constant")
+
+    own_place = Placement(socket.gethostname(), str(run.device), torch.get_num_threads())
+    places = communicator.gather(own_place)
+    if checkpoints:
+        _prepare_folder(checkpoints, run, identity, batching, files)
+        _start_log(checkpoints.folder, run, workload, identity, writer)
+        run.records.event(_started(run, workload, batching, checkpoints.folder, places))
+        for note in plan.notes:
+            run.records.event(Notice(note))
+    return trainer
+
+
+def _extend_schedule(run: Run, plan: ResumePlan, decays: bool) -> None:
+    """A higher --epochs stretches the schedule. A lower one only stops the run sooner."""
+    stored, wanted = run.progress.total_steps, run.cadence.total_steps
+    if decays and 0 < stored < wanted:
+        plan.notes.append(f"Note: the schedule now spans {wanted:,} steps, not {stored:,}.")
+    run.progress.total_steps = max(stored, wanted)
+
+
+def _prepare_folder(
+    checkpoints: Checkpoints,
+    run: Run,
+    identity: Document,
+    batching: Batching,
+    files: Mapping[str, bytes],
+) -> None:
+    identity["settings"]["micro_batch_size"] = batching.micro_batch_size
+    identity["steps_per_epoch"] = batching.steps_per_epoch
+    write_json(checkpoints.folder, CONFIG, identity)
+    for name, content in files.items():
+        checkpoints.folder.write(name, content)
+    checkpoints.discard_after(run.step)
+
+
+def _start_log(
+    folder: Folder, run: Run, workload: Workload, identity: Document, writer: BackgroundWriter
+) -> None:
+    # A step that was saved before its evaluation gets its row once that is done.
+    first_step = run.step if run.step == 0 or run.evaluation_due else run.step + 1
+    run.records = FolderLog(folder, first_step, writer, run.communicator.monitor)
+    run.records.summary({"status": "running", "steps": run.step})
+    if run.step == 0:
+        settings = {name: identity["settings"][name] for name in HYPERPARAMETERS}
+        run.records.hyperparameters(settings | dict(workload.config.options))
+
+
+def _started(
+    run: Run, workload: Workload, batching: Batching, folder: Folder, places: list[Placement]
+) -> RunStarted:
+    return RunStarted(
+        folder=str(folder),
+        checkpoint=folder.path(name_of(run.step)),
+        recipe=workload.config.recipe,
+        parameters=sum(p.numel() for p in run.model.parameters()),
+        trainable=sum(p.numel() for p in run.model.parameters() if p.requires_grad),
+        precision=workload.config.precision,
+        train_samples=len(workload.train),
+        val_samples=0 if workload.val is None else len(workload.val),
+        batch_size=batching.batch_size,
+        micro_batch_size=batching.micro_batch_size,
+        micro_batches=batching.micro_batches(min(batching.batch_size, batching.samples)),
+        epochs=run.cadence.epochs,
+        steps_per_epoch=run.cadence.steps_per_epoch,
+        step=run.step,
+        last_step=run.cadence.last_step,
+        sync=run.strategy.reducer.name,
+        ranks=places,
+    )
+
+
+@contextlib.contextmanager
+def _while_training(trainer: Trainer, deterministic: bool) -> Iterator[None]:
+    """Undoes its setting afterwards, since an inline run shares its process with the caller."""
+    with contextlib.ExitStack() as stack:
+        stack.callback(trainer.run.records.flush)
+        stack.callback(trainer.source.close)
+        if trainer.evaluator:
+            stack.callback(trainer.evaluator.close)
+        if deterministic:
+            before = torch.are_deterministic_algorithms_enabled()
+            stack.callback(torch.use_deterministic_algorithms, before)
+            torch.use_deterministic_algorithms(True)
+        yield
+
+
+def _write_results(trainer: Trainer) -> Summary:
+    """Queues the last files, and returns the summary."""
+    run = trainer.run
+    summary = {
+        "status": "finished" if run.finished else "stopped",
+        "steps": run.step if run.finished else trainer.saved_step,
+        "samples_per_second": None,
+        "val_loss": None,
+        "val_accuracy": None,
+        "val_samples": 0,
+        **(run.scores if run.progress.evaluated_step == run.step else {}),
+        "stopped_early": run.finished and run.step < run.cadence.last_step,
+        "workers": run.communicator.size,
+        "sync": run.strategy.reducer.name,
+        "bytes_per_step": run.strategy.reducer.bytes_per_step(),
+        **run.summary,
+    }
+    if run.finished:
+        trainer.checkpoints.save_final_weights()
+    run.records.summary(summary)
+    return summary

@@ -1,0 +1,107 @@
+"""What callbacks see of a run, and the list that calls them."""
+
+from collections.abc import Sequence
+
+from ray_ddp.data.sampler import MicroBatch
+from ray_ddp.distributed.communicator import Communicator
+from ray_ddp.distributed.strategy import Strategy
+from ray_ddp.engine.cadence import Cadence
+from ray_ddp.engine.loss import StepOutput
+from ray_ddp.engine.state import Progress
+from ray_ddp.engine.sync_point import Interval
+from ray_ddp.events import Summary
+from ray_ddp.hooks import Callback
+from ray_ddp.report.run_log import RunLog
+
+
+class Run:
+    """One rank's view of the run."""
+
+    def __init__(
+        self, strategy: Strategy, communicator: Communicator, cadence: Cadence, progress: Progress
+    ) -> None:
+        self.strategy, self.communicator = strategy, communicator
+        self.cadence, self.progress = cadence, progress
+        self.model, self.optimizer = strategy.model, strategy.optimizer
+        self.rank, self.device = communicator.rank, communicator.device
+        self.records = RunLog()  # on rank 0, replaced once the run is restored
+        self.summary: Summary = {}  # what `on_end` hooks add to summary.json
+        self.next_row: dict[str, float] = {}
+        self.stopping = False
+
+    @property
+    def step(self) -> int:
+        """The number of steps finished."""
+        return self.progress.step
+
+    @property
+    def epoch(self) -> int:
+        """The epoch of the last finished step, counted from 1."""
+        return self.cadence.epoch(self.step)
+
+    @property
+    def scores(self) -> dict[str, float]:
+        """The latest evaluation's scores. `after_evaluation` may add to them."""
+        return self.progress.scores
+
+    @property
+    def evaluation_due(self) -> bool:
+        return self.cadence.evaluation_due(self.step, self.progress.evaluated_step)
+
+    @property
+    def finished(self) -> bool:
+        """Whether the run has taken its last step and evaluated it."""
+        return (self.stopping or self.cadence.is_over(self.step)) and not self.evaluation_due
+
+    def log(self, name: str, value: float) -> None:
+        """Adds a value to the next logged row. Rank 0's counts."""
+        self.next_row[name] = value
+
+    def stop(self) -> None:
+        """Finishes the run without another step. Every rank must call it at the same step."""
+        self.stopping = True
+
+
+class CallbackList:
+    """Calls a hook of each callback, in order."""
+
+    def __init__(self, callbacks: Sequence[Callback], run: Run) -> None:
+        self._callbacks, self._run = callbacks, run
+        # A small step takes under a millisecond, so it skips the hooks that do nothing.
+        self._before_step = [c for c in callbacks if type(c).before_step != Callback.before_step]
+        self._after_step = [c for c in callbacks if type(c).after_step != Callback.after_step]
+
+    def on_start(self) -> None:
+        for callback in self._callbacks:
+            callback.on_start(self._run)
+
+    def before_step(self) -> None:
+        for callback in self._before_step:
+            callback.before_step(self._run)
+
+    def after_step(self) -> None:
+        for callback in self._after_step:
+            callback.after_step(self._run)
+
+    def after_sync(self, interval: Interval) -> None:
+        for callback in self._callbacks:
+            callback.after_sync(self._run, interval)
+
+    def before_evaluation(self) -> None:
+        for callback in self._callbacks:
+            callback.before_evaluation(self._run)
+
+    def after_validation_batch(self, micro: MicroBatch, output: StepOutput) -> None:
+        for callback in self._callbacks:
+            callback.after_validation_batch(self._run, micro, output)
+
+    def after_evaluation(self) -> None:
+        for callback in self._callbacks:
+            callback.after_evaluation(self._run)
+
+    def allows_save(self) -> bool:
+        return all(callback.allows_save(self._run) for callback in self._callbacks)
+
+    def on_end(self) -> None:
+        for callback in self._callbacks:
+            callback.on_end(self._run)

@@ -1,0 +1,98 @@
+"""All state of a run, as named parts."""
+
+import copy
+from dataclasses import dataclass, field
+
+from torch import Tensor
+from torch.utils._pytree import tree_leaves
+
+from ray_ddp.checkpoint.formats.v1 import States
+from ray_ddp.distributed.communicator import Communicator
+from ray_ddp.engine.metrics import Sums
+from ray_ddp.events import Notice
+from ray_ddp.hooks import StateDict, Stateful
+
+
+@dataclass
+class Progress:
+    """Where a run stands."""
+
+    step: int = 0  # steps finished
+    total_steps: int = 0  # that the schedule spans
+    evaluated_step: int = 0
+    scores: dict[str, float] = field(default_factory=dict)  # of that evaluation
+    since_log: Sums = field(default_factory=dict)
+    since_epoch: Sums = field(default_factory=dict)
+
+    def state_dict(self) -> StateDict:
+        return {
+            "step": self.step,
+            "horizon": self.total_steps,
+            "evaluated_step": self.evaluated_step,
+            "scores": self.scores,
+            "since_log": self.since_log,
+            "since_epoch": self.since_epoch,
+        }
+
+    def load_state_dict(self, state: StateDict) -> None:
+        self.step = state["step"]
+        self.total_steps = state["horizon"]
+        self.evaluated_step = state["evaluated_step"]
+        self.scores = state["scores"]
+        self.since_log = state["since_log"]
+        self.since_epoch = state["since_epoch"]
+
+
+class TrainState:
+    """What a checkpoint holds. Every rank adds the same parts and makes the same calls."""
+
+    def __init__(self, communicator: Communicator) -> None:
+        self._communicator = communicator
+        self._parts: dict[str, Stateful] = {}
+        self._per_rank: set[str] = set()
+
+    def add(self, name: str, part: Stateful, per_rank: bool = False) -> None:
+        """Adds a part under the name by which it is stored.
+
+        A part is the same on all ranks, unless `per_rank`: then each rank's state is kept, and
+        is restored only on the same number of workers.
+        """
+        if name in self._parts:
+            raise ValueError(f"the state already has a part named {name!r}")
+        self._parts[name] = part
+        if per_rank:
+            self._per_rank.add(name)
+
+    def snapshot(self, only: str | None = None) -> States:
+        """Returns, on rank 0, a copy on the CPU of each part's state that is not empty."""
+        states: States = {}
+        for name in [only] if only else self._parts:
+            state = self._parts[name].state_dict()
+            if state and name in self._per_rank:
+                states[name] = self._communicator.gather(_copy_to_cpu(state))
+            elif state and self._communicator.rank == 0:
+                states[name] = _copy_to_cpu(state)
+        return states if self._communicator.rank == 0 else {}
+
+    def restore(self, states: States) -> None:
+        """Loads rank 0's `states` on every rank. A part that they lack stays as it is."""
+        communicator = self._communicator
+        for name, part in self._parts.items():
+            stored = states.get(name)
+            if name not in self._per_rank:
+                state = communicator.broadcast(stored)
+            else:
+                if stored and len(stored) != communicator.size:
+                    note = f"Note: on other workers, {name} starts afresh."
+                    communicator.monitor.emit(Notice(note))
+                    stored = None
+                state = communicator.scatter(stored or [None] * communicator.size)
+            if state:
+                part.load_state_dict(state)
+
+
+def _copy_to_cpu(state: StateDict) -> StateDict:
+    """Copies all that training could change. A tensor that appears twice stays one tensor."""
+    tensors = {id(leaf): leaf for leaf in tree_leaves(state) if isinstance(leaf, Tensor)}
+    copies = {key: tensor.detach().to("cpu", copy=True) for key, tensor in tensors.items()}
+    return copy.deepcopy(state, copies)

@@ -1,0 +1,115 @@
+"""What a run tells the outside: events on the way, and its outcome. Imports no torch."""
+
+import enum
+import signal
+from dataclasses import dataclass
+from typing import Any, TypeAlias
+
+Summary: TypeAlias = dict[str, Any]  # summary.json, whose keys include the recipe's metrics
+
+
+class StopReason(enum.Enum):
+    """Why the ranks are asked to save and stop before the run is over."""
+
+    PREEMPTED = "preempted"  # another set of workers goes on
+    SIGINT = "SIGINT"
+    SIGTERM = "SIGTERM"
+
+    @classmethod
+    def of_signal(cls, number: int) -> "StopReason":
+        return cls(signal.Signals(number).name)
+
+    @property
+    def signal_number(self) -> int:
+        """Raises KeyError for PREEMPTED."""
+        return signal.Signals[self.value].value
+
+
+@dataclass(frozen=True)
+class RunOutcome:
+    """How a launch ended without an error. `stop` is None if the run is finished."""
+
+    stop: StopReason | None
+    summary: Summary
+    already_finished: bool = False
+
+
+@dataclass(frozen=True)
+class Placement:
+    host: str
+    device: str
+    threads: int
+
+
+@dataclass(frozen=True)
+class RunStarted:
+    """The ranks are about to take the step after `step`."""
+
+    folder: str
+    checkpoint: str
+    recipe: str
+    parameters: int
+    trainable: int
+    precision: str
+    train_samples: int
+    val_samples: int
+    batch_size: int
+    micro_batch_size: int
+    micro_batches: int
+    epochs: int
+    steps_per_epoch: int
+    step: int
+    last_step: int
+    sync: str
+    ranks: list[Placement]
+
+
+@dataclass(frozen=True)
+class StepsTaken:
+    step: int
+    last_step: int
+    loss: float
+    samples_per_second: float
+    step_seconds: float
+
+
+@dataclass(frozen=True)
+class Evaluated:
+    """`scores` has the epoch's `train_` means and the `val_` scores."""
+
+    step: int
+    epoch: int
+    epochs: int
+    ends_epoch: bool
+    scores: dict[str, float]
+
+
+@dataclass(frozen=True)
+class Notice:
+    """A line for the user. With `once`, the same text from other processes is dropped."""
+
+    text: str
+    style: str | None = "yellow"
+    once: bool = False
+
+
+@dataclass(frozen=True)
+class Printed:
+    """A line that the user's code wrote."""
+
+    text: str
+    to_stderr: bool = False
+
+
+@dataclass(frozen=True)
+class WarningRaised:
+    """A Python warning. `base` is the nearest built-in class of its `category`."""
+
+    text: str
+    category: str
+    base: str
+    filename: str
+    line: int
+
+
+Event: TypeAlias = RunStarted | StepsTaken | Evaluated | Notice | Printed | WarningRaised

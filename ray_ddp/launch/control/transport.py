@@ -1,0 +1,92 @@
+"""Requests and replies over TCP, for those who know the token.
+
+torch's TCPStore would not do: it has no authentication, and asks the name server about each client.
+"""
+
+import contextlib
+import hmac
+import secrets
+import socket
+import socketserver
+import threading
+from typing import NamedTuple, Protocol
+
+from ray_ddp.launch.control.messages import Join, Reply, Request, decode, encode
+
+CONNECT_SECONDS = 30
+TOKEN_LENGTH = 32
+
+
+class Address(NamedTuple):
+    host: str
+    port: int
+    token: str
+
+
+class Handler(Protocol):
+    def handle(self, request: Request) -> Reply:
+        """Answers without waiting for anything."""
+
+    def disconnected(self, joined: Join) -> None:
+        """Is called when a rank's connection has closed."""
+
+
+class ControlServer(socketserver.ThreadingTCPServer):
+    """Serves `handler` on a free port of `host`, with a thread for each connection."""
+
+    daemon_threads = True
+    request_queue_size = 1024
+
+    def __init__(self, host: str, handler: Handler) -> None:
+        self.address_family = socket.AF_INET6 if ":" in host else socket.AF_INET
+        super().__init__((host, 0), _Session)
+        self.handler = handler
+        self.address = Address(host, self.server_address[1], secrets.token_hex(TOKEN_LENGTH // 2))
+        threading.Thread(target=self.serve_forever, args=(0.05,), daemon=True).start()
+
+    def close(self) -> None:
+        self.shutdown()
+        self.server_close()
+
+
+class _Session(socketserver.StreamRequestHandler):
+    server: ControlServer
+    disable_nagle_algorithm = True
+
+    def handle(self) -> None:
+        joined: Join | None = None
+        try:
+            with contextlib.suppress(OSError, ValueError):
+                self.request.settimeout(CONNECT_SECONDS)
+                token = self.rfile.read(TOKEN_LENGTH)
+                if not hmac.compare_digest(token, self.server.address.token.encode()):
+                    return
+                self.request.settimeout(None)
+                while isinstance(request := decode(self.rfile.readline()), Request):
+                    joined = request if isinstance(request, Join) else joined
+                    self.wfile.write(encode(self.server.handler.handle(request)))
+        finally:
+            if joined:
+                self.server.handler.disconnected(joined)
+
+
+class Connection:
+    """A client's end. Making it, and `ask`, raise OSError if the server is out of reach."""
+
+    def __init__(self, address: Address) -> None:
+        self._socket = socket.create_connection(address[:2], CONNECT_SECONDS)
+        self._socket.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+        self._replies = self._socket.makefile("rb")
+        self._socket.sendall(address.token.encode())
+
+    def ask(self, request: Request, timeout: float | None = None) -> Reply:
+        self._socket.settimeout(timeout)
+        self._socket.sendall(encode(request))
+        line = self._replies.readline()
+        if line.endswith(b"\n") and isinstance(reply := decode(line), Reply):
+            return reply
+        raise ConnectionError("the connection was closed")
+
+    def close(self) -> None:
+        self._replies.close()
+        self._socket.close()

@@ -1,0 +1,102 @@
+"""The hooks that run in Ray Train's controller, and tell the coordinator what Ray does.
+
+The controller is an actor of its own, and starts faster because this module loads no torch.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import time
+from dataclasses import dataclass
+from typing import Protocol
+
+from ray.train import UserCallback
+from ray.train.backend import Backend, BackendConfig
+
+from ray_ddp.errors import RayDDPError
+from ray_ddp.launch.control.messages import (
+    Failure,
+    Reply,
+    Request,
+    Verdict,
+    WorkersEnding,
+    WorkersFailed,
+    WorkersStarted,
+)
+from ray_ddp.launch.control.transport import Address, Connection
+from ray_ddp.launch.ray import _compat
+
+ATTEMPT_VARIABLE = "RAY_DDP_ATTEMPT"  # in the controller and in each worker
+POLL_SECONDS = 0.1
+
+
+class LaunchOver(Exception):
+    """Ends `fit`: Ray Train does not retry after an exception in a hook."""
+
+
+class WorkerGroup(Protocol):
+    def __len__(self) -> int: ...
+    def execute(self, function: object, /, *arguments: object) -> object: ...
+
+
+@dataclass
+class CoordinatedConfig(BackendConfig):
+    """Takes the place of TorchConfig: the ranks make their process group after the preflight."""
+
+    coordinator: Address
+    is_elastic: bool
+    backend: str = "ray_ddp"  # or TorchTrainer would choose one
+
+    @property
+    def backend_cls(self) -> type[Backend]:
+        return CoordinatedBackend
+
+
+class CoordinatedBackend(Backend):
+    share_cuda_visible_devices = True  # NCCL needs to see a node's other GPUs
+
+    def on_start(self, worker_group: WorkerGroup, backend_config: CoordinatedConfig) -> None:
+        """Begins an attempt."""
+        reply = _ask(backend_config.coordinator, WorkersStarted(len(worker_group)))
+        if reply.verdict:
+            raise LaunchOver
+        _set_attempt(reply.attempt)
+        worker_group.execute(_set_attempt, reply.attempt)
+
+    def on_shutdown(self, worker_group: WorkerGroup, backend_config: CoordinatedConfig) -> None:
+        """Holds Ray back until the attempt is over, so that the ranks save before a resize."""
+        ending = WorkersEnding(current_attempt())
+        while not (verdict := _ask(backend_config.coordinator, ending).verdict):
+            time.sleep(POLL_SECONDS)
+        if verdict.retry and backend_config.is_elastic:
+            _compat.recount_nodes()
+
+
+@dataclass
+class FailureReporter(UserCallback):
+    coordinator: Address
+
+    def after_exception(self, run_context: object, worker_exceptions: dict[int, Exception]) -> None:
+        """Lets Ray restart the workers only if the coordinator wants that."""
+        known = [error for error in worker_exceptions.values() if isinstance(error, RayDDPError)]
+        failure = Failure.of(known[0]) if known else None
+        failed = WorkersFailed(current_attempt(), sorted(worker_exceptions), failure)
+        if _ask(self.coordinator, failed).verdict != Verdict(retry=True):
+            raise LaunchOver
+
+
+def current_attempt() -> int:
+    return int(os.environ[ATTEMPT_VARIABLE])
+
+
+def _set_attempt(number: int) -> None:
+    os.environ[ATTEMPT_VARIABLE] = str(number)
+
+
+def _ask(address: Address, request: Request) -> Reply:
+    try:
+        with contextlib.closing(Connection(address)) as connection:
+            return connection.ask(request)
+    except OSError:  # the driver has left
+        return Reply(0, verdict=Verdict())

@@ -1,0 +1,126 @@
+"""What a launch is to run, and what can be settled about it before any rank starts."""
+
+import contextlib
+import dataclasses
+import functools
+import hashlib
+import itertools
+import os
+import re
+import secrets
+import shlex
+import time
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+
+from ray_ddp.checkpoint.identity import describe_settings
+from ray_ddp.checkpoint.manifest import Checkpoints
+from ray_ddp.checkpoint.weights import initial_weights
+from ray_ddp.config import Config, ResolvedConfig
+from ray_ddp.engine.resume import finished_summary, stored_run
+from ray_ddp.engine.workload import load_workload, resolve_config
+from ray_ddp.errors import RayDDPError, RunStopped, StorageError, TrainingError, users_traceback
+from ray_ddp.events import Summary
+from ray_ddp.packaging.bundle import bundle_object, bundle_spec
+from ray_ddp.packaging.resolve import find_recipe, is_file_spec, split_spec
+from ray_ddp.recipe import Recipe
+from ray_ddp.store.folder import Folder, open_folder
+from ray_ddp.store.run import SUMMARY, write_json
+
+_unnamed_runs = itertools.count()  # a script may call fit more than once
+
+
+@dataclass(frozen=True)
+class LaunchSpec:
+    """What every rank needs to train."""
+
+    config: ResolvedConfig
+    recipe: Recipe
+    bundle: bytes  # the recipe's code, for the run folder
+
+
+class LaunchRequest:
+    """What the user asked for. `command` is the command line, when there was one."""
+
+    def __init__(
+        self, config: Config, recipe: Recipe | None = None, command: list[str] | None = None
+    ) -> None:
+        self.recipe, self.command = recipe, command
+        started_as_rank = "RANK" in os.environ and "WORLD_SIZE" in os.environ
+        self.launcher = config.launcher or ("torchrun" if started_as_rank else "ray")
+        self.storage = config.storage_path or os.environ.get("RAY_DDP_STORAGE") or "runs"
+        self.name = config.name or _new_name(config.recipe, self.launcher)
+        self._was_named = config.name is not None
+        self.config = dataclasses.replace(config, launcher=self.launcher, storage_path=self.storage)
+
+    @functools.cached_property
+    def folder(self) -> Folder:
+        return open_folder(self.storage, self.name)
+
+    @property
+    def resume_hint(self) -> str:
+        """What to show when training begins, which is nothing if the user chose the name."""
+        return "" if self._was_named else self.how_to_resume()
+
+    def how_to_resume(self) -> str:
+        if self.command is None:
+            return f"Resume by calling ray_ddp.fit again with name={self.name!r}."
+        command = self.command if self._was_named else [*self.command, "--name", self.name]
+        return f"Resume with: {shlex.join(command)}"
+
+    def load(self) -> LaunchSpec:
+        """Runs the recipe's file, if it has one, and resolves the settings."""
+        if self.recipe:
+            recipe, bundle = self.recipe, bundle_object(self.recipe, for_workers=False)
+        else:
+            recipe, module = find_recipe(self.config.recipe)
+            bundle = bundle_spec(self.config.recipe, module)
+        config = resolve_config(dataclasses.replace(self.config, name=self.name), recipe)
+        if config.init_from:
+            open_folder(config.init_from)  # refuses an address with keys in it
+        return LaunchSpec(config, recipe, bundle)
+
+    def record_failure(self, error: RayDDPError) -> None:
+        """Marks a run that had begun as failed or stopped, and adds how to go on to the error."""
+        self.folder.retry_seconds = 0
+        status = "stopped" if isinstance(error, RunStopped) else "failed"
+        with contextlib.suppress(StorageError):  # which may be the very failure
+            steps = max(Checkpoints(self.folder).manifests(), default=0)
+            summary = {"status": status, "steps": steps, "error": str(error)}
+            write_json(self.folder, SUMMARY, summary)
+        if error.resumable:
+            error.args = (f"{error}\n{self.how_to_resume()}",)
+
+
+def _new_name(spec: str, launcher: str) -> str:
+    where = split_spec(spec)[0]
+    stem = re.sub(r"[^\w.-]+", "-", Path(where).stem if is_file_spec(where) else where)[:40]
+    # torchrun's restarts run the command again, and must come to the same name.
+    launch = os.environ.get("TORCHELASTIC_RUN_ID", "none")
+    if launcher == "torchrun" and launch != "none":
+        digest = hashlib.sha256(f"{launch}/{next(_unnamed_runs)}".encode())
+        return f"{stem}-{digest.hexdigest()[:8]}"
+    return f"{stem}-{time.strftime('%Y%m%d-%H%M%S')}-{secrets.token_hex(2)}"
+
+
+def check_before_start(spec: LaunchSpec, folder: Folder, data_is_here: bool) -> Summary | None:
+    """Raises what the workers would raise. Returns the summary if the run is finished already."""
+    config = spec.config
+    stored = stored_run(folder, describe_settings(config))
+    if data_is_here:
+        stored = stored_run(folder, load_workload(spec.recipe, config).identity())
+        if config.init_from and not stored:
+            initial_weights(config.init_from)
+    return finished_summary(folder, config, stored)
+
+
+@contextlib.contextmanager
+def running_users_code(where: str) -> Iterator[None]:
+    """Turns any other exception into a TrainingError with the user's traceback."""
+    try:
+        yield
+    except RayDDPError:
+        raise
+    except Exception as error:
+        raise TrainingError(f"the recipe failed {where}:\n{users_traceback(error)}") from None

@@ -1,0 +1,176 @@
+"""What every rank does under every launcher: preflight, join the process group, train."""
+
+import contextlib
+import datetime
+import os
+import socket
+import sys
+import tempfile
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import torch
+import torch.distributed as dist
+
+from ray_ddp.config import Config
+from ray_ddp.data.seeding import preserved_generators
+from ray_ddp.distributed.communicator import Communicator
+from ray_ddp.engine.lifecycle import train
+from ray_ddp.engine.workload import Workload, load_workload
+from ray_ddp.events import RunOutcome
+from ray_ddp.launch import machine, preflight
+from ray_ddp.launch.control.client import CoordinatorClient, report_of
+from ray_ddp.launch.environment import environment_defaults
+from ray_ddp.launch.spec import LaunchSpec
+from ray_ddp.monitor import WARM_UP_SECONDS
+from ray_ddp.packaging.bundle import BUNDLE
+from ray_ddp.store.folder import Folder
+
+# Hangs are the coordinator's to notice, since it can name the rank. This is only the backstop.
+BACKSTOP_SECONDS = 2 * WARM_UP_SECONDS
+
+
+@dataclass(frozen=True)
+class WorkerEnv:
+    """What the launcher knows of a rank's place."""
+
+    address: str  # at which other ranks reach this one
+    cpus: float | None = None  # None: an even share of the machine
+    gpu: Callable[[], torch.device] | None = None  # None: by position on the host
+    store: dist.Store | None = None  # None: the ranks make one
+    data_is_ready: bool = False  # the driver has loaded it on this host
+    scratch: str | None = None  # a folder that the launcher removes, even if the rank is killed
+
+
+class _Peer(NamedTuple):
+    host: str
+    address: str
+    visible_gpus: str | None
+
+
+def run_worker(
+    client: CoordinatorClient, spec: LaunchSpec, env: WorkerEnv, folder: Folder | None
+) -> None:
+    """Trains as one rank, and reports to the coordinator how that ended, whatever is raised.
+
+    Only rank 0 gets the folder. The process's settings and groups are left as they were found.
+    """
+    with contextlib.ExitStack() as stack:
+        try:
+            client.send_report(_run(client, spec, env, folder, stack))
+        except BaseException as error:  # also sys.exit in a recipe
+            # Before any socket closes: the coordinator must hear the cause ahead of its effects.
+            client.send_report(report_of(error))
+
+
+def _run(
+    client: CoordinatorClient,
+    spec: LaunchSpec,
+    env: WorkerEnv,
+    folder: Folder | None,
+    stack: contextlib.ExitStack,
+) -> RunOutcome:
+    config, rank = spec.config, client.rank
+    own = _Peer(socket.gethostname(), env.address, os.environ.get("CUDA_VISIBLE_DEVICES"))
+    peers = [_Peer(*each) for each in client.all_gather("peers", own)]
+    hosts = [peer.host for peer in peers]
+    local_ranks = [number for number, peer in enumerate(peers) if peer[:2] == own[:2]]
+    one_host = len(local_ranks) == len(peers)
+
+    cpus = env.cpus or config.cpus_per_worker or machine.usable_cores() / len(local_ranks)
+    stack.callback(torch.set_num_threads, torch.get_num_threads())
+    torch.set_num_threads(machine.threads_for(cpus))
+    device = torch.device("cpu")
+    if config.use_gpu:
+        sharing = [number for number in local_ranks if peers[number] == own]
+        device = stack.enter_context(_gpu(config, env, sharing.index(rank), len(sharing)))
+    if not one_host:
+        preflight.check_versions(client, hosts)
+        preflight.check_reach(client, hosts, env.address)
+    workload = _load(client, spec, goes_first=env.data_is_ready or rank == local_ranks[0])
+    preflight.check_data(client, hosts, workload.fingerprints)
+
+    if config.launcher != "inline":  # where the process is the caller's, and lives on
+        machine.keep_freed_memory()
+    if folder:
+        folder.retry_seconds = config.storage_timeout
+    timeout = config.timeout + BACKSTOP_SECONDS
+    if len(peers) > 1 and not dist.is_initialized():  # or else the user's script has made a group
+        stack.enter_context(_process_group(client, config, env, len(peers), one_host, timeout))
+    communicator = Communicator(device, client, rank, len(peers), timeout)
+    stack.callback(communicator.close)
+    return train(workload, communicator, folder, {BUNDLE: spec.bundle})
+
+
+def _load(client: CoordinatorClient, spec: LaunchSpec, goes_first: bool) -> Workload:
+    """A host's first rank goes first: the recipe's data() may download or unpack without a lock."""
+    workload = load_workload(spec.recipe, spec.config) if goes_first else None
+    client.all_gather("prepared", None)
+    return workload or load_workload(spec.recipe, spec.config)
+
+
+@contextlib.contextmanager
+def _gpu(config: Config, env: WorkerEnv, position: int, sharing: int) -> Iterator[torch.device]:
+    if config.deterministic:
+        os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
+    if env.gpu is None:
+        machine.require_gpus(sharing)
+    device = env.gpu() if env.gpu else torch.device("cuda", position)
+    before = torch.cuda.current_device() if torch.cuda.is_initialized() else device
+    torch.cuda.set_device(device)
+    torch.cuda.init()  # from now on there are GPU generators to preserve
+    try:
+        with preserved_generators():
+            yield device
+    finally:
+        torch.cuda.set_device(before)
+
+
+@contextlib.contextmanager
+def _process_group(
+    client: CoordinatorClient,
+    config: Config,
+    env: WorkerEnv,
+    size: int,
+    one_host: bool,
+    seconds: float,
+) -> Iterator[None]:
+    timeout = datetime.timedelta(seconds=seconds)
+    nccl = config.use_gpu and config.backend != "gloo"
+    # With gloo beside NCCL, a sync point does not wait for the GPU's queue.
+    backend = "cpu:gloo,cuda:nccl" if nccl else "gloo"
+    with contextlib.ExitStack() as stack:
+        stack.enter_context(environment_defaults(machine.interface_variables(env.address)))
+        stack.callback(setattr, sys, "excepthook", sys.excepthook)  # torch replaces it
+        store = env.store
+        if store is None and one_host:  # a file needs no port and makes no name lookup
+            scratch = env.scratch if env.scratch and os.path.isdir(env.scratch) else None
+            folder = stack.enter_context(tempfile.TemporaryDirectory(dir=scratch))
+            store = dist.FileStore(f"{client.all_gather('store', folder)[0]}/store", size)
+            store.set_timeout(timeout)
+        elif store is None:
+            server = listening_store(env.address, 0, timeout) if client.rank == 0 else None
+            host, port = client.all_gather("store", (env.address, server.port if server else 0))[0]
+            store = server or dist.TCPStore(host, port, timeout=timeout)
+        dist.init_process_group(
+            backend, store=store, rank=client.rank, world_size=size, timeout=timeout
+        )
+        del store  # so that it goes with the group, before its folder does
+        yield
+        if not nccl or isinstance(client.report, RunOutcome):  # NCCL could wait for a dead peer
+            dist.destroy_process_group()
+
+
+def listening_store(address: str, port: int, timeout: datetime.timedelta) -> dist.TCPStore:
+    """Serves a TCPStore on one address. Given only a name, it would listen on all of them."""
+    family = socket.AF_INET6 if ":" in address else socket.AF_INET
+    listener = socket.create_server((address, port), family=family)
+    return dist.TCPStore(
+        address,
+        listener.getsockname()[1],
+        is_master=True,
+        timeout=timeout,
+        wait_for_workers=False,
+        master_listen_fd=listener.detach(),
+    )

@@ -1,0 +1,41 @@
+"""The `ray_ddp` logger. INFO is a note for the user, and DEBUG traces a launch."""
+
+import contextlib
+import logging
+import sys
+from collections.abc import Callable, Iterator
+
+LOGGER = logging.getLogger("ray_ddp")
+
+
+class _ConsoleHandler(logging.Handler):
+    """Prints notes, and warnings to standard error, unless a launch has taken them over."""
+
+    sink: Callable[[str], None] | None = None
+
+    def emit(self, record: logging.LogRecord) -> None:
+        if self.sink:
+            self.sink(self.format(record))
+        else:
+            stream = sys.stderr if record.levelno >= logging.WARNING else sys.stdout
+            print(self.format(record), file=stream, flush=True)
+
+
+_console = _ConsoleHandler(logging.INFO)
+
+
+def set_up_logging() -> None:
+    """Shows notes without any configuration. The root logger would show them a second time."""
+    LOGGER.setLevel(LOGGER.level or logging.DEBUG)
+    LOGGER.addHandler(_console)
+    LOGGER.propagate = False
+
+
+@contextlib.contextmanager
+def notes_sent_to(sink: Callable[[str], None]) -> Iterator[None]:
+    """Passes the text of notes and warnings to `sink` in place of printing it."""
+    before, _console.sink = _console.sink, sink
+    try:
+        yield
+    finally:
+        _console.sink = before

@@ -1,0 +1,53 @@
+"""All that the engine knows of whatever launched it."""
+
+import contextlib
+import math
+from typing import Protocol
+
+from ray_ddp.events import Event, StopReason
+
+WARM_UP_SECONDS = 1800.0  # allowed for a first pass, which may compile or start loader processes
+
+
+class Monitor(Protocol):
+    """Watches one rank. No method waits for the terminal."""
+
+    @property
+    def stop_request(self) -> StopReason | None:
+        """What this rank has been asked. Ranks may hear it at different steps."""
+
+    def emit(self, event: Event) -> None:
+        """Sends an event towards the user."""
+
+    def begin_training(self) -> None:
+        """Call before the first step. From then on a stop waits for a save."""
+
+    def advance(self) -> None:
+        """Call after each piece of work. A run in which no rank does so counts as stuck."""
+
+    def enter_collective(self) -> None:
+        """Call before each collective. In a stuck run, the rank with the fewest is the cause."""
+
+    def extend_timeout(self, seconds: float = math.inf) -> contextlib.AbstractContextManager[None]:
+        """Allows the block that much longer than --timeout without progress."""
+
+
+class NullMonitor:
+    """The monitor of a process that nobody watches."""
+
+    stop_request: StopReason | None = None
+
+    def emit(self, event: Event) -> None:
+        pass
+
+    def begin_training(self) -> None:
+        pass
+
+    def advance(self) -> None:
+        pass
+
+    def enter_collective(self) -> None:
+        pass
+
+    def extend_timeout(self, seconds: float = math.inf) -> contextlib.AbstractContextManager[None]:
+        return contextlib.nullcontext()

@@ -1,0 +1,91 @@
+"""The wording of a run's plan, progress and results."""
+
+import itertools
+import shlex
+from collections.abc import Iterator, Mapping
+
+from ray_ddp.events import Evaluated, Placement, RunStarted, StepsTaken, Summary
+from ray_ddp.report.tensorboard import EVENTS
+from ray_ddp.store.folder import Folder, S3Folder
+from ray_ddp.wording import count
+
+
+def duration(seconds: float) -> str:
+    minutes, seconds = divmod(round(seconds), 60)
+    return f"{minutes // 60}:{minutes % 60:02}:{seconds:02}".removeprefix("0:")
+
+
+def scores(values: Mapping[str, float | None], prefix: str) -> str:
+    """Lists the values whose names start with `prefix`."""
+    shown = {
+        name.removeprefix(prefix): value
+        for name, value in values.items()
+        if name.startswith(prefix) and name != "val_samples" and value is not None
+    }
+    return "  ".join(
+        f"{name} {value:.2%}" if name == "accuracy" else f"{name} {value:.4f}"
+        for name, value in shown.items()
+    )
+
+
+def plan_lines(plan: RunStarted) -> Iterator[str]:
+    parameters = count(plan.parameters, "parameter")
+    if frozen := plan.parameters - plan.trainable:
+        parameters += f" ({frozen:,} frozen)"
+    parts, workers = count(plan.micro_batches, "micro-batch"), len(plan.ranks)
+    yield _field("Run", plan.folder)
+    yield _field("Model", f"{plan.recipe}, {parameters}, {plan.precision}")
+    yield _field("Data", f"{plan.train_samples:,} training, {plan.val_samples:,} validation")
+    yield _field(
+        "Batch",
+        f"{plan.batch_size:,} a step, as {parts} of up to {plan.micro_batch_size:,}; "
+        f"{count(plan.epochs, 'epoch')} of {count(plan.steps_per_epoch, 'step')}",
+    )
+    yield _field("Workers", f"{workers}, sync {plan.sync}" if workers > 1 else "1")
+
+
+def placement_lines(ranks: list[Placement]) -> Iterator[str]:
+    for place, group in itertools.groupby(range(len(ranks)), ranks.__getitem__):
+        numbers = list(group)
+        who = f"rank {numbers[0]}" if len(numbers) == 1 else f"ranks {numbers[0]}-{numbers[-1]}"
+        yield _field("", f"{who} on {place.host}: {place.device}, {count(place.threads, 'thread')}")
+
+
+def progress_line(event: StepsTaken) -> str:
+    left = duration((event.last_step - event.step) * event.step_seconds)
+    return (
+        f"step {event.step:,}/{event.last_step:,}  loss {event.loss:.4f}  "
+        f"{event.samples_per_second:,.0f} samples/s  {left} left"
+    )
+
+
+def evaluation_line(event: Evaluated) -> str:
+    epoch = f"epoch {event.epoch:>{len(str(event.epochs))}}/{event.epochs}"
+    parts = [epoch if event.ends_epoch else f"step {event.step:,}"]
+    for prefix in ("train", "val"):
+        if text := scores(event.scores, f"{prefix}_"):
+            parts.append(f"{prefix} {text}")
+    return " | ".join(parts)
+
+
+def finished_line(summary: Summary) -> str:
+    line = f"Finished {count(summary['steps'], 'step')}"
+    if rate := summary.get("samples_per_second"):
+        line += f" at {rate:,.0f} samples/s"
+    if score := scores(summary, "val_"):
+        line += f": val {score}"
+    return line
+
+
+def result_lines(summary: Summary, folder: Folder) -> Iterator[str]:
+    if summary.get("diagnosis"):
+        yield _field("Diagnosis", summary["diagnosis"])
+    yield _field("Results", str(folder))
+    command = f"tensorboard --logdir {shlex.quote(folder.path(EVENTS))}"
+    if isinstance(folder, S3Folder) and folder.endpoint:
+        command = f"S3_ENDPOINT={shlex.quote(folder.endpoint)} {command}"
+    yield _field("Watch", command)
+
+
+def _field(name: str, text: str) -> str:
+    return f"{name:<12}{text}"

@@ -1,0 +1,46 @@
+"""Writes to the run folder that training does not wait for."""
+
+import queue
+import threading
+from collections.abc import Callable
+
+
+class BackgroundWriter:
+    """Runs jobs in order on one thread. After a job fails the rest are skipped.
+
+    An executor would keep the process from exiting while storage hangs.
+    """
+
+    def __init__(self) -> None:
+        self._jobs: queue.SimpleQueue[tuple[Callable[[], object], threading.Event] | None]
+        self._jobs = queue.SimpleQueue()
+        self._error: Exception | None = None
+        self._thread = threading.Thread(target=self._work, name="writer", daemon=True)
+        self._thread.start()
+
+    def submit(self, job: Callable[[], object]) -> threading.Event:
+        """Queues the job. The event is set once it has run, failed or been skipped."""
+        done = threading.Event()
+        self._jobs.put((job, done))
+        return done
+
+    def check(self) -> None:
+        """Raises the error of a job that has failed."""
+        if self._error:
+            raise self._error
+
+    def close(self) -> None:
+        """Waits for all jobs. `check` then tells whether they succeeded."""
+        self._jobs.put(None)
+        self._thread.join()
+
+    def _work(self) -> None:
+        while item := self._jobs.get():
+            job, done = item
+            try:
+                if self._error is None:
+                    job()
+            except Exception as error:
+                self._error = error
+            del item, job  # and any snapshot that it holds
+            done.set()

@@ -1,0 +1,55 @@
+"""What a user's type checker and editor see."""
+
+import inspect
+import os
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import ray_ddp
+from ray_ddp.config import SETTINGS
+from tests.processes import ROOT
+
+PROGRAM = """
+import torch
+from torch.utils.data import TensorDataset
+
+import ray_ddp
+
+points = TensorDataset(torch.zeros(4, 2), torch.zeros(4))
+recipe = ray_ddp.Recipe(lambda path: (points, None), lambda info: torch.nn.Linear(2, 1))
+result = ray_ddp.fit(recipe, num_workers=(1, 4), lr=0.1, launcher="inline", my_option=3)
+steps: int = result.steps
+model: torch.nn.Module = ray_ddp.load_model(result)
+ray_ddp.Recipe(lambda path: (points, None), lambda info: "net")  # wrong
+ray_ddp.Recipe(recipe.data, recipe.model, epochs="ten")  # wrong
+ray_ddp.fit(recipe, epochs=2.5)  # wrong
+ray_ddp.fit(recipe, precision="fp8")  # wrong
+print(result.val_accuracy + 1)  # wrong
+print(result.accuracy)  # wrong
+ray_ddp.fitt(recipe)  # wrong
+"""
+
+
+def test_mypy_finds_the_mistakes_and_nothing_else():
+    Path("program.py").write_text(PROGRAM)
+    options = ["--follow-imports=silent", "--ignore-missing-imports"]
+    done = subprocess.run(
+        [sys.executable, "-m", "mypy", *options, "program.py"],
+        env=os.environ | {"MYPYPATH": str(ROOT)},
+        capture_output=True,
+        text=True,
+    )
+    found = {int(line) for line in re.findall(r"^program\.py:(\d+): error", done.stdout, re.M)}
+    wrong = {n for n, line in enumerate(PROGRAM.splitlines(), 1) if line.endswith("# wrong")}
+    assert found == wrong, done.stdout
+
+
+def test_fit_names_every_setting_and_every_public_name_loads():
+    assert inspect.signature(ray_ddp.fit).parameters.keys() == {
+        *SETTINGS,
+        "config",
+        "settings",
+    }
+    assert [getattr(ray_ddp, name).__name__ for name in ray_ddp.__all__] == ray_ddp.__all__
