@@ -163,14 +163,21 @@ def free_resources_by_node() -> Mapping[str, Mapping[str, float]]:
     return dict(_find("ray._private.state", "available_resources_per_node")())
 
 
+def start_node_counter() -> ActorHandle:
+    """Returns the actor that counts nodes for Ray Train, without waiting for it to start.
+
+    Left to the controller, it starts only after that has, and the workers wait for both.
+    """
+    module = "ray.data._internal.cluster_autoscaler.default_autoscaling_coordinator"
+    return _find(module, "get_or_create_autoscaling_coordinator")()
+
+
 def recount_nodes() -> None:
     """Refreshes the count by which Ray Train sizes an elastic run, which is up to 20 s old."""
     import ray
 
-    module = "ray.data._internal.cluster_autoscaler.default_autoscaling_coordinator"
     with contextlib.suppress(ray.exceptions.RayError):
-        counter = _find(module, "get_or_create_autoscaling_coordinator")()
-        ray.get(counter._tick.remote(), timeout=RECOUNT_SECONDS)
+        ray.get(start_node_counter()._tick.remote(), timeout=RECOUNT_SECONDS)
 
 
 def is_startup_failure(error: BaseException) -> bool:

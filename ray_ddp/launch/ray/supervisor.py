@@ -35,6 +35,7 @@ class Supervisor:
         self._is_local = local.is_running()
         self._wait: WorkerWait | None = None
         self._nodes = cluster.alive_nodes()
+        _compat.start_node_counter()
         self._ray_train = RayTrainRun(task, need)
 
     def run(self) -> None:
