@@ -72,11 +72,15 @@ def test_more_workers_than_the_cluster_has(ray_address):
 
 
 def grow_and_drain():
-    """A head with no CPU and a node with one. A second node joins; then the first is drained."""
+    """A head with no CPU and a node with one. A second node joins; then the first is drained.
+
+    Another actor keeps the drained node alive, as it is in the minutes before a preemption.
+    """
     import ray
     from ray._raylet import GcsClient
     from ray.cluster_utils import Cluster
     from ray.core.generated.autoscaler_pb2 import DRAIN_NODE_REASON_PREEMPTION
+    from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
     small = {"object_store_memory": 100 << 20}
     cluster = Cluster(True, head_node_args={"num_cpus": 0, "include_dashboard": False, **small})
@@ -86,6 +90,9 @@ def grow_and_drain():
     cluster.add_node(num_cpus=1, **small)
     wait_for(Path("drain").exists)
     ray.init(cluster.address)
+    there = NodeAffinitySchedulingStrategy(first.node_id, soft=False)
+    lodger = ray.remote(num_cpus=0, scheduling_strategy=there)(type("Lodger", (), {})).remote()
+    ray.get(lodger.__ray_ready__.remote())
     GcsClient(cluster.address).drain_node(first.node_id, DRAIN_NODE_REASON_PREEMPTION, b"test", 0)
     signal.pause()
 

@@ -15,8 +15,8 @@ import subprocess
 import sys
 import threading
 import traceback
-from collections.abc import Iterator, Mapping
-from typing import TYPE_CHECKING, NamedTuple
+from collections.abc import Callable, Iterator, Mapping
+from typing import TYPE_CHECKING, NamedTuple, Protocol
 
 from ray_ddp.errors import InputError
 
@@ -38,6 +38,12 @@ class Reservation(NamedTuple):
     group: PlacementGroup
     creator: str  # an actor's id
     is_placed: bool
+
+
+class _NodeCounter(Protocol):
+    _get_cluster_nodes: Callable[[], list[dict[str, object]]]
+
+    def _tick(self) -> None: ...
 
 
 def check_supported() -> None:
@@ -173,11 +179,22 @@ def start_node_counter() -> ActorHandle:
 
 
 def recount_nodes() -> None:
-    """Refreshes the count by which Ray Train sizes an elastic run, which is up to 20 s old."""
+    """Refreshes the count by which Ray Train sizes an elastic run, without the draining nodes.
+
+    Ray's own count is up to 20 s old, and includes them although no worker can be placed there.
+    """
     import ray
 
+    def recount(counter: _NodeCounter) -> None:  # nested, so that it travels by value
+        def staying_nodes() -> list[dict[str, object]]:
+            leaving = importlib.import_module("ray._private.state").state.get_draining_nodes()
+            return [node for node in ray.nodes() if node["NodeID"] not in leaving]
+
+        counter._get_cluster_nodes = staying_nodes
+        counter._tick()
+
     with contextlib.suppress(ray.exceptions.RayError):
-        ray.get(start_node_counter()._tick.remote(), timeout=RECOUNT_SECONDS)
+        ray.get(start_node_counter().__ray_call__.remote(recount), timeout=RECOUNT_SECONDS)
 
 
 def is_startup_failure(error: BaseException) -> bool:

@@ -34,7 +34,7 @@ class Supervisor:
         self._task, self._need = task, need
         self._is_local = local.is_running()
         self._wait: WorkerWait | None = None
-        self._nodes = cluster.alive_nodes()
+        self._nodes = cluster.alive_nodes(), set[str]()  # and those being drained
         _compat.start_node_counter()
         self._ray_train = RayTrainRun(task, need)
 
@@ -81,7 +81,9 @@ class Supervisor:
 
     def _look_at_cluster(self) -> None:
         coordinator = self._coordinator
-        if self._task.config.is_elastic and (nodes := cluster.alive_nodes()) != self._nodes:
+        draining = set() if self._is_local else _compat.draining_nodes()
+        nodes = cluster.alive_nodes(), draining
+        if self._task.config.is_elastic and nodes != self._nodes:
             self._nodes = nodes
             _compat.recount_nodes()
         if coordinator.state is State.WAITING:
@@ -91,7 +93,6 @@ class Supervisor:
             if error := self._wait.check(self._ray_train.is_placed, coordinator.has_trained):
                 coordinator.fail(error)
             return
-        draining = set() if self._is_local else _compat.draining_nodes()
         for worker in coordinator.workers:
             if worker.joined.node in draining:
                 coordinator.preempt(f"host {worker.joined.host} is being drained")
