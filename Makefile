@@ -7,13 +7,16 @@ RUNS ?= runs
 OLDEST_RAY := 2.55.0
 OLDEST_RAY_DIR := $(abspath $(VENV))/ray-$(OLDEST_RAY)
 
-.PHONY: train test test-oldest-ray test-cluster lint bench chaos up dashboard submit tensorboard down
+.PHONY: train test test-ray test-oldest-ray test-cluster lint bench chaos up dashboard submit tensorboard down
 
 train: $(VENV)/.has-tested
 	$(BIN)/python -m ray_ddp.train $(ARGS)
 
 test: $(VENV)/.has-dev
-	$(BIN)/python -m pytest
+	$(BIN)/python -m pytest -m "not ray and not cluster"
+
+test-ray: $(VENV)/.has-dev
+	$(BIN)/python -m pytest -m ray
 
 test-oldest-ray: $(VENV)/.has-dev $(OLDEST_RAY_DIR)
 	OLDEST_RAY=$(OLDEST_RAY) PYTHONPATH=$(OLDEST_RAY_DIR) $(BIN)/python -m pytest -m ray

@@ -27,11 +27,12 @@ chatty = dataclasses.replace(awkward, loss=chatty_loss)
 
 def start(*flags, **variables):
     command = [sys.executable, "-m", "ray_ddp.train", "--recipe", f"{__name__}:chatty"]
+    path = os.pathsep.join([str(ROOT), os.environ.get("PYTHONPATH", "")])  # has the oldest Ray
     return subprocess.Popen(
         [*command, "--name", "run", *flags],
         stdout=subprocess.PIPE,
         stderr=subprocess.STDOUT,
-        env=os.environ | variables | {"PYTHONPATH": str(ROOT)},
+        env=os.environ | variables | {"PYTHONPATH": path},
     )
 
 
@@ -42,7 +43,7 @@ def is_finished():
 
 
 def read_only_after_the_end(*processes):
-    wait_for(is_finished)
+    wait_for(lambda: is_finished() or any(process.poll() for process in processes))
     outputs = [process.communicate(timeout=PATIENCE)[0].decode() for process in processes]
     assert [process.returncode for process in processes] == [0] * len(processes)
     # 2 epochs of 7 training micro-batches, and of 1 for validation.
