@@ -86,6 +86,9 @@ def schedule(step, total):
     state["step"] = step
     if ordered(f"kill-{at}"):
         os.kill(os.getpid(), signal.SIGKILL)
+    if ordered(f"term-{at}"):
+        os.kill(os.getpid(), signal.SIGTERM)
+        time.sleep(600)
     if ordered(f"segfault-{at}"):
         os.write(2, b"last words\n")
         ctypes.string_at(0)

@@ -1,5 +1,6 @@
 """Turns micro-batches of indices into batches on the device."""
 
+import functools
 import multiprocessing.util
 import os
 import tempfile
@@ -17,6 +18,7 @@ from ray_ddp.data.seeding import seed_all
 from ray_ddp.errors import InputError
 from ray_ddp.recipe import Batch, MapDataset
 from ray_ddp.sockets import socket_folder
+from ray_ddp.torch_settings import get_torch_settings, set_torch_settings
 
 RESIDENT_SHARE = 0.25  # of a GPU's free memory; the rest is the model's
 LISTENER_PATH = "/pymp-12345678/listener-12345678"  # what multiprocessing adds to TMPDIR
@@ -53,7 +55,7 @@ class Loader:
             # Not fork: a child would inherit gloo's threads, CUDA and the sockets whose closing
             # tells the other processes that this one died.
             multiprocessing_context="spawn" if workers else None,
-            worker_init_fn=_prepare_loader_process,
+            worker_init_fn=functools.partial(_prepare_loader_process, get_torch_settings()),
             pin_memory=on_gpu,
             generator=torch.Generator(),
         )
@@ -114,7 +116,8 @@ def _unchanged(item: Batch) -> Batch:
     return item
 
 
-def _prepare_loader_process(_worker: int) -> None:
+def _prepare_loader_process(torch_settings: Mapping[str, object], _worker: int) -> None:
+    set_torch_settings(torch_settings)
     # Ctrl-C goes to the whole process group, but the rank needs its loaders to reach a save.
     os.setpgid(0, 0)
     # Tensors go to the rank through a Unix socket, in a folder that is chosen on first use.

@@ -22,6 +22,7 @@ from ray_ddp.report.run_log import FolderLog
 from ray_ddp.store.background import BackgroundWriter
 from ray_ddp.store.folder import Folder, open_folder
 from ray_ddp.store.run import CONFIG, Document, write_json
+from ray_ddp.torch_settings import get_torch_settings, set_torch_settings
 
 HYPERPARAMETERS = (
     "recipe",
@@ -182,8 +183,7 @@ def _while_training(trainer: Trainer, deterministic: bool) -> Iterator[None]:
         if trainer.evaluator:
             stack.callback(trainer.evaluator.close)
         if deterministic:
-            before = torch.are_deterministic_algorithms_enabled()
-            stack.callback(torch.use_deterministic_algorithms, before)
+            stack.callback(set_torch_settings, get_torch_settings())
             torch.use_deterministic_algorithms(True)
         yield
 

@@ -1,6 +1,7 @@
 """One optimisation step: this rank's micro-batches, the sum over ranks, and the update."""
 
 import functools
+import logging
 import time
 
 import torch
@@ -17,6 +18,8 @@ from ray_ddp.engine.schedule import LRSchedule
 from ray_ddp.monitor import WARM_UP_SECONDS
 from ray_ddp.recipe import Batch
 from ray_ddp.report.diagnosis import StepTimes
+
+logger = logging.getLogger(__name__)
 
 
 class TrainStep:
@@ -52,6 +55,7 @@ class TrainStep:
             strategy.optimizer._step_supports_amp_scaling = False  # type: ignore[attr-defined]
         self.metrics = MetricAccumulator()
         self.gradient_norm: Tensor | None = None  # of the last step that measured it
+        self._awaits_gradient = True  # until a step has had one, or the user is warned
         self._sizes_seen: set[int] = set()
         self._weight = 0.0  # of this rank's micro-batches in the current step
         self._samples = 0
@@ -91,6 +95,8 @@ class TrainStep:
         if total:
             if total != batches.samples:
                 strategy.scale_gradients(batches.samples / total)
+            if self._awaits_gradient:
+                self._look_for_gradient(step, warn=measure_norm)
             self._update(measure_norm)
         self._seconds += time.perf_counter() - started
 
@@ -114,6 +120,17 @@ class TrainStep:
         total = sum(self._communicator.all_gather_small(self._weight))
         self._weighing_seconds += time.perf_counter() - started
         return total
+
+    def _look_for_gradient(self, step: int, warn: bool) -> None:
+        """One step may meet only frozen parameters, but a detached loss would train nothing."""
+        found = any(parameter.grad is not None for parameter in self._strategy.model.parameters())
+        self._awaits_gradient = not (found or warn)
+        if warn and not found:
+            logger.warning(
+                "Warning: up to step %d the loss gave no parameter a gradient, so nothing is "
+                "trained. Look for .detach(), .item(), argmax or no_grad on the way to the loss.",
+                step + 1,
+            )
 
     def _update(self, measure_norm: bool) -> None:
         optimizer = self._strategy.optimizer

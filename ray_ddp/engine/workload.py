@@ -17,6 +17,7 @@ from ray_ddp.distributed.reducers.base import has_unusual_gradients
 from ray_ddp.errors import InputError
 from ray_ddp.recipe import DEFAULTED_SETTINGS, DataInfo, MapDataset, Recipe, with_options
 from ray_ddp.store.run import Document
+from ray_ddp.wording import count
 
 
 @dataclass
@@ -50,6 +51,12 @@ class Workload:
         if not isinstance(optimizer, torch.optim.Optimizer):
             found = type(optimizer).__name__
             raise InputError(f"the recipe's optimizer() must return an Optimizer, not {found}.")
+        held = {p for group in optimizer.param_groups for p in group["params"] if p.requires_grad}
+        if strays := held - set(model.parameters()):
+            raise InputError(
+                f"the optimizer holds {count(len(strays), 'parameter')} that the model does not. "
+                "Only the model's are summed over workers and saved: add them to the model."
+            )
         return optimizer
 
 

@@ -13,10 +13,16 @@ def environment(variables: Mapping[str, str]) -> Iterator[None]:
     try:
         yield
     finally:
-        for name, value in before.items():
+        update_environment(before)
+
+
+def update_environment(variables: Mapping[str, str | None]) -> None:
+    """Sets the variables, and removes those whose value is None."""
+    for name, value in variables.items():
+        if value is None:
             os.environ.pop(name, None)
-            if value is not None:
-                os.environ[name] = value
+        else:
+            os.environ[name] = value
 
 
 def environment_defaults(variables: Mapping[str, str]) -> contextlib.AbstractContextManager[None]:

@@ -2,6 +2,7 @@
 
 import contextlib
 import datetime
+import gc
 import os
 import socket
 import sys
@@ -57,11 +58,14 @@ def run_worker(
     Only rank 0 gets the folder. The process's settings and groups are left as they were found.
     """
     with contextlib.ExitStack() as stack:
+        stack.enter_context(torch.inference_mode(False))  # which also turns gradients on
         try:
             client.send_report(_run(client, spec, env, folder, stack))
         except BaseException as error:  # also sys.exit in a recipe
             # Before any socket closes: the coordinator must hear the cause ahead of its effects.
             client.send_report(report_of(error))
+    if not isinstance(client.report, RunOutcome):
+        gc.collect()  # DDP holds the group's sockets, and peers wait in a sum until they close
 
 
 def _run(

@@ -63,6 +63,11 @@ def test_auto_is_exact_for_large_and_for_sparse_gradients(recipe, chosen):
     assert runs.summary("run")["sync"] == chosen
 
 
+def test_a_rank_without_samples_takes_part_in_a_sparse_sum():
+    run_ranks(3, "sparse", {"run": {"batch_size": 46}}, target=fit_each)
+    assert_close("run", plain_loop(dataclasses.replace(sparse, batch_size=46)))
+
+
 def test_clipping_and_schedule_match_torchs():
     settings = {"clip_grad_norm": 0.2, "schedule": "cosine", "warmup_steps": 3}
     run_ranks(2, "awkward", {"run": settings}, target=fit_each)

@@ -128,12 +128,23 @@ class Stream(torch.utils.data.IterableDataset):
         ({"model": lambda info: nn.ReLU()}, "no trainable parameters"),
         ({"loss": nn.CrossEntropyLoss(reduction="none")}, "must be one number"),
         ({"step": lambda model, batch: 3}, "step must return"),
+        (
+            {"optimizer": lambda own, lr: torch.optim.SGD([*own, nn.Parameter(torch.ones(1))], lr)},
+            "holds 1 parameter that the model does not",
+        ),
         ({"best": "max:f1"}, "names none of"),
     ],
 )
 def test_a_recipe_that_breaks_the_contract_is_told_how(change, message):
     with pytest.raises(InputError, match=message):
         fit(dataclasses.replace(awkward, **change))
+
+
+def test_a_loss_without_a_gradient_gets_one_warning(capsys):
+    fit(awkward, log_every=1)
+    assert "Warning" not in "".join(capsys.readouterr())
+    fit(dataclasses.replace(awkward, loss=lambda outputs, _: outputs.detach().mean()), log_every=2)
+    assert "".join(capsys.readouterr()).count("the loss gave no parameter a gradient") == 1
 
 
 def test_a_nan_loss_names_the_step_and_spares_the_checkpoints():

@@ -1,6 +1,7 @@
 """`fit` and `load_model` leave the process that calls them as they found it."""
 
 import dataclasses
+import gc
 import os
 import random
 import signal
@@ -10,15 +11,17 @@ import warnings
 from pathlib import Path
 
 import numpy as np
+import psutil
 import pytest
 import torch
 import torch.distributed as dist
+from torch.nn.parallel import DistributedDataParallel
 
 import ray_ddp
 from tests import runs, troubled
 from tests.engine.test_exactness import assert_close
 from tests.engine.workloads import awkward, plain_loop
-from tests.processes import Process, run_ranks, train
+from tests.processes import Process, run_ranks, train, wait_for
 
 
 def process_state():
@@ -74,6 +77,40 @@ def test_as_one_of_two_ranks():
 @pytest.mark.ray
 def test_on_ray(ray_address):
     assert "Finished 2 steps" in Process(fit_and_load, {"address": ray_address}).wait()
+
+
+@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
+def test_a_caller_that_has_turned_gradients_off_still_trains(mode):
+    with mode():
+        ray_ddp.fit(awkward, launcher="inline", name="run")
+        assert not torch.is_grad_enabled()
+    assert_close("run", plain_loop(awkward))
+
+
+def fail_then_fit():
+    with pytest.raises(ray_ddp.TrainingError, match="a bug of the user's"):
+        ray_ddp.fit(troubled.FILE, data="orders", sync="ddp")
+    ray_ddp.fit(awkward, sync="ddp", name="run")
+
+
+def test_every_rank_can_catch_one_ranks_error_and_go_on():
+    troubled.order("bug-1-3")
+    run_ranks(2, target=fail_then_fit)
+    assert_close("run", plain_loop(awkward))
+
+
+def fit_three_times():
+    descriptors = []
+    for _ in range(3):
+        ray_ddp.fit(awkward, sync="ddp", max_steps=1)
+        gc.collect()
+        assert not any(type(each) is DistributedDataParallel for each in gc.get_objects())
+        descriptors.append(psutil.Process().num_fds())
+    wait_for(lambda: psutil.Process().num_fds() <= descriptors[0], 10)  # threads close some
+
+
+def test_a_fit_keeps_neither_its_model_nor_its_sockets():
+    run_ranks(2, target=fit_three_times)
 
 
 def fit_inside_a_group():

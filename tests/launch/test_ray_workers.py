@@ -7,6 +7,7 @@ from pathlib import Path
 
 import psutil
 import pytest
+import torch
 
 import ray_ddp
 from ray_ddp.launch.machine import usable_cores
@@ -59,15 +60,60 @@ def test_a_worker_is_like_the_users_own_process(ray_address):
     assert {"a-b", "[rank 1] a-b", "[rank 1] WARNING:root:logged"} <= set(output.splitlines())
 
 
+IN_FLOAT64 = """
+import logging, os, torch, ray_ddp
+from torch import nn
+
+class Thirds(torch.utils.data.Dataset):
+    def __len__(self):
+        return 4
+
+    def __getitem__(self, index):
+        return torch.tensor([index / 3]), torch.tensor([float(os.environ["TARGET"])])
+
+def model(info=None):
+    logging.info("building")
+    logging.getLogger("noisy").warning("hushed")
+    assert torch.is_deterministic_algorithms_warn_only_enabled()
+    assert torch.get_float32_matmul_precision() == "high"
+    layer = nn.Linear(1, 1, bias=False)
+    nn.init.ones_(layer.weight)
+    return layer
+
+if __name__ == "__main__":
+    sgd = lambda parameters, lr: torch.optim.SGD(parameters, lr)
+    recipe = ray_ddp.Recipe(lambda path: (Thirds(), None), model, optimizer=sgd, loss=nn.MSELoss())
+    with ray_ddp.local_cluster():
+        os.environ["TARGET"] = "0.7"
+        logging.basicConfig(level=logging.INFO)
+        logging.getLogger("noisy").setLevel(logging.ERROR)
+        torch.set_default_dtype(torch.float64)
+        torch.set_float32_matmul_precision("high")
+        torch.use_deterministic_algorithms(True, warn_only=True)
+        ray_ddp.fit(recipe, name="run", epochs=1, batch_size=4, lr=0.1, loader_workers=1)
+"""
+
+
+def test_what_the_script_has_set_holds_in_workers_and_their_loaders():
+    Path("main.py").write_text(IN_FLOAT64)
+    output = Process(Path("main.py").absolute()).wait()
+    gradient = sum(2 * (x / 3 - 0.7) * x / 3 for x in range(4)) / 4
+    weight = torch.load("runs/run/model.pt")["weight"]
+    assert weight.item() == pytest.approx(1 - 0.1 * gradient, abs=1e-14)
+    assert "INFO:root:building" in output
+    assert "hushed" not in output
+
+
 def test_a_crash_is_reported_with_its_signal_and_last_words(ray_address):
-    troubled.order("segfault-1-5", "abort-0-15")
-    flags = ["--address", ray_address, "--num-workers", 2, "--max-failures", 1]
+    troubled.order("segfault-1-5", "term-1-12", "abort-0-15")
+    flags = ["--address", ray_address, "--num-workers", 2, "--max-failures", 2]
     first, second = train(*troubled.flags("run", *flags)).wait(1).split("resuming at step 0")
     assert f"(rank 1 on host {HOST}) was killed by SIGSEGV" in first
     assert "last words" in first
     assert "troubled.py" in first
     assert "(raylet)" not in first + second
     assert "A worker died" in Path("runs/run/ray.log").read_text()
+    assert f"(rank 1 on host {HOST}) was killed by SIGTERM" in second
     assert f"error: rank 0 on host {HOST} was lost" in second
     assert "was killed by SIGABRT" in second
 

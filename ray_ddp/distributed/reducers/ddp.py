@@ -3,6 +3,7 @@
 import contextlib
 import inspect
 import time
+import weakref
 from typing import Any
 
 import torch
@@ -37,6 +38,12 @@ class _LossModule(nn.Module):
         return nothing if loss is None else loss + nothing
 
 
+def _no_rows(weight: Tensor) -> Tensor:
+    """Returns an embedding table's sparse gradient of zero."""
+    rows, values = weight.new_zeros(1, 0, dtype=torch.long), weight.new_zeros(0, weight.shape[1])
+    return torch.sparse_coo_tensor(rows, values, weight.shape, check_invariants=False)
+
+
 class Ddp(GradientReducer):
     name = "ddp"
 
@@ -51,13 +58,21 @@ class Ddp(GradientReducer):
             find_unused_parameters=True,
             **options,
         )
+        self._sparse = [
+            layer.weight
+            for layer in model.modules()
+            if isinstance(layer, nn.Embedding | nn.EmbeddingBag)
+            and layer.sparse
+            and layer.weight.requires_grad
+        ]
         self._last_bucket_at = 0.0
+        reducer = weakref.proxy(self)  # C++ holds the hook, so a cycle would never be collected
 
         def hook(_state: None, bucket: dist.GradBucket) -> Future[Tensor]:
             if bucket.is_last():
-                self._last_bucket_at = time.perf_counter()
+                reducer._last_bucket_at = time.perf_counter()
                 communicator.monitor.enter_collective()
-            return self.average(bucket)
+            return reducer.average(bucket)
 
         self.wrapper.register_comm_hook(None, hook)
 
@@ -76,10 +91,18 @@ class Ddp(GradientReducer):
 
     def backward(self, compute_loss: ComputeLoss, last: bool) -> None:
         self.loss_module.anchor.grad = None
+        for weight in self._sparse:
+            if weight.grad is None:  # DDP needs one even on a rank that does not use the table
+                weight.grad = _no_rows(weight)
         with contextlib.nullcontext() if last else self.wrapper.no_sync():
             (self.wrapper(compute_loss) * self.communicator.size).backward()  # DDP averages; we sum
         if last:
             self.seconds += time.perf_counter() - self._last_bucket_at
+
+    def finish(self) -> None:
+        for weight in self._sparse:
+            if weight.grad is not None and weight.grad._nnz() == 0:
+                weight.grad = None
 
     def bytes_per_step(self) -> int:
         return ring_bytes(self.gradient_bytes, self.communicator.size)

@@ -13,11 +13,12 @@ from ray_ddp.errors import InputError, RayDDPError
 from ray_ddp.events import Event, Notice, RunOutcome, StopReason, WarningRaised
 from ray_ddp.imports import collector_paused
 from ray_ddp.launch import machine
-from ray_ddp.launch.capture import notes_and_warnings_sent_to, portable_warning_filters
+from ray_ddp.launch.capture import notes_and_warnings_sent_to
 from ray_ddp.launch.control.client import UNWIND_SECONDS
 from ray_ddp.launch.control.coordinator import Coordinator, Policy
 from ray_ddp.launch.control.service import CoordinatorService
 from ray_ddp.launch.ray import _compat, local
+from ray_ddp.launch.ray.driver_process import DriverProcess
 from ray_ddp.launch.ray.log_capture import logging_to
 from ray_ddp.launch.signals import Signals
 from ray_ddp.launch.spec import LaunchRequest, LaunchSpec, check_before_start, running_users_code
@@ -32,7 +33,7 @@ logger = logging.getLogger(__name__)
 
 def launch_on_ray(request: LaunchRequest, terminal: Terminal, signals: Signals) -> RunOutcome:
     """Trains on Ray's workers. This process holds the lock and runs the coordinator."""
-    emit = functools.partial(_show, terminal)
+    emit, driver = functools.partial(_show, terminal), DriverProcess.capture()
     with notes_and_warnings_sent_to(emit), contextlib.ExitStack() as stack:
         with collector_paused(for_good=request.command is not None):
             _compat.check_supported()
@@ -68,7 +69,7 @@ def launch_on_ray(request: LaunchRequest, terminal: Terminal, signals: Signals) 
             with logging_to(folder, spec.config.verbose), _connected(spec, address, emit):
                 signals.install()  # Ray has put in its own
                 cpus = cpus or _cluster_share(spec.config, emit, signals)
-                _train(request, spec, coordinator, emit, recipe, token, cpus, starts_ray)
+                _train(request, spec, coordinator, emit, driver, recipe, token, cpus, starts_ray)
             return coordinator.outcome()
         except RayDDPError as error:
             if coordinator.has_trained:
@@ -97,6 +98,7 @@ def _train(
     spec: LaunchSpec,
     coordinator: Coordinator,
     emit: Callable[[Event], None],
+    driver: DriverProcess,
     recipe: bytes,
     lock_token: str,
     cpus: float,
@@ -108,7 +110,7 @@ def _train(
 
         from ray_ddp.launch.ray import cluster
         from ray_ddp.launch.ray.supervisor import Supervisor
-        from ray_ddp.launch.ray.worker import DriverProcess, WorkerTask
+        from ray_ddp.launch.ray.worker import WorkerTask
 
     service = CoordinatorService(coordinator, ray.util.get_node_ip_address())
     with (
@@ -126,12 +128,7 @@ def _train(
             cpus=cpus,
             data_is_ready=local.is_running(),
             scratch=scratch,
-            driver=DriverProcess(
-                argv=list(sys.argv),
-                directory=os.getcwd(),
-                import_path=[os.path.abspath(entry) for entry in sys.path],
-                warning_filters=portable_warning_filters(),
-            ),
+            driver=driver.with_current_import_path(),
         )
         need = cluster.worker_resources(spec.config, cpus)
         supervisor, gently = Supervisor(coordinator, emit, task, need), False

@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import re
 import secrets
 import subprocess
 import tempfile
@@ -19,11 +20,19 @@ from ray_ddp.sockets import socket_folder
 OBJECT_STORE_BYTES = 200 << 20  # only the recipe goes through it, and more would spill to disk
 LONGEST_SOCKET = "/ray/session_2000-01-01_00-00-00_000000_0000000/sockets/plasma_store"
 CLEAN_UP_SECONDS = 2.0
-_running = False
+# What Ray and the launcher set for each worker.
+WORKERS_OWN = re.compile(r"RAY_.*|.*_VISIBLE_DEVICES|(LOCAL_)?(RANK|WORLD_SIZE)")
+_started_with: dict[str, str] | None = None  # the environment of the running cluster
 
 
 def is_running() -> bool:
-    return _running
+    return _started_with is not None
+
+
+def variables_changed_since_start() -> dict[str, str | None]:
+    """Returns what a running cluster's workers would not inherit. None stands for unset."""
+    changed = _started_with.items() ^ os.environ.items() if _started_with else set()
+    return {name: os.environ.get(name) for name, _ in changed if not WORKERS_OWN.fullmatch(name)}
 
 
 @contextlib.contextmanager
@@ -36,7 +45,7 @@ def local_cluster(verbose: bool = False) -> Iterator[None]:
     Raises:
         InputError: If Ray is unsupported, or is already running in this process.
     """
-    global _running
+    global _started_with
     with environment(_variables()), contextlib.ExitStack() as stack:
         _compat.check_supported()
         import ray
@@ -48,7 +57,7 @@ def local_cluster(verbose: bool = False) -> Iterator[None]:
         _compat.start_trimmed_ray(usable_cores(), OBJECT_STORE_BYTES, verbose)
         stack.callback(_start_reaper().communicate, b"dismissed\n")
         stack.enter_context(_cleaning_up())
-        _running = True
+        _started_with = dict(os.environ)
         yield
 
 
@@ -109,8 +118,8 @@ def _shut_down() -> None:
     """ray.shutdown() leaves the raylet's children to notice by themselves, which takes a while."""
     import ray
 
-    global _running
-    _running = False
+    global _started_with
+    _started_with = None
     sessions, descendants = {daemon.pid for daemon in _compat.daemons().values()}, []
     for process in psutil.process_iter():
         with contextlib.suppress(OSError):

@@ -20,7 +20,8 @@ DESCRIBED_SIGNALS = {
     "Floating-point exception": "SIGFPE",
     "Illegal instruction": "SIGILL",
 }
-CRASH_DUMP = re.compile(r"\*\*\* SIG[A-Z]+ received|Fatal Python error: ")
+STACK = "Stack (most recent call first):"  # after SIGTERM, faulthandler prints this alone
+CRASH_DUMP = re.compile(rf"\*\*\* SIG[A-Z]+ received|Fatal Python error: |{re.escape(STACK)}")
 RAYS_MARKER = re.compile(r":(job_id|actor_name|task_name):")
 
 
@@ -44,15 +45,16 @@ def last_words(stderr: str) -> list[str]:
     before, *dump = CRASH_DUMP.split(stderr, maxsplit=1)
     lines = [line for line in before.splitlines() if line.strip() and not RAYS_MARKER.match(line)]
     frames = re.findall(r'^  File ".*', "".join(dump), re.MULTILINE)[:STACK_FRAMES]
-    return lines[-TAIL_LINES:] + (["Stack (most recent call first):", *frames] if frames else [])
+    return lines[-TAIL_LINES:] + ([STACK, *frames] if frames else [])
 
 
 def signal_in(stderr: str) -> str | None:
     """Returns the name of the fatal signal that the text reports, if it reports one."""
     if named := NAMED_SIGNAL.search(stderr):
         return named[1]
-    described = re.search(r"Fatal Python error: (.*)", stderr)
-    return DESCRIBED_SIGNALS.get(described[1]) if described else None
+    if described := re.search(r"Fatal Python error: (.*)", stderr):
+        return DESCRIBED_SIGNALS.get(described[1])
+    return "SIGTERM" if STACK in stderr else None
 
 
 def _fetch_tail(worker: Join) -> str | None:

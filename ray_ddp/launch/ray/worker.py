@@ -1,11 +1,10 @@
 """The function that Ray Train runs on each worker."""
 
-import contextlib
 import faulthandler
 import os
+import signal
 import socket
 import sys
-import warnings
 from dataclasses import dataclass
 
 import ray
@@ -20,28 +19,11 @@ from ray_ddp.launch.control.client import CoordinatorClient, report_of
 from ray_ddp.launch.control.messages import Join
 from ray_ddp.launch.control.transport import Address
 from ray_ddp.launch.ray.backend import current_attempt
+from ray_ddp.launch.ray.driver_process import DriverProcess
 
 
 class RestartWorkers(Exception):
     """Asks Ray Train for a new set of workers."""
-
-
-@dataclass(frozen=True, kw_only=True)
-class DriverProcess:
-    """What a worker takes over from the driver, to be like the user's own process."""
-
-    argv: list[str]
-    directory: str
-    import_path: list[str]
-    warning_filters: list[tuple]
-
-    def imitate(self) -> None:
-        sys.argv = self.argv
-        with contextlib.suppress(OSError):  # another host may have no such folder
-            os.chdir(self.directory)
-        sys.path += [entry for entry in self.import_path if entry not in sys.path]
-        warnings.resetwarnings()
-        warnings.filters.extend(self.warning_filters)  # type: ignore[attr-defined]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -62,6 +44,8 @@ class WorkerTask:
     def run(self) -> None:
         """Returns if the launch is over, and raises RestartWorkers if it is to go on."""
         faulthandler.enable(sys.__stderr__ or 2, all_threads=False)
+        # Ray's own handler exits without a word.
+        faulthandler.register(signal.SIGTERM, sys.__stderr__ or 2, all_threads=False, chain=True)
         client = self._join()
 
         def emit_and_keep(event: Event) -> None:
@@ -109,9 +93,10 @@ class WorkerTask:
             LOCAL_RANK=str(context.get_local_rank()),
             LOCAL_WORLD_SIZE=str(context.get_local_world_size()),
         )
-        self.driver.imitate()
         try:
             with collector_paused(for_good=True):
+                self.driver.imitate()
+
                 import torch._dynamo  # noqa: F401  (every optimizer imports it)
                 from ray.train.torch import get_device
 
