@@ -5,6 +5,7 @@ import io
 import os
 import select
 import sys
+import threading
 from collections.abc import Callable, Collection, Sequence
 from typing import Any, NoReturn, TextIO
 
@@ -22,6 +23,8 @@ a recipe's own options are flags too; --recipe RECIPE --help lists them. Those o
   --skip-bad-images     go on without images that cannot be read
 
 exit codes: 0 finished, 1 failed, 2 bad settings or data, 130 or 143 stopped by a signal"""
+
+LAST_WORDS_SECONDS = 2.0
 
 
 class Parser(argparse.ArgumentParser):
@@ -102,6 +105,8 @@ def _recipe_options(words: list[str]) -> dict[str, str | bool]:
 
 def run(main: Callable[[list[str]], None]) -> NoReturn:
     """Runs a command, turning errors into a message and an exit code."""
+    if sys.stdout is None or sys.stderr is None:
+        sys.exit("error: standard output or error is closed. Redirect it to /dev/null instead.")
     if isinstance(sys.stdout, io.TextIOWrapper):  # a name must not crash an ASCII terminal
         sys.stdout.reconfigure(errors="backslashreplace")
     exit_code, message = 0, ""
@@ -117,12 +122,16 @@ def run(main: Callable[[list[str]], None]) -> NoReturn:
     except Exception as error:
         if not (isinstance(error, BrokenPipeError) and _has_no_reader(sys.stdout)):
             exit_code, message = 1, users_traceback(error)
+    give_up = threading.Timer(LAST_WORDS_SECONDS, os._exit, [exit_code])
+    if exit_code > 128:  # whoever sent the signal is not kept waiting by a reader
+        give_up.start()
     for stream, last_words in ((sys.stdout, ""), (sys.stderr, f"{message}\n" if message else "")):
         try:
             stream.write(last_words)
             stream.flush()
         except OSError:  # `| head`. Python would try once more as it exits, and complain.
             os.dup2(os.open(os.devnull, os.O_WRONLY), stream.fileno())
+    give_up.cancel()
     sys.exit(exit_code)
 
 

@@ -1,6 +1,7 @@
 """A launch from start to end, on one rank: open the run, train, and write the results."""
 
 import contextlib
+import logging
 import socket
 from collections.abc import Iterator, Mapping
 
@@ -17,13 +18,14 @@ from ray_ddp.engine.run import Run
 from ray_ddp.engine.trainer import Trainer
 from ray_ddp.engine.workload import Workload
 from ray_ddp.errors import RunStopped
-from ray_ddp.events import Notice, Placement, RunOutcome, RunStarted, Summary
+from ray_ddp.events import Placement, RunOutcome, RunStarted, Summary
 from ray_ddp.report.run_log import FolderLog
 from ray_ddp.store.background import BackgroundWriter
 from ray_ddp.store.folder import Folder, open_folder
 from ray_ddp.store.run import CONFIG, Document, write_json
 from ray_ddp.torch_settings import get_torch_settings, set_torch_settings
 
+logger = logging.getLogger(__name__)
 HYPERPARAMETERS = (
     "recipe",
     "epochs",
@@ -111,7 +113,7 @@ def _open(
         _start_log(checkpoints.folder, run, workload, identity, writer)
         run.records.event(_started(run, workload, batching, checkpoints.folder, places))
         for note in plan.notes:
-            run.records.event(Notice(note))
+            logger.info("%s", note)
     return trainer
 
 

@@ -42,17 +42,18 @@ class SavedRun:
         """From uint8 images to the model's input, for runs that trained on such images."""
         return Normalize(self.info.mean, self.info.std) if self.info.mean else None
 
-    def read_files(self, paths: Sequence[Path]) -> Iterator[Tensor | str]:
+    def read_files(self, paths: Sequence[str | os.PathLike[str]]) -> Iterator[Tensor | str]:
         """Yields each file as the model's input, as in validation, or what is wrong with it."""
+        files = [Path(path) for path in paths]
         if self.recipe.read_file:
             read = with_options(self.recipe.read_file, self.options)
-            for path in paths:
+            for path in files:
                 try:
                     yield torch.as_tensor(read(path))
                 except (OSError, ValueError) as error:
                     yield str(error)
         elif (normalize := self.normalize) and self.info.input_shape[0] in (1, 3):
-            for image in decode_files(paths, self.info.input_shape):
+            for image in decode_files(files, self.info.input_shape):
                 yield image if isinstance(image, str) else normalize(torch.tensor(image))
         else:
             raise InputError(

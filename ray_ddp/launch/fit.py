@@ -4,6 +4,7 @@ import contextlib
 import dataclasses
 import os
 import sys
+import threading
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal, TypeAlias
@@ -22,6 +23,7 @@ from ray_ddp.report import text
 from ray_ddp.report.terminal import Terminal
 
 HURRIED_SECONDS = 2.0  # for the last lines to be read, after a signal
+_training_here = threading.RLock()  # runs in one process would share its random generators
 
 Location: TypeAlias = str | os.PathLike[str]
 Sync: TypeAlias = Literal[
@@ -99,6 +101,7 @@ def fit(
     """Trains a recipe to its end, or goes on with the run of the same `name`.
 
     The caller's random generators, file descriptors and process group are left as they were.
+    Calls from several threads that train in this process take turns.
 
     Args:
         recipe: A Recipe, a built-in recipe's name, "file.py[:attr]" or "module[:attr]".
@@ -127,7 +130,8 @@ def launch(
     """Is `fit` for parsed settings. `command` is the command line, when there was one."""
     request = LaunchRequest(config, recipe, command)
     speaks = request.launcher != "torchrun" or os.environ.get("RANK") == "0"
-    with _terminal(request) as terminal, Signals() as signals, preserved_generators():
+    turn = contextlib.nullcontext() if request.launcher == "ray" else _training_here
+    with turn, _terminal(request) as terminal, Signals() as signals, preserved_generators():
         if request.launcher == "ray":
             from ray_ddp.launch.ray.driver import launch_on_ray
 

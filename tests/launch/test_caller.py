@@ -2,12 +2,14 @@
 
 import dataclasses
 import gc
+import logging
 import os
 import random
 import signal
 import subprocess
 import sys
 import warnings
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import numpy as np
@@ -85,6 +87,27 @@ def test_a_caller_that_has_turned_gradients_off_still_trains(mode):
         ray_ddp.fit(awkward, launcher="inline", name="run")
         assert not torch.is_grad_enabled()
     assert_close("run", plain_loop(awkward))
+
+
+def test_runs_on_two_threads_do_not_share_random_numbers():
+    def fit(name):
+        return ray_ddp.fit(troubled.recipe, launcher="inline", name=name)
+
+    fit("alone")
+    with ThreadPoolExecutor(2) as pool:
+        for result in list(pool.map(fit, ["first", "second"])):
+            runs.assert_same_bits(result.name, "alone")
+
+
+def test_notes_go_through_the_logger(caplog):
+    settings = {"launcher": "inline", "name": "run", "schedule": "cosine"}
+    ray_ddp.fit(awkward, epochs=1, **settings)
+    logging.getLogger("ray_ddp").addHandler(caplog.handler)
+    try:
+        ray_ddp.fit(awkward, epochs=2, **settings)
+    finally:
+        logging.getLogger("ray_ddp").removeHandler(caplog.handler)
+    assert "the schedule now spans 8 steps" in caplog.text
 
 
 def fail_then_fit():

@@ -61,6 +61,14 @@ def test_ray_finishes_while_nobody_reads(ray_address):
     read_only_after_the_end(start("--address", ray_address, "--num-workers", "2"))
 
 
+def test_sigterm_saves_and_exits_while_nobody_reads():
+    process = start("--launcher", "inline", "--epochs", "100000")
+    wait_for(lambda: any(runs.folder("run").glob("checkpoints/*")))
+    process.terminate()
+    assert process.wait(PATIENCE) == 143
+    assert runs.summary("run")["status"] == "stopped"
+
+
 def test_a_reader_that_leaves_ends_nothing_and_gets_no_complaint():
     process = start("--launcher", "inline")
     process.stdout.readline()
