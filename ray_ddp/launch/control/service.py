@@ -7,7 +7,7 @@ from ray_ddp.errors import TrainingError
 from ray_ddp.launch.control.coordinator import Coordinator
 from ray_ddp.launch.control.transport import ControlServer
 
-TICK_SECONDS = 0.05
+TICK_SECONDS = 0.1
 LONGEST_TICK = 1.0  # time in which this process was itself suspended counts against nobody
 
 

@@ -42,7 +42,7 @@ class ControlServer(socketserver.ThreadingTCPServer):
         super().__init__((host, 0), _Session)
         self.handler = handler
         self.address = Address(host, self.server_address[1], secrets.token_hex(TOKEN_LENGTH // 2))
-        threading.Thread(target=self.serve_forever, args=(0.05,), daemon=True).start()
+        threading.Thread(target=self.serve_forever, args=(0.1,), daemon=True).start()
 
     def close(self) -> None:
         self.shutdown()

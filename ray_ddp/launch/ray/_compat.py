@@ -139,6 +139,9 @@ def start_trimmed_ray(cpus: int, object_store_bytes: int, show_logs: bool) -> No
                 "enable_metrics_collection": False,
                 "enable_worker_prestart": False,
                 "prestart_worker_first_driver": False,
+                # Reports for a dashboard and for other nodes, which would interrupt the ranks.
+                "task_events_report_interval_ms": 0,
+                "raylet_report_resources_period_milliseconds": 500,
             },
         )
 

@@ -16,7 +16,7 @@ from ray_ddp.launch.ray.trainer import RayTrainRun
 from ray_ddp.launch.ray.waiting import WorkerWait
 from ray_ddp.launch.ray.worker import WorkerTask
 
-POLL_SECONDS, CLUSTER_POLL_SECONDS = 0.02, 1.0
+POLL_SECONDS, CLUSTER_POLL_SECONDS = 0.1, 1.0
 RETURN_SECONDS = 15 + UNWIND_SECONDS  # for `fit` to end its workers and helpers by itself
 
 logger = logging.getLogger(__name__)

@@ -96,7 +96,7 @@ def _variables(config: Config) -> dict[str, str]:
     # After the coordinator's own limit. It is what ends an attempt whose ranks are all frozen.
     silence = max(config.timeout, SETUP_SILENCE) + JOIN_SECONDS
     return {
-        "RAY_TRAIN_HEALTH_CHECK_INTERVAL_S": "0.5",
+        "RAY_TRAIN_HEALTH_CHECK_INTERVAL_S": "1",
         "RAY_TRAIN_WORKER_HEALTH_CHECK_TIMEOUT_S": str(silence),
         "RAY_TRAIN_WORKER_GROUP_START_TIMEOUT_S": str(placement),
         "RAY_TRAIN_ENABLE_PREEMPTION_WATCHER": "0",  # the driver watches for drains, on every Ray
