@@ -66,6 +66,13 @@ def test_predict_uses_trainings_preprocessing_and_keeps_names_text(run):
     assert confidences == pytest.approx(scores.softmax(1).amax(1).tolist(), abs=2e-4)
 
 
+def test_read_files_takes_paths_as_text(run):
+    paths, _, _, scores = by_hand(run, class_folders("new", 1, CLASSES, first_seed=99))
+    saved = ray_ddp.load_run(run)
+    inputs = torch.stack(list(saved.read_files([str(path) for path in paths])))
+    torch.testing.assert_close(saved.model(inputs), scores, rtol=0, atol=1e-3)
+
+
 @pytest.mark.parametrize("kind", ["onnx", "pt2"])
 def test_an_export_takes_any_batch_of_raw_images(run, kind):
     _, _, images, scores = by_hand(run, class_folders("new", 3, CLASSES))
