@@ -82,8 +82,8 @@ class Supervisor:
     def _look_at_cluster(self) -> None:
         coordinator = self._coordinator
         draining = set() if self._is_local else _compat.draining_nodes()
-        nodes = cluster.alive_nodes(), draining
-        if self._task.config.is_elastic and nodes != self._nodes:
+        is_elastic = self._task.config.is_elastic
+        if is_elastic and (nodes := (cluster.alive_nodes(), draining)) != self._nodes:
             self._nodes = nodes
             _compat.recount_nodes()
         if coordinator.state is State.WAITING:
