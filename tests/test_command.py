@@ -55,6 +55,14 @@ def test_bad_input_exits_2_with_a_line_and_before_ray_starts(arguments, message)
     assert not list(Path().glob("runs/*/config.json"))
 
 
+def test_a_closed_standard_output_is_refused_with_the_fix():
+    command = ["sh", "-c", '"$0" -m ray_ddp.train --launcher inline >&-', sys.executable]
+    result = subprocess.run(command, capture_output=True, text=True, check=False)
+    assert result.returncode == 1
+    assert "Redirect it to /dev/null" in result.stderr
+    assert not Path("runs").exists()
+
+
 def test_an_error_in_the_recipes_file_shows_the_users_traceback():
     Path("broken.py").write_text("import torch\nundefined_name\n")
     output = train("--recipe", "broken.py").wait(1)
