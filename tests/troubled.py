@@ -82,8 +82,7 @@ def die_while_saving(write):
 
 def schedule(step, total):
     """Called before every step on every rank, which makes it the place for trouble."""
-    at, is_new = f"{rank()}-{step}", step != state.get("step")  # logging asks for a step again
-    state["step"] = step
+    at = f"{rank()}-{step}"
     if ordered(f"kill-{at}"):
         os.kill(os.getpid(), signal.SIGKILL)
     if ordered(f"term-{at}"):
@@ -107,7 +106,7 @@ def schedule(step, total):
     state["nan"] = state["nan"] or ordered(f"nan-{at}")
     if state["orders"] and (state["orders"] / "slow").exists():
         time.sleep(0.1)
-    if state["orders"] and (state["orders"] / "steps").exists() and rank() == 0 and is_new:
+    if state["orders"] and (state["orders"] / "steps").exists() and rank() == 0:
         with (state["orders"] / "steps").open("a") as steps:
             print(step, file=steps)
     return 0.97**step

@@ -97,6 +97,7 @@ def build_trainer(
     state.add("scaler", train_step.scaler)
     state.add("compression", strategy.reducer, per_rank=True)
     state.add("progress", progress)
+    state.add("next_row", run.next_row)
     for callback in callbacks:
         if type(callback).state_dict != Callback.state_dict:
             state.add(callback.state_key, callback)

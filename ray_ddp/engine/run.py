@@ -7,7 +7,7 @@ from ray_ddp.distributed.communicator import Communicator
 from ray_ddp.distributed.strategy import Strategy
 from ray_ddp.engine.cadence import Cadence
 from ray_ddp.engine.loss import StepOutput
-from ray_ddp.engine.state import Progress
+from ray_ddp.engine.state import NextRow, Progress
 from ray_ddp.engine.sync_point import Interval
 from ray_ddp.events import Summary
 from ray_ddp.hooks import Callback
@@ -26,7 +26,7 @@ class Run:
         self.rank, self.device = communicator.rank, communicator.device
         self.records = RunLog()  # on rank 0, replaced once the run is restored
         self.summary: Summary = {}  # what `on_end` hooks add to summary.json
-        self.next_row: dict[str, float] = {}
+        self.next_row = NextRow()
         self.stopping = False
 
     @property

@@ -28,16 +28,12 @@ class LRSchedule:
         self._decay, self._warmup_steps = decay, warmup_steps
         self._peaks = [float(group["lr"]) for group in optimizer.param_groups]
 
-    def rates(self, step: int) -> list[float]:
-        """Returns each parameter group's rate in the step that follows `step` steps."""
+    def apply(self, step: int) -> None:
+        """Gives each parameter group its rate for the step that follows `step` steps."""
         warmup = self._warmup_steps
         if step < warmup:
             factor = (step + 1) / warmup
         else:
             factor = float(self._decay(step - warmup, self._progress.total_steps - warmup))
-        return [peak * factor for peak in self._peaks]
-
-    def apply(self, step: int) -> None:
-        """Gives the optimizer those rates."""
-        for group, rate in zip(self._optimizer.param_groups, self.rates(step), strict=True):
-            group["lr"] = rate
+        for group, peak in zip(self._optimizer.param_groups, self._peaks, strict=True):
+            group["lr"] = peak * factor

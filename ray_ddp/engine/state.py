@@ -43,6 +43,16 @@ class Progress:
         self.since_epoch = state["since_epoch"]
 
 
+class NextRow(dict[str, float]):
+    """Values that wait to be logged. A stop may come between a step and its row's scores."""
+
+    def state_dict(self) -> StateDict:
+        return dict(self)
+
+    def load_state_dict(self, state: StateDict) -> None:
+        self.update(state)
+
+
 class TrainState:
     """What a checkpoint holds. Every rank adds the same parts and makes the same calls."""
 

@@ -44,7 +44,7 @@ class TrainStep:
             self._loss_fn = torch.compile(loss_fn, dynamic=False, options={"fallback_random": True})
         self._strategy, self._max_norm = strategy, config.clip_grad_norm
         self._communicator, self._monitor = communicator, communicator.monitor
-        self.schedule = schedule
+        self._schedule = schedule
         self.scaler = torch.amp.GradScaler(
             communicator.device.type, enabled=config.precision == "fp16"
         )
@@ -54,7 +54,7 @@ class TrainStep:
             # Fused SGD leaves its momentum uninitialised when it skips its first step by itself.
             strategy.optimizer._step_supports_amp_scaling = False  # type: ignore[attr-defined]
         self.metrics = MetricAccumulator()
-        self.gradient_norm: Tensor | None = None  # of the last step that measured it
+        self.gradient_norm: Tensor | None = None  # of the last step, if it measured one
         self._awaits_gradient = True  # until a step has had one, or the user is warned
         self._sizes_seen: set[int] = set()
         self._weight = 0.0  # of this rank's micro-batches in the current step
@@ -77,9 +77,9 @@ class TrainStep:
         return StepTimes(self._samples, self._data_seconds, compute, sync)
 
     def _take(self, step: int, batches: StepBatches, measure_norm: bool) -> None:
-        self.schedule.apply(step)
+        self._schedule.apply(step)
         started, strategy = time.perf_counter(), self._strategy
-        self._weight = 0.0
+        self._weight, self.gradient_norm = 0.0, None
         strategy.zero_grad()
         for number in range(1, batches.length + 1):
             fetch_started = time.perf_counter()

@@ -61,6 +61,8 @@ class Trainer:
         self.stop = interval.stop
         progress.since_log = merged([progress.since_log, interval.sums])
         progress.since_epoch = merged([progress.since_epoch, interval.sums])
+        if run.cadence.logs(run.step) and self.train_step.gradient_norm is not None:
+            run.log("grad_norm", self.train_step.gradient_norm.item())
         self.callbacks.after_sync(interval)
         if not run.evaluation_due:  # or else the row and the checkpoint wait for the scores
             if run.cadence.logs(run.step):
@@ -91,11 +93,10 @@ class Trainer:
     def _log(self, scores: dict[str, float]) -> None:
         run = self.run
         row = {"step": run.step, "epoch": run.epoch} | means(run.progress.since_log, "train_")
-        row["lr"] = self.train_step.schedule.rates(run.step - 1)[0]
-        if self.train_step.gradient_norm is not None:
-            row["grad_norm"] = self.train_step.gradient_norm.item()
+        row["lr"] = float(run.optimizer.param_groups[0]["lr"])
         run.records.metrics(row | run.next_row | scores)
-        run.progress.since_log, run.next_row = {}, {}
+        run.progress.since_log = {}
+        run.next_row.clear()
 
     def _save(self, score: Score | None = None) -> None:
         self.run.strategy.broadcast_buffers()

@@ -155,3 +155,29 @@ def test_too_little_shared_memory_falls_back_to_gloo():
     assert "so gradients go through gloo" in run_ranks(2, target=without_shared_memory)
     assert runs.summary("run")["sync"] == "all-reduce"
     assert_close("run", plain_loop(awkward))
+
+
+def test_each_row_has_the_rate_and_the_gradient_norm_of_its_own_step():
+    asked, norms = [], {}
+
+    def schedule(step, total):
+        asked.append(step)
+        return 1 / (1 + step)
+
+    def optimizer(parameters, lr):
+        def measure(inner, *_):
+            gradients = [p.grad.flatten() for p in inner.param_groups[0]["params"]]
+            norms[asked[-1] + 1] = torch.cat(gradients).norm().item()
+
+        inner = workloads.sgd(parameters, lr)
+        inner.register_step_pre_hook(measure)
+        return inner
+
+    recipe = dataclasses.replace(tokens, schedule=schedule, optimizer=optimizer)
+    ray_ddp.fit(recipe, launcher="inline", name="run", epochs=1, batch_size=2, log_every=1)
+    rows = runs.metrics("run")
+    assert 0 < len(norms) < 25  # a step without any target makes no update
+    logged = {row["step"]: row["grad_norm"] for row in rows if "grad_norm" in row}
+    assert logged == pytest.approx(norms)
+    assert [row["lr"] for row in rows] == pytest.approx([0.1 / step for step in range(1, 26)])
+    assert asked == list(range(25))
