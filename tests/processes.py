@@ -53,13 +53,12 @@ class Process:
         assert check(), self.output
 
     def signal_group(self, number):
-        os.killpg(self.pid, number)
+        with contextlib.suppress(ProcessLookupError):  # `wait` checks how it ended
+            os.killpg(self.pid, number)
 
     def kill(self):
         if self.running:
-            for process in [psutil.Process(self.pid), *psutil.Process(self.pid).children(True)]:
-                with contextlib.suppress(psutil.Error):
-                    process.kill()
+            map_tree(psutil.Process.kill, self.pid)
         self._process.join()
 
 
@@ -111,6 +110,17 @@ def wait_for(condition, seconds=PATIENCE):
         assert time.monotonic() < deadline, "gave up waiting"
         time.sleep(0.05)
     return value
+
+
+def map_tree(function, pid):
+    """{process: function(process)} for a process and its descendants. Any may end meanwhile."""
+    results = {}
+    with contextlib.suppress(psutil.NoSuchProcess):
+        root = psutil.Process(pid)
+        for process in [root, *root.children(True)]:
+            with contextlib.suppress(psutil.NoSuchProcess):
+                results[process] = function(process)
+    return results
 
 
 def is_gone(process):

@@ -12,7 +12,7 @@ import pytest
 
 from ray_ddp.launch.machine import usable_cores
 from tests import offline, runs, troubled
-from tests.processes import is_gone, train, wait_for
+from tests.processes import is_gone, map_tree, train, wait_for
 
 pytestmark = pytest.mark.ray
 
@@ -52,8 +52,8 @@ def test_a_local_run_stays_on_loopback_and_sigterm_ends_all_of_it(monkeypatch, t
         flags = ["--num-workers", 3, "--epochs", 100]
         driver = train(*troubled.flags("run", *flags), **variables)
         driver.wait_for("epoch   2/100")
-        processes = [psutil.Process(driver.pid), *psutil.Process(driver.pid).children(True)]
-        sockets = [each for process in processes for each in process.net_connections("inet")]
+        processes = map_tree(psutil.Process.net_connections, driver.pid)
+        sockets = [each for own in processes.values() for each in own]
         driver.signal_group(signal.SIGTERM)
         output = driver.wait(143)
     assert requests == []

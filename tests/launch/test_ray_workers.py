@@ -12,7 +12,7 @@ import torch
 import ray_ddp
 from ray_ddp.launch.machine import usable_cores
 from tests import runs, troubled
-from tests.processes import Process, run_ranks, train, wait_for
+from tests.processes import Process, map_tree, run_ranks, train, wait_for
 
 pytestmark = pytest.mark.ray
 HOST = os.uname().nodename
@@ -123,8 +123,8 @@ def test_a_lost_controller_is_replaced(ray_address):
     troubled.order("hang-0-15")
     driver = train(*troubled.flags("run", "--address", ray_address, "--cpus-per-worker", 2))
     driver.wait_for(Path("orders/hanging").exists)
-    head = psutil.Process(int(os.environ["TEST_RAY_PID"]))
-    (controller,) = (p for p in head.children(True) if "TrainController" in " ".join(p.cmdline()))
+    commands = map_tree(psutil.Process.cmdline, int(os.environ["TEST_RAY_PID"]))
+    (controller,) = (p for p, words in commands.items() if "TrainController" in " ".join(words))
     controller.kill()
     assert "resuming at step 10 with 1 worker" in driver.wait()
     runs.assert_same_bits("run", "whole")
