@@ -1,6 +1,7 @@
 """A feature that is only a callback, with state that the checkpoint code has never heard of."""
 
 import dataclasses
+import math
 import os
 import signal
 
@@ -12,7 +13,7 @@ from ray_ddp.config import SETTINGS
 from ray_ddp.engine import build
 from ray_ddp.engine.callbacks import classification
 from ray_ddp.hooks import Callback
-from tests import runs
+from tests import runs, troubled
 from tests.engine import workloads
 from tests.engine.workloads import awkward, plain_loop
 from tests.processes import run_ranks
@@ -70,7 +71,7 @@ def test_a_callbacks_state_survives_resumes_on_other_workers():
 
 class StopsBeforeEvaluating(BiasSum):
     def after_step(self, run):
-        if run.step == 4:
+        if run.step == run.cadence.steps_per_epoch:
             os.kill(os.getpid(), signal.SIGTERM)
 
 
@@ -81,6 +82,20 @@ def test_a_step_saved_again_after_its_evaluation_has_the_newer_state():
         result = fit_with(StopsBeforeEvaluating(), launcher="inline", max_steps=max_steps)
     assert result.summary["evaluations"] == [4, 8]
     runs.assert_one_value_a_step("run", [4, 8])
+
+
+def test_a_row_that_a_stop_cuts_off_from_its_scores_is_logged_as_the_step_was_taken():
+    settings = {"launcher": "inline", "schedule": "cosine"}
+    with pytest.raises(ray_ddp.RunStopped):
+        fit_with(StopsBeforeEvaluating(), troubled.recipe, **settings)
+    assert (runs.checkpoints("run"), runs.summary("run")["val_loss"]) == ([10], None)
+    ray_ddp.fit(troubled.recipe, name="run", epochs=6, **settings)  # stretches the schedule
+    ray_ddp.fit(troubled.recipe, name="whole", **settings)
+    resumed, whole = runs.metrics("run")[0], runs.metrics("whole")[0]
+    assert resumed["lr"] == pytest.approx(0.01 * (1 + math.cos(math.pi * 9 / 30)) / 2)
+    assert resumed.keys() == whole.keys()
+    for name in ("step", "grad_norm", "train_loss", "val_loss"):
+        assert resumed[name] == pytest.approx(whole[name], rel=1e-5)
 
 
 def test_hooks_come_in_order_and_stop_ends_the_run():

@@ -1,9 +1,4 @@
-import contextlib
-import dataclasses
-import math
-import os
 import shutil
-import signal
 import time
 from pathlib import Path
 
@@ -14,7 +9,7 @@ import ray_ddp
 from ray_ddp import InputError
 from ray_ddp.distributed.reducers import powersgd
 from tests import runs, troubled
-from tests.processes import Process, run_ranks
+from tests.processes import run_ranks
 
 
 def fit(name="run", **settings):
@@ -66,38 +61,6 @@ def test_resume_on_other_workers_and_another_strategy_needs_no_flag():
     run_ranks(2, *flags, "moved", "--sync", "gather-scatter")
     for name in ("0.weight", "1.weight", "5.weight"):
         torch.testing.assert_close(runs.weights("moved")[name], runs.weights("whole")[name])
-
-
-def sigterm_before_the_first_evaluation():
-    def optimizer(parameters, lr):
-        def count_update(*_):
-            updates.append(None)
-            if len(updates) == 10:
-                os.kill(os.getpid(), signal.SIGTERM)
-                time.sleep(2)  # for the request to reach the rank
-
-        updates, inner = [], troubled.recipe.optimizer(parameters, lr)
-        inner.register_step_post_hook(count_update)
-        return inner
-
-    fit_cosine(dataclasses.replace(troubled.recipe, optimizer=optimizer), "run")
-
-
-def fit_cosine(recipe, name, **settings):
-    with contextlib.suppress(ray_ddp.RunStopped):
-        ray_ddp.fit(recipe, launcher="inline", name=name, schedule="cosine", **settings)
-
-
-def test_a_row_that_a_stop_cuts_off_from_its_scores_is_logged_as_the_step_was_taken():
-    Process(sigterm_before_the_first_evaluation).wait()
-    assert (runs.checkpoints("run"), runs.summary("run")["val_loss"]) == ([10], None)
-    fit_cosine(troubled.recipe, "run", epochs=6)  # which stretches the schedule
-    fit_cosine(troubled.recipe, "whole")
-    resumed, whole = runs.metrics("run")[0], runs.metrics("whole")[0]
-    assert resumed["lr"] == pytest.approx(0.01 * (1 + math.cos(math.pi * 9 / 30)) / 2)
-    assert resumed.keys() == whole.keys()
-    for name in ("step", "grad_norm", "train_loss", "val_loss"):
-        assert resumed[name] == pytest.approx(whole[name], rel=1e-5)
 
 
 def test_a_finished_run_says_so_and_more_epochs_continue_it(capsys):
