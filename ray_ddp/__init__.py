@@ -12,6 +12,7 @@ if TYPE_CHECKING:
     from ray_ddp.data.images.sets import read_images
     from ray_ddp.data.standard import read_cifar10, read_digits, read_mnist
     from ray_ddp.data.transforms import Compose, Normalize, RandomCrop, RandomHorizontalFlip
+    from ray_ddp.engine.run import Run
     from ray_ddp.errors import (
         Diverged,
         InputError,
@@ -20,6 +21,7 @@ if TYPE_CHECKING:
         StorageError,
         TrainingError,
     )
+    from ray_ddp.hooks import Callback
     from ray_ddp.inference.saved import load_model, load_run
     from ray_ddp.launch.fit import Result, fit
     from ray_ddp.launch.ray.local import local_cluster
@@ -28,6 +30,7 @@ if TYPE_CHECKING:
 __version__ = VERSION
 __all__ = [
     "ArrayDataset",
+    "Callback",
     "Compose",
     "DataInfo",
     "Diverged",
@@ -38,6 +41,7 @@ __all__ = [
     "RayDDPError",
     "Recipe",
     "Result",
+    "Run",
     "RunStopped",
     "StorageError",
     "TrainingError",
@@ -61,6 +65,8 @@ _MODULES = {
         "StorageError",
         "RunStopped",
     ),
+    "hooks": ("Callback",),
+    "engine.run": ("Run",),
     "launch.fit": ("fit", "Result"),
     "launch.ray.local": ("local_cluster",),
     "inference.saved": ("load_model", "load_run"),

@@ -18,6 +18,7 @@ OWN_FLAGS = (
     "name",
     "max_steps",
     "epochs",
+    "steps",
     "launcher",
     "profile",
     "early_stop_patience",

@@ -9,7 +9,7 @@ import threading
 from collections.abc import Callable, Collection, Sequence
 from typing import Any, NoReturn, TextIO
 
-from ray_ddp.config import SETTINGS, boolean, flag
+from ray_ddp.config import NEWER_SETTINGS, SETTINGS, boolean, flag
 from ray_ddp.config_file import read_settings
 from ray_ddp.errors import InputError, RayDDPError, RunStopped, suggestion, users_traceback
 
@@ -21,6 +21,7 @@ a recipe's own options are flags too; --recipe RECIPE --help lists them. Those o
   --freeze-backbone     train only the last layer
   --no-flip             do not mirror training images
   --skip-bad-images     go on without images that cannot be read
+  --pixel-range A,B     the values of black and white in images of more than 8 bits
 
 exit codes: 0 finished, 1 failed, 2 bad settings or data, 130 or 143 stopped by a signal"""
 
@@ -54,6 +55,8 @@ class Parser(argparse.ArgumentParser):
             form: dict[str, Any] = {"metavar": setting.metadata["metavar"]}
             if setting.metadata["parse"] is boolean:
                 form = {"action": argparse.BooleanOptionalAction}
+            elif name in NEWER_SETTINGS:  # it may be a recipe's own switch, and take no value
+                form |= {"nargs": "?", "const": True}
             elif setting.default is not None:
                 shown = (
                     f"{setting.default:g}"
@@ -74,6 +77,10 @@ class Parser(argparse.ArgumentParser):
         )
         self.add_argument("--recipe", help="in place of the recipe stored with the run")
         self.add_argument("--output", metavar="FILE", help=output)
+
+    def add_pixel_range(self) -> None:
+        help = "black and white in images of more than 8 bits (default: the run's)"
+        self.add_argument("--pixel-range", metavar="A,B", help=help)
 
     def parse_settings(self, arguments: Sequence[str]) -> dict[str, Any]:
         """The file's settings, then the flags. Unknown flags are kept for the recipe."""

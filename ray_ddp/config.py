@@ -14,6 +14,8 @@ MAX_NAME_BYTES = 200
 SCHEDULES = ("constant", "cosine", "linear", "step")
 EXACT_STRATEGIES = ("auto", "ddp", "all-reduce", "gather-scatter", "shared-memory")
 INEXACT_STRATEGIES = ("fp16", "powersgd", "none")
+# Released recipes may have options of these names, which win. So they are parsed with the options.
+NEWER_SETTINGS = ("steps", "eval_every", "ema", "report_to")
 
 Option: TypeAlias = bool | int | float | str | None  # the value of a recipe's own option
 # A parser takes text or any Python value. It raises ValueError with what it expected.
@@ -62,6 +64,12 @@ def positive(value: Any) -> float:
     return number
 
 
+def fraction(value: Any) -> float:
+    if not 0 <= (number := real(value)) < 1:
+        raise ValueError("at least 0 and below 1, such as 0.999")
+    return number
+
+
 def boolean(value: object) -> bool:
     word = str(value).strip().lower()
     if word not in ("true", "yes", "on", "1", "false", "no", "off", "0"):
@@ -95,6 +103,14 @@ def worker_range(value: object) -> tuple[int, int]:
     if len(counts) not in (1, 2) or not counts[0] <= counts[-1] <= MAX_WORKERS:
         raise ValueError(expected)
     return counts[0], counts[-1]
+
+
+def tracker_names(value: object) -> tuple[str, ...]:
+    words = value if isinstance(value, list | tuple) else str(value).split(",")
+    names = {str(word).strip().lower() for word in words}
+    if names != {"none"} and not names <= {"mlflow", "wandb"}:
+        raise ValueError("mlflow, wandb, mlflow,wandb or none (TensorBoard is always written)")
+    return tuple(sorted(names - {"none"}))
 
 
 def folder_name(value: object) -> str:
@@ -167,6 +183,12 @@ class Config:
     )  # fmt: skip
 
     epochs: int | None = _setting(RUN, None, whole(1), "N", "default: the recipe's")
+    steps: int | None = _setting(
+        RUN, None, whole(1), "N", "the length of the run and its schedule, in place of --epochs"
+    )
+    eval_every: int | None = _setting(
+        RUN, None, whole(1), "STEPS", "evaluate and save this often (default: each epoch)"
+    )
     batch_size: int | None = _setting(
         RUN, None, whole(1), "N", "samples a step, over all workers (default: the recipe's)"
     )
@@ -183,9 +205,12 @@ class Config:
         RUN, None, whole(1), "N", "stop, evaluate and save at this step; the schedule is unchanged"
     )
     early_stop_patience: int | None = _setting(
-        RUN, None, whole(1), "EPOCHS", "stop after this many epochs without a better score"
+        RUN, None, whole(1), "N", "stop after this many evaluations without a better score"
     )
     clip_grad_norm: float | None = _setting(RUN, None, positive, "X", "largest gradient norm")
+    ema: float | None = _setting(
+        RUN, None, fraction, "DECAY", "score and save a moving average of the weights"
+    )
 
     sync: str = _setting(
         SPEED, "auto", one_of(*EXACT_STRATEGIES, *INEXACT_STRATEGIES), "STRATEGY",
@@ -209,7 +234,7 @@ class Config:
         STORAGE, None, folder_name, "NAME", "the run's folder; the same name resumes"
     )
     checkpoint_every: int | None = _setting(
-        STORAGE, None, whole(1), "STEPS", "besides each epoch and every --checkpoint-minutes"
+        STORAGE, None, whole(1), "STEPS", "besides each evaluation and every --checkpoint-minutes"
     )
     checkpoint_minutes: float = _setting(STORAGE, 5.0, positive, "X", "most time between saves")
     keep_checkpoints: int = _setting(STORAGE, 3, whole(1), "N", "newest ones kept, plus the best")
@@ -229,6 +254,9 @@ class Config:
 
     log_every: int | None = _setting(
         REPORT, None, whole(1), "STEPS", "default: 10 to 200, by the length of an epoch"
+    )
+    report_to: tuple[str, ...] | None = _setting(
+        REPORT, None, tracker_names, "mlflow,wandb", "trackers that also get settings and metrics"
     )
     profile: bool = _switch(REPORT, "write a torch profiler trace for each rank")
     verbose: bool = _switch(REPORT, "show Ray's own output")
@@ -290,9 +318,10 @@ class Config:
 
     @classmethod
     def from_settings(cls, settings: Mapping[str, Any]) -> "Config":
-        """Names that are not settings are taken for the recipe's options, and checked later."""
+        """Names that may be the recipe's options are taken for them, and checked later."""
         given = {name.replace("-", "_"): value for name, value in settings.items()}
-        options = {name: given.pop(name) for name in list(given) if name not in SETTINGS}
+        names = [name for name in given if name not in SETTINGS or name in NEWER_SETTINGS]
+        options = {name: given.pop(name) for name in names}
         return cls(**given, options=options)
 
 

@@ -1,31 +1,44 @@
 """Score a run: loss, accuracy, precision and recall by class, and a confusion matrix."""
 
 from ray_ddp.cli import Parser, run
+from ray_ddp.wording import escaped
 
 
 def main(arguments: list[str]) -> None:
     parser = Parser("evaluate", __doc__)
     parser.add_saved_run("for the confusion matrix (default: RUN/confusion.png)")
-    parser.add_argument("--data", metavar="PATH", help="default: the run's own validation set")
+    parser.add_argument("--data", metavar="PATH", help="default: the run's own")
+    parser.add_argument(
+        "--split",
+        choices=("val", "test", "train", "all"),
+        help="default: val, or all of a --data that has none",
+    )
     parser.add_argument("--skip-bad-images", action="store_true", help="instead of listing them")
+    parser.add_pixel_range()
     parser.add_argument("--use-gpu", action="store_true", help="compute on the first GPU")
     given = parser.parse_args(arguments)
 
     from ray_ddp.inference.output import choose_device, write_output
     from ray_ddp.inference.saved import load_run
     from ray_ddp.inference.scoring import per_class, score
+    from ray_ddp.inference.splits import select
     from ray_ddp.report.pictures import class_name, confusion_picture, png
     from ray_ddp.report.text import scores
+    from ray_ddp.store.run import read_config
 
     device = choose_device(given.use_gpu)
-    saved = load_run(given.run, given.weights, given.recipe)
-    result, classes = score(saved, given.data, device, given.skip_bad_images), saved.info.classes
+    saved = load_run(given.run, given.weights, given.recipe).with_pixel_range(given.pixel_range)
+    stored = read_config(saved.folder) or {}
+    chosen = select(saved, stored, given.data, given.split, given.skip_bad_images)
+    result, classes = score(saved, stored, chosen.dataset, device), saved.info.classes
     print(f"Weights: {saved.weights_file}")
-    print(f"{result.scores['val_samples']:,} samples: {scores(result.scores, 'val_')}")
+    print(f"{result.scores['val_samples']:,} samples: {scores(result.scores, 'val_', None)}")
+    print(f"Data: {escaped(chosen.description)}")
     if not result.confusion:
         return
     rows = {
-        class_name(classes, row.number): row for row in per_class(result.confusion, len(classes))
+        escaped(class_name(classes, row.number)): row
+        for row in per_class(result.confusion, len(classes))
     }
     width = max(len("class"), *map(len, rows))
     print(f"\n{'class':<{width}}  precision     recall    samples")

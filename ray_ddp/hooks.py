@@ -37,7 +37,9 @@ class MetricLogger(Protocol):
 class Callback:
     """Acts at points of the loop. Every rank calls every hook at the same steps.
 
-    A state that is not empty is saved from rank 0 and restored on every rank, before `on_start`.
+    The public hooks are `on_start`, `before_step`, `after_step`, `after_evaluation` and `on_end`.
+    The others serve the built-in callbacks, and are not called on a recipe's. A state that is not
+    empty is saved from rank 0 and restored on every rank, before `on_start`.
     """
 
     @property
@@ -67,7 +69,10 @@ class Callback:
         """Called for this rank's own batches, so it must not start a collective."""
 
     def after_evaluation(self, run: Run) -> None:
-        """Called with `run.scores` set, before they are logged and the best is chosen."""
+        """Called with `run.scores` set, before they are logged and the best is chosen.
+
+        The model is in evaluation mode and has the scored weights, as in `on_end`.
+        """
 
     def allows_save(self, run: Run) -> bool:
         """Returns False, on every rank alike, to skip the checkpoint that is due."""

@@ -11,7 +11,10 @@ LOGGER = logging.getLogger("ray_ddp")
 class _ConsoleHandler(logging.Handler):
     """Prints notes, and warnings to standard error, unless a launch has taken them over."""
 
-    sink: Callable[[str], None] | None = None
+    def __init__(self, level: int) -> None:
+        super().__init__(level)
+        self.sink: Callable[[str], None] | None = None
+        self.warned: set[str] = set()
 
     def emit(self, record: logging.LogRecord) -> None:
         if self.sink:
@@ -31,10 +34,18 @@ def set_up_logging() -> None:
     LOGGER.propagate = False
 
 
+def warn_once(text: str) -> None:
+    """Logs a warning unless this launch has already given it."""
+    if text not in _console.warned:
+        _console.warned.add(text)
+        LOGGER.warning("%s", text)
+
+
 @contextlib.contextmanager
 def notes_sent_to(sink: Callable[[str], None]) -> Iterator[None]:
     """Passes the text of notes and warnings to `sink` in place of printing it."""
     before, _console.sink = _console.sink, sink
+    _console.warned.clear()
     try:
         yield
     finally:

@@ -7,6 +7,7 @@ from pathlib import Path
 
 from ray_ddp.cli import Parser, run
 from ray_ddp.errors import InputError
+from ray_ddp.wording import escaped, list_reasons
 
 
 def main(arguments: list[str]) -> None:
@@ -14,6 +15,7 @@ def main(arguments: list[str]) -> None:
     parser.add_saved_run("write the CSV here, in a form that Excel opens (default: print it)")
     parser.add_argument("files", metavar="FILE", nargs="+", help="files, or folders of images")
     parser.add_argument("--skip-bad-images", action="store_true", help="exit 0 despite them")
+    parser.add_pixel_range()
     parser.add_argument("--use-gpu", action="store_true", help="compute on the first GPU")
     given = parser.parse_intermixed_args(arguments)
 
@@ -23,13 +25,16 @@ def main(arguments: list[str]) -> None:
     from ray_ddp.inference.saved import load_run
 
     device, files = choose_device(given.use_gpu), list_files(given.files)
-    saved = load_run(given.run, given.weights, given.recipe)
+    saved = load_run(given.run, given.weights, given.recipe).with_pixel_range(given.pixel_range)
     table = io.StringIO()
     writer = csv.writer(table, lineterminator="\r\n" if given.output else "\n")
     writer.writerow(["path", "label", "confidence"])
     unreadable: dict[Path, str] = {}
+    shown = printable if given.output else escaped  # a terminal would obey escape codes
     for path, label, confidence in predict(saved, files, device, unreadable):
-        writer.writerow([as_text_cell(printable(path)), as_text_cell(label), f"{confidence:.4f}"])
+        writer.writerow(
+            [as_text_cell(shown(path)), as_text_cell(shown(label)), f"{confidence:.4f}"]
+        )
     if given.output:
         content = table.getvalue().encode("utf-8-sig")
         where = write_output(given.output, saved.folder, "predictions.csv", content)
@@ -37,9 +42,9 @@ def main(arguments: list[str]) -> None:
     else:
         print(table.getvalue(), end="")
     if unreadable:
-        listed = "".join(f"\n  {path}: {reason}" for path, reason in unreadable.items())
         message = (
-            f"{len(unreadable)} of {len(files)} files cannot be read and were left out:{listed}"
+            f"{len(unreadable):,} of {len(files):,} files cannot be read and were left out:"
+            f"{list_reasons(unreadable)}"
         )
         if not given.skip_bad_images:
             raise InputError(message)

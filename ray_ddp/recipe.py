@@ -1,23 +1,34 @@
 """Recipe: what to train."""
 
 import inspect
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
-from typing import Any, Protocol, SupportsFloat, TypeAlias, TypeVar
+import math
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import KW_ONLY, dataclass, field
+from typing import Any, Protocol, SupportsFloat, TypeAlias, TypeVar, runtime_checkable
 
 from numpy.typing import ArrayLike
 from torch import Tensor, nn
 from torch.optim import Optimizer
+from torch.optim.lr_scheduler import LRScheduler
 
-from ray_ddp.config import SETTINGS, Option, flag, parse_value
+from ray_ddp.config import NEWER_SETTINGS, SETTINGS, Option, flag, parse_value
 from ray_ddp.errors import InputError
+from ray_ddp.hooks import Callback
 
 DEFAULTED_SETTINGS = ("epochs", "batch_size", "lr", "warmup_steps", "seed")
+OPTIONAL_SETTINGS = ("steps", "eval_every", "ema")
+FUNCTIONS = (
+    "data", "model", "optimizer", "loss", "step", "collate", "read_file", "forward", "score",
+    "scheduler", "val_collate", "sample_weights",
+)  # fmt: skip
+# Everyday names for options, which torch's losses take for something else.
+LOSS_PARAMETERS = ("weight", "reduction", "reduce")
 
 
 Returned = TypeVar("Returned")
 Batch: TypeAlias = Any  # whatever the recipe's data set and `collate` make
 StepResult: TypeAlias = Tensor | tuple[Tensor, SupportsFloat, Mapping[str, SupportsFloat]]
+StepFunction: TypeAlias = Callable[..., StepResult | None]
 
 
 class Indexable(Protocol):
@@ -30,6 +41,15 @@ class MapDataset(Indexable, Protocol):
     def __len__(self) -> int: ...
 
 
+@runtime_checkable
+class MetricObject(Protocol):
+    """A metric with state, such as those of torchmetrics."""
+
+    def update(self, *args: Any, **kwargs: Any) -> object: ...
+    def compute(self) -> Any: ...
+    def reset(self) -> object: ...
+
+
 @dataclass(frozen=True)
 class DataInfo:
     """What a model needs to know about the data. It is saved with the run."""
@@ -40,6 +60,7 @@ class DataInfo:
     mean: tuple[float, ...] = ()  # set when the inputs are images that go through Normalize
     std: tuple[float, ...] = ()
     restoring: bool = False  # saved weights will replace the model's, so download none
+    pixel_range: tuple[float, ...] = ()  # black and white in image files of more than 8 bits
 
     @property
     def num_classes(self) -> int:
@@ -55,6 +76,7 @@ class DataInfo:
             mean=tuple(saved.get("mean", ())),
             std=tuple(saved.get("std", ())),
             restoring=True,
+            pixel_range=tuple(saved.get("pixel_range", ())),
         )
 
 
@@ -65,27 +87,37 @@ class Recipe:
     A function here that has a parameter named like one of `options` is given that option's value.
 
     Args:
-        data: `path -> (train, val)`, two map-style data sets. `val` may be None.
+        data: `path -> (train, val)` or `(train, val, test)`, map-style. `val` may be None.
         model: `info -> Module`.
-        optimizer: `(parameters, lr) -> Optimizer`. The default is SGD.
-        loss: `(outputs, targets) ->` the batch's mean. The default is cross-entropy.
+        optimizer: `(parameters, lr) -> Optimizer` or `{name: Optimizer}`. The default is SGD.
+        loss: `(outputs, targets) ->` the batch's loss. The default is cross-entropy.
         epochs, batch_size, lr, warmup_steps, seed: Defaults of the settings of those names.
         schedule: A name, or `(step, total steps) ->` a factor of `lr`.
-        metrics: `{name: (outputs, targets) -> the batch's mean}`.
-        step: `(model, batch) -> loss` or `(loss, weight, metrics)`, for `loss` and `metrics`.
+        metrics: `{name: (outputs, targets) -> the batch's mean}`, or torchmetrics objects.
+        step: `(model, batch) -> loss` or `(loss, weight, metrics)`, in place of `loss`; or
+            `{name: function}`, phases that run in order, each with the optimizer of its name.
         collate: `samples -> batch`.
         best: "max:NAME" or "min:NAME". The default is accuracy, else loss.
         read_file: `path ->` one input, for predict.
         channels_last: Whether convolutions use that memory layout.
         options: `{name: default}`. Each becomes a flag and a keyword of `fit`.
+        forward: `(model, batch) -> (outputs, targets)`. Beside `step`, validation uses it.
+        score: `(outputs, targets) -> {name: number}` on the whole validation set, on the CPU.
+        steps, eval_every, ema: Defaults of the settings of those names.
+        scheduler: `(optimizer, total_steps) ->` a torch scheduler, in place of `schedule`.
+        callbacks: `Callback`s, which are called in this order.
+        val_collate: `samples -> batch` in validation. The default is `collate`.
+        shuffle, drop_last: As in a DataLoader, for the training set.
+        sample_weights: `train ->` a weight for each sample. Epochs are drawn with replacement.
+        whole_batch_loss: Whether `loss` couples the samples. By default a probe finds out.
 
     Raises:
         InputError: If a field has the wrong form.
     """
 
-    data: Callable[..., tuple[Indexable, Indexable | None]]
+    data: Callable[..., Sequence[Indexable | None]]
     model: Callable[..., nn.Module]
-    optimizer: Callable[..., Optimizer] | None = None
+    optimizer: Callable[..., Optimizer | Mapping[str, Optimizer]] | None = None
     loss: Callable[..., Tensor] | None = None
     epochs: int = 10
     batch_size: int = 64
@@ -93,47 +125,107 @@ class Recipe:
     schedule: str | Callable[..., float] = "constant"
     warmup_steps: int = 0
     seed: int = 0
-    metrics: Mapping[str, Callable[..., SupportsFloat]] = field(default_factory=dict)
-    step: Callable[..., StepResult] | None = None
+    metrics: Mapping[str, Callable[..., SupportsFloat] | MetricObject] = field(default_factory=dict)
+    step: StepFunction | Mapping[str, StepFunction] | None = None
     collate: Callable[..., Batch] | None = None
     best: str | None = None
     read_file: Callable[..., Tensor | ArrayLike] | None = None
     channels_last: bool = False
     options: Mapping[str, Option] = field(default_factory=dict)
+    _: KW_ONLY
+    forward: Callable[..., tuple[Batch, Batch]] | None = None
+    score: Callable[..., Mapping[str, SupportsFloat]] | None = None
+    steps: int | None = None
+    eval_every: int | None = None
+    scheduler: Callable[..., LRScheduler | None] | None = None
+    ema: float | None = None
+    callbacks: Sequence[Callback] = ()
+    val_collate: Callable[..., Batch] | None = None
+    shuffle: bool = True
+    drop_last: bool = False
+    sample_weights: Callable[..., Tensor | ArrayLike] | None = None
+    whole_batch_loss: bool | None = None
 
     def __post_init__(self) -> None:
-        for name in ("data", "model", "optimizer", "loss", "step", "collate", "read_file"):
-            value = getattr(self, name)
-            instance = name == "model" and hasattr(value, "state_dict")
-            optional = value is None and name not in ("data", "model")
-            if instance or not (callable(value) or optional):
-                raise InputError(
-                    f"Recipe({name}=...) must be a function, not a {type(value).__name__}. "
-                    "For example: data=lambda path: (train, val), model=lambda info: MyNet()."
-                )
-        for name in DEFAULTED_SETTINGS + (() if callable(self.schedule) else ("schedule",)):
+        for name in FUNCTIONS:
+            given = getattr(self, name)
+            phases = name == "step" and isinstance(given, Mapping) and given
+            for value in given.values() if phases else [given]:
+                instance = name == "model" and isinstance(value, nn.Module)
+                optional = given is None and name not in ("data", "model")
+                if instance or not (callable(value) or optional):
+                    raise InputError(
+                        f"Recipe({name}=...) must be a function, not a {type(value).__name__}. "
+                        "For example: data=lambda path: (train, val), model=lambda info: MyNet()."
+                    )
+        settings = [*DEFAULTED_SETTINGS, *(() if callable(self.schedule) else ("schedule",))]
+        for name in settings + [n for n in OPTIONAL_SETTINGS if getattr(self, n) is not None]:
             value = parse_value(name, SETTINGS[name].metadata["parse"], getattr(self, name))
             object.__setattr__(self, name, value)
-        if self.best is not None and self.best[:4] not in ("max:", "min:"):
-            raise InputError(f"Recipe(best=...) must be 'max:NAME' or 'min:NAME': {self.best!r}.")
-        if self.step and (self.loss or self.metrics):
-            raise InputError(
-                "Recipe(step=...) returns the loss and metrics; drop those two fields."
-            )
         for name, default in self.options.items():
-            if name in (*SETTINGS, "config", "help") or not name.isidentifier():
+            taken = name in (*SETTINGS, "config", "help") and name not in NEWER_SETTINGS
+            if taken or not name.isidentifier():
                 raise InputError(f"a recipe cannot have an option named {flag(name)}; rename it.")
             if not isinstance(default, bool | int | float | str | None):
                 raise InputError(f"option {name!r} must default to a number, text, bool or None.")
+        for mistake, message in self._mistakes():
+            if mistake:
+                raise InputError(message)
+
+    def _mistakes(self) -> list[tuple[object, str]]:
+        listed = isinstance(self.callbacks, list | tuple)
+        return [
+            (
+                self.best is not None and self.best[:4] not in ("max:", "min:"),
+                f"Recipe(best=...) must be 'max:NAME' or 'min:NAME': {self.best!r}.",
+            ),
+            (
+                isinstance(self.loss, type) and issubclass(self.loss, nn.Module),
+                "Recipe(loss=...) is a class. Give it an instance, such as nn.CrossEntropyLoss().",
+            ),
+            (
+                not hasattr(self.metrics, "items"),
+                "Recipe(metrics=...) must be a dict, such as {'f1': F1Score(...)}.",
+            ),
+            (
+                self.step and not self.forward and (self.loss or self.metrics or self.score),
+                "Recipe(step=...) returns the loss and metrics; drop those two fields and `score`, "
+                "or add forward=lambda model, batch: (outputs, targets) for validation to use.",
+            ),
+            (
+                self.step and not self.forward and self.whole_batch_loss,
+                "whole_batch_loss needs the outputs, which a step keeps to itself. Write it as "
+                "forward=lambda model, batch: (outputs, targets) and loss=.",
+            ),
+            (
+                not (listed and all(isinstance(each, Callback) for each in self.callbacks)),
+                "Recipe(callbacks=...) must be a list of instances of ray_ddp.Callback subclasses.",
+            ),
+            (
+                self.sample_weights and not self.shuffle,
+                "sample_weights draws the samples at random. Drop shuffle=False.",
+            ),
+        ]
 
 
 def with_options(
     function: Callable[..., Returned], options: Mapping[str, object]
 ) -> Callable[..., Returned]:
-    """Returns the function with the options that its signature names filled in."""
+    """Returns the function with the options that its signature names filled in.
+
+    A parameter that the caller fills by position is not an option, whatever its name.
+    """
     try:
-        named = inspect.signature(function).parameters
+        parameters = inspect.signature(function).parameters.values()
     except (TypeError, ValueError):
         return function
-    wanted = {name: value for name, value in options.items() if name in named}
-    return (lambda *args: function(*args, **wanted)) if wanted else function
+    places = {p.name: math.inf if p.kind is p.KEYWORD_ONLY else n for n, p in enumerate(parameters)}
+    reserved = (
+        LOSS_PARAMETERS if getattr(function, "__module__", "") == "torch.nn.functional" else ()
+    )
+    wanted = {n: value for n, value in options.items() if n in places and n not in reserved}
+    if not wanted:
+        return function
+    return lambda *args: function(
+        *args, **{name: value for name, value in wanted.items() if places[name] >= len(args)}
+    )

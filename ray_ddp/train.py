@@ -37,11 +37,12 @@ def _program() -> list[str]:
 
 def _print_options(spec: str) -> None:
     from ray_ddp.packaging.resolve import find_recipe
-    from ray_ddp.recipe import DEFAULTED_SETTINGS
+    from ray_ddp.recipe import DEFAULTED_SETTINGS, OPTIONAL_SETTINGS
 
     recipe = find_recipe(spec)[0]
     print(f"\ndefaults and options of {spec}:")
     defaults = {name: getattr(recipe, name) for name in DEFAULTED_SETTINGS}
+    defaults |= {name: getattr(recipe, name) for name in OPTIONAL_SETTINGS if getattr(recipe, name)}
     for name, default in (defaults | dict(recipe.options)).items():
         print(f"  {flag(name):<22}{default}")
 

@@ -3,7 +3,7 @@
 import importlib.metadata
 import platform
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 
 import torch
 from torch import nn
@@ -18,11 +18,13 @@ from ray_ddp.version import VERSION
 
 DEFINING_SETTINGS = (
     "batch_size", "micro_batch_size", "lr", "schedule", "warmup_steps", "seed", "precision",
-    "clip_grad_norm", "sync_batchnorm", "sync",
+    "clip_grad_norm", "sync_batchnorm", "sync", "ema",
 )  # fmt: skip
 # How an optimizer computes, not what.
 KERNEL_CHOICES = ("params", "fused", "foreach", "capturable", "differentiable")
 MAX_LISTED = 10
+# What a config.json without a "recipe" section stands for.
+RELEASED_FIELDS = {"shuffle": True, "drop_last": False, "sample_weights": None, "scheduler": False}
 
 
 def versions() -> dict[str, str]:
@@ -64,7 +66,15 @@ def describe_model(model: nn.Module) -> Document:
     return {"tensors": tensors, "layers": layers}
 
 
-def describe_optimizer(optimizer: torch.optim.Optimizer) -> dict[str, str]:
+def describe_optimizers(optimizers: Mapping[str, torch.optim.Optimizer]) -> dict[str, str]:
+    return {
+        f"{name} {key}".lstrip(): value
+        for name, optimizer in optimizers.items()
+        for key, value in _describe_optimizer(optimizer).items()
+    }
+
+
+def _describe_optimizer(optimizer: torch.optim.Optimizer) -> dict[str, str]:
     return {"class": type(optimizer).__name__} | {
         f"group {number} {key}": _without_addresses(repr(value))
         for number, group in enumerate(optimizer.param_groups)
@@ -94,8 +104,11 @@ def _differences(stored: Document, now: Document) -> Iterator[tuple[str, object,
     for name in DEFINING_SETTINGS:
         inherited = name == "micro_batch_size" and new[name] is None
         both_exact = name == "sync" and {was[name], new[name]} <= set(EXACT_STRATEGIES)
-        if was[name] != new[name] and not (inherited or both_exact):
-            yield flag(name), was[name], new[name]
+        if was.get(name) != new[name] and not (inherited or both_exact):
+            yield flag(name), was.get(name), new[name]
+    for name, value in now.get("recipe", {}).items():
+        if (before := stored.get("recipe", RELEASED_FIELDS)[name]) != value:
+            yield f"the recipe's {name}", before, value
     # Only options that both know, so that a recipe can gain one.
     for name in was["options"].keys() & new["options"].keys():
         values = was["options"][name], new["options"][name]
@@ -106,7 +119,7 @@ def _differences(stored: Document, now: Document) -> Iterator[tuple[str, object,
         for part, title in (("train", "training data"), ("val", "validation data")):
             if not same_data(stored["data"][part], now["data"][part]):
                 yield title, _shown(stored["data"][part]), _shown(now["data"][part])
-        if list(now["info"]["classes"]) != stored["info"]["classes"]:
+        if stored["info"]["classes"] not in ([], list(now["info"]["classes"])):
             yield "classes", stored["info"]["classes"][:20], list(now["info"]["classes"][:20])
     # Another torch may describe the same layer or optimizer in other words.
     releases = {each["versions"]["torch"].split("+")[0] for each in (stored, now)}

@@ -8,6 +8,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, NotRequired, TypeAlias, TypedDict
 
+import numpy as np
 import torch
 
 from ray_ddp.errors import InputError
@@ -15,6 +16,14 @@ from ray_ddp.store.folder import Folder
 from ray_ddp.store.run import FORMAT_VERSION, WEIGHTS, Document, check_format
 
 MANIFEST = "manifest.json"
+# What pickle needs to rebuild numpy's numbers and arrays of them.
+NUMPY_PARTS: list[Any] = [
+    np.ndarray,
+    np.dtype,
+    np.float64(0).__reduce__()[0],
+    np.zeros(0).__reduce__()[0],
+    *{type(np.dtype(code)) for code in "?bBhHiIlLqQefdFDU"},
+]
 
 Score: TypeAlias = list[float]  # compared in order; higher is better
 
@@ -51,7 +60,10 @@ def to_bytes(state: object) -> bytes:
 
 
 def from_bytes(content: bytes) -> Any:
-    return torch.load(io.BytesIO(content), map_location="cpu", weights_only=True)
+    """Loads tensors and plain Python and numpy values. Any other pickle is refused."""
+    added = [part for part in NUMPY_PARTS if part not in torch.serialization.get_safe_globals()]
+    with torch.serialization.safe_globals(added):
+        return torch.load(io.BytesIO(content), map_location="cpu", weights_only=True)
 
 
 def name_of(step: int) -> str:

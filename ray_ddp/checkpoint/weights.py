@@ -3,10 +3,12 @@
 import logging
 import pickle
 from collections.abc import Mapping
+from typing import Any
 
 import torch
 from torch import nn
 
+from ray_ddp.checkpoint.formats.v1 import OTHER_PARTS
 from ray_ddp.checkpoint.manifest import Checkpoints, Damaged, best_first, from_bytes, name_of
 from ray_ddp.errors import InputError
 from ray_ddp.store.folder import Folder, open_folder
@@ -35,6 +37,19 @@ def run_weights(folder: Folder, which: str = "best") -> tuple[Weights, str]:
     if content is None:
         raise InputError(f"{folder} has no saved weights yet.")
     return _state_dict(content, folder.path(WEIGHTS)), folder.path(WEIGHTS)
+
+
+def saved_part(folder: Folder, weights_file: str, name: str) -> Any:
+    """Returns a part of the state from the checkpoint that `run_weights` took, if it has it."""
+    checkpoints = Checkpoints(folder)
+    for step, manifest in checkpoints.manifests().items():
+        if folder.path(f"{name_of(step)}/{WEIGHTS}") == weights_file:
+            for file in (each for each in manifest["files"] if each.startswith(OTHER_PARTS)):
+                try:
+                    return from_bytes(checkpoints.read(manifest, file)).get(name)
+                except Damaged as damage:
+                    raise InputError(f"{folder.path(name_of(step))}: {damage}.") from None
+    return None
 
 
 def initial_weights(location: str) -> Weights:
@@ -68,6 +83,23 @@ def _state_dict(content: bytes, where: str) -> Weights:
     return dict(state)
 
 
+def make_room_for(model: nn.Module, weights: Mapping[str, object]) -> None:
+    """Makes the buffers that `forward` has made or resized since, so that the weights load."""
+    parameters = dict(model.named_parameters(remove_duplicate=False))
+    modules = dict(model.named_modules(remove_duplicate=False))
+    own, device = model.state_dict(), next(model.parameters(), torch.empty(0)).device
+    for name, value in weights.items():
+        parent, _, key = name.rpartition(".")
+        if name in parameters or parent not in modules or not isinstance(value, torch.Tensor):
+            continue
+        held = getattr(modules[parent], key, None)
+        if held is None and name not in own:
+            vars(modules[parent]).pop(key, None)
+            modules[parent].register_buffer(key, torch.empty_like(value, device=device))
+        elif isinstance(held, torch.Tensor) and (held.shape != value.shape or 0 in held.stride()):
+            setattr(modules[parent], key, held.new_empty(value.shape))
+
+
 def load_matching(model: nn.Module, weights: Weights, origin: str) -> str:
     """Loads the tensors whose names and shapes fit, and returns a note on what was left out.
 
@@ -89,5 +121,6 @@ def load_matching(model: nn.Module, weights: Weights, origin: str) -> str:
             f"--init-from {origin} is of another model: it has no tensor of the right shape for "
             f"{len(left)} of {len(own)} ({listed})."
         )
+    make_room_for(model, fitting)
     model.load_state_dict(fitting, strict=False)
     return f"Starting from {origin}" + (f", except for {listed}, which do not fit" if left else "")

@@ -13,6 +13,7 @@ from torch.utils.data import Dataset
 from ray_ddp.errors import InputError
 
 COPY_BYTES = 64 << 20
+ARRAYS = ("inputs", "targets")
 
 
 class ArrayDataset(Dataset):
@@ -20,6 +21,7 @@ class ArrayDataset(Dataset):
 
     `transform` takes a whole batch of inputs and draws from torch's global generator.
     `rows` picks the set's samples out of larger arrays without copying them.
+    Whole-number targets of any type come out as int64.
     """
 
     def __init__(
@@ -30,15 +32,17 @@ class ArrayDataset(Dataset):
         classes: Sequence[str] = (),
         rows: ArrayLike | Tensor | None = None,
     ) -> None:
-        self.inputs, self.targets = np.asanyarray(inputs), np.asarray(targets)
+        self.inputs, self.targets = np.asanyarray(inputs), np.asanyarray(targets)
         if len(self.inputs) != len(self.targets):
             raise InputError(f"{len(self.inputs)} inputs have {len(self.targets)} targets.")
-        if self.targets.dtype.kind in "iu":
-            self.targets = self.targets.astype(np.int64)
+        # Labels take no more room than `rows`. Masks are widened a batch at a time.
+        if self.targets.ndim == 1 and not isinstance(self.targets, np.memmap):
+            self.targets = _widened(self.targets)
         self.transform = transform
         self.classes = tuple(str(name) for name in classes)
         self.rows = np.arange(len(self.targets)) if rows is None else np.asarray(rows, np.int64)
         self.skipped: Mapping[str, str] = {}  # files left out, with the reason
+        self.pixel_range: tuple[float, ...] = ()  # black and white in files of more than 8 bits
         self._resident: tuple[Tensor, Tensor] | None = None
 
     def __len__(self) -> int:
@@ -53,8 +57,13 @@ class ArrayDataset(Dataset):
         return len(self) * self.inputs[:1].nbytes
 
     def raw(self, indices: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        rows = self.rows[indices]
-        return self.inputs.view(np.ndarray)[rows], self.targets[rows]
+        return self.inputs_at(indices), self.targets_at(indices)
+
+    def inputs_at(self, indices: np.ndarray) -> np.ndarray:
+        return self.inputs.view(np.ndarray)[self.rows[indices]]
+
+    def targets_at(self, indices: np.ndarray) -> np.ndarray:
+        return _widened(self.targets.view(np.ndarray)[self.rows[indices]])
 
     def chunks(self, stride: int = 1) -> list[np.ndarray]:
         """Every `stride`th index, in parts small enough to copy."""
@@ -67,37 +76,52 @@ class ArrayDataset(Dataset):
         if self._resident:
             at = _send(torch.from_numpy(indices), self._resident[0].device)
             inputs, targets = self._resident[0][at], self._resident[1][at]
+            targets = targets.long() if self.targets.dtype.kind in "iu" else targets
         else:
             inputs, targets = (_send(torch.from_numpy(part), device) for part in self.raw(indices))
         return (self.transform(inputs) if self.transform else inputs), targets
 
     def resident_on(self, device: torch.device) -> "ArrayDataset":
         """A copy whose samples live on the device."""
-        dtype = torch.from_numpy(self.raw(np.arange(1))[0]).dtype
-        inputs = torch.empty((len(self), *self.inputs.shape[1:]), dtype=dtype, device=device)
-        for part in filter(len, self.chunks()):
-            inputs[part[0] : part[-1] + 1] = torch.from_numpy(self.raw(part)[0])
+
+        def gathered(read: Callable[[np.ndarray], np.ndarray], narrow: bool = False) -> Tensor:
+            first = torch.from_numpy(read(np.arange(1)))
+            dtype = torch.uint8 if narrow else first.dtype
+            whole = torch.empty((len(self), *first.shape[1:]), dtype=dtype, device=device)
+            parts = 1 + len(self) * first.nbytes // COPY_BYTES
+            for part in filter(len, np.array_split(np.arange(len(self)), parts)):
+                whole[part[0] : part[-1] + 1] = torch.from_numpy(read(part))
+            return whole
+
         moved = copy.copy(self)
-        moved._resident = inputs, torch.from_numpy(self.targets[self.rows]).to(device)
+        narrow = self.targets.dtype == np.uint8
+        moved._resident = gathered(self.inputs_at), gathered(self.targets_at, narrow)
         return moved
 
     def __getstate__(self) -> dict[str, Any]:
         """A whole-file memory map travels to loader processes as its path, not as a copy."""
-        state, array = dict(self.__dict__), self.inputs
-        whole = not isinstance(array.base, np.ndarray) and array.flags.c_contiguous
-        if isinstance(array, np.memmap) and whole:
-            state["inputs"] = (array.filename, array.dtype, "r", array.offset, array.shape)
+        state = dict(self.__dict__)
+        for name in ARRAYS:
+            array = state[name]
+            mapped = isinstance(array, np.memmap) and array.filename
+            if mapped and not isinstance(array.base, np.ndarray) and array.flags.c_contiguous:
+                state[name] = (array.filename, array.dtype, "r", array.offset, array.shape)
         return state
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         self.__dict__.update(state)
-        if isinstance(state["inputs"], tuple):
-            self.inputs = np.memmap(*state["inputs"])
+        for name in ARRAYS:
+            if isinstance(state[name], tuple):
+                setattr(self, name, np.memmap(*state[name]))
 
 
 def is_batched(dataset: object) -> TypeGuard[ArrayDataset]:
     """Is false for a subclass with its own __getitem__, which `batch` would bypass."""
     return getattr(type(dataset), "__getitem__", None) is ArrayDataset.__getitem__
+
+
+def _widened(targets: np.ndarray) -> np.ndarray:
+    return targets.astype(np.int64) if targets.dtype.kind in "iu" else targets
 
 
 def _send(tensor: Tensor, device: torch.device | None) -> Tensor:

@@ -1,23 +1,25 @@
 """What a data set is: the facts a model needs, and a fingerprint that notices a change."""
 
+import itertools
 import math
 import zlib
-from collections.abc import Iterator, Mapping
-from typing import Any, TypedDict
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any, NamedTuple, NotRequired, TypedDict
 
 import numpy as np
 import torch
 from torch.utils.data import IterableDataset, Subset, TensorDataset
 
 from ray_ddp.data.arrays import ArrayDataset, is_batched
-from ray_ddp.data.seeding import seed_all
+from ray_ddp.data.classes import class_names
+from ray_ddp.data.seeding import seed_all, seed_generators
 from ray_ddp.data.transforms import Compose, Normalize
 from ray_ddp.errors import InputError
+from ray_ddp.reachable import generators_of, unchanged
 from ray_ddp.recipe import DataInfo, MapDataset
 
 HASHED_BYTES = 256 << 20  # of an ArrayDataset's inputs; a larger one is sampled evenly
 PROBED_SAMPLES = 32  # of an ordinary Dataset, whose samples may be slow to make
-MAX_INFERRED_CLASSES = 100_000
 TARGET_KEYS = ("label", "labels", "target", "targets", "y")
 
 
@@ -25,17 +27,28 @@ class Fingerprint(TypedDict):
     samples: int
     digest: str
     level: float
+    labels: NotRequired[str]  # the digest of the whole-number targets, if they are stable
+    varies: NotRequired[bool]  # reading a sample twice with one seed gives two results
+    reseeded: NotRequired[bool]  # the set keeps generators, which were seeded for the reading
 
 
-def check_sets(returned: object) -> tuple[MapDataset, MapDataset | None]:
-    """Returns the training and validation sets out of what a recipe's `data` returned."""
-    if not isinstance(returned, tuple | list) or len(returned) != 2:
+class Sets(NamedTuple):
+    train: MapDataset
+    val: MapDataset | None
+    test: MapDataset | None
+
+
+def check_sets(returned: object) -> Sets:
+    """Returns the sets out of what a recipe's `data` returned. An empty one becomes None."""
+    if not isinstance(returned, tuple | list) or len(returned) not in (2, 3):
         raise InputError(
-            "the recipe's data() must return (train_set, val_set), and val_set may be None; "
-            f"it returned a {type(returned).__name__}."
+            "the recipe's data() must return (train_set, val_set) or (train_set, val_set, "
+            f"test_set), and val_set may be None; it returned a {type(returned).__name__}."
         )
-    train, val = returned
-    for name, dataset in [("training", train)] + ([] if val is None else [("validation", val)]):
+    train, val, test = returned[0], returned[1], returned[2] if len(returned) == 3 else None
+    for name, dataset in {"training": train, "validation": val, "test": test}.items():
+        if dataset is None and name != "training":
+            continue
         if isinstance(dataset, IterableDataset):
             raise InputError(
                 f"the {name} set is an IterableDataset, whose samples cannot be dealt to workers "
@@ -48,7 +61,7 @@ def check_sets(returned: object) -> tuple[MapDataset, MapDataset | None]:
             )
     if len(train) == 0:
         raise InputError("the training set is empty. Check --data.")
-    return train, val if val is not None and len(val) else None
+    return Sets(train, *(each if each is not None and len(each) else None for each in (val, test)))
 
 
 def split_sample(sample: Any) -> tuple[Any, Any]:
@@ -65,8 +78,10 @@ def split_sample(sample: Any) -> tuple[Any, Any]:
 def describe(train: MapDataset, val: MapDataset | None, seed: int) -> DataInfo:
     shown = train if val is None else val
     seed_all(seed, "describe")
-    inputs, _ = split_sample(shown[0])
-    found: dict[str, Any] = {"classes": _classes(train, val)}
+    with unchanged(shown, tensors=False):
+        inputs, _ = split_sample(shown[0])
+    found: dict[str, Any] = {"classes": class_names(train, val)}
+    found["pixel_range"] = _pixel_range(train)
     single = isinstance(inputs, tuple) and len(inputs) == 1
     if single and isinstance(inputs[0], torch.Tensor | np.ndarray):
         found["input_shape"] = tuple(inputs[0].shape)
@@ -81,23 +96,10 @@ def describe(train: MapDataset, val: MapDataset | None, seed: int) -> DataInfo:
     return DataInfo(**found)
 
 
-def _classes(*datasets: object) -> tuple[str, ...]:
-    count = 0
-    for dataset in datasets:
-        while isinstance(dataset, Subset):
-            dataset = dataset.dataset
-        names: Any = getattr(dataset, "classes", None)
-        if hasattr(names, "__len__") and len(names):
-            return tuple(str(name) for name in names)
-        held = dataset.tensors[-1] if isinstance(dataset, TensorDataset) else None
-        targets: Any = getattr(dataset, "targets", held)
-        if isinstance(targets, list) and all(isinstance(target, int) for target in targets):
-            targets = np.array(targets)
-        if isinstance(targets, torch.Tensor) and not targets.is_floating_point():
-            targets = targets.cpu().numpy()
-        if isinstance(targets, np.ndarray) and targets.ndim == 1 and targets.dtype.kind in "iu":
-            count = max(count, int(targets.max(initial=-1)) + 1)
-    return tuple(map(str, range(count))) if count <= MAX_INFERRED_CLASSES else ()
+def _pixel_range(dataset: object) -> tuple[float, ...]:
+    while isinstance(dataset, Subset):
+        dataset = dataset.dataset
+    return getattr(dataset, "pixel_range", ()) if isinstance(dataset, ArrayDataset) else ()
 
 
 def fingerprint(dataset: MapDataset | None, seed: int) -> Fingerprint | None:
@@ -107,8 +109,53 @@ def fingerprint(dataset: MapDataset | None, seed: int) -> Fingerprint | None:
     """
     if dataset is None:
         return None
+    if is_batched(dataset):
+        digest, level = _digest(_array_contents(dataset))
+        return {"samples": len(dataset), "digest": digest, "level": level}
+    generators = generators_of(dataset)
+    indices = np.unique(np.linspace(0, len(dataset) - 1, PROBED_SAMPLES, dtype=int)).tolist()
+    labels: list[np.ndarray] = []
+
+    def probed() -> Iterator[Any]:
+        for index in indices:
+            seed_all(seed, "fingerprint", index)
+            seed_generators(generators, seed, "fingerprint", index)
+            sample = dataset[index]
+            labels.extend(filter(_is_label, _leaves(split_sample(sample)[1])))
+            yield from _leaves(sample)
+
+    with unchanged(dataset, tensors=False):
+        first, second = (
+            _digest(itertools.chain(_tensor_contents(dataset), probed())) for _ in range(2)
+        )
+    half = len(labels) // 2
+    return {
+        "samples": len(dataset),
+        "digest": first[0],
+        "level": first[1],
+        "labels": _digest(labels)[0] if labels[:half] == labels[half:] else "",
+        "varies": first != second,
+        "reseeded": bool(generators),
+    }
+
+
+def same_data(one: Fingerprint | None, other: Fingerprint | None) -> bool:
+    """Compares only what is stable, if a set has randomness that no seed of ours decides."""
+    if one is None or other is None:
+        return one is other
+    if one["samples"] != other["samples"]:
+        return False
+    if one.get("varies") or other.get("varies"):
+        return len({one.get("labels"), other.get("labels")} - {None, ""}) <= 1
+    if {one.get("reseeded"), other.get("reseeded")} == {None, True}:  # stored by release 8e2e648
+        return True
+    same_level = math.isclose(one["level"], other["level"], rel_tol=1e-6)
+    return one["digest"] == other["digest"] and same_level
+
+
+def _digest(parts: Iterable[Any]) -> tuple[str, float]:
     digest, level = 0, 0.0
-    for position, part in enumerate(_contents(dataset, seed)):
+    for position, part in enumerate(parts):
         if isinstance(part, np.ndarray) and part.dtype.kind == "f":
             # Uneven weights, so that reordered values are noticed too.
             weights = 1 + (np.arange(position, position + part.size) * 0.618) % 1
@@ -117,32 +164,22 @@ def fingerprint(dataset: MapDataset | None, seed: int) -> Fingerprint | None:
             part = part.shape
         exact = isinstance(part, np.ndarray)
         digest = zlib.crc32(part.tobytes() if exact else repr(part).encode(), digest)
-    return {"samples": len(dataset), "digest": f"{digest:08x}", "level": level}
+    return f"{digest:08x}", level
 
 
-def same_data(one: Fingerprint | None, other: Fingerprint | None) -> bool:
-    if one is None or other is None:
-        return one is other
-    exact = (one["samples"], one["digest"]) == (other["samples"], other["digest"])
-    return exact and math.isclose(one["level"], other["level"], rel_tol=1e-6)
+def _is_label(leaf: object) -> bool:
+    return isinstance(leaf, np.ndarray) and leaf.ndim == 0 and leaf.dtype.kind in "iu"
 
 
-def _contents(dataset: MapDataset, seed: int) -> Iterator[Any]:
-    if is_batched(dataset):
-        yield from _array_contents(dataset)
-        return
-    if isinstance(dataset, TensorDataset):
-        for tensor in dataset.tensors:
-            yield from _leaves(tensor[:: 1 + 8 * tensor.nbytes // HASHED_BYTES])
-    for index in np.unique(np.linspace(0, len(dataset) - 1, PROBED_SAMPLES, dtype=int)).tolist():
-        seed_all(seed, "fingerprint", index)
-        yield from _leaves(dataset[index])
+def _tensor_contents(dataset: MapDataset) -> Iterator[Any]:
+    for tensor in dataset.tensors if isinstance(dataset, TensorDataset) else ():
+        yield from _leaves(tensor[:: 1 + 8 * tensor.nbytes // HASHED_BYTES])
 
 
 def _array_contents(dataset: ArrayDataset) -> Iterator[np.ndarray]:
-    yield dataset.targets[dataset.rows]
+    yield dataset.targets_at(np.arange(len(dataset)))
     for part in dataset.chunks(stride=1 + dataset.nbytes // HASHED_BYTES):
-        yield dataset.raw(part)[0]
+        yield dataset.inputs_at(part)
 
 
 def _leaves(value: object) -> Iterator[Any]:

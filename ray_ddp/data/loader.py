@@ -4,18 +4,20 @@ import functools
 import multiprocessing.util
 import os
 import tempfile
+import traceback
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any, TypeAlias
 
 import cloudpickle
 import torch
 from torch.utils._pytree import tree_map_only
-from torch.utils.data import DataLoader, Dataset, default_collate
+from torch.utils.data import DataLoader, Dataset, Subset, default_collate
 
 from ray_ddp.data.arrays import ArrayDataset, is_batched
 from ray_ddp.data.sampler import MicroBatch
-from ray_ddp.data.seeding import seed_all
+from ray_ddp.data.seeding import seed_all, seed_generators
 from ray_ddp.errors import InputError
+from ray_ddp.reachable import generators_of
 from ray_ddp.recipe import Batch, MapDataset
 from ray_ddp.sockets import socket_folder
 from ray_ddp.torch_settings import get_torch_settings, set_torch_settings
@@ -27,7 +29,10 @@ Collate: TypeAlias = Callable[[list[Any]], Batch]
 
 
 class Loader:
-    """Yields (micro-batch, batch), with the generators seeded for that forward pass."""
+    """Yields (micro-batch, batch), with the generators seeded for that forward pass.
+
+    The batch is None if the collate function has dropped all of its samples.
+    """
 
     def __init__(
         self,
@@ -37,13 +42,14 @@ class Loader:
         device: torch.device,
         collate: Collate | None = None,
         workers: int = 0,
+        resident: bool = True,
     ) -> None:
         self.sampler, self.seed, self.device = sampler, seed, device
         self._arrays: ArrayDataset | None = None
         on_gpu = device.type == "cuda"
         if collate is None and is_batched(dataset):
-            fits = on_gpu and dataset.nbytes < RESIDENT_SHARE * torch.cuda.mem_get_info(device)[0]
-            self._arrays = dataset.resident_on(device) if fits else dataset
+            room = RESIDENT_SHARE * torch.cuda.mem_get_info(device)[0] if on_gpu and resident else 0
+            self._arrays = dataset.resident_on(device) if dataset.nbytes < room else dataset
             return
         self._loader = DataLoader(
             SeededBatches(dataset, seed, collate),
@@ -81,13 +87,37 @@ class SeededBatches(Dataset):
 
     def __init__(self, dataset: MapDataset, seed: int, collate: Collate | None) -> None:
         self.dataset, self.seed, self.collate = dataset, seed, collate or default_collate
+        self._generators = generators_of(dataset, collate)
+        while isinstance(dataset, Subset) and type(dataset).__getitems__ is Subset.__getitems__:
+            dataset = dataset.dataset  # type: ignore[assignment]
+        self._reads_batches = getattr(dataset, "__getitems__", None) is not None
 
     def __getitem__(self, micro: MicroBatch) -> tuple[MicroBatch, Batch]:
+        indices = micro.indices.tolist()
+        if self._reads_batches:
+            self._seed("samples", micro.epoch, micro.step, indices[0])
+            return micro, self._collated(self.dataset.__getitems__(indices))  # type: ignore[attr-defined]
         samples = []
-        for index in micro.indices.tolist():
-            seed_all(self.seed, "sample", micro.epoch, index)
+        for place, index in enumerate(indices):
+            # A sample that is drawn twice is augmented in two ways.
+            self._seed("sample", micro.epoch, index if micro.draw is None else micro.draw + place)
             samples.append(self.dataset[index])
-        return micro, self.collate(samples)
+        return micro, self._collated(samples)
+
+    def _seed(self, *position: int | str) -> None:
+        seed_all(self.seed, *position)
+        if self._generators:
+            seed_generators(self._generators, self.seed, *position)
+
+    def _collated(self, samples: list[Any]) -> Batch:
+        try:
+            return self.collate(samples)
+        except Exception as error:
+            # A micro-batch can lose all its samples where a whole batch would not. The function
+            # then fails just as it does on no samples.
+            if self.collate is not default_collate and _failure(self.collate, []) == _place(error):
+                return None
+            raise
 
     def __reduce__(self) -> tuple[Callable[[bytes], "SeededBatches"], tuple[bytes]]:
         # cloudpickle, since recipes are full of lambdas and classes defined in notebooks.
@@ -106,6 +136,20 @@ def to_device(batch: Batch, device: torch.device) -> Batch:
     if isinstance(batch, Mapping) and not isinstance(batch, dict):
         batch = dict(batch)
     return tree_map_only(torch.Tensor, lambda part: part.to(device, non_blocking=True), batch)
+
+
+def _failure(collate: Collate, samples: list[Any]) -> tuple[object, ...] | None:
+    try:
+        collate(samples)
+    except Exception as error:
+        return _place(error)
+    return None
+
+
+def _place(error: Exception) -> tuple[object, ...]:
+    """Returns the error, and the lines that led to it from below the function that caught it."""
+    frames = traceback.extract_tb(error.__traceback__)[1:]
+    return repr(error), *((frame.filename, frame.lineno) for frame in frames)
 
 
 def _restore(pickled: bytes) -> SeededBatches:

@@ -1,5 +1,6 @@
 """Which samples make up each step, and which rank computes them."""
 
+import enum
 import itertools
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -8,6 +9,7 @@ from typing import NamedTuple
 
 import numpy as np
 import torch
+from torch import Tensor
 from torch.utils.data import DistributedSampler
 
 from ray_ddp.data.seeding import derive
@@ -19,6 +21,26 @@ class MicroBatch(NamedTuple):
     slot: int  # position among the step's micro-batches
     indices: np.ndarray
     filler: bool = False  # repeats another rank's samples and has no weight
+    alone: bool = False  # every rank computes these samples, as if it were the only one
+    draw: int | None = None  # the first sample's place in an epoch that may repeat samples
+
+
+class Lockstep(enum.Enum):
+    """What a forward pass with collectives in it needs of the ranks."""
+
+    FILLED = enum.auto()  # as many passes each; a rank without a micro-batch repeats another's
+    SPLIT = enum.auto()  # as many passes each, and no sample twice
+    EQUAL = enum.auto()  # and in each pass as many samples each, as all_gather needs
+
+
+class Share(NamedTuple):
+    """The samples of one forward pass, as a slice of their batch."""
+
+    slot: int
+    start: int
+    stop: int
+    filler: bool = False
+    alone: bool = False
 
 
 @dataclass(frozen=True)
@@ -28,18 +50,19 @@ class Batching:
     samples: int
     batch_size: int
     micro_batch_size: int
+    drop_last: bool = False
 
     @cached_property
     def steps_per_epoch(self) -> int:
         full, rest = divmod(self.samples, self.batch_size)
         # BatchNorm refuses one sample, so a lone last one joins the step before.
-        return max(1, full + (rest > 1))
+        return max(1, full + (rest > 1 and not self.drop_last))
 
     def span(self, step: int) -> tuple[int, int]:
         """The step's slice of its epoch's order."""
         within = step % self.steps_per_epoch
         start = within * self.batch_size
-        last = within == self.steps_per_epoch - 1
+        last = within == self.steps_per_epoch - 1 and not self.drop_last
         return start, self.samples if last else start + self.batch_size
 
     def size(self, step: int) -> int:
@@ -50,25 +73,53 @@ class Batching:
         wanted = -(-size // self.micro_batch_size)
         return wanted if self.micro_batch_size == 1 else max(1, min(wanted, size // 2))
 
+    def shares(self, size: int, rank: int, ranks: int, lockstep: Lockstep | None) -> list[Share]:
+        """Returns a rank's forward passes in a batch of `size` samples."""
+        count = self.micro_batches(size)
+        if lockstep in (None, Lockstep.FILLED):
+            slots = range(rank, count + (-count % ranks if lockstep else 0), ranks)
+            return [
+                Share(n, n % count * size // count, (n % count + 1) * size // count, n >= count)
+                for n in slots
+            ]
+        each, shares = size // ranks, []
+        rounds = max(1, min(-(-count // ranks), each))
+        for number in range(rounds):
+            start, slot = number * each // rounds * ranks, number * ranks
+            stop = (number + 1) * each // rounds * ranks if number + 1 < rounds else size
+            length, least = stop - start, min(2, self.micro_batch_size) * ranks
+            if length < least or (lockstep is Lockstep.EQUAL and length % ranks):
+                shares.append(Share(slot, start, stop, filler=rank > 0, alone=True))
+            else:
+                ends = (start + part * length // ranks for part in (rank, rank + 1))
+                shares.append(Share(slot + rank, next(ends), next(ends)))
+        return shares
+
 
 def default_micro_batch_size(batch_size: int, workers: int) -> int:
     return min(batch_size, max(2, -(-batch_size // workers)))
 
 
 class StepSampler(DistributedSampler):
-    """Yields this rank's micro-batches of one epoch. No sample is padded, repeated or dropped.
+    """Yields this rank's micro-batches of one epoch. No sample is padded or repeated.
 
-    With `fill`, ranks that would sit out a round get a weightless filler: SyncBatchNorm needs
-    every rank in every forward pass.
+    With `weights`, an epoch is as many samples as the set has, drawn with replacement.
     """
 
     def __init__(
-        self, batching: Batching, rank: int, world_size: int, seed: int, fill: bool = False
+        self,
+        batching: Batching,
+        rank: int,
+        world_size: int,
+        seed: int,
+        lockstep: Lockstep | None = None,
+        shuffle: bool = True,
+        weights: Tensor | None = None,
     ) -> None:
-        super().__init__(range(batching.samples), world_size, rank, seed=seed)  # type: ignore[arg-type]
-        self.batching = batching
-        self.fill = fill
+        super().__init__(range(batching.samples), world_size, rank, shuffle, seed)  # type: ignore[arg-type]
+        self.batching, self.lockstep, self.weights = batching, lockstep, weights
         self.first_step = 0
+        self._shares: dict[int, list[Share]] = {}
 
     def set_epoch(self, epoch: int) -> None:
         self.start_at(epoch * self.batching.steps_per_epoch)
@@ -77,37 +128,69 @@ class StepSampler(DistributedSampler):
         self.epoch = step // self.batching.steps_per_epoch
         self.first_step = step
 
-    def slots(self, size: int) -> range:
-        """This rank's share of a step of `size` samples."""
-        count = self.batching.micro_batches(size)
-        if self.fill:
-            count += -count % self.num_replicas
-        return range(self.rank, count, self.num_replicas)
+    def shares(self, size: int) -> list[Share]:
+        """This rank's part of a step of `size` samples."""
+        if size not in self._shares:
+            ranks = self.num_replicas
+            self._shares[size] = self.batching.shares(size, self.rank, ranks, self.lockstep)
+        return self._shares[size]
 
     def steps(self) -> range:
         """The steps that are left of the epoch, each as the number taken before it."""
         return range(self.first_step, (self.epoch + 1) * self.batching.steps_per_epoch)
 
-    def __iter__(self) -> Iterator[MicroBatch]:
+    def order(self) -> np.ndarray:
+        """The epoch's samples."""
         # Seed 0 gives DistributedSampler's own order, so a ported script keeps its batches. Other
         # seeds are scattered: in its seed + epoch, seed 1 would replay seed 0 one epoch early.
-        offset = self.seed and derive(self.seed, "order")
+        offset, samples = self.seed and derive(self.seed, "order"), self.batching.samples
         generator = torch.Generator().manual_seed(offset + self.epoch)
-        order = torch.randperm(self.batching.samples, generator=generator).numpy()
+        if self.weights is not None:
+            return torch.multinomial(self.weights, samples, True, generator=generator).numpy()
+        if not self.shuffle:
+            return np.arange(samples)
+        return torch.randperm(samples, generator=generator).numpy()
+
+    def __iter__(self) -> Iterator[MicroBatch]:
+        order = self.order()
         for step in self.steps():
-            start, stop = self.batching.span(step)
-            size = stop - start
-            count = self.batching.micro_batches(size)
-            for slot in self.slots(size):
-                part = slot % count
-                indices = order[start + part * size // count : start + (part + 1) * size // count]
-                yield MicroBatch(self.epoch, step, slot, indices, filler=slot >= count)
+            first, last = self.batching.span(step)
+            for slot, start, stop, filler, alone in self.shares(last - first):
+                draw = None if self.weights is None else first + start
+                indices = order[first + start : first + stop]
+                yield MicroBatch(self.epoch, step, slot, indices, filler, alone, draw)
 
     def __len__(self) -> int:
-        return sum(len(self.slots(self.batching.size(step))) for step in self.steps())
+        return sum(len(self.shares(self.batching.size(step))) for step in self.steps())
 
 
-def evaluation_batches(samples: int, size: int, rank: int, world_size: int) -> list[MicroBatch]:
-    """This rank's share of a validation set, cut the same way for any number of workers."""
-    starts = itertools.islice(enumerate(range(0, samples, size)), rank, None, world_size)
-    return [MicroBatch(-1, -1, slot, np.arange(at, min(at + size, samples))) for slot, at in starts]
+def evaluation_rounds(
+    batching: Batching, rank: int, ranks: int, lockstep: Lockstep | None = None
+) -> list[MicroBatch | None]:
+    """Returns this rank's micro-batch of a validation set in each round, or None if it sits out.
+
+    Round by round and rank by rank they are the set in order. None spans two batches.
+    """
+    samples, size = batching.samples, batching.micro_batch_size
+    starts = range(0, samples, batching.batch_size)
+    batches = [(start, min(start + batching.batch_size, samples)) for start in starts]
+    if lockstep:
+        shares = [
+            share._replace(start=start + share.start, stop=start + share.stop)
+            for start, stop in batches
+            for share in batching.shares(stop - start, rank, ranks, lockstep)
+        ]
+        return [
+            MicroBatch(-1, -1, number * ranks + rank, np.arange(start, stop), filler, alone)
+            for number, (_, start, stop, filler, alone) in enumerate(shares)
+        ]
+    cuts: list[tuple[int, int]] = []
+    for start, stop in batches:
+        edges = [*range(start, stop, size), stop]
+        if size > 1 and len(edges) > 2 and stop - edges[-2] == 1:  # as in training, no lone sample
+            edges[-2:-1] = [stop - 2] if size > 2 else []
+        cuts += itertools.pairwise(edges)
+    return [
+        MicroBatch(-1, -1, slot, np.arange(*cuts[slot])) if slot < len(cuts) else None
+        for slot in range(rank, len(cuts) + -len(cuts) % ranks, ranks)
+    ]

@@ -3,10 +3,12 @@
 import contextlib
 import hashlib
 import random
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
 
 import numpy as np
 import torch
+
+from ray_ddp.reachable import Generator
 
 
 def derive(*parts: int | str) -> int:
@@ -22,6 +24,33 @@ def seed_all(*parts: int | str, device: torch.device | None = None) -> None:
     random.seed(seed)
     if device is not None and device.type == "cuda":
         torch.cuda.default_generators[device.index].manual_seed(seed)
+
+
+def seed_generators(generators: Iterable[Generator], *parts: int | str) -> None:
+    """Seeds generators that a user's objects keep, each in its own way."""
+    for number, generator in enumerate(generators):
+        seed = derive("generator", number, *parts)
+        if isinstance(generator, np.random.Generator):
+            generator.bit_generator.state = type(generator.bit_generator)(seed).state
+        elif isinstance(generator, torch.Generator):
+            generator.manual_seed(seed)
+        else:
+            generator.seed(seed >> 31)
+
+
+def bookmark(device: torch.device) -> Callable[[], None]:
+    """Returns a function that sets the global generators back to where they are now."""
+    states = torch.get_rng_state(), np.random.get_state(), random.getstate()
+    on_gpu = torch.cuda.get_rng_state(device) if device.type == "cuda" else None
+
+    def rewind() -> None:
+        torch.set_rng_state(states[0])
+        np.random.set_state(states[1])
+        random.setstate(states[2])
+        if on_gpu is not None:
+            torch.cuda.set_rng_state(on_gpu, device)
+
+    return rewind
 
 
 def seed_torch(seed: int) -> None:

@@ -14,6 +14,7 @@ class StepBatches(NamedTuple):
 
     samples: int  # of the whole step, on all ranks
     length: int  # of `batches`; it may be 0
+    some_sit_out: bool  # whether it is 0 on any rank
     batches: Iterator[tuple[MicroBatch, Batch]]
 
 
@@ -36,8 +37,10 @@ class MapSource:
         batches = iter(self._loader)
         for taken in self._sampler.steps():
             samples = self._sampler.batching.size(taken)
-            length = len(self._sampler.slots(samples))
-            yield StepBatches(samples, length, itertools.islice(batches, length))
+            length = len(self._sampler.shares(samples))
+            too_few = self._sampler.batching.micro_batches(samples) < self._sampler.num_replicas
+            some_sit_out = too_few and not self._sampler.lockstep
+            yield StepBatches(samples, length, some_sit_out, itertools.islice(batches, length))
 
     def close(self) -> None:
         self._loader.close()

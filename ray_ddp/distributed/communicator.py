@@ -1,13 +1,18 @@
 """The ranks of a run, and their collectives on Python objects and on tensors' values."""
 
-from collections.abc import Iterable
+import contextlib
+from collections.abc import Iterable, Iterator
 from typing import TypeVar, cast
 
 import torch
 import torch.distributed as dist
 
+# Its default arguments hold the group that exists at import, which a later run would find closed.
+import torch.distributed.nn.functional
+
 from ray_ddp.distributed.local import UnixSocketGroup
 from ray_ddp.monitor import Monitor
+from ray_ddp.reachable import overwrite
 
 Value = TypeVar("Value")
 
@@ -30,6 +35,7 @@ class Communicator:
         self.device, self.monitor = device, monitor
         self.rank, self.size = rank, size
         self.local: UnixSocketGroup | None = None  # set when all ranks are on one host
+        self._own_group: dist.ProcessGroup | None = None
         if size > 1:
             threads = torch.get_num_threads()
             self.local = UnixSocketGroup.connect(rank, self.all_gather, timeout, threads)
@@ -78,10 +84,39 @@ class Communicator:
         """Overwrites the tensors with rank 0's values."""
         self.monitor.enter_collective()
         for tensor in tensors if self.size > 1 else ():
+            if tensor.layout != torch.strided:
+                continue
             dense = tensor.detach().contiguous()
             dist.broadcast(dense.view(-1).view(torch.uint8), 0)
-            tensor.copy_(dense)
+            overwrite(tensor, dense)
+
+    def all_reduce(self, tensor: torch.Tensor) -> torch.Tensor:
+        """Returns the sum of the ranks' tensors. It may overwrite this one."""
+        self.monitor.enter_collective()
+        tensor = tensor.contiguous()
+        if self.size > 1:
+            dist.all_reduce(tensor)
+        return tensor
+
+    @contextlib.contextmanager
+    def alone(self) -> Iterator[None]:
+        """Lets the user's code in the block see a world of this rank alone.
+
+        Every rank must make the first call. The block must not use this communicator.
+        """
+        if self.size == 1:
+            yield
+            return
+        if self._own_group is None:
+            self._own_group = dist.new_subgroups(group_size=1)[0]
+        world, dist.group.WORLD = dist.group.WORLD, self._own_group
+        try:
+            yield
+        finally:
+            dist.group.WORLD = world
 
     def close(self) -> None:
         if self.local:
             self.local.close()
+        if self._own_group and dist.is_initialized():
+            dist.destroy_process_group(self._own_group)

@@ -1,17 +1,19 @@
 """A strategy owns the model: it places it, builds the optimizer, clips, and gives the state."""
 
-import zlib
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from typing import Protocol
 
 import torch
 from torch import Tensor, nn
-from torch.optim import Optimizer
 
+from ray_ddp.checkpoint.weights import make_room_for
 from ray_ddp.config import Config
+from ray_ddp.distributed.buffers import Buffers, differing_ranks
 from ray_ddp.distributed.communicator import Communicator
+from ray_ddp.distributed.optimizers import Optimizers
 from ray_ddp.distributed.reducers.base import ComputeLoss, GradientReducer
 from ray_ddp.distributed.reducers.choice import choose_reducer
+from ray_ddp.distributed.trained import Trained
 from ray_ddp.hooks import StateDict
 
 
@@ -19,9 +21,13 @@ class Strategy(Protocol):
     """How the model is held by the ranks. Every rank calls each method at the same point."""
 
     model: nn.Module  # what the recipe's functions are given
-    optimizer: Optimizer
-    reducer: GradientReducer
-    lockstep: bool  # whether all ranks must run the same number of forward passes
+    trained: Trained
+    optimizers: Optimizers
+    buffers: Buffers
+    reducer: GradientReducer  # it is replaced when parameters are frozen or unfrozen
+
+    def follow_freezing(self) -> None:
+        """Takes note of parameters that were frozen or unfrozen. It costs little if none were."""
 
     def zero_grad(self) -> None:
         """Starts a step."""
@@ -29,20 +35,21 @@ class Strategy(Protocol):
     def backward(self, compute_loss: ComputeLoss, last: bool) -> None:
         """Adds one micro-batch's gradients. Call it at least once a step, and `last` once."""
 
-    def reduce_gradients(self) -> None:
-        """Leaves each gradient as the sum over all ranks, or None if no rank has one."""
+    def reduce_gradients(self, weight: float, unexpected: bool | None) -> float | None:
+        """Leaves each gradient as the sum over all ranks, or None if no rank has one.
+
+        Returns the sum of `weight`, or None if no rank's was `unexpected`. All ranks give None
+        for that if the step runs no code of the user's that could surprise.
+        """
 
     def scale_gradients(self, factor: float) -> None:
         """Multiplies the summed gradients."""
 
-    def clip_grad_norm(self, max_norm: float | None) -> Tensor:
-        """Returns the summed gradients' norm, and clips them if `max_norm` is given."""
+    def clip_grad_norm(self, parameters: Sequence[Tensor], max_norm: float | None) -> Tensor:
+        """Returns the norm of their summed gradients, and clips them if `max_norm` is given."""
 
     def broadcast_weights(self) -> None:
         """Gives every rank the parameters and buffers of rank 0."""
-
-    def broadcast_buffers(self) -> None:
-        """Gives every rank the buffers of rank 0."""
 
     def differing_ranks(self) -> list[int]:
         """Returns the ranks whose parameters should equal rank 0's and do not."""
@@ -60,74 +67,119 @@ class Replicated:
     def __init__(
         self,
         model: nn.Module,
-        build_optimizer: Callable[[nn.Module], Optimizer],
+        loss: object,
+        build_optimizers: Callable[[Trained], Optimizers],
         config: Config,
         channels_last: bool,
         communicator: Communicator,
     ) -> None:
         if config.sync_batchnorm:
             model = nn.SyncBatchNorm.convert_sync_batchnorm(model)
-        self.model = model.to(communicator.device)
+        self.model, self.trained = model, Trained(model, loss).to(communicator.device)
         if channels_last:
             _use_channels_last(self.model)
-        self.optimizer = build_optimizer(self.model)
-        self.reducer = choose_reducer(config.sync, self.model, communicator)
-        self.lockstep = config.sync_batchnorm
-        self._parameters = self.reducer.parameters
-        self._communicator = communicator
+        self.optimizers = build_optimizers(self.trained)
+        self.trained.adopt(self.optimizers.parameters(), communicator.device)
+        self.buffers = Buffers(self.trained, communicator)
+        self._communicator, self._sync = communicator, config.sync
+        self._names = {p: name for name, p in self.trained.named_parameters()}
+        self._parameters = list(self._names)
+        self._frozen_at_start = [p for p in self._parameters if not p.requires_grad]
+        self._trainable = self._flags()
+        self.reducer = choose_reducer(self._sync, self.trained, communicator)
+
+    def follow_freezing(self) -> None:
+        if (flags := self._flags()) == self._trainable:
+            return
+        self._trainable = flags
+        self.optimizers.hold({self._names[p]: p for p in self._frozen_at_start if p.requires_grad})
+        if any(flags):
+            # A new one, so that the order of the sums is the same after a resume.
+            seconds = self.reducer.seconds
+            self.reducer.close()
+            self.reducer = choose_reducer(self._sync, self.trained, self._communicator)
+            self.reducer.seconds = seconds
+        for parameter in self._parameters:
+            if not parameter.requires_grad:
+                parameter.grad = None
 
     def zero_grad(self) -> None:
-        for parameter in self._parameters:
+        for parameter in self.reducer.parameters:
             parameter.grad = None
 
     def backward(self, compute_loss: ComputeLoss, last: bool) -> None:
         self.reducer.backward(compute_loss, last)
 
-    def reduce_gradients(self) -> None:
-        self.reducer.finish()
+    def reduce_gradients(self, weight: float, unexpected: bool | None) -> float | None:
+        flags = self._flags()
+        refrozen = flags != self._trainable
+        anywhere = self.reducer.finish(refrozen or bool(unexpected))
+        if anywhere is None:
+            anywhere = refrozen or unexpected is not None
+        if not anywhere:
+            return None
+        ranks = self._communicator.all_gather_small((weight, flags if refrozen else None))
+        if changed := [flags for _, flags in ranks if flags]:
+            self._catch_up(changed[0])
+        return sum(weight for weight, _ in ranks)
 
     def scale_gradients(self, factor: float) -> None:
-        if gradients := self._gradients():
+        if gradients := _gradients(self._parameters):
             torch._foreach_mul_(gradients, factor)
 
-    def clip_grad_norm(self, max_norm: float | None) -> Tensor:
-        dense = [g.coalesce().values() if g.is_sparse else g for g in self._gradients()]
+    def clip_grad_norm(self, parameters: Sequence[Tensor], max_norm: float | None) -> Tensor:
+        dense = [g.coalesce().values() if g.is_sparse else g for g in _gradients(parameters)]
         norm = nn.utils.get_total_norm(dense)
         if max_norm:
-            nn.utils.clip_grads_with_norm_(self._parameters, max_norm, norm)
+            nn.utils.clip_grads_with_norm_(parameters, max_norm, norm)
         return norm
 
     def broadcast_weights(self) -> None:
-        self._broadcast([*self.model.parameters(), *self.model.buffers()])
-
-    def broadcast_buffers(self) -> None:
-        self._broadcast(list(self.model.buffers()))
+        tensors = [*self._parameters, *self.trained.buffers()]
+        if differing_ranks(tensors, self._communicator):  # equal ones cost no traffic
+            self._communicator.broadcast_tensors(tensors)
 
     def differing_ranks(self) -> list[int]:
-        return self._differing(self.model.parameters()) if self.reducer.communicates else []
+        if not self.reducer.communicates:
+            return []
+        return differing_ranks(self._parameters, self._communicator)
 
     def state_dict(self) -> StateDict:
         state = self.model.state_dict(keep_vars=True)
         tensors = {name: value for name, value in state.items() if isinstance(value, Tensor)}
-        plain = {id(tensor): tensor.detach().contiguous() for tensor in tensors.values()}
+        plain = {
+            id(t): t.detach().contiguous() if t.layout == torch.strided else t.detach()
+            for t in tensors.values()
+        }
         state.update({name: plain[id(tensor)] for name, tensor in tensors.items()})
         return state
 
     def load_state_dict(self, state: StateDict, /) -> None:
+        make_room_for(self.model, state)
         self.model.load_state_dict(state)
 
-    def _gradients(self) -> list[Tensor]:
-        return [parameter.grad for parameter in self._parameters if parameter.grad is not None]
+    def _flags(self) -> list[bool]:
+        return [parameter.requires_grad for parameter in self._parameters]
 
-    def _broadcast(self, tensors: list[Tensor]) -> None:
-        if tensors and self._differing(tensors):  # equal ones cost no traffic
-            self._communicator.broadcast_tensors(tensors)
+    def _catch_up(self, flags: list[bool]) -> None:
+        """Sums the gradients of parameters that were unfrozen inside the forward pass."""
+        summed = set(self.reducer.parameters)
+        late = [
+            p for p, flag in zip(self._parameters, flags, strict=True) if flag and p not in summed
+        ]
+        used = self._communicator.all_gather_small([p.grad is not None for p in late])
+        for parameter, by_rank in zip(late, zip(*used, strict=True), strict=True):
+            if any(by_rank):
+                own = torch.zeros_like(parameter) if parameter.grad is None else parameter.grad
+                total = self._communicator.all_reduce(own.to_dense() / self.reducer.loss_factor)
+                parameter.grad = torch.empty_like(parameter).copy_(total)
+        for parameter, flag in zip(self._parameters, flags, strict=True):
+            parameter.requires_grad_(flag)  # a rank without samples has not seen it
+        self.follow_freezing()
 
-    def _differing(self, tensors: Iterable[Tensor]) -> list[int]:
-        if self._communicator.size == 1:
-            return []
-        sums = self._communicator.all_gather_small(_checksum(tensors))
-        return [rank for rank, value in enumerate(sums) if value != sums[0]]
+
+def _gradients(parameters: Iterable[Tensor]) -> list[Tensor]:
+    return [parameter.grad for parameter in parameters if parameter.grad is not None]
 
 
 def _use_channels_last(model: nn.Module) -> None:
@@ -135,11 +187,3 @@ def _use_channels_last(model: nn.Module) -> None:
     for parameter in model.parameters():
         if parameter.ndim == 4:
             parameter.data = parameter.data.to(memory_format=torch.channels_last)
-
-
-def _checksum(tensors: Iterable[Tensor]) -> int:
-    value = 0
-    for tensor in tensors:
-        flat = tensor.detach().cpu().contiguous().view(-1)
-        value = zlib.crc32(flat.view(torch.uint8).numpy().data, value)
-    return value

@@ -1,49 +1,61 @@
 """Puts a Trainer together. A new source, callback or part of the state is added here."""
 
+import functools
 from collections.abc import Iterable
+
+import torch
 
 from ray_ddp.checkpoint.manager import CheckpointManager
 from ray_ddp.checkpoint.manifest import Checkpoints
 from ray_ddp.data.arrays import is_batched
 from ray_ddp.data.loader import Loader
-from ray_ddp.data.sampler import Batching, MicroBatch, StepSampler, evaluation_batches
+from ray_ddp.data.sampler import MicroBatch, StepSampler
+from ray_ddp.data.seeding import seed_all
 from ray_ddp.data.source import MapSource
+from ray_ddp.distributed.attributes import Attributes
 from ray_ddp.distributed.communicator import Communicator
+from ray_ddp.distributed.optimizers import Wrapped
 from ray_ddp.distributed.strategy import Replicated, Strategy
+from ray_ddp.distributed.trained import Extras
 from ray_ddp.engine.cadence import Cadence
-from ray_ddp.engine.callbacks.classification import ClassificationPictures, accuracy_metrics
+from ray_ddp.engine.callbacks.classification import ClassificationPictures
 from ray_ddp.engine.callbacks.early_stopping import EarlyStopping
 from ray_ddp.engine.callbacks.nan_guard import NanGuard
 from ray_ddp.engine.callbacks.profiler import Profiler
+from ray_ddp.engine.callbacks.recheck import Recheck
 from ray_ddp.engine.callbacks.replica_check import ReplicaCheck
 from ray_ddp.engine.callbacks.throughput import NoCheckpoints, Throughput
+from ray_ddp.engine.callbacks.users import UsersCallbacks, overrides
 from ray_ddp.engine.callbacks.weights import WeightStatistics
+from ray_ddp.engine.dry_run import collate_of, functions_of
 from ray_ddp.engine.evaluator import Evaluator
-from ray_ddp.engine.loss import in_precision, make_loss_fn
+from ray_ddp.engine.gradients import Gradients
+from ray_ddp.engine.modes import Freezing
+from ray_ddp.engine.optimizer import build_optimizers
+from ray_ddp.engine.plan import Plan
 from ray_ddp.engine.run import CallbackList, Run
-from ray_ddp.engine.schedule import DECAYS, Decay, LRSchedule
-from ray_ddp.engine.state import Progress, TrainState
+from ray_ddp.engine.schedule import DECAYS, LearningRates, Schedule, Schedulers
+from ray_ddp.engine.scored_weights import ScoredWeights
+from ray_ddp.engine.state import Progress, Ranks, TrainState
 from ray_ddp.engine.step import TrainStep
 from ray_ddp.engine.sync_point import SyncPoints
 from ray_ddp.engine.trainer import Trainer
 from ray_ddp.engine.workload import Workload
-from ray_ddp.hooks import Callback
+from ray_ddp.hooks import Callback, StateDict, Stateful
 from ray_ddp.recipe import MapDataset, with_options
 from ray_ddp.store.background import BackgroundWriter
 
 
-def build_strategy(workload: Workload, communicator: Communicator) -> Strategy:
+def build_strategy(workload: Workload, communicator: Communicator, trains_loss: bool) -> Strategy:
     """Hands the workload's model to a strategy. Every rank must call it."""
+    recipe, config = workload.recipe, workload.config
+    build = functools.partial(build_optimizers, recipe, config.options, config.lr, trains_loss)
     return Replicated(
-        workload.model,
-        workload.build_optimizer,
-        workload.config,
-        workload.recipe.channels_last,
-        communicator,
+        workload.model, recipe.loss, build, config, recipe.channels_last, communicator
     )
 
 
-def build_callbacks(workload: Workload) -> list[Callback]:
+def build_callbacks(workload: Workload, plan: Plan) -> list[Callback]:
     """Returns the run's callbacks in the order in which they are called."""
     config = workload.config
     callbacks: list[Callback] = [
@@ -56,66 +68,112 @@ def build_callbacks(workload: Workload) -> list[Callback]:
         callbacks.append(Profiler())
     if workload.val is not None:
         callbacks.append(ClassificationPictures(workload.val, workload.info.classes, config.seed))
+    own = workload.recipe.callbacks
+    # Before the recipe's callbacks, so that it sees the model as model() made it.
+    callbacks.append(Recheck(functions_of(workload.recipe), own, plan.still_fits))
+    if own:
+        callbacks.append(UsersCallbacks(own, plan.modes, config.seed))
     # Last, so that it sees the scores that the others add.
-    return [*callbacks, EarlyStopping(workload.recipe.best)]
+    return [*callbacks, EarlyStopping(plan.best)]
 
 
 def build_trainer(
     workload: Workload,
-    batching: Batching,
+    plan: Plan,
+    stored_total: int,
     strategy: Strategy,
     communicator: Communicator,
     checkpoints: Checkpoints | None,
     writer: BackgroundWriter,
 ) -> Trainer:
-    """Returns a trainer at step 0. Only rank 0 has `checkpoints`."""
-    config, recipe = workload.config, workload.recipe
-    rank, size, device = communicator.rank, communicator.size, communicator.device
-    cadence, progress = Cadence.of(config, batching.steps_per_epoch), Progress()
-    run = Run(strategy, communicator, cadence, progress)
-    loss_fn = make_loss_fn(recipe, config.options, accuracy_metrics)
-    loss_fn = in_precision(loss_fn, config.precision, device)
-    schedule = LRSchedule(strategy.optimizer, _decay(workload), config.warmup_steps, progress)
-    own_weights = recipe.step is not None
-    train_step = TrainStep(loss_fn, own_weights, strategy, schedule, communicator, config)
+    """Returns a trainer at step 0. Only rank 0 has `checkpoints`.
 
-    def loader(dataset: MapDataset, sampler: Iterable[MicroBatch]) -> Loader:
-        collate = with_options(recipe.collate, config.options) if recipe.collate else None
+    A longer run stretches the stored schedule. A shorter one only stops sooner.
+    """
+    config, recipe, habits = workload.config, workload.recipe, plan.habits
+    rank, size, device = communicator.rank, communicator.size, communicator.device
+    cadence = Cadence.of(config, plan.batching.steps_per_epoch)
+    progress = Progress(total_steps=max(stored_total, cadence.total_steps))
+    run = Run(strategy, communicator, cadence, progress)
+    rates = _rates(workload, strategy, progress.total_steps)
+    rates.check(plan.direction)
+    scored = ScoredWeights(strategy, plan.modes, config.ema)
+    scaler = torch.amp.GradScaler(device.type, enabled=config.precision == "fp16")
+    # DDP would take the gradients of a reentrant checkpoint's own backward pass for the last.
+    overlap = not habits.reentrant
+    gradients = Gradients(strategy, communicator, scaler, config.seed, habits.once_a_step, overlap)
+    train_step = TrainStep(plan.phases, gradients, rates, scored, config)
+
+    def loader(dataset: MapDataset, validation: bool, sampler: Iterable[MicroBatch]) -> Loader:
+        collate = collate_of(recipe, config.options, validation)
         return Loader(dataset, sampler, config.seed, device, collate, config.loader_workers)
 
-    sampler = StepSampler(batching, rank, size, config.seed, fill=strategy.lockstep)
-    source = MapSource(sampler, loader(workload.train, sampler))
+    order = (habits.lockstep, recipe.shuffle, workload.sample_weights)
+    sampler = StepSampler(plan.batching, rank, size, config.seed, *order)
     evaluator = None
-    if workload.val is not None:
-        batches = evaluation_batches(len(workload.val), batching.micro_batch_size, rank, size)
-        evaluator = Evaluator(loss_fn, loader(workload.val, batches), communicator)
+    if plan.validation and workload.val is not None:
+        load = functools.partial(loader, workload.val, True)
+        evaluator = Evaluator(plan.validation, load, communicator)
 
-    callbacks = build_callbacks(workload)
+    callbacks = build_callbacks(workload, plan)
+    parts: dict[str, Stateful] = {
+        "model": scored.view(strategy),
+        "extras": scored.view(Extras(strategy.trained)),
+        "freezing": Freezing(strategy),
+        "optimizer": strategy.optimizers,
+        "wrapped_optimizers": Wrapped(strategy.optimizers),
+        "scored_weights": scored,
+        "rates": rates,
+        "scaler": scaler,
+        "progress": progress,
+        "next_row": run.next_row,
+        **{each.state_key: each for each in callbacks if overrides(each, "state_dict")},
+        **next((each.parts for each in callbacks if isinstance(each, UsersCallbacks)), {}),
+    }
     state = TrainState(communicator)
-    state.add("model", strategy)
-    state.add("optimizer", strategy.optimizer)
-    state.add("scaler", train_step.scaler)
-    state.add("compression", strategy.reducer, per_rank=True)
-    state.add("progress", progress)
-    state.add("next_row", run.next_row)
-    for callback in callbacks:
-        if type(callback).state_dict != Callback.state_dict:
-            state.add(callback.state_key, callback)
+    for name, part in parts.items():
+        state.add(name, part)
+    state.add("compression", _Compression(strategy), Ranks.EACH_OR_NONE)
+    state.add("buffers", strategy.buffers, Ranks.EACH_OR_FIRST)
+    state.add("attributes", Attributes(strategy.trained), Ranks.EACH_OR_FIRST)
     keep = config.keep_checkpoints
     return Trainer(
         run=run,
-        source=source,
+        source=MapSource(sampler, loader(workload.train, False, sampler)),
         train_step=train_step,
+        rates=rates,
+        scored=scored,
         sync_points=SyncPoints(communicator, cadence, train_step),
         evaluator=evaluator,
+        state=state,
         checkpoints=CheckpointManager(state, checkpoints, writer, communicator.monitor, keep),
         callbacks=CallbackList(callbacks, run),
-        best=recipe.best,
+        best=plan.best,
     )
 
 
-def _decay(workload: Workload) -> Decay:
-    config, schedule = workload.config, workload.recipe.schedule
-    if config.schedule is None and callable(schedule):
-        return with_options(schedule, config.options)
-    return DECAYS[config.schedule or "constant"]
+class _Compression:
+    """The state of whichever reducer the strategy has at the time."""
+
+    def __init__(self, strategy: Strategy) -> None:
+        self._strategy = strategy
+
+    def state_dict(self) -> StateDict:
+        return self._strategy.reducer.state_dict()
+
+    def load_state_dict(self, state: StateDict) -> None:
+        self._strategy.reducer.load_state_dict(state)
+
+
+def _rates(workload: Workload, strategy: Strategy, total: int) -> LearningRates:
+    config, recipe, optimizers = workload.config, workload.recipe, strategy.optimizers.named
+    if recipe.scheduler:
+        seed_all(config.seed, "scheduler")
+        return Schedulers(optimizers, with_options(recipe.scheduler, config.options), total)
+    if config.schedule is None and callable(recipe.schedule):
+        decay = with_options(recipe.schedule, config.options)
+    elif config.schedule == "constant" and not config.warmup_steps:
+        return LearningRates(optimizers)
+    else:
+        decay = DECAYS[config.schedule or "constant"]
+    return Schedule(optimizers, decay, config.warmup_steps, total)

@@ -12,20 +12,22 @@ class Cadence:
     """Pure functions of `step`, the number of steps finished."""
 
     steps_per_epoch: int
-    epochs: int
+    total_steps: int  # the length of the schedule, which --max-steps does not shorten
+    eval_every: int
     last_step: int
     log_every: int
     save_every: int | None
     save_seconds: float
-    patience: int | None  # epochs without a better score
+    patience: int | None  # regular evaluations without a better score
 
     @classmethod
     def of(cls, config: ResolvedConfig, steps_per_epoch: int) -> "Cadence":
-        total = config.epochs * steps_per_epoch
+        total = config.steps or config.epochs * steps_per_epoch
         log_every = next((steps for steps in LOG_INTERVALS if 15 * steps <= steps_per_epoch), 10)
         return cls(
             steps_per_epoch=steps_per_epoch,
-            epochs=config.epochs,
+            total_steps=total,
+            eval_every=config.eval_every or steps_per_epoch,
             last_step=min(total, config.max_steps or total),
             log_every=config.log_every or log_every,
             save_every=config.checkpoint_every,
@@ -34,9 +36,8 @@ class Cadence:
         )
 
     @property
-    def total_steps(self) -> int:
-        """The length of the schedule, which --max-steps does not shorten."""
-        return self.epochs * self.steps_per_epoch
+    def epochs(self) -> int:
+        return self.epoch(self.total_steps)
 
     def epoch(self, step: int) -> int:
         """Returns the epoch, counted from 1, that the last finished step was in."""
@@ -45,8 +46,12 @@ class Cadence:
     def ends_epoch(self, step: int) -> bool:
         return step > 0 and step % self.steps_per_epoch == 0
 
+    def evaluates_regularly(self, step: int) -> bool:
+        """Is false for the extra evaluation of a last step, which must not steer a longer run."""
+        return step > 0 and step % self.eval_every == 0
+
     def evaluates(self, step: int) -> bool:
-        return self.ends_epoch(step) or step >= self.last_step
+        return self.evaluates_regularly(step) or step >= self.last_step
 
     def evaluation_due(self, step: int, evaluated_step: int) -> bool:
         """Tells whether this step's evaluation is still to come."""
@@ -61,7 +66,7 @@ class Cadence:
 
     def next_action(self, step: int) -> int:
         """Returns the first later step at which the run logs, evaluates or saves by count."""
-        periods = filter(None, (self.steps_per_epoch, self.log_every, self.save_every))
+        periods = filter(None, (self.eval_every, self.log_every, self.save_every))
         return min(self.last_step, *(step - step % period + period for period in periods))
 
     def out_of_patience(self, stale_epochs: int) -> bool:

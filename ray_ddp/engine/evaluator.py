@@ -1,54 +1,138 @@
 """Scores a model on a validation set: spread over the ranks, each sample exactly once."""
 
-from collections.abc import Callable
+import contextlib
+import dataclasses
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import TypeAlias
 
 import torch
 from torch import nn
 
+from ray_ddp.data import nested
 from ray_ddp.data.loader import Loader
-from ray_ddp.data.sampler import MicroBatch
+from ray_ddp.data.sampler import Batching, Lockstep, MicroBatch, evaluation_rounds
 from ray_ddp.distributed.communicator import Communicator
-from ray_ddp.engine.loss import LossFn, StepOutput
-from ray_ddp.engine.metrics import MetricAccumulator, means, merged
+from ray_ddp.engine.loss import NOTHING, Combine, Objective, StepOutput, Supervised, as_part_of
+from ray_ddp.engine.metrics import MetricAccumulator, Sums, means, merged
 from ray_ddp.engine.sync_point import agreed_stop
+from ray_ddp.engine.whole_set import Part, WholeSet
 from ray_ddp.events import StopReason
 from ray_ddp.monitor import WARM_UP_SECONDS
+from ray_ddp.recipe import Batch
+
+Observer: TypeAlias = Callable[[MicroBatch, StepOutput], None]
+
+
+@dataclass(frozen=True)
+class Validation:
+    """How a data set is scored."""
+
+    phases: Mapping[str, Objective]
+    whole_set: WholeSet | None  # set if anything needs the outputs in one place
+    batching: Batching
+    lockstep: Lockstep | None = None
 
 
 class Evaluator:
-    """`loader` yields this rank's share of the validation set."""
+    """`load` makes a loader of the validation set."""
 
-    def __init__(self, loss_fn: LossFn, loader: Loader, communicator: Communicator) -> None:
-        self._loss_fn, self._loader, self._communicator = loss_fn, loader, communicator
+    def __init__(
+        self,
+        validation: Validation,
+        load: Callable[[Sequence[MicroBatch]], Loader],
+        communicator: Communicator,
+    ) -> None:
+        self._phases, self._whole_set = validation.phases, validation.whole_set
+        self._communicator, batching = communicator, validation.batching
+        sums = any(each.weighting.combine is Combine.SUM for each in self._phases.values())
+        if not (sums or self._whole_set or validation.lockstep):  # batches play no part
+            batching = dataclasses.replace(batching, batch_size=batching.samples)
+        self._batching = batching
+        rank, size = communicator.rank, communicator.size
+        self._rounds = evaluation_rounds(batching, rank, size, validation.lockstep)
+        self._in_step = bool(self._whole_set or validation.lockstep)
+        self._loader = load([micro for micro in self._rounds if micro])
         self._extra_seconds = WARM_UP_SECONDS
 
     @torch.no_grad()
-    def evaluate(
-        self, model: nn.Module, observe: Callable[[MicroBatch, StepOutput], None]
-    ) -> dict[str, float] | StopReason:
+    def evaluate(self, model: nn.Module, observe: Observer) -> dict[str, float] | StopReason:
         """Returns the `val_` scores, or the reason if a stop cut any rank short.
 
-        Every rank must call it, and gets the same result. `observe` sees this rank's batches. The
-        model is left in evaluation mode.
+        Every rank must call it, with the model in evaluation mode, and gets the same result.
+        `observe` sees this rank's batches.
         """
-        monitor, metrics = self._communicator.monitor, MetricAccumulator()
-        samples, stop = 0, None
-        model.eval()
+        communicator, monitor, whole_set = (
+            self._communicator,
+            self._communicator.monitor,
+            self._whole_set,
+        )
+        batches, metrics = iter(self._loader), MetricAccumulator()
+        sums: Sums = {}
+        scores: dict[str, float] = {}
+        stop = None
         with monitor.extend_timeout(self._extra_seconds):
-            for micro, batch in self._loader:
-                if stop := monitor.stop_request:
+            if whole_set and communicator.rank == 0:
+                whole_set.reset()
+            for planned in self._rounds:
+                stop = monitor.stop_request
+                if (
+                    stop := agreed_stop(communicator.all_gather_small(stop))
+                    if self._in_step
+                    else stop
+                ):
                     break
-                output = self._loss_fn(model, batch)
-                samples += len(micro.indices)
-                if weight := output.weight_in(micro):
-                    metrics.add(0, output, weight)
-                observe(micro, output)
+                part = self._take(model, *next(batches), metrics, observe) if planned else None
+                # Tensors kept from each batch would pin the freed memory between them.
+                sums = merged([sums, metrics.drain()[0]])
+                if whole_set:
+                    for each in filter(None, communicator.gather(part)):
+                        with communicator.alone():
+                            whole_set.add(each)
                 monitor.advance()
-            parts = self._communicator.all_gather((stop, samples, metrics.drain()[0]))
+            if whole_set and communicator.rank == 0 and not stop:
+                with monitor.extend_timeout(), communicator.alone():
+                    whole_sums, scores = whole_set.result()
+                sums = merged([sums, whole_sums])
+            ranks = communicator.all_gather((stop, sums, scores))
         self._extra_seconds = 0.0
-        stops, counts, sums = zip(*parts, strict=True)
-        scores = means(merged(sums), "val_") | {"val_samples": sum(counts)}
-        return agreed_stop(list(stops)) or scores
+        stops, all_sums, all_scores = zip(*ranks, strict=True)
+        found = means(merged(all_sums)) | all_scores[0] | {"samples": self._batching.samples}
+        return agreed_stop(list(stops)) or {f"val_{name}": value for name, value in found.items()}
 
     def close(self) -> None:
         self._loader.close()
+
+    def _take(
+        self,
+        model: nn.Module,
+        micro: MicroBatch,
+        batch: Batch,
+        metrics: MetricAccumulator,
+        observe: Observer,
+    ) -> Part | None:
+        number = int(micro.indices[0]) // self._batching.batch_size
+        start = number * self._batching.batch_size
+        samples, total = (
+            len(micro.indices),
+            min(self._batching.batch_size, self._batching.samples - start),
+        )
+        for phase, objective in self._phases.items():
+            own = nested.map_tensors(torch.clone, batch) if len(self._phases) > 1 else batch
+            with self._communicator.alone() if micro.alone else contextlib.nullcontext():
+                output = _output(objective, model, own)
+            if micro.filler:
+                continue
+            metrics.add(0, as_part_of(output, objective.weighting, samples, total), samples, phase)
+            observe(micro, output)
+        if self._whole_set is None or micro.filler or batch is None:
+            return None
+        return Part(number, samples, nested.to_cpu((output.outputs, output.targets)))
+
+
+def _output(objective: Objective, model: nn.Module, batch: Batch) -> StepOutput:
+    if batch is None:
+        return NOTHING
+    if isinstance(objective, Supervised) and objective.weighting.combine is Combine.WHOLE:
+        return StepOutput(None, 0, {}, *objective.forward(model, batch))
+    return objective(model, batch)

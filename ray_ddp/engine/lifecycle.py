@@ -7,28 +7,32 @@ from collections.abc import Iterator, Mapping
 
 import torch
 
-from ray_ddp.checkpoint.identity import describe_optimizer
+from ray_ddp.checkpoint.identity import describe_optimizers
 from ray_ddp.checkpoint.manifest import Checkpoints, name_of
 from ray_ddp.checkpoint.weights import initial_weights, load_matching
 from ray_ddp.data.sampler import Batching
 from ray_ddp.distributed.communicator import Communicator
 from ray_ddp.engine.build import build_strategy, build_trainer
-from ray_ddp.engine.resume import ResumePlan, plan_resume
+from ray_ddp.engine.plan import make_plan
+from ray_ddp.engine.resume import plan_resume
 from ray_ddp.engine.run import Run
 from ray_ddp.engine.trainer import Trainer
 from ray_ddp.engine.workload import Workload
 from ray_ddp.errors import RunStopped
 from ray_ddp.events import Placement, RunOutcome, RunStarted, Summary
+from ray_ddp.reachable import unchanged
 from ray_ddp.report.run_log import FolderLog
+from ray_ddp.report.trackers.group import Trackers, report_finished_run
 from ray_ddp.store.background import BackgroundWriter
 from ray_ddp.store.folder import Folder, open_folder
-from ray_ddp.store.run import CONFIG, Document, write_json
+from ray_ddp.store.run import CONFIG, Document, read_config, write_json
 from ray_ddp.torch_settings import get_torch_settings, set_torch_settings
 
 logger = logging.getLogger(__name__)
 HYPERPARAMETERS = (
     "recipe",
     "epochs",
+    "steps",
     "batch_size",
     "lr",
     "schedule",
@@ -36,6 +40,7 @@ HYPERPARAMETERS = (
     "seed",
     "precision",
     "clip_grad_norm",
+    "ema",
 )
 
 
@@ -50,10 +55,28 @@ def train(
     Every rank calls it and gets the same outcome. Only rank 0 has the `folder`, and must hold its
     lock. `files` go into the folder as they are.
     """
+    # The recipe may be used again in this process, and its loss must then start afresh.
+    recipe = workload.recipe
+    with (
+        unchanged(recipe.loss if isinstance(recipe.loss, torch.nn.Module) else None),
+        Trackers(workload.config, communicator.monitor) as trackers,
+    ):
+        outcome = _train(workload, communicator, folder, files, trackers)
+        trackers.status = outcome.summary["status"]
+    return outcome
+
+
+def _train(
+    workload: Workload,
+    communicator: Communicator,
+    folder: Folder | None,
+    files: Mapping[str, bytes],
+    trackers: Trackers,
+) -> RunOutcome:
     monitor, writer = communicator.monitor, BackgroundWriter()
     try:
         with monitor.extend_timeout():
-            trainer = _open(workload, communicator, folder, files, writer)
+            trainer = _open(workload, communicator, folder, files, writer, trackers)
         if isinstance(trainer, RunOutcome):
             writer.close()
             return trainer
@@ -82,47 +105,57 @@ def _open(
     folder: Folder | None,
     files: Mapping[str, bytes],
     writer: BackgroundWriter,
+    trackers: Trackers,
 ) -> Trainer | RunOutcome:
     """Returns a trainer at the step to go on from, or the outcome of a run that is finished."""
     config, identity = workload.config, workload.identity()
-    strategy = build_strategy(workload, communicator)
-    identity["optimizer"] = describe_optimizer(strategy.optimizer)
+    stored = read_config(folder) if folder and Checkpoints(folder).any_written() else None
+    # Release 8e2e648 trained no weights of a loss, and its runs go on as they began.
+    identity["trains_loss"] = communicator.broadcast(not stored or stored.get("trains_loss", False))
+    strategy = build_strategy(workload, communicator, identity["trains_loss"])
+    identity["optimizer"] = describe_optimizers(strategy.optimizers.named)
     checkpoints = Checkpoints(folder) if folder else None
-    own_plan, checkpoint = None, None
+    own_resume, checkpoint = None, None
     if checkpoints:
-        own_plan, checkpoint = plan_resume(checkpoints, config, identity, communicator.size)
-    plan = communicator.broadcast(own_plan)
-    if plan.finished:
-        return RunOutcome(None, plan.finished, already_finished=True)
+        own_resume, checkpoint = plan_resume(checkpoints, config, identity, communicator.size)
+    resume = communicator.broadcast(own_resume)
+    if resume.finished:
+        if folder:
+            report_finished_run(config, folder, resume.finished["steps"])
+        return RunOutcome(None, resume.finished, already_finished=True)
 
-    if config.init_from and not plan.resumes and communicator.rank == 0:
-        weights, origin = initial_weights(config.init_from), str(open_folder(config.init_from))
-        plan.notes.append(load_matching(strategy.model, weights, origin))
     strategy.broadcast_weights()
-    batching = Batching(len(workload.train), config.batch_size, plan.micro_batch_size)
-    trainer = build_trainer(workload, batching, strategy, communicator, checkpoints, writer)
-    run = trainer.run
-    if plan.resumes:
+    drop_last = workload.recipe.drop_last
+    batching = Batching(len(workload.train), config.batch_size, resume.micro_batch_size, drop_last)
+    plan = make_plan(workload, batching, strategy, communicator)
+    identity["whole_batch_loss"] = plan.whole_batch_loss
+    if config.init_from and not resume.resumes:
+        if communicator.rank == 0:
+            weights, origin = initial_weights(config.init_from), str(open_folder(config.init_from))
+            resume.notes.append(load_matching(strategy.model, weights, origin))
+        strategy.broadcast_weights()
+    trainer = build_trainer(
+        workload, plan, resume.total_steps, strategy, communicator, checkpoints, writer
+    )
+    run, total = trainer.run, trainer.run.progress.total_steps
+    if resume.resumes:
         trainer.checkpoints.restore(checkpoint)
-    _extend_schedule(run, plan, decays=config.schedule != "constant")
+        if total > resume.total_steps and (
+            config.schedule != "constant" or workload.recipe.scheduler
+        ):
+            resume.notes.append(
+                f"Note: the schedule now spans {total:,} steps, not {resume.total_steps:,}."
+            )
 
     own_place = Placement(socket.gethostname(), str(run.device), torch.get_num_threads())
     places = communicator.gather(own_place)
     if checkpoints:
         _prepare_folder(checkpoints, run, identity, batching, files)
-        _start_log(checkpoints.folder, run, workload, identity, writer)
+        _start_log(checkpoints.folder, run, workload, identity, writer, trackers)
         run.records.event(_started(run, workload, batching, checkpoints.folder, places))
-        for note in plan.notes:
-            logger.info("%s", note)
+        for note in (*resume.notes, *plan.notes):
+            logger.log(logging.WARNING if note.startswith("Warning") else logging.INFO, "%s", note)
     return trainer
-
-
-def _extend_schedule(run: Run, plan: ResumePlan, decays: bool) -> None:
-    """A higher --epochs stretches the schedule. A lower one only stops the run sooner."""
-    stored, wanted = run.progress.total_steps, run.cadence.total_steps
-    if decays and 0 < stored < wanted:
-        plan.notes.append(f"Note: the schedule now spans {wanted:,} steps, not {stored:,}.")
-    run.progress.total_steps = max(stored, wanted)
 
 
 def _prepare_folder(
@@ -141,11 +174,17 @@ def _prepare_folder(
 
 
 def _start_log(
-    folder: Folder, run: Run, workload: Workload, identity: Document, writer: BackgroundWriter
+    folder: Folder,
+    run: Run,
+    workload: Workload,
+    identity: Document,
+    writer: BackgroundWriter,
+    trackers: Trackers,
 ) -> None:
     # A step that was saved before its evaluation gets its row once that is done.
     first_step = run.step if run.step == 0 or run.evaluation_due else run.step + 1
-    run.records = FolderLog(folder, first_step, writer, run.communicator.monitor)
+    run.records = FolderLog(folder, first_step, writer, run.communicator.monitor, trackers)
+    trackers.start(folder, identity["settings"], first_step)
     run.records.summary({"status": "running", "steps": run.step})
     if run.step == 0:
         settings = {name: identity["settings"][name] for name in HYPERPARAMETERS}

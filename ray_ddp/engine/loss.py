@@ -1,89 +1,300 @@
-"""A recipe's loss, metrics or step as one function: (model, batch) -> StepOutput."""
+"""A recipe's forward and loss, or its step, as one function: (model, batch) -> StepOutput."""
 
+import contextlib
+import copy
+import enum
 from collections.abc import Callable, Mapping
-from typing import NamedTuple, SupportsFloat, TypeAlias
+from dataclasses import dataclass, field
+from typing import NamedTuple, Self, SupportsFloat, TypeAlias
 
 import torch
 from torch import Tensor, nn
 
 from ray_ddp.config import Option
+from ray_ddp.data import nested
 from ray_ddp.data.describe import TARGET_KEYS, split_sample
-from ray_ddp.data.sampler import MicroBatch
+from ray_ddp.engine.denominators import Denominators
 from ray_ddp.errors import InputError
-from ray_ddp.recipe import Batch, Recipe, with_options
+from ray_ddp.logs import warn_once
+from ray_ddp.recipe import Batch, MetricObject, Recipe, StepFunction, with_options
 
 HALF_TYPES = {"bf16": torch.bfloat16, "fp16": torch.float16}
+NO_LABEL = -100  # torch's default ignore_index
+
+Weight: TypeAlias = SupportsFloat | None  # None means the number of samples
+Forward: TypeAlias = Callable[[nn.Module, Batch], tuple[Batch, Batch]]
+
+
+class Combine(enum.Enum):
+    """How the losses of a batch's parts make up the batch's."""
+
+    SAMPLES = enum.auto()  # a mean, weighted by the samples that were drawn
+    ROWS = enum.auto()  # by the rows that collate and forward made of them
+    COUNTED = enum.auto()  # by what `Denominators` finds
+    GIVEN = enum.auto()  # by what the step returns
+    SUM = enum.auto()
+    WHOLE = enum.auto()  # they do not: the loss needs all the outputs at once
+
+
+@dataclass(frozen=True)
+class Weighting:
+    """What the dry run has found out about a loss."""
+
+    combine: Combine = Combine.SAMPLES
+    unit: float = 1.0  # the usual weight of one sample
+    rows_count: bool = False  # whether a metric is a mean over rows rather than over samples
+    watched: bool = False  # whether ignored labels, which the probe did not meet, would skew it
+    scores_classes: bool = True  # false if outputs that look like class scores are embeddings
+    layout: nested.Layout = field(default_factory=dict)  # of (outputs, targets)
 
 
 class StepOutput(NamedTuple):
     """What one forward pass gave."""
 
-    loss: Tensor  # a mean over `weight` things
-    weight: SupportsFloat | None  # None means the number of samples
-    metrics: Mapping[str, SupportsFloat]  # means over the same things
-    outputs: Tensor | None = None  # detached; set when it and the targets are single tensors
-    targets: Tensor | None = None
-
-    def weight_in(self, micro: MicroBatch) -> float:
-        return len(micro.indices) if self.weight is None else float(self.weight)
+    loss: Tensor | None
+    weight: Weight  # of the loss
+    metrics: Mapping[str, tuple[SupportsFloat, Weight]]
+    outputs: Batch = None
+    targets: Batch = None
 
 
-LossFn: TypeAlias = Callable[[nn.Module, Batch], StepOutput]
-DefaultMetrics: TypeAlias = Callable[[Tensor, Tensor], dict[str, Tensor]]
+NOTHING = StepOutput(None, 0, {})
 
 
-def make_loss_fn(
-    recipe: Recipe, options: Mapping[str, Option], default_metrics: DefaultMetrics
-) -> LossFn:
-    """Builds the function. Unless the recipe has a `step`, `default_metrics` join its own."""
-    if recipe.step:
-        step = with_options(recipe.step, options)
-        return lambda model, batch: _output_of_step(step(model, batch))
-    loss = with_options(recipe.loss or nn.functional.cross_entropy, options if recipe.loss else {})
-    metrics = {name: with_options(metric, options) for name, metric in recipe.metrics.items()}
+def as_part_of(output: StepOutput, weighting: Weighting, samples: int, total: int) -> StepOutput:
+    """Restates a sum over `samples` as a mean, whose value over all `total` is the batch's sum."""
+    if weighting.combine is not Combine.SUM:
+        return output
+    loss = torch.zeros(()) if output.loss is None else output.loss
+    return output._replace(loss=loss * (total / samples), weight=None)
 
-    def supervised(model: nn.Module, batch: Batch) -> StepOutput:
-        inputs, targets = split_sample(batch)
-        if targets is None:
+
+class Objective:
+    """Computes a loss and metrics, in the run's precision."""
+
+    def __init__(self, precision: str, device: torch.device) -> None:
+        self._half, self._device = HALF_TYPES.get(precision), device
+        self.weighting = Weighting()
+
+    def __call__(self, model: nn.Module, batch: Batch) -> StepOutput:
+        raise NotImplementedError
+
+    def weighted(self, weighting: Weighting) -> Self:
+        other = copy.copy(self)
+        other.weighting = weighting
+        return other
+
+    def autocast(self) -> contextlib.AbstractContextManager[object]:
+        if self._half is None:
+            return contextlib.nullcontext()
+        return torch.autocast(self._device.type, self._half)
+
+    def compiled(self) -> Self:
+        """Returns it with the user's function that runs the model under torch.compile."""
+        raise NotImplementedError
+
+    def in_full_precision(self) -> Self:
+        other = copy.copy(self)
+        other._half = None
+        return other
+
+    @property
+    def traces(self) -> bool:
+        return self.weighting.combine is Combine.COUNTED or self.weighting.watched
+
+    def _counted(self, tracer: Denominators, loss: Tensor, rows: int | None) -> Weight:
+        if self.weighting.watched:
+            if tracer.ignores_targets():
+                warn_once(
+                    "Warning: the loss leaves out ignored labels in some batches, but not in those "
+                    "that were probed, so its result depends on how a batch is cut. Set "
+                    "whole_batch_loss=True, or return (loss, weight, metrics) from the step."
+                )
+            return rows if self.weighting.combine is Combine.ROWS else None
+        weight = tracer.of(loss)
+        if weight is None and loss != 0:  # `outputs.sum() * 0` is how people say "nothing here"
             raise InputError(
-                "samples must be (input, target), or dicts with one of the keys "
-                f"{', '.join(TARGET_KEYS)}. For anything else give the recipe a step function."
+                "the loss was a mean in the first batches, and now ends in another operation. "
+                "Set whole_batch_loss=True, or return (loss, weight, metrics) from a step."
             )
-        outputs = model(**inputs) if isinstance(inputs, dict) else model(*inputs)
-        value = _single(loss(outputs, targets))
-        outputs = outputs.detach() if isinstance(outputs, Tensor) else outputs
-        measured = {name: metric(outputs, targets) for name, metric in metrics.items()}
-        if not (isinstance(outputs, Tensor) and isinstance(targets, Tensor)):
-            return StepOutput(value, None, measured)
-        measured = {**default_metrics(outputs, targets), **measured}
-        return StepOutput(value, None, measured, outputs, targets)
-
-    return supervised
+        return 0 if weight is None else weight
 
 
-def in_precision(loss_fn: LossFn, precision: str, device: torch.device) -> LossFn:
-    """Returns the function under autocast, if `precision` is a half type."""
-    if precision not in HALF_TYPES:
-        return loss_fn
+class StepLoss(Objective):
+    """A recipe's `step`, or one of its phases."""
 
-    def in_half(model: nn.Module, batch: Batch) -> StepOutput:
-        with torch.autocast(device.type, HALF_TYPES[precision]):
-            return loss_fn(model, batch)
+    def __init__(self, step: StepFunction, precision: str, device: torch.device) -> None:
+        super().__init__(precision, device)
+        self.step = step
 
-    return in_half
+    def __call__(self, model: nn.Module, batch: Batch) -> StepOutput:
+        rows = nested.rows(batch) if self.weighting.combine is Combine.ROWS else None
+        tracer = Denominators(quotients=False) if self.traces else None
+        with self.autocast(), tracer or contextlib.nullcontext():
+            returned = self.step(model, batch)
+        if isinstance(returned, Tensor):
+            loss = single(returned)
+            return StepOutput(loss, self._counted(tracer, returned, rows) if tracer else rows, {})
+        return output_of_step(returned)
+
+    def compiled(self) -> Self:
+        other = copy.copy(self)
+        other.step = _compile(self.step)
+        return other
 
 
-def _output_of_step(returned: object) -> StepOutput:
+class Supervised(Objective):
+    """A forward function, then a loss and metrics of its outputs and targets.
+
+    Beside a `step` the default loss is for classifiers only, and others have none.
+    """
+
+    def __init__(
+        self, recipe: Recipe, options: Mapping[str, Option], precision: str, device: torch.device
+    ) -> None:
+        super().__init__(precision, device)
+        self.run_model = forward_of(recipe, options)
+        default = _if_classification if recipe.step else nn.functional.cross_entropy
+        self.loss = with_options(recipe.loss, options) if recipe.loss is not None else default
+        self.metrics = {
+            name: with_options(metric, options)
+            for name, metric in recipe.metrics.items()
+            if not isinstance(metric, MetricObject)
+        }
+        self.labels_all_count = False  # known from the data, so that no pass needs to look
+        self._reshapes = bool(recipe.collate or recipe.forward)
+
+    @property
+    def has_fixed_weights(self) -> bool:
+        """Whether a micro-batch's weight is known before its forward pass."""
+        return self.weighting.combine in (Combine.SAMPLES, Combine.SUM) and not self._reshapes
+
+    def __call__(self, model: nn.Module, batch: Batch) -> StepOutput:
+        return self.measure(*self.forward(model, batch))
+
+    def compiled(self) -> Self:
+        other = copy.copy(self)
+        other.run_model = _compile(self.run_model)
+        return other
+
+    def forward(self, model: nn.Module, batch: Batch) -> tuple[Batch, Batch]:
+        with self.autocast():
+            return self.run_model(model, batch)
+
+    def measure(self, outputs: Batch, targets: Batch) -> StepOutput:
+        if self.loss is nn.functional.cross_entropy and not isinstance(outputs, Tensor):
+            raise InputError(
+                f"cross-entropy needs a tensor, and the model returns a {type(outputs).__name__}. "
+                "Give the recipe a loss that takes it. If the model computes its own, as Hugging "
+                "Face's do, write step=lambda model, batch: model(**batch).loss."
+            )
+        rows = nested.rows((targets, outputs)) if self.weighting.rows_count else None
+        weight: Weight = rows if self.weighting.combine is Combine.ROWS else None
+        tracer = Denominators(quotients=True) if self.traces else None
+        with self.autocast():
+            with tracer or contextlib.nullcontext():
+                returned = self.loss(outputs, targets)
+            loss = (
+                None if self.loss is _if_classification and returned is None else single(returned)
+            )
+            if tracer and loss is not None:
+                weight = self._counted(tracer, returned, rows)
+            outputs = nested.map_tensors(Tensor.detach, outputs)
+            metrics: dict[str, tuple[SupportsFloat, Weight]] = {}
+            if is_classification(outputs, targets):
+                ignored = (
+                    tracer.ignore_index if tracer else getattr(self.loss, "ignore_index", None)
+                )
+                metrics["accuracy"] = self._accuracy(outputs, targets, ignored)
+            metrics |= {name: (each(outputs, targets), rows) for name, each in self.metrics.items()}
+        return StepOutput(loss, weight, metrics, outputs, targets)
+
+    def _accuracy(
+        self, scores: Tensor, labels: Tensor, ignored: int | None
+    ) -> tuple[Tensor, Weight]:
+        right = scores.argmax(1) == labels
+        if self.labels_all_count:
+            return right.mean(dtype=torch.float64), None
+        counted = (labels >= 0) & (labels != (NO_LABEL if ignored is None else ignored))
+        count = counted.sum(dtype=torch.float64)
+        return (right & counted).sum() / count, count
+
+
+def objectives_of(
+    recipe: Recipe, options: Mapping[str, Option], precision: str, device: torch.device
+) -> tuple[dict[str, Objective], dict[str, Objective]]:
+    """Returns the phases of training and those of validation. A lone one has the name ""."""
+    supervised: dict[str, Objective] = {"": Supervised(recipe, options, precision, device)}
+    if not recipe.step:
+        return supervised, supervised
+    steps = recipe.step if isinstance(recipe.step, Mapping) else {"": recipe.step}
+    phases: dict[str, Objective] = {
+        name: StepLoss(with_options(step, options), precision, device)
+        for name, step in steps.items()
+    }
+    return phases, supervised if recipe.forward else phases
+
+
+def forward_of(recipe: Recipe, options: Mapping[str, Option]) -> Forward:
+    """Returns the recipe's `forward`, or the default rule."""
+    if recipe.forward is None:
+        return _default_forward
+    own = with_options(recipe.forward, options)
+
+    def forward(model: nn.Module, batch: Batch) -> tuple[Batch, Batch]:
+        returned = own(model, batch)
+        if not isinstance(returned, tuple | list) or len(returned) != 2:
+            raise InputError(
+                "the recipe's forward must return (outputs, targets), and targets may be None; "
+                f"it returned a {type(returned).__name__}."
+            )
+        return returned[0], returned[1]
+
+    return forward
+
+
+def _compile(function: Callable[..., Batch]) -> Callable[..., Batch]:
+    # With eager's random numbers, dropout masks do not depend on --compile.
+    return torch.compile(function, dynamic=False, options={"fallback_random": True})
+
+
+def _default_forward(model: nn.Module, batch: Batch) -> tuple[Batch, Batch]:
+    inputs, targets = split_sample(batch)
+    if targets is None:
+        raise InputError(
+            "samples must be (input, target), or dicts with one of the keys "
+            f"{', '.join(TARGET_KEYS)}. For anything else give the recipe a forward or a step."
+        )
+    return model(**inputs) if isinstance(inputs, dict) else model(*inputs), targets
+
+
+def is_classification(outputs: object, targets: object) -> bool:
+    """Tells whether they are a row of class scores and a label for each sample."""
+    if not (isinstance(outputs, Tensor) and isinstance(targets, Tensor)):
+        return False
+    labels = targets.ndim == 1 and not targets.is_floating_point()
+    return labels and outputs.ndim == 2 and outputs.shape[1] > 1 and len(outputs) == len(targets)
+
+
+def _if_classification(outputs: Batch, targets: Batch) -> Batch:
+    if not is_classification(outputs, targets):
+        return None
+    return nn.functional.cross_entropy(outputs, targets.long())
+
+
+def output_of_step(returned: object) -> StepOutput:
+    if returned is None:
+        return StepOutput(None, 0, {})
     if isinstance(returned, Tensor):
-        return StepOutput(_single(returned), None, {})
+        return StepOutput(single(returned), None, {})
     if isinstance(returned, tuple) and len(returned) == 3 and isinstance(returned[2], Mapping):
         loss, weight, metrics = returned
-        metrics = {k: v.detach() if isinstance(v, Tensor) else v for k, v in metrics.items()}
-        return StepOutput(_single(loss), weight, metrics)
+        detached = nested.map_tensors(Tensor.detach, dict(metrics))
+        return StepOutput(single(loss), weight, {k: (v, weight) for k, v in detached.items()})
     raise InputError("the recipe's step must return a loss, or (loss, weight, dict of metrics).")
 
 
-def _single(loss: object) -> Tensor:
+def single(loss: object) -> Tensor:
     if not isinstance(loss, Tensor) or loss.numel() != 1:
         found = f"shape {tuple(loss.shape)}" if isinstance(loss, Tensor) else type(loss).__name__
         raise InputError(f"the loss must be one number in a tensor, the batch's mean; got {found}.")

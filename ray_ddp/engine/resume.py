@@ -19,6 +19,7 @@ class ResumePlan:
 
     micro_batch_size: int
     resumes: bool = False
+    total_steps: int = 0  # that the stored schedule spans
     finished: Summary | None = None  # set if there is nothing left to do
     notes: list[str] = field(default_factory=list)
 
@@ -47,7 +48,10 @@ def finished_summary(
     if not stored or summary.get("status") != "finished" or WEIGHTS not in folder.names():
         return None
     cadence = Cadence.of(config, stored["steps_per_epoch"])
-    return summary if cadence.is_over(summary["steps"], summary["stale_epochs"]) else None
+    stopped = summary.get("stopped_by_callback") and cadence.last_step <= summary["planned_steps"]
+    return (
+        summary if stopped or cadence.is_over(summary["steps"], summary["stale_epochs"]) else None
+    )
 
 
 def plan_resume(
@@ -66,4 +70,6 @@ def plan_resume(
     if checkpoint is None:
         return ResumePlan(micro_batch_size), None
     notes = [f"{each}; using {folder.path(name_of(checkpoint.step))}" for each in complaints]
-    return ResumePlan(micro_batch_size, resumes=True, notes=notes), checkpoint
+    return ResumePlan(
+        micro_batch_size, True, checkpoint.position["horizon"], notes=notes
+    ), checkpoint

@@ -1,6 +1,11 @@
 """What callbacks see of a run, and the list that calls them."""
 
 from collections.abc import Sequence
+from typing import SupportsFloat
+
+from numpy.typing import ArrayLike
+from PIL import Image
+from torch import Tensor
 
 from ray_ddp.data.sampler import MicroBatch
 from ray_ddp.distributed.communicator import Communicator
@@ -9,25 +14,32 @@ from ray_ddp.engine.cadence import Cadence
 from ray_ddp.engine.loss import StepOutput
 from ray_ddp.engine.state import NextRow, Progress
 from ray_ddp.engine.sync_point import Interval
+from ray_ddp.errors import InputError
 from ray_ddp.events import Summary
 from ray_ddp.hooks import Callback
+from ray_ddp.report.pictures import as_picture
 from ray_ddp.report.run_log import RunLog
 
 
 class Run:
-    """One rank's view of the run."""
+    """One rank's view of the run, which callbacks get.
+
+    Its public members are `model`, `optimizer` (a dict if the recipe has several), `rank`,
+    `device`, `step`, `epoch`, `scores`, `log`, `log_text`, `log_image` and `stop`.
+    """
 
     def __init__(
         self, strategy: Strategy, communicator: Communicator, cadence: Cadence, progress: Progress
     ) -> None:
         self.strategy, self.communicator = strategy, communicator
         self.cadence, self.progress = cadence, progress
-        self.model, self.optimizer = strategy.model, strategy.optimizer
+        self.model, self.optimizer = strategy.model, strategy.optimizers.given
         self.rank, self.device = communicator.rank, communicator.device
         self.records = RunLog()  # on rank 0, replaced once the run is restored
         self.summary: Summary = {}  # what `on_end` hooks add to summary.json
         self.next_row = NextRow()
-        self.stopping = False
+        self.stop_asked = False  # on this rank, by a user's callback
+        self.stopping = False  # on every rank
 
     @property
     def step(self) -> int:
@@ -46,6 +58,8 @@ class Run:
 
     @property
     def evaluation_due(self) -> bool:
+        if self.stopping:
+            return self.progress.evaluated_step < self.step
         return self.cadence.evaluation_due(self.step, self.progress.evaluated_step)
 
     @property
@@ -53,13 +67,28 @@ class Run:
         """Whether the run has taken its last step and evaluated it."""
         return (self.stopping or self.cadence.is_over(self.step)) and not self.evaluation_due
 
-    def log(self, name: str, value: float) -> None:
-        """Adds a value to the next logged row. Rank 0's counts."""
-        self.next_row[name] = value
+    def log(self, name: str, value: SupportsFloat) -> None:
+        """Puts a number into the next logged row, in place of any earlier. Rank 0's counts."""
+        if name in ("step", "epoch"):
+            raise InputError(f"run.log cannot take the name {name!r}, which every row has already.")
+        self.next_row[name] = float(value.detach() if isinstance(value, Tensor) else value)
+
+    def log_text(self, name: str, text: str) -> None:
+        """Shows text in TensorBoard and the trackers at this step, as it is. Rank 0's counts."""
+        self.records.text(self.step, name, str(text))
+
+    def log_image(self, name: str, image: Tensor | ArrayLike | Image.Image) -> None:
+        """Shows an image in TensorBoard and the trackers at this step. Rank 0's counts.
+
+        It is a Pillow image, or H x W, C x H x W or a batch of those, which becomes a grid. Floats
+        outside 0..1 are stretched to that range.
+        """
+        picture = as_picture(image)
+        self.records.picture(self.step, name, lambda: picture)
 
     def stop(self) -> None:
-        """Finishes the run without another step. Every rank must call it at the same step."""
-        self.stopping = True
+        """Finishes the run without another step, after a last evaluation. Any rank may call it."""
+        self.stop_asked = True
 
 
 class CallbackList:

@@ -1,20 +1,27 @@
-"""One optimisation step: this rank's micro-batches, the sum over ranks, and the update."""
+"""One optimisation step: each phase's gradients, and its update."""
 
 import functools
+import inspect
 import logging
 import time
+from collections.abc import Callable, Iterator, Mapping
 
 import torch
 from torch import Tensor
+from torch.optim import Optimizer
 
-from ray_ddp.config import Config
+from ray_ddp.config import ResolvedConfig
+from ray_ddp.data import nested
 from ray_ddp.data.sampler import MicroBatch
+from ray_ddp.data.seeding import bookmark, seed_all
 from ray_ddp.data.source import StepBatches
-from ray_ddp.distributed.communicator import Communicator
-from ray_ddp.distributed.strategy import Strategy
-from ray_ddp.engine.loss import LossFn
+from ray_ddp.distributed.optimizers import parameters_of
+from ray_ddp.engine.gradients import Batches, Gradients, Result
+from ray_ddp.engine.loss import Combine, Objective
 from ray_ddp.engine.metrics import MetricAccumulator
-from ray_ddp.engine.schedule import LRSchedule
+from ray_ddp.engine.schedule import LearningRates
+from ray_ddp.engine.scored_weights import ScoredWeights
+from ray_ddp.errors import InputError
 from ray_ddp.monitor import WARM_UP_SECONDS
 from ray_ddp.recipe import Batch
 from ray_ddp.report.diagnosis import StepTimes
@@ -23,119 +30,214 @@ logger = logging.getLogger(__name__)
 
 
 class TrainStep:
-    """Takes the step that one process would take on the whole batch.
-
-    With `own_weights`, the loss function says what each mean was taken over. The total is then
-    known only after the backward passes, and costs a collective.
-    """
+    """Takes the step that one process would take on the whole batch, phase by phase."""
 
     def __init__(
         self,
-        loss_fn: LossFn,
-        own_weights: bool,
-        strategy: Strategy,
-        schedule: LRSchedule,
-        communicator: Communicator,
-        config: Config,
+        phases: Mapping[str, Objective],
+        gradients: Gradients,
+        rates: LearningRates,
+        scored: ScoredWeights,
+        config: ResolvedConfig,
     ) -> None:
-        self._loss_fn, self._own_weights = loss_fn, own_weights
-        if config.compile:
-            # With eager's random numbers, dropout masks do not depend on --compile.
-            self._loss_fn = torch.compile(loss_fn, dynamic=False, options={"fallback_random": True})
-        self._strategy, self._max_norm = strategy, config.clip_grad_norm
-        self._communicator, self._monitor = communicator, communicator.monitor
-        self._schedule = schedule
-        self.scaler = torch.amp.GradScaler(
-            communicator.device.type, enabled=config.precision == "fp16"
+        self._phases = {
+            n: each.compiled() if config.compile else each for n, each in phases.items()
+        }
+        self._gradients, self._rates, self._scored = gradients, rates, scored
+        self._strategy, self._communicator = gradients.strategy, gradients.communicator
+        self._max_norm, self._seed, self.scaler = (
+            config.clip_grad_norm,
+            config.seed,
+            gradients.scaler,
         )
+        optimizers = self._strategy.optimizers.named
+        self._optimizers = {
+            phase: [optimizers[phase]] if phase in optimizers else list(optimizers.values())
+            for phase in phases
+        }
+        self._with_closure = {
+            optimizer
+            for group in self._optimizers.values()
+            for optimizer in group
+            if _gets_closure(optimizer, len(group) > 1, self.scaler.is_enabled())
+        }
+        whole = any(each.weighting.combine is Combine.WHOLE for each in phases.values())
+        self._keeps_batches = len(phases) > 1 or whole or bool(self._with_closure)
         if self.scaler.is_enabled():
             # Starts the scaler, since this rank may get no batch.
-            self.scaler.scale(torch.zeros((), device=communicator.device))
-            # Fused SGD leaves its momentum uninitialised when it skips its first step by itself.
-            strategy.optimizer._step_supports_amp_scaling = False  # type: ignore[attr-defined]
+            self.scaler.scale(torch.zeros((), device=self._communicator.device))
+            for optimizer in optimizers.values():
+                # Fused SGD leaves its momentum uninitialised when it skips its first step itself.
+                optimizer._step_supports_amp_scaling = False  # type: ignore[attr-defined]
         self.metrics = MetricAccumulator()
-        self.gradient_norm: Tensor | None = None  # of the last step, if it measured one
-        self._awaits_gradient = True  # until a step has had one, or the user is warned
+        self._norms: dict[str, Tensor] = {}  # of the last step's gradients, if it measured them
+        self._awaits_gradient = set(phases)  # until a step has had one, or the user is warned
         self._sizes_seen: set[int] = set()
-        self._weight = 0.0  # of this rank's micro-batches in the current step
         self._samples = 0
-        self._seconds = self._data_seconds = self._weighing_seconds = 0.0
+        self._seconds = self._data_seconds = 0.0
 
-    def __call__(self, step: int, batches: StepBatches, measure_norm: bool) -> None:
+    def __call__(self, step: int, share: StepBatches, measure_norm: bool) -> None:
         """Takes the step that follows `step` steps. Every rank must call it."""
-        if batches.samples in self._sizes_seen:
-            self._take(step, batches, measure_norm)
+        if share.samples in self._sizes_seen:
+            self._take(step, share, measure_norm)
             return
-        self._sizes_seen.add(batches.samples)
-        with self._monitor.extend_timeout(WARM_UP_SECONDS):
-            self._take(step, batches, measure_norm)
+        self._sizes_seen.add(share.samples)
+        with self._communicator.monitor.extend_timeout(WARM_UP_SECONDS):
+            self._take(step, share, measure_norm)
+
+    def figures(self) -> dict[str, float]:
+        """Returns the last step's learning rates, and its gradient norms if it measured them."""
+        norms = {f"grad_norm_{n}".rstrip("_"): norm.item() for n, norm in self._norms.items()}
+        return self._rates.used() | norms
 
     def times(self) -> StepTimes:
         """Returns this rank's totals over all steps so far."""
-        sync = self._strategy.reducer.seconds + self._weighing_seconds
+        sync = self._strategy.reducer.seconds + self._gradients.exchange_seconds
         compute = self._seconds - self._data_seconds - sync
         return StepTimes(self._samples, self._data_seconds, compute, sync)
 
-    def _take(self, step: int, batches: StepBatches, measure_norm: bool) -> None:
-        self._schedule.apply(step)
-        started, strategy = time.perf_counter(), self._strategy
-        self._weight, self.gradient_norm = 0.0, None
-        strategy.zero_grad()
-        for number in range(1, batches.length + 1):
-            fetch_started = time.perf_counter()
-            micro, batch = next(batches.batches)
-            self._data_seconds += time.perf_counter() - fetch_started
-            term = functools.partial(self._loss_term, micro, batch, batches.samples)
-            strategy.backward(term, last=number == batches.length)
-            self._monitor.advance()
-        if not batches.length:
-            strategy.backward(lambda: None, last=True)
-        strategy.reduce_gradients()
-        total = self._total_weight() if self._own_weights else batches.samples
-        if total:
-            if total != batches.samples:
-                strategy.scale_gradients(batches.samples / total)
-            if self._awaits_gradient:
-                self._look_for_gradient(step, warn=measure_norm)
-            self._update(measure_norm)
+    def _take(self, step: int, share: StepBatches, measure_norm: bool) -> None:
+        self._strategy.follow_freezing()
+        self._rates.before_step(step)
+        started, self._norms = time.perf_counter(), {}
+        fetched = self._fetch(share)
+        device = self._communicator.device
+        kept = [(*each, bookmark(device)) for each in fetched] if self._keeps_batches else []
+        for number, (phase, objective) in enumerate(self._phases.items()):
+            batches: Batches = functools.partial(iter, fetched)
+            if self._keeps_batches:
+                batches = functools.partial(self._replay, kept, number)
+            compute = functools.partial(self._gradients, objective, step, share, batches)
+            result = compute(self.metrics, phase)
+            self._scored.before_update()
+            if result.weighs:
+                if phase in self._awaits_gradient:
+                    self._look_for_gradient(step, phase, warn=measure_norm)
+                again = functools.partial(compute, phase=phase)
+                self._update(step, phase, result, again, measure_norm)
+        self._rates.after_step()
+        self._scored.after_step()
         self._seconds += time.perf_counter() - started
 
-    def _loss_term(self, micro: MicroBatch, batch: Batch, step_samples: int) -> Tensor | None:
-        """Returns this micro-batch's term of the step's loss, or None if it has no gradient."""
-        output = self._loss_fn(self._strategy.model, batch)
-        if micro.filler:
-            return output.loss * 0
-        self._samples += len(micro.indices)
-        weight = output.weight_in(micro)
-        if not weight:  # its mean is 0/0
-            return None
-        self._weight += weight
-        self.metrics.add(micro.step + 1, output, weight)
-        if not output.loss.requires_grad:  # the batch met only frozen parameters
-            return None
-        return self.scaler.scale(output.loss * (weight / step_samples))
+    def _fetch(self, share: StepBatches) -> Iterator[tuple[MicroBatch, Batch]]:
+        for _ in range(share.length):
+            started = time.perf_counter()
+            micro, batch = next(share.batches)
+            self._data_seconds += time.perf_counter() - started
+            self._samples += 0 if micro.filler else len(micro.indices)
+            yield micro, batch
 
-    def _total_weight(self) -> float:
-        started = time.perf_counter()
-        total = sum(self._communicator.all_gather_small(self._weight))
-        self._weighing_seconds += time.perf_counter() - started
-        return total
+    def _replay(
+        self, kept: list[tuple[MicroBatch, Batch, Callable[[], None]]], phase: int
+    ) -> Iterator[tuple[MicroBatch, Batch]]:
+        """Yields copies, which a pass may change, with the same random draws at each call."""
+        for micro, batch, rewind in kept:
+            if phase == 0:
+                rewind()
+            else:
+                position = ("step", micro.step, micro.slot, phase)
+                seed_all(self._seed, *position, device=self._communicator.device)
+            yield micro, nested.map_tensors(torch.clone, batch)
 
-    def _look_for_gradient(self, step: int, warn: bool) -> None:
+    def _look_for_gradient(self, step: int, phase: str, warn: bool) -> None:
         """One step may meet only frozen parameters, but a detached loss would train nothing."""
-        found = any(parameter.grad is not None for parameter in self._strategy.model.parameters())
-        self._awaits_gradient = not (found or warn)
+        found = any(map(_has_gradients, self._optimizers[phase]))
+        if found or warn:
+            self._awaits_gradient.remove(phase)
         if warn and not found:
             logger.warning(
-                "Warning: up to step %d the loss gave no parameter a gradient, so nothing is "
+                "Warning: up to step %d the loss%s gave no parameter a gradient, so nothing is "
                 "trained. Look for .detach(), .item(), argmax or no_grad on the way to the loss.",
                 step + 1,
+                f" of {phase!r}" if phase else "",
             )
 
-    def _update(self, measure_norm: bool) -> None:
-        optimizer = self._strategy.optimizer
+    def _update(
+        self,
+        step: int,
+        phase: str,
+        result: Result,
+        again: Callable[[MetricAccumulator], Result],
+        measure_norm: bool,
+    ) -> None:
+        optimizers = self._optimizers[phase]
+        if self.scaler.is_enabled():  # it refuses an optimizer without gradients
+            optimizers = list(filter(_has_gradients, optimizers))
         if self._max_norm or measure_norm:
-            self.scaler.unscale_(optimizer)
-            self.gradient_norm = self._strategy.clip_grad_norm(self._max_norm)
-        self.scaler.step(optimizer)
-        self.scaler.update()
+            for optimizer in optimizers:
+                self.scaler.unscale_(optimizer)
+            self._norms[phase] = self._clip(phase)
+        for number, optimizer in enumerate(optimizers):
+            if not _is_torchs_own(optimizer) or _has_hooks(optimizer):  # it may draw noise
+                position = ("update", step, phase, number)
+                seed_all(self._seed, *position, device=self._communicator.device)
+            if optimizer in self._with_closure:
+                optimizer.step(self._closure(optimizer, phase, result, again))
+            else:
+                self.scaler.step(optimizer)
+        if optimizers:
+            self.scaler.update()
+
+    def _clip(self, phase: str) -> Tensor:
+        held = (
+            parameters_of(self._optimizers[phase][0])
+            if phase
+            else self._strategy.reducer.parameters
+        )
+        return self._strategy.clip_grad_norm(held, self._max_norm)
+
+    def _closure(
+        self,
+        optimizer: Optimizer,
+        phase: str,
+        first: Result,
+        again: Callable[[MetricAccumulator], Result],
+    ) -> Callable[[], float]:
+        """Its first call finds the gradients ready, unless the weights have moved, as in SAM."""
+
+        def position() -> list[tuple[int, bool]]:
+            return [(p._version, p.grad is None) for p in parameters_of(optimizer)]
+
+        ready = position()
+
+        @torch.enable_grad()
+        def closure() -> Tensor:
+            result = first
+            if ready != position():
+                rewind = bookmark(self._communicator.device)
+                result = again(MetricAccumulator())
+                rewind()  # the optimizer's own draws stay the same on every rank
+                if self._max_norm:
+                    self._clip(phase)
+            ready.clear()
+            own = sum(term.item() for term in result.terms)
+            loss = sum(self._communicator.all_gather_small(own)) * result.factor
+            return torch.tensor(loss, dtype=torch.float64)
+
+        return closure  # type: ignore[return-value]
+
+
+def _has_gradients(optimizer: Optimizer) -> bool:
+    return any(parameter.grad is not None for parameter in parameters_of(optimizer))
+
+
+def _is_torchs_own(optimizer: Optimizer) -> bool:
+    return type(optimizer).__module__.startswith("torch.optim")
+
+
+def _has_hooks(optimizer: Optimizer) -> bool:
+    return bool(optimizer._optimizer_step_pre_hooks or optimizer._optimizer_step_post_hooks)
+
+
+def _gets_closure(optimizer: Optimizer, has_company: bool, scaled: bool) -> bool:
+    """One from outside torch may need a closure although its signature calls it optional."""
+    closure = inspect.signature(type(optimizer).step).parameters.get("closure")
+    if closure is None:
+        return False
+    if closure.default is closure.empty and (has_company or scaled):
+        raise InputError(
+            f"{type(optimizer).__name__} computes the loss again by itself. That works neither "
+            "beside another optimizer on the same loss nor with --precision fp16; drop one of them."
+        )
+    optional = _is_torchs_own(optimizer) or has_company or scaled
+    return closure.default is closure.empty or not optional

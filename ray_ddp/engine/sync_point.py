@@ -45,17 +45,17 @@ class SyncPoints:
     def __init__(self, communicator: Communicator, cadence: Cadence, train_step: TrainStep) -> None:
         self._communicator, self._cadence, self._train_step = communicator, cadence, train_step
         self._steps_apart, self._steps_taken = 1, 0
-        self._last_step, self._last_time = 0, 0.0
+        self.last_step, self._last_time = 0, 0.0
         self.next_step = 0  # after which `sync` is due; the same on every rank
 
     def start_interval(self, step: int) -> None:
         """Call whenever training goes on after something else, with the steps finished."""
-        self._last_step, self._last_time = step, time.perf_counter()
+        self.last_step, self._last_time = step, time.perf_counter()
         self.next_step = min(step + self._steps_apart, self._cadence.next_action(step))
 
     def sync(self, step: int, seconds_since_save: float) -> Interval:
         """Pools the interval that ends with `step`, and starts the next. It is a collective."""
-        steps, started = range(self._last_step + 1, step + 1), self._last_time
+        steps, started = range(self.last_step + 1, step + 1), self._last_time
         own = _Contribution(
             *self._train_step.metrics.drain(),
             times=self._train_step.times(),

@@ -6,18 +6,28 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from ray_ddp.checkpoint.formats.v1 import stored_info
 from ray_ddp.checkpoint.identity import describe_model, describe_settings
-from ray_ddp.config import Config, Option, ResolvedConfig, parse_options
-from ray_ddp.data.describe import Fingerprint, check_sets, describe, fingerprint
+from ray_ddp.config import NEWER_SETTINGS, Config, Option, ResolvedConfig, parse_options
+from ray_ddp.data.describe import Fingerprint, Sets, check_sets, describe, fingerprint
 from ray_ddp.data.seeding import seed_all, seed_torch
-from ray_ddp.distributed.reducers.base import has_unusual_gradients
+from ray_ddp.distributed.buffers import checksum
 from ray_ddp.errors import InputError
-from ray_ddp.recipe import DEFAULTED_SETTINGS, DataInfo, MapDataset, Recipe, with_options
+from ray_ddp.reachable import unchanged
+from ray_ddp.recipe import (
+    DEFAULTED_SETTINGS,
+    OPTIONAL_SETTINGS,
+    DataInfo,
+    MapDataset,
+    Recipe,
+    with_options,
+)
 from ray_ddp.store.run import Document
 from ray_ddp.wording import count
+
+MAX_WEIGHTED_SAMPLES = 1 << 24  # torch.multinomial's limit
 
 
 @dataclass
@@ -29,70 +39,99 @@ class Workload:
     info: DataInfo
     model: nn.Module
     fingerprints: dict[str, Fingerprint | None]  # of "train" and "val"
+    sample_weights: Tensor | None
 
     def identity(self) -> Document:
         """Returns config.json but for the optimizer. Call it before a strategy takes the model."""
+        recipe, weights, path = self.recipe, self.sample_weights, data_path(self.config.data)
         data = {
+            "data_path": path and str(path),
+            "best": recipe.best,
+            "recipe": {
+                "shuffle": bool(recipe.shuffle),
+                "drop_last": bool(recipe.drop_last),
+                # In half precision, since another processor may round them differently.
+                "sample_weights": None if weights is None else checksum([weights.bfloat16()]),
+                "scheduler": recipe.scheduler is not None,
+            },
             "info": stored_info(self.info),
             "data": self.fingerprints,
             "skipped_files": dict(getattr(self.train, "skipped", {})),
         }
         return describe_settings(self.config) | data | describe_model(self.model)
 
-    def build_optimizer(self, model: nn.Module) -> torch.optim.Optimizer:
-        """Builds the recipe's optimizer over the trainable parameters of the placed model."""
-        named = [(name, p) for name, p in model.named_parameters() if p.requires_grad]
-        parameters = [parameter for _, parameter in named]
-        if self.recipe.optimizer is None:
-            fused = None if has_unusual_gradients(model) else True
-            return torch.optim.SGD(parameters, self.config.lr, fused=fused)
-        offered = {**self.config.options, "named_parameters": named}
-        optimizer = with_options(self.recipe.optimizer, offered)(parameters, self.config.lr)
-        if not isinstance(optimizer, torch.optim.Optimizer):
-            found = type(optimizer).__name__
-            raise InputError(f"the recipe's optimizer() must return an Optimizer, not {found}.")
-        held = {p for group in optimizer.param_groups for p in group["params"] if p.requires_grad}
-        if strays := held - set(model.parameters()):
-            raise InputError(
-                f"the optimizer holds {count(len(strays), 'parameter')} that the model does not. "
-                "Only the model's are summed over workers and saved: add them to the model."
-            )
-        return optimizer
-
 
 def resolve_config(config: Config, recipe: Recipe) -> ResolvedConfig:
     """Fills in the recipe's defaults. `config` must have its launcher, storage and name."""
     values = {field.name: getattr(config, field.name) for field in dataclasses.fields(config)}
-    names = DEFAULTED_SETTINGS + (() if callable(recipe.schedule) else ("schedule",))
+    given = dict(config.options)
+    for name in set(NEWER_SETTINGS) - set(recipe.options):
+        if (value := given.pop(name, None)) is not None:
+            values[name] = value
+    if values["epochs"] is not None and values["steps"] is None:  # the flag wins over the recipe
+        recipe = dataclasses.replace(recipe, steps=None)
+    names = [*DEFAULTED_SETTINGS, *OPTIONAL_SETTINGS]
+    names += [] if callable(recipe.schedule) else ["schedule"]
     values |= {name: getattr(recipe, name) for name in names if values[name] is None}
-    values["options"] = parse_options(config.options, recipe.options)
-    return ResolvedConfig(**values)
+    values["options"] = parse_options(given, recipe.options)
+    resolved = ResolvedConfig(**values)
+    if recipe.scheduler and (resolved.schedule != "constant" or resolved.warmup_steps):
+        raise InputError(
+            "the recipe's scheduler sets the learning rate, so drop `schedule` and `warmup_steps`. "
+            "torch's SequentialLR puts a warm-up before another scheduler."
+        )
+    return resolved
 
 
 def load_workload(recipe: Recipe, config: ResolvedConfig) -> Workload:
     """Returns the same on every rank, since each function starts from a derived seed."""
-    train, val = load_sets(recipe, config.data, config.options, config.seed)
+    train, val, _ = load_sets(recipe, config.data, config.options, config.seed)
+    if recipe.drop_last and len(train) < config.batch_size:
+        raise InputError(
+            f"drop_last leaves nothing of {count(len(train), 'sample')} at --batch-size "
+            f"{config.batch_size}. Lower that."
+        )
     info = describe(train, val, config.seed)
     val = None if config.timing_only else val
     prints = {"train": fingerprint(train, config.seed), "val": fingerprint(val, config.seed)}
+    weights = _sample_weights(recipe, config, train)
     model = build_model(recipe, info, config.options, config.seed)
     if not any(parameter.requires_grad for parameter in model.parameters()):
         raise InputError("the model has no trainable parameters. Unfreeze at least one.")
-    if val is None and config.early_stop_patience:
+    if val is None and config.early_stop_patience and not recipe.callbacks:
         raise InputError("--early-stop-patience needs a validation set, and the recipe has none.")
-    return Workload(recipe, config, train, val, info, model, prints)
+    return Workload(recipe, config, train, val, info, model, prints, weights)
 
 
-def load_sets(
-    recipe: Recipe, data: str | None, options: Mapping[str, Option], seed: int
-) -> tuple[MapDataset, MapDataset | None]:
+def data_path(data: str | None) -> Path | str | None:
+    """Returns --data as a recipe gets it."""
+    return data if data is None or "://" in data else Path(data).expanduser().absolute()
+
+
+def load_sets(recipe: Recipe, data: str | None, options: Mapping[str, Option], seed: int) -> Sets:
     """Calls the recipe's `data`. Raises InputError if it finds no files or returns no sets."""
-    path = data if data is None or "://" in data else Path(data).expanduser().absolute()
     seed_all(seed, "data")
     try:
-        return check_sets(with_options(recipe.data, options)(path))
+        return check_sets(with_options(recipe.data, options)(data_path(data)))
     except (FileNotFoundError, NotADirectoryError, PermissionError) as error:
         raise InputError(f"the recipe cannot read its data: {error}. Check --data.") from None
+
+
+def _sample_weights(recipe: Recipe, config: ResolvedConfig, train: MapDataset) -> Tensor | None:
+    if recipe.sample_weights is None:
+        return None
+    seed_all(config.seed, "sample weights")
+    with unchanged(train, tensors=False):
+        given = with_options(recipe.sample_weights, config.options)(train)
+    weights = torch.as_tensor(given, dtype=torch.float64, device="cpu")
+    if weights.shape != (len(train),) or len(train) > MAX_WEIGHTED_SAMPLES:
+        raise InputError(
+            f"sample_weights must give a number for each of the {len(train):,} samples, and at "
+            f"most {MAX_WEIGHTED_SAMPLES:,}; it gave the shape {tuple(weights.shape)}."
+        )
+    if not (weights.isfinite().all() and weights.min() >= 0 and weights.max() > 0):
+        raise InputError("sample_weights must be finite, not negative, and not all 0.")
+    return weights
 
 
 def build_model(

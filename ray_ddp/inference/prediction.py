@@ -8,7 +8,8 @@ from typing import NamedTuple
 import torch
 
 from ray_ddp.data.images.folders import images_under
-from ray_ddp.errors import InputError
+from ray_ddp.engine.loss import forward_of
+from ray_ddp.errors import InputError, users_traceback
 from ray_ddp.inference.saved import SavedRun
 from ray_ddp.report.pictures import class_name
 
@@ -37,19 +38,35 @@ def predict(
     run: SavedRun, files: Sequence[Path], device: torch.device, unreadable: dict[Path, str]
 ) -> Iterator[Prediction]:
     """Files that cannot be read go into `unreadable`, with the reason."""
-    model, pending = run.model.to(device), zip(files, run.read_files(files), strict=True)
+    run.model.to(device)
+    pending = zip(files, run.read_files(files), strict=True)
     while chunk := list(itertools.islice(pending, run.settings["micro_batch_size"])):
         unreadable.update((path, read) for path, read in chunk if isinstance(read, str))
         good = [(path, read) for path, read in chunk if not isinstance(read, str)]
         if not good:
             continue
         with torch.no_grad():
-            scores = model(torch.stack([read for _, read in good]).to(device))
+            scores = _scores(run, torch.stack([read for _, read in good]).to(device))
         if not isinstance(scores, torch.Tensor) or scores.ndim != 2 or scores.shape[1] < 2:
-            raise InputError("predict is for classifiers. For this model, use ray_ddp.load_model.")
+            raise InputError(
+                "predict is for classifiers. For this model, use load_run(RUN).predict."
+            )
         confidences, numbers = (part.tolist() for part in scores.float().softmax(1).max(1))
         for (path, _), number, confidence in zip(good, numbers, confidences, strict=True):
             yield Prediction(path, class_name(run.info.classes, number), confidence)
+
+
+def _scores(run: SavedRun, inputs: torch.Tensor) -> object:
+    if run.recipe.forward is None:
+        return run.model(inputs)
+    labels = torch.zeros(len(inputs), dtype=torch.long, device=inputs.device)
+    try:
+        return forward_of(run.recipe, run.options)(run.model, [inputs, labels])[0]
+    except Exception as error:
+        raise InputError(
+            f"the recipe's forward fails on a batch of (inputs, labels):\n"
+            f"{users_traceback(error)}\nFor other batches, use load_run(RUN).predict(dataset)."
+        ) from None
 
 
 def as_text_cell(text: str) -> str:

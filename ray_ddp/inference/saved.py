@@ -2,22 +2,24 @@
 
 import os
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import torch
 from torch import Tensor, nn
 
-from ray_ddp.checkpoint.weights import run_weights
+from ray_ddp.checkpoint.weights import make_room_for, run_weights
 from ray_ddp.config import Option
-from ray_ddp.data.images.decode import decode_files
+from ray_ddp.data.images.decode import decode_new_files
+from ray_ddp.data.images.scale import GivenRange, parse_range
 from ray_ddp.data.seeding import preserved_generators
 from ray_ddp.data.transforms import Normalize
 from ray_ddp.engine.workload import build_model
 from ray_ddp.errors import InputError, StorageError, suggestion
+from ray_ddp.inference.forward import outputs_of
 from ray_ddp.packaging.bundle import BUNDLE, open_bundle
 from ray_ddp.packaging.resolve import find_recipe
-from ray_ddp.recipe import DataInfo, Recipe, with_options
+from ray_ddp.recipe import Batch, DataInfo, MapDataset, Recipe, with_options
 from ray_ddp.recipes import BUILT_IN
 from ray_ddp.store.folder import Folder, open_folder
 from ray_ddp.store.run import CONFIG, Document, read_config
@@ -42,6 +44,26 @@ class SavedRun:
         """From uint8 images to the model's input, for runs that trained on such images."""
         return Normalize(self.info.mean, self.info.std) if self.info.mean else None
 
+    def with_pixel_range(self, pixel_range: GivenRange) -> "SavedRun":
+        """Returns the run for image files on another scale than its own. None changes nothing."""
+        if not (scale := parse_range(pixel_range)):
+            return self
+        options = self.options | {"pixel_range": f"{scale.black},{scale.white}"}
+        return replace(self, info=replace(self.info, pixel_range=tuple(scale)), options=options)
+
+    @preserved_generators()
+    def predict(self, dataset: MapDataset, device: torch.device | str = "cpu") -> Batch:
+        """Returns the model's outputs for every sample, in order and on the CPU.
+
+        The samples go through the recipe's `val_collate` and `forward`, as in validation. Without
+        those they need no target: a tensor of inputs will do.
+        """
+        try:
+            model = self.model.to(device)
+            return outputs_of(model, dataset, self.recipe, self.options, self.settings)
+        finally:
+            self.model.cpu()
+
     def read_files(self, paths: Sequence[str | os.PathLike[str]]) -> Iterator[Tensor | str]:
         """Yields each file as the model's input, as in validation, or what is wrong with it."""
         files = [Path(path) for path in paths]
@@ -53,7 +75,8 @@ class SavedRun:
                 except (OSError, ValueError) as error:
                     yield str(error)
         elif (normalize := self.normalize) and self.info.input_shape[0] in (1, 3):
-            for image in decode_files(files, self.info.input_shape):
+            scale = parse_range(self.info.pixel_range)
+            for image in decode_new_files(files, self.info.input_shape, scale):
                 yield image if isinstance(image, str) else normalize(torch.tensor(image))
         else:
             raise InputError(
@@ -94,6 +117,7 @@ def load_run(
     info, options = DataInfo.from_saved(config["info"]), {**found.options, **settings["options"]}
     model = build_model(found, info, options, settings["seed"])
     try:
+        make_room_for(model, state)
         model.load_state_dict(state)
     except RuntimeError as error:
         raise InputError(f"{weights_file} does not fit the recipe's model: {error}") from None

@@ -1,24 +1,33 @@
 """Scores a saved run on a data set, with the engine's own evaluation."""
 
 import collections
+import functools
+import logging
 from dataclasses import dataclass
 
 import torch
 
-from ray_ddp.data.images.folders import TRAIN
-from ray_ddp.data.images.sets import decode_images
+from ray_ddp.checkpoint.weights import saved_part
+from ray_ddp.data.classes import class_conflict
 from ray_ddp.data.loader import Loader
-from ray_ddp.data.sampler import evaluation_batches
+from ray_ddp.data.sampler import Batching
+from ray_ddp.distributed.attributes import Attributes
+from ray_ddp.distributed.buffers import Buffers
 from ray_ddp.distributed.communicator import Communicator
-from ray_ddp.engine.callbacks.classification import Predictions, accuracy_metrics
+from ray_ddp.distributed.trained import Extras, Trained
+from ray_ddp.engine.callbacks.classification import Predictions
+from ray_ddp.engine.dry_run import DryRun, collate_of
 from ray_ddp.engine.evaluator import Evaluator
-from ray_ddp.engine.loss import in_precision, make_loss_fn
-from ray_ddp.engine.workload import load_sets
+from ray_ddp.engine.optimizer import build_optimizers
+from ray_ddp.engine.plan import uses_class_scores
 from ray_ddp.errors import InputError
 from ray_ddp.inference.saved import SavedRun
 from ray_ddp.monitor import NullMonitor
-from ray_ddp.recipe import MapDataset, with_options
+from ray_ddp.recipe import MapDataset
 from ray_ddp.report.pictures import Confusion
+from ray_ddp.store.run import Document
+
+logger = logging.getLogger(__name__)
 
 
 @dataclass
@@ -35,36 +44,44 @@ class ClassScore:
     samples: int
 
 
-def score(run: SavedRun, data: str | None, device: torch.device, skip_bad: bool) -> Evaluation:
-    dataset, settings = _dataset(run, data, skip_bad), run.settings
-    batches = evaluation_batches(len(dataset), settings["micro_batch_size"], 0, 1)
-    collate = with_options(run.recipe.collate, run.options) if run.recipe.collate else None
-    loader = Loader(dataset, batches, settings["seed"], device, collate)
-    loss_fn = make_loss_fn(run.recipe, run.options, accuracy_metrics)
-    loss_fn = in_precision(loss_fn, settings["precision"], device)
-    evaluator = Evaluator(loss_fn, loader, Communicator(device, NullMonitor()))
+def score(run: SavedRun, stored: Document, dataset: MapDataset, device: torch.device) -> Evaluation:
+    """Scores the set as the run scored its validation set. `stored` is the run's config.json."""
+    recipe, settings = run.recipe, run.settings
+    alone = Communicator(device, NullMonitor())
+    trained = _trained(run, stored, alone)
+    dry = DryRun(recipe, run.options, trained, alone, settings["precision"], settings["seed"])
+    batching = Batching(len(dataset), settings["batch_size"], settings["micro_batch_size"])
+    whole = stored.get("whole_batch_loss") or recipe.whole_batch_loss
+    with dry.without_trace(dataset):
+        validation = dry.validation(dataset, batching, whole)
+    collate = collate_of(recipe, run.options, validation=True)
+    load = functools.partial(Loader, dataset, seed=settings["seed"], device=device, collate=collate)
     predictions = Predictions()
-    scores = evaluator.evaluate(run.model.to(device), predictions.add)
+    scores = Evaluator(validation, load, alone).evaluate(run.model, predictions.add)
     assert isinstance(scores, dict)  # nobody can ask for a stop
+    if conflict := class_conflict(run.info.classes, dataset, "scored"):
+        if uses_class_scores(recipe, scores):
+            raise InputError(conflict)
+        dry.notes.append(f"Warning: {conflict}")
+    for note in dry.notes:
+        logger.warning("%s", note)
     return Evaluation(scores, predictions.summarize()[0])
 
 
-def _dataset(run: SavedRun, data: str | None, skip_bad: bool) -> MapDataset:
-    """Without `data`, the run's own validation set."""
-    if data and run.settings["recipe"] == "images":
-        decoded = decode_images(data, run.info.input_shape, skip_bad)
-        rows = decoded.held_out() or decoded.rows(TRAIN)
-        if not rows:
-            raise InputError(f"{data} has no image that can be read.")
-        return decoded.dataset(rows, run.info.classes, run.normalize)
-    train, val = load_sets(
-        run.recipe, data or run.settings["data"], run.options, run.settings["seed"]
-    )
-    dataset = train if val is None else val
-    classes = tuple(map(str, getattr(dataset, "classes", ())))
-    if classes and classes != run.info.classes:
-        raise InputError(f"the data has the classes {classes}, and the run {run.info.classes}.")
-    return dataset
+def _trained(run: SavedRun, stored: Document, alone: Communicator) -> Trained:
+    """Gives the loss and the model what the checkpoint has of them besides model.pt."""
+    device = alone.device
+    trained = Trained(run.model, run.recipe.loss).to(device)
+    if extras := saved_part(run.folder, run.weights_file, "extras"):
+        lr, trains_loss = run.settings["lr"], stored.get("trains_loss", False)
+        optimizers = build_optimizers(run.recipe, run.options, lr, trains_loss, trained)
+        trained.adopt(optimizers.parameters(), device)
+        Extras(trained).load_state_dict(extras)
+    if ranks := saved_part(run.folder, run.weights_file, "attributes"):
+        Attributes(trained).load_state_dict(ranks[0])
+    if ranks := saved_part(run.folder, run.weights_file, "buffers"):
+        Buffers(trained, alone).load_state_dict(ranks[0])
+    return trained.eval()
 
 
 def per_class(confusion: Confusion, classes: int) -> list[ClassScore]:

@@ -21,6 +21,7 @@ from ray_ddp.launch.torchrun import launch_as_rank
 from ray_ddp.recipe import Recipe
 from ray_ddp.report import text
 from ray_ddp.report.terminal import Terminal
+from ray_ddp.wording import count
 
 HURRIED_SECONDS = 2.0  # for the last lines to be read, after a signal
 _training_here = threading.RLock()  # runs in one process would share its random generators
@@ -69,6 +70,8 @@ def fit(
     address: str | None = UNSET,
     launcher: Literal["ray", "torchrun", "inline"] | None = UNSET,
     epochs: int | None = UNSET,
+    steps: Option = UNSET,
+    eval_every: Option = UNSET,
     batch_size: int | None = UNSET,
     micro_batch_size: int | None = UNSET,
     lr: float | None = UNSET,
@@ -78,6 +81,7 @@ def fit(
     max_steps: int | None = UNSET,
     early_stop_patience: int | None = UNSET,
     clip_grad_norm: float | None = UNSET,
+    ema: Option = UNSET,
     sync: Sync = UNSET,
     precision: Literal["fp32", "bf16", "fp16"] = UNSET,
     compile: bool = UNSET,
@@ -94,6 +98,7 @@ def fit(
     start_timeout: float | None = UNSET,
     storage_timeout: float = UNSET,
     log_every: int | None = UNSET,
+    report_to: str | Sequence[str] | None = UNSET,
     profile: bool = UNSET,
     verbose: bool = UNSET,
     **settings: Option | Location,
@@ -181,9 +186,16 @@ def _terminal(request: LaunchRequest) -> Iterator[Terminal]:
 def _show_results(terminal: Terminal, outcome: RunOutcome, request: LaunchRequest) -> None:
     summary, say = outcome.summary, terminal.show
     if outcome.already_finished:
-        say(Notice("Already finished. A higher --epochs or --max-steps continues it.", None))
+        say(
+            Notice(
+                "Already finished. A higher --epochs, --steps or --max-steps continues it.", None
+            )
+        )
+    elif summary.get("stopped_by_callback"):
+        say(Notice("Stopped early by a callback.", None))
     elif summary["stopped_early"]:
-        say(Notice(f"Stopped early: no better score in {summary['stale_epochs']} epochs.", None))
+        stale = count(summary["stale_epochs"], "evaluation")
+        say(Notice(f"Stopped early: no better score in {stale}.", None))
     say(Notice(text.finished_line(summary), "bold green"))
     for line in text.result_lines(summary, request.folder):
         say(Notice(line, None))

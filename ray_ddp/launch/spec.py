@@ -25,6 +25,7 @@ from ray_ddp.events import Summary
 from ray_ddp.packaging.bundle import bundle_object, bundle_spec
 from ray_ddp.packaging.resolve import find_recipe, is_file_spec, split_spec
 from ray_ddp.recipe import Recipe
+from ray_ddp.report.trackers.clients import require_clients
 from ray_ddp.store.folder import Folder, open_folder
 from ray_ddp.store.run import SUMMARY, write_json
 
@@ -77,6 +78,7 @@ class LaunchRequest:
             recipe, module = find_recipe(self.config.recipe)
             bundle = bundle_spec(self.config.recipe, module)
         config = resolve_config(dataclasses.replace(self.config, name=self.name), recipe)
+        require_clients(config.report_to)
         if config.init_from:
             open_folder(config.init_from)  # refuses an address with keys in it
         return LaunchSpec(config, recipe, bundle)

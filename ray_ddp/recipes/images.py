@@ -18,14 +18,19 @@ IMAGENET = Normalize([0.485, 0.456, 0.406], [0.229, 0.224, 0.225])
 
 
 def data(
-    path: Path | None, model: str, image_size: int, flip: bool, skip_bad_images: bool
+    path: Path | None,
+    model: str,
+    image_size: int,
+    flip: bool,
+    skip_bad_images: bool,
+    pixel_range: str | None = None,
 ) -> tuple[ArrayDataset, ArrayDataset]:
     if path is None:
         raise InputError("the images recipe needs --data: class folders, a CSV or an .npz.")
     normalize = normalization(model)  # first, so that a misspelt model costs no decoding
     crop, mirror = RandomCrop(image_size, image_size // 8), RandomHorizontalFlip(0.5 * flip)
     augment = Compose([crop, mirror, normalize])
-    return read_images(path, image_size, augment, normalize, skip_bad_images)
+    return read_images(path, image_size, augment, normalize, skip_bad_images, pixel_range)
 
 
 def normalization(model: str) -> Normalize:
@@ -129,5 +134,6 @@ recipe = Recipe(
         "freeze_backbone": False,
         "flip": True,
         "skip_bad_images": False,
+        "pixel_range": None,
     },
 )

@@ -4,13 +4,20 @@ import collections
 import functools
 import importlib.util
 import io
+import math
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 import numpy as np
+import torch
+from numpy.typing import ArrayLike
 from PIL import Image, ImageDraw, ImageFont
+from torch import Tensor
+
+from ray_ddp.errors import InputError
 
 MAX_CLASSES = 40  # with more, the most confused ones are drawn
+CHANNELS = (1, 3, 4)
 MAX_LABEL = 16  # characters
 INK, RIGHT, WRONG = (40, 40, 40), (33, 102, 172), (200, 50, 40)
 
@@ -96,6 +103,27 @@ def mistakes_picture(
         draw.text((middle, top + 102), f"is {_label(classes, true)}", INK, font, "ma")
         draw.text((middle, top + 116), f"not {_label(classes, predicted)}", WRONG, font, "ma")
     return picture
+
+
+def as_picture(image: Tensor | ArrayLike | Image.Image) -> Image.Image:
+    """Returns a copy of what `Run.log_image` takes. Raises InputError for another shape."""
+    if isinstance(image, Image.Image):
+        return image.convert("RGBA" if image.has_transparency_data else "RGB")
+    pixels = image.detach().cpu() if isinstance(image, Tensor) else torch.tensor(np.array(image))
+    shape, is_bytes = tuple(pixels.shape), pixels.dtype == torch.uint8
+    if pixels.ndim in (3, 4) and shape[-3] not in CHANNELS and shape[-1] in CHANNELS:
+        pixels = pixels.movedim(-1, -3)
+    pixels = pixels[(None,) * (4 - pixels.ndim)].float().nan_to_num(0, 0, 0)
+    if len(shape) not in (2, 3, 4) or pixels.shape[1] not in CHANNELS or not pixels.numel():
+        raise InputError(f"log_image takes H x W, C x H x W or N x C x H x W, not {shape}.")
+    low, high = pixels.min().item(), pixels.max().item()
+    if not is_bytes:
+        inside = low >= 0 and high <= 1
+        pixels = 255 * (pixels if inside else (pixels - low) / (high - low or 1))
+    from torchvision.utils import make_grid  # a slow import, which most runs never need
+
+    grid = make_grid(pixels, nrow=math.ceil(math.sqrt(len(pixels))))
+    return Image.fromarray(grid.round().byte().permute(1, 2, 0).numpy())
 
 
 def png(picture: Image.Image) -> bytes:

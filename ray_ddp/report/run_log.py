@@ -13,6 +13,7 @@ from ray_ddp.hooks import MetricLogger
 from ray_ddp.monitor import Monitor
 from ray_ddp.report.jsonl import JsonlLogger
 from ray_ddp.report.tensorboard import EventWriter
+from ray_ddp.report.trackers.group import Trackers
 from ray_ddp.store.background import BackgroundWriter
 from ray_ddp.store.folder import Folder
 from ray_ddp.store.run import SUMMARY, write_json
@@ -35,6 +36,9 @@ class RunLog:
     def picture(self, step: int, tag: str, draw: Callable[[], Image.Image]) -> None:
         """Logs a picture. `draw` is called later, on another thread."""
 
+    def text(self, step: int, tag: str, text: str) -> None:
+        """Logs a piece of text."""
+
     def histograms(self, step: int, samples: Mapping[str, np.ndarray]) -> None:
         """Logs a histogram of each array, which the caller must not change afterwards."""
 
@@ -52,11 +56,18 @@ class FolderLog(RunLog):
     """Writes in the background. What an earlier launch logged from `first_step` on is dropped."""
 
     def __init__(
-        self, folder: Folder, first_step: int, writer: BackgroundWriter, monitor: Monitor
+        self,
+        folder: Folder,
+        first_step: int,
+        writer: BackgroundWriter,
+        monitor: Monitor,
+        trackers: Trackers,
     ) -> None:
         self._folder, self._submit, self._monitor = folder, writer.submit, monitor
         self._events = EventWriter(folder, first_step)
-        self._loggers: list[MetricLogger] = [JsonlLogger(folder, first_step), self._events]
+        self._trackers = trackers
+        rows = JsonlLogger(folder, first_step)
+        self._loggers: list[MetricLogger] = [rows, self._events, trackers]
 
     def event(self, event: Event) -> None:
         self._monitor.emit(event)
@@ -79,8 +90,13 @@ class FolderLog(RunLog):
                 logger.warning("Note: the picture %s cannot be drawn (%r).", tag, error)
             else:
                 self._events.picture(step, tag, picture)
+                self._trackers.picture(step, tag, picture)
 
         self._submit(write)
+
+    def text(self, step: int, tag: str, text: str) -> None:
+        self._submit(functools.partial(self._events.text, step, tag, text))
+        self._submit(functools.partial(self._trackers.text, step, tag, text))
 
     def histograms(self, step: int, samples: Mapping[str, np.ndarray]) -> None:
         self._submit(functools.partial(self._events.histograms, step, samples))

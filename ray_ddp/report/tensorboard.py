@@ -10,6 +10,7 @@ from PIL import Image
 from tensorboard.compat.proto.event_pb2 import Event, SessionLog
 from tensorboard.compat.proto.summary_pb2 import HistogramProto, Summary
 from tensorboard.plugins.hparams.summary_v2 import hparams_pb
+from tensorboard.plugins.text.summary_v2 import text_pb
 from tensorboard.summary.writer.record_writer import RecordWriter
 
 from ray_ddp.config import Option
@@ -19,6 +20,12 @@ from ray_ddp.store.growing import GrowingFile
 
 EVENTS = "tensorboard"
 MAX_UPLOAD_BYTES = 1 << 20  # on S3 a new file starts here, so that uploads stay small
+PREFIXES = {
+    "train_": "train/",
+    "val_": "val/",
+    "lr_": "optimizer/learning_rate/",
+    "grad_norm_": "optimizer/gradient_norm/",
+}
 TAGS = {
     "lr": "optimizer/learning_rate",
     "grad_norm": "optimizer/gradient_norm",
@@ -64,7 +71,7 @@ class EventWriter:
 
     def log_metrics(self, row: Mapping[str, float]) -> None:
         values = [
-            Summary.Value(tag=TAGS.get(name) or name.replace("_", "/", 1), simple_value=value)
+            Summary.Value(tag=_tag(name), simple_value=value)
             for name, value in row.items()
             if name not in ("step", "epoch", "val_samples")
         ]
@@ -76,9 +83,19 @@ class EventWriter:
         )
         self._write(Event(step=step, summary=Summary(value=[Summary.Value(tag=tag, image=image)])))
 
+    def text(self, step: int, tag: str, text: str) -> None:
+        # TensorBoard renders Markdown, in which an indented block stays as it is.
+        block = "".join(f"    {line}\n" for line in text.splitlines())
+        self._write(Event(step=step, summary=text_pb(tag, block.encode(errors="replace"))))
+
     def histograms(self, step: int, samples: Mapping[str, np.ndarray]) -> None:
         values = [Summary.Value(tag=tag, histo=_histogram(each)) for tag, each in samples.items()]
         self._write(Event(step=step, summary=Summary(value=values)))
+
+
+def _tag(name: str) -> str:
+    prefix = next((each for each in PREFIXES if name.startswith(each)), "")
+    return TAGS.get(name) or PREFIXES.get(prefix, "") + name.removeprefix(prefix)
 
 
 def _histogram(sample: np.ndarray) -> HistogramProto:

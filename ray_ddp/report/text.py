@@ -7,7 +7,7 @@ from collections.abc import Iterator, Mapping
 from ray_ddp.events import Evaluated, Placement, RunStarted, StepsTaken, Summary
 from ray_ddp.report.tensorboard import EVENTS
 from ray_ddp.store.folder import Folder, S3Folder
-from ray_ddp.wording import count
+from ray_ddp.wording import count, escaped
 
 
 def duration(seconds: float) -> str:
@@ -15,17 +15,20 @@ def duration(seconds: float) -> str:
     return f"{minutes // 60}:{minutes % 60:02}:{seconds:02}".removeprefix("0:")
 
 
-def scores(values: Mapping[str, float | None], prefix: str) -> str:
-    """Lists the values whose names start with `prefix`."""
+def scores(values: Mapping[str, float | None], prefix: str, most: int | None = 8) -> str:
+    """Lists the first values whose names start with `prefix`, and counts the others."""
     shown = {
         name.removeprefix(prefix): value
         for name, value in values.items()
         if name.startswith(prefix) and name != "val_samples" and value is not None
     }
-    return "  ".join(
-        f"{name} {value:.2%}" if name == "accuracy" else f"{name} {value:.4f}"
+    cells = [
+        f"{name} {value:.2%}" if name == "accuracy" else f"{escaped(name)} {value:.4f}"
         for name, value in shown.items()
-    )
+    ][:most]
+    if left := len(shown) - len(cells):
+        cells.append(f"and {left} more")
+    return "  ".join(cells)
 
 
 def plan_lines(plan: RunStarted) -> Iterator[str]:
@@ -33,13 +36,15 @@ def plan_lines(plan: RunStarted) -> Iterator[str]:
     if frozen := plan.parameters - plan.trainable:
         parameters += f" ({frozen:,} frozen)"
     parts, workers = count(plan.micro_batches, "micro-batch"), len(plan.ranks)
+    length = f"{count(plan.epochs, 'epoch')} of {count(plan.steps_per_epoch, 'step')}"
+    if plan.last_step % plan.steps_per_epoch:
+        length = f"{count(plan.last_step, 'step')}, {plan.steps_per_epoch:,} to an epoch"
     yield _field("Run", plan.folder)
     yield _field("Model", f"{plan.recipe}, {parameters}, {plan.precision}")
     yield _field("Data", f"{plan.train_samples:,} training, {plan.val_samples:,} validation")
     yield _field(
         "Batch",
-        f"{plan.batch_size:,} a step, as {parts} of up to {plan.micro_batch_size:,}; "
-        f"{count(plan.epochs, 'epoch')} of {count(plan.steps_per_epoch, 'step')}",
+        f"{plan.batch_size:,} a step, as {parts} of up to {plan.micro_batch_size:,}; {length}",
     )
     yield _field("Workers", f"{workers}, sync {plan.sync}" if workers > 1 else "1")
 

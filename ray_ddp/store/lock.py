@@ -44,6 +44,19 @@ def lock_owner(folder: Folder) -> Document:
         return {}
 
 
+def is_held(folder: Folder) -> bool:
+    """Tells whether a launch is alive in the folder, and writes nothing. On S3 it takes seconds."""
+    if not isinstance(folder, DiskFolder):
+        seen = lock_owner(folder)
+        return "pid" in seen and _is_alive(folder, seen)
+    try:
+        with (folder.root / LOCK).open() as file:
+            fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
+    except (BlockingIOError, FileNotFoundError) as error:
+        return isinstance(error, BlockingIOError)
+    return False
+
+
 def _in_use(folder: Folder) -> InputError:
     owner = lock_owner(folder)
     holder = f"process {owner['pid']} on {owner['host']}" if owner else "another launch"

@@ -1,4 +1,5 @@
 import pickle
+import tracemalloc
 
 import numpy as np
 import psutil
@@ -51,6 +52,22 @@ def test_a_mapped_set_travels_as_its_path():
     sent = pickle.dumps(dataset)
     assert len(sent) < dataset.inputs.nbytes / 10
     assert torch.equal(pickle.loads(sent)[0][0], images(2000)[5])
+
+
+def test_mapped_masks_are_never_copied_whole():
+    masks = images(2000, channels=1, side=32)[:, 0]
+    np.save("masks.npy", masks.numpy())
+    inputs, mapped = np.zeros((2000, 1), np.uint8), np.load("masks.npy", mmap_mode="r")
+    tracemalloc.start()
+    sent = pickle.dumps(ArrayDataset(inputs, mapped, rows=[5, 1]))
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert peak < mapped.nbytes / 10
+    dataset = pickle.loads(sent)
+    for each in (dataset, dataset.resident_on(torch.device("cpu"))):
+        torch.testing.assert_close(each.batch(np.array([1, 0]))[1], masks[[1, 5]].long())
+    wide = ArrayDataset(inputs, masks.long(), rows=[5, 1])
+    assert fingerprint(dataset, 0) == fingerprint(wide, 0)
 
 
 def test_a_mapped_set_larger_than_memory_trains():

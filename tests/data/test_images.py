@@ -1,17 +1,23 @@
 import collections
 import os
 import shutil
+import struct
 import unicodedata
+import zlib
 from pathlib import Path
 
 import numpy as np
 import pytest
+import torch
 from PIL import Image
 from torchvision.datasets import ImageFolder
 
+import ray_ddp
 from ray_ddp import InputError, read_images
 from ray_ddp.data import cache
 from ray_ddp.data.images import decode, sets
+from ray_ddp.data.images.scale import PixelRange
+from ray_ddp.logs import notes_sent_to
 from tests.pictures import COLOURS, class_folders, picture
 from tests.processes import Process
 
@@ -20,6 +26,12 @@ def loaded(path, **more):
     train, val = read_images(path, 16, **more)
     parts = [part.raw(np.arange(len(part))) for part in (train, val)]
     return train.classes, [(pixels.tobytes(), labels.tolist()) for pixels, labels in parts]
+
+
+@pytest.fixture
+def notes():
+    with notes_sent_to((lines := []).append):
+        yield lines
 
 
 def test_splits_agree_with_image_folder():
@@ -93,6 +105,7 @@ def test_a_class_may_be_called_train():
     [
         (["set/train", "set/val", "set/valid"], "same kind of split"),
         (["set/train", "set/holdout"], "could be a split or a class"),
+        (["set/seg_train", "set/seg_test"], "look like splits, not classes"),
         (["set/wrapper"], "at least 2 are needed"),
         (["set/" + "deep/" * 10], "nested deeper"),
     ],
@@ -143,17 +156,256 @@ def test_a_table_as_excel_saves_it_gives_the_folders_result(top, row, encoding):
         ("path,label\na.png,cat\nb.png,\n", "line 3 has no label"),
         ("path,label\na.png,cat\na.png,dog\n", "line 3 and line 2 disagree"),
         ("path,label\na.png,cat\nb.png,Cat\n", "'Cat' and line 2 has 'cat'"),
+        ("path,label\na.png,cat\nb.png,cat.\n", "line 3 has the label .* line 2 has"),
         ("path,label\na.png,cat,black\n", "line 2 has more cells"),
         ("a,b,c\n1.png,x,y\n", "cannot tell which columns"),
         ("path,split\na.png,train\nb.png,val\n", "splits where labels should be"),
         ('path,label\na.png,"c\nat"\n', "control character"),
-        ("path,label\na.png,cat\n", "a.png: no such file"),
+        ("path,label\ngone.png,cat\n", "gone.png: no such file"),
+        ("path,is_valid\na.png,0\nb.png,1\n", "splits where labels should be"),
+        ("id,is_valid\na,0\nb,1\n", "splits where labels should be"),
+        ("path,label,split\na.png,cat,0\nb.png,dog,1\n", "'split' holds 0 and 1.* is_valid"),
+        ("path,label,valid\na.png,cat,yes\n", "'valid' holds yes.* is_valid"),
+        ("path,label,is_valid\na.png,cat,1\nb.png,dog,\n", "line 3: 'is_valid' is '', not true"),
+        ("path,label,set,is_valid\na.png,cat,train,1\n", "line 2: .*disagree about the split"),
+        ("path,label,Usage\na.png,cat,Training\nb.png,cat,PublicTest\n", "'PublicTest', not"),
     ],
 )
 def test_an_ambiguous_table_is_named(text, message):
+    Path("a.png").touch()
     Path("table.csv").write_text(text)
     with pytest.raises(InputError, match=message):
         read_images("table.csv", 16)
+
+
+def two_splits():
+    """Class folders, and each image's path, label and whether it is for validation."""
+    class_folders("set/train")
+    class_folders("set/val", each=2, first_seed=50)
+    paths = sorted(Path("set").glob("*/*/*"))
+    return [(path, path.parent.name, path.parts[1] == "val") for path in paths]
+
+
+@pytest.mark.parametrize(
+    ("header", "train", "val"),
+    [
+        ("is_valid", "False", "True"),
+        ("Is Val", "0", "1"),
+        ("is_training_image", "1.0", "0.0"),
+        ("is_test", "no", "YES"),
+        ("Subset", "Training", "valid"),
+        ("data set", "train", "test"),
+        ("is_train,is_test", "1,0", "0,0"),
+    ],
+)
+def test_a_split_column_gives_the_split_folders_result(header, train, val):
+    rows = [f"{path},{label},{val if held else train}" for path, label, held in two_splits()]
+    Path("table.csv").write_text("\n".join([f"path,label,{header}", *rows]))
+    assert loaded("table.csv") == loaded("set")
+
+
+def test_splits_that_a_table_does_not_use_are_noted(notes):
+    rows = [f"{path},{label},{int(held)}" for path, label, held in two_splits()]
+    for name in ("train.csv", "valid.csv"):
+        Path(name).write_text("\n".join(["path,label,kfold", *rows]))
+    assert [len(part) for part in read_images("train.csv", 16)] == [18, 3]
+    for unused in ("'kfold'", "valid.csv is not read", "run through train and val"):
+        assert unused in "".join(notes)
+
+
+def numbered(folder, header, table):
+    """The images of set/ as folder/1.png and so on, and a table of their ids."""
+    Path(folder).mkdir(parents=True, exist_ok=True)
+    rows = [header]
+    for number, path in enumerate(sorted(Path("set").glob("*/*")), 10):
+        shutil.copy(path, f"{folder}/{number}.png")
+        rows.append(f"{number},{path.parent.name}")
+    Path(table).write_text("\n".join(rows))
+
+
+@pytest.mark.parametrize(
+    ("folder", "header"),
+    [("", "path,label"), ("train", "id,label"), ("train/train", "id,breed"),
+     ("train_images", "image_id,label"), ("images", "Id,Category")],
+)  # fmt: skip
+def test_ids_without_folder_or_extension_give_the_folders_result(folder, header):
+    class_folders("set")
+    numbered(f"kaggle/{folder}", header, "kaggle/labels.csv")
+    assert loaded("kaggle/labels.csv") == loaded("set")
+
+
+def test_an_id_that_fits_two_files_is_named():
+    class_folders("set")
+    numbered("kaggle/train", "id,label", "kaggle/labels.csv")
+    Path("kaggle/test").mkdir()
+    picture((0, 0, 0), 0).save("kaggle/test/10.png")
+    with pytest.raises(InputError, match=r"'10' could be .*test/10.png or .*train/10.png"):
+        read_images("kaggle/labels.csv", 16)
+    table = Path("kaggle/labels.csv").rename("kaggle/trainLabels.csv")
+    assert loaded(table) == loaded("set")
+    with pytest.raises(InputError, match=r"no class folders .*here: trainLabels.csv"):
+        read_images("kaggle", 16)
+    picture((0, 0, 0), 0).save("kaggle/train/11.jpg")
+    with pytest.raises(InputError, match=r"'11' could be .*11.jpg or .*11.png"):
+        read_images(table, 16)
+
+
+def test_a_flat_val_is_refused_and_a_flat_test_is_noted(notes):
+    class_folders("set/train")
+    class_folders("set", classes={"test": (0, 0, 0)})
+    assert [len(part) for part in read_images("set", 16)] == [12, 3]
+    assert "test is left out: it has 5 images" in notes[0]
+    Path("set/test").rename("set/val")
+    with pytest.raises(InputError, match=r"^.*val has 5 images but no class folders.*$"):
+        read_images("set", 16)
+
+
+def test_each_split_can_be_asked_for_by_name():
+    two_splits()
+    class_folders("set/test", each=1, first_seed=70)
+    for name in ("train", "val", "test"):
+        decoded = sets.decode_images("set", (3, 16, 16), False, split=name)
+        theirs = [np.asarray(image).transpose(2, 0, 1) for image, _ in ImageFolder(f"set/{name}")]
+        assert np.array_equal(decoded.pixels[decoded.named_rows(name)], theirs)
+    assert sets.decode_images("set", (3, 16, 16), False).held_out_name() == "val"
+    plain = sets.decode_images("set/train", (3, 16, 16), False)
+    assert plain.held_out_name() is None
+    assert plain.named_rows("val") == read_images("set/train", 16)[1].rows.tolist()
+    with pytest.raises(InputError, match="no 'test' split"):
+        plain.named_rows("test")
+
+
+def test_files_passed_over_are_counted(notes):
+    root = class_folders("set")
+    for name in ("cat/a.jp2", "sky/b.JP2", "sky/c", "sky/Thumbs.db", "sky/.hidden"):
+        (root / name).touch()
+    read_images(root, 16)
+    (note,) = notes
+    assert "3 files" in note
+    assert note.endswith("2 .jp2, 1 with none.")
+
+
+def test_a_long_list_of_bad_files_is_cut_short_and_escaped():
+    rows = [f"{path},{label}" for path, label in table_rows(class_folders("set"))]
+    rows += [f"gone\x1b[2J{number}.png,cat" for number in range(500)]
+    Path("table.csv").write_text("\n".join(rows))
+    with pytest.raises(InputError, match="500 of 515") as raised:
+        read_images("table.csv", 16)
+    lines = str(raised.value).splitlines()
+    assert (len(lines), lines[-1]) == (22, "  and 480 more")
+    assert "gone\\x1b[2J0.png" in lines[1]
+
+
+RAMP = np.arange(256).reshape(16, 16)
+
+
+def deep_set(root, change, suffix=".tif"):
+    """A ramp of all 256 tones in one class, and its darker half in the other."""
+    for label, tones in (("bright", RAMP), ("dark", RAMP // 2)):
+        Path(root, label).mkdir(parents=True)
+        for name in "ab":
+            Image.fromarray(change(tones)).save(Path(root, label, name + suffix))
+    return root
+
+
+def assert_ramps(path, **more):
+    pixels = read_images(path, 16, **more)[0].raw(np.arange(2))[0]
+    assert np.array_equal(pixels[:, 1], [RAMP, RAMP // 2])
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        lambda tones: np.float32(tones / 255),
+        lambda tones: np.float32(np.where(tones == 255, 1.02, tones / 255)),
+        lambda tones: np.float32(np.where(tones == 0, np.nan, tones / 255)),
+        lambda tones: np.float32(tones / 127.5 - 1),
+        np.float32,
+        np.int32,
+        lambda tones: np.uint16(tones * 257),
+    ],
+)
+def test_a_usual_scale_is_found_for_the_whole_set_and_stated(change, notes):
+    assert_ramps(deep_set("set", change))
+    assert "reading 4 images of more than 8 bits with --pixel-range" in notes[0]
+
+
+@pytest.mark.parametrize(
+    ("dtype", "black", "white", "suffix"),
+    [(np.float32, 0, 4000, ".tif"), (np.int32, 0, 1e6, ".tif"), (np.uint16, 0, 4095, ".png"),
+     (np.int32, -1000, 3000, ".tif")],
+)  # fmt: skip
+def test_any_other_scale_is_asked_for(dtype, black, white, suffix):
+    def change(tones):
+        return dtype(black + tones * (white - black) / 255)
+
+    deep_set("set", change, suffix)
+    np.savez("set.npz", x=change(np.stack([RAMP, RAMP, RAMP // 2, RAMP // 2])), y=[0, 0, 1, 1])
+    for path in ("set", "set.npz"):
+        with pytest.raises(InputError, match="cannot tell black and white") as raised:
+            read_images(path, 16)
+        assert_ramps(path, pixel_range=str(raised.value).split("--pixel-range=")[1].split()[0])
+
+
+def test_sixteen_bit_colour_keeps_its_low_bits():
+    def chunk(kind, body):
+        return (
+            struct.pack(">I", len(body)) + kind + body + struct.pack(">I", zlib.crc32(kind + body))
+        )
+
+    tones = np.stack([RAMP, RAMP.T, 255 - RAMP], axis=-1)
+    rows = b"".join(b"\0" + row.tobytes() for row in (tones * 16).astype(">u2"))
+    header = chunk(b"IHDR", struct.pack(">IIBBBBB", 16, 16, 16, 2, 0, 0, 0))
+    body = chunk(b"IDAT", zlib.compress(rows)) + chunk(b"IEND", b"")
+    Path("deep.png").write_bytes(b"\x89PNG\r\n\x1a\n" + header + body)
+    assert "0 to 4080" in decode.decode_file(Path("deep.png"), (3, 16, 16))
+    pixels = decode.decode_file(Path("deep.png"), (3, 16, 16), PixelRange(0, 4080))
+    assert np.array_equal(pixels, tones.transpose(2, 0, 1))
+
+
+def test_images_on_two_scales_are_named():
+    deep_set("set", np.float32)
+    Image.fromarray(np.float32(RAMP / 255)).save("set/dark/odd.tif")
+    with pytest.raises(InputError, match=r"0 to 255, but .*odd.tif only from 0 to 1"):
+        read_images("set", 16)
+
+
+@pytest.mark.parametrize(
+    ("given", "message"),
+    [("0,1", "turn white"), ((0, 1e6), "turn black"), ("4095", "such as"), ("1,0", "lower first")],
+)
+def test_a_wrong_range_is_refused(given, message):
+    with pytest.raises(InputError, match=message):
+        read_images(deep_set("set", np.float32), 16, pixel_range=given)
+
+
+def test_another_range_is_not_served_from_the_cache(notes):
+    assert_ramps(deep_set("set", np.float32))
+    pixels = read_images("set", 16, pixel_range=(0, 85))[0].raw(np.arange(1))[0]
+    assert np.array_equal(pixels[0, 0], np.minimum(3 * RAMP, 255))
+    assert "clips 4 images" in notes[-1]
+
+
+def test_new_files_are_read_on_the_runs_scale():
+    deep_set("set", lambda tones: np.uint16(tones * 16), ".png")
+    Path("set/dark").rename("set/da\x1b[2Jrk")
+    settings = {"image_size": 16, "launcher": "inline", "max_steps": 1, "pixel_range": "0,4080"}
+    run = ray_ddp.fit("images", data="set", **settings)
+    saved = ray_ddp.load_run(run)
+    Image.fromarray(np.uint16(RAMP // 2 * 16)).save("new\x1b[2J.png")
+    Image.fromarray(np.float32(RAMP / 255)).save("other.tif")
+    new, other = saved.read_files(["new\x1b[2J.png", "other.tif"])
+    assert new.equal(saved.normalize(torch.tensor(RAMP // 2, dtype=torch.uint8).expand(3, 16, 16)))
+    assert "turn black" in other
+    (restated,) = saved.with_pixel_range("0,1").read_files(["other.tif"])
+    assert restated.equal(saved.normalize(torch.tensor(RAMP, dtype=torch.uint8).expand(3, 16, 16)))
+
+    predicted = Process("ray_ddp.predict", run.path, "new\x1b[2J.png", "other.tif").wait(2)
+    assert "new\\x1b[2J.png," in predicted
+    assert "other.tif: its values, 0 to 1, turn black" in predicted
+    scored = Process("ray_ddp.evaluate", run.path, "--data", "set").wait()
+    assert "4 samples" in scored
+    assert "\x1b" not in predicted + scored
 
 
 @pytest.mark.parametrize(
@@ -182,18 +434,19 @@ def test_the_cache_is_reused_until_a_file_changes(monkeypatch):
     root = class_folders("set")
     before = loaded(root)
     with monkeypatch.context() as patch:
-        patch.setattr(sets, "decode_files", None)
+        for reader in ("decode_files", "measure_files"):
+            patch.setattr(sets, reader, lambda *_: pytest.fail("a file was read again"))
         assert loaded(root) == before
     shutil.copy2(root / "sky/000.png", root / "cat/000.png")
     assert loaded(root) != before
-    assert len(list(Path("cache").rglob("*.u8"))) == 1
+    assert len(list(Path("cache").rglob("*.u8"))) == 2  # the pixels and their extents
 
 
 def die_while_decoding():
     whole = sets.decode_files
 
-    def partly(paths, shape):
-        yield from whole(paths[:7], shape)
+    def partly(paths, *more):
+        yield from whole(paths[:7], *more)
         os.kill(os.getpid(), 9)
 
     sets.decode_files = partly

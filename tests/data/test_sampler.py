@@ -4,15 +4,15 @@ from hypothesis import given
 from hypothesis import strategies as st
 from torch.utils.data import DistributedSampler
 
-from ray_ddp.data.sampler import Batching, StepSampler, evaluation_batches
+from ray_ddp.data.sampler import Batching, Lockstep, StepSampler, evaluation_rounds
 
 batchings = st.builds(Batching, st.integers(1, 200), st.integers(1, 70), st.integers(1, 70))
 
 
-def dealt(batching, workers, seed=3, epoch=0, fill=False):
+def dealt(batching, workers, seed=3, epoch=0, lockstep=None):
     found = []
     for rank in range(workers):
-        sampler = StepSampler(batching, rank, workers, seed, fill)
+        sampler = StepSampler(batching, rank, workers, seed, lockstep)
         sampler.set_epoch(epoch)
         found += [(m.step, m.slot, m.indices.tolist(), m.filler, rank) for m in sampler]
         assert len(sampler) == len(list(sampler))
@@ -46,7 +46,7 @@ def test_micro_batches_are_even_and_never_a_lone_sample(batching):
 
 @given(batchings, st.integers(1, 5))
 def test_fillers_give_every_rank_as_many_passes_and_add_no_weight(batching, workers):
-    filled = dealt(batching, workers, fill=True)
+    filled = dealt(batching, workers, lockstep=Lockstep.FILLED)
     assert [m for m in filled if not m[3]] == dealt(batching, workers)
     passes = collections.Counter((step, rank) for step, _, _, _, rank in filled)
     assert all(
@@ -67,9 +67,23 @@ def test_seed_zero_is_the_order_of_torchs_own_sampler():
     assert issubclass(StepSampler, DistributedSampler)
 
 
-@given(st.integers(1, 100), st.integers(1, 30), st.integers(1, 9))
-def test_evaluation_takes_each_sample_once(samples, size, workers):
-    batches = [
-        m for rank in range(workers) for m in evaluation_batches(samples, size, rank, workers)
-    ]
-    assert sorted(index for m in batches for index in m.indices) == list(range(samples))
+@given(batchings, st.integers(1, 5), st.sampled_from([Lockstep.SPLIT, Lockstep.EQUAL]))
+def test_in_lockstep_every_rank_has_as_many_passes_and_no_sample_counts_twice(
+    batching, workers, lockstep
+):
+    found = dealt(batching, workers, lockstep=lockstep)
+    counted = [index for _, _, indices, filler, _ in found if not filler for index in indices]
+    assert sorted(counted) == list(range(batching.samples))
+    sizes = [[len(m[2]) for m in found if m[4] == rank] for rank in range(workers)]
+    assert all(len(own) == len(sizes[0]) and min(own) > 0 for own in sizes)
+    assert lockstep is Lockstep.SPLIT or all(own == sizes[0] for own in sizes)
+
+
+@given(batchings, st.integers(1, 9), st.sampled_from([None, *Lockstep]))
+def test_evaluation_takes_each_sample_once_and_in_order(batching, workers, lockstep):
+    ranks = [evaluation_rounds(batching, rank, workers, lockstep) for rank in range(workers)]
+    taken = [m for turn in zip(*ranks, strict=True) for m in turn if m and not m.filler]
+    assert [index for m in taken for index in m.indices] == list(range(batching.samples))
+    last = batching.samples % batching.batch_size or batching.batch_size
+    least = min(2, batching.batch_size, batching.micro_batch_size, last)
+    assert min(len(m.indices) for m in taken) >= least

@@ -22,7 +22,7 @@ BUILT_IN = build.build_callbacks
 
 
 def fit_with(callback, recipe=awkward, **settings):
-    build.build_callbacks = lambda workload: [callback, *BUILT_IN(workload)]
+    build.build_callbacks = lambda *arguments: [callback, *BUILT_IN(*arguments)]
     try:
         return ray_ddp.fit(recipe, name="run", **settings)
     finally:
@@ -110,14 +110,13 @@ def test_hooks_come_in_order_and_stop_ends_the_run():
 
         return record
 
-    names = [name for name in vars(Callback) if name.startswith(("on", "be", "af", "allows"))]
+    names = ["on_start", "before_step", "after_step", "after_evaluation", "on_end"]
     recorder = type("Recorder", (Callback,), {name: hook(name) for name in names})
-    result = fit_with(recorder(), launcher="inline", batch_size=26, log_every=1)
+    recipe = dataclasses.replace(awkward, callbacks=[recorder()])
+    result = ray_ddp.fit(recipe, launcher="inline", batch_size=26)
     assert ", ".join(calls) == (
-        "on_start 0, before_step 0, after_step 1, after_sync 1, "
-        "before_step 1, after_step 2, after_sync 2, "
-        "before_evaluation 2, after_validation_batch 2, after_evaluation 2, allows_save 2, "
-        "before_step 2, after_step 3, after_sync 3, allows_save 3, on_end 3"
+        "on_start 0, before_step 0, after_step 1, before_step 1, after_step 2, "
+        "after_evaluation 2, before_step 2, after_step 3, after_evaluation 3, on_end 3"
     )
     assert (result.steps, result.summary["stopped_early"]) == (3, True)
 

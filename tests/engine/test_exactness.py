@@ -8,6 +8,7 @@ from torch import nn
 from torch.nn.functional import cross_entropy
 
 import ray_ddp
+from ray_ddp import Callback
 from tests import runs, troubled
 from tests.engine import workloads
 from tests.engine.workloads import awkward, plain_loop, points
@@ -124,12 +125,20 @@ def drift(_info):
     return model
 
 
-drifting = dataclasses.replace(awkward, model=drift)
+class Drifts(Callback):
+    def after_step(self, run):
+        run.model.output.bias.data += run.rank
+
+
+drifting = dataclasses.replace(awkward, callbacks=[Drifts()])
+drifting_in_forward = dataclasses.replace(awkward, model=drift)
 
 
 def test_replicas_that_drift_apart_stop_the_run():
     output = run_ranks(2, "--recipe", f"{__name__}:drifting", expected=1)
     assert "at step 4 the weights of rank 1 differ" in output
+    output = run_ranks(2, "--recipe", f"{__name__}:drifting_in_forward", expected=2)
+    assert "forward changes the parameter bias" in output
 
 
 def unseeded(_info):

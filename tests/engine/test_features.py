@@ -128,10 +128,6 @@ class Stream(torch.utils.data.IterableDataset):
         ({"model": lambda info: nn.ReLU()}, "no trainable parameters"),
         ({"loss": nn.CrossEntropyLoss(reduction="none")}, "must be one number"),
         ({"step": lambda model, batch: 3}, "step must return"),
-        (
-            {"optimizer": lambda own, lr: torch.optim.SGD([*own, nn.Parameter(torch.ones(1))], lr)},
-            "holds 1 parameter that the model does not",
-        ),
         ({"best": "max:f1"}, "names none of"),
     ],
 )

@@ -17,12 +17,13 @@ from tests.processes import PATIENCE, ROOT, free_port, run_ranks, wait_for
 
 
 def chatty_loss(outputs, targets):
-    print("x" * 20_000)
-    print("y" * 20_000, file=sys.stderr)
+    if runs.folder("run").joinpath("config.json").exists():  # or else this is the dry run
+        print("x" * 20_000)
+        print("y" * 20_000, file=sys.stderr)
     return cross_entropy(outputs, targets)
 
 
-chatty = dataclasses.replace(awkward, loss=chatty_loss)
+chatty = dataclasses.replace(awkward, loss=chatty_loss, whole_batch_loss=False)
 
 
 def start(*flags, **variables):

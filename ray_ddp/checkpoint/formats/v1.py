@@ -55,6 +55,7 @@ def stored_info(info: DataInfo) -> Document:
         "input_dtype": info.input_dtype,
         "mean": list(info.mean),
         "std": list(info.std),
+        "pixel_range": list(info.pixel_range),
     }
 
 
@@ -71,6 +72,8 @@ def stored_settings(config: Config) -> Document:
         "address": config.address,
         "launcher": config.launcher,
         "epochs": config.epochs,
+        "steps": config.steps,
+        "eval_every": config.eval_every,
         "batch_size": config.batch_size,
         "micro_batch_size": config.micro_batch_size,
         "lr": config.lr,
@@ -80,6 +83,7 @@ def stored_settings(config: Config) -> Document:
         "max_steps": config.max_steps,
         "early_stop_patience": config.early_stop_patience,
         "clip_grad_norm": config.clip_grad_norm,
+        "ema": config.ema,
         "sync": config.sync,
         "precision": config.precision,
         "compile": config.compile,
@@ -96,6 +100,7 @@ def stored_settings(config: Config) -> Document:
         "start_timeout": config.start_timeout,
         "storage_timeout": config.storage_timeout,
         "log_every": config.log_every,
+        "report_to": config.report_to,
         "profile": config.profile,
         "verbose": config.verbose,
         "options": dict(config.options),

@@ -1,6 +1,7 @@
 """Reads images and labels from an .npz file, a row at a time and without unpickling."""
 
 import contextlib
+import logging
 import math
 import zipfile
 import zlib
@@ -11,8 +12,13 @@ import numpy as np
 from PIL import Image
 
 from ray_ddp.data.images.decode import MAX_PIXELS, Shape, fit_image
-from ray_ddp.data.images.folders import SPLITS, TRAIN, Labelled, clean
+from ray_ddp.data.images.folders import Labelled, clean
+from ray_ddp.data.images.scale import Extent, PixelRange, extent_of
+from ray_ddp.data.images.splits import SPLITS, TRAIN
 from ray_ddp.errors import InputError
+from ray_ddp.wording import escaped
+
+logger = logging.getLogger(__name__)
 
 IMAGE_NAMES = ("x", "images", "data", "imgs")
 LABEL_NAMES = ("y", "labels", "targets")
@@ -28,7 +34,9 @@ class Archive:
         self._arrays: list[str] = []
         with self._open() as archive:
             members = {name.removesuffix(".npy").lower(): name for name in archive.namelist()}
+            unused = dict.fromkeys(members.values())
             for split, images, labels in _pairs(members):
+                del unused[images], unused[labels]
                 with archive.open(labels) as file:
                     names = self._label_names(np.lib.format.read_array(file, allow_pickle=False))
                 with archive.open(images) as file:
@@ -44,9 +52,11 @@ class Archive:
                 ]
         if not self.images:
             raise InputError(
-                f"{path} holds {', '.join(members) or 'nothing'}. Name the arrays x and y, or "
-                "x_train, y_train, x_val and y_val."
+                f"{path} holds {escaped(', '.join(members)) or 'nothing'}. Name the arrays x and "
+                "y, or x_train, y_train, x_val and y_val."
             )
+        if unused:
+            logger.info("Note: passed over %s in %s.", escaped(", ".join(unused)), path)
 
     @contextlib.contextmanager
     def _open(self) -> Iterator[zipfile.ZipFile]:
@@ -97,25 +107,15 @@ class Archive:
                         row = np.moveaxis(row, 0, -1) if first else row
                         yield row[..., 0] if row.shape[2:] == (1,) else row
 
-    def decode(self, shape: Shape) -> Iterator[np.ndarray]:
-        top = self._white()
-        for row in self._rows():
-            pixels = row if row.dtype == np.uint8 else np.rint(row * (255 / top)).astype(np.uint8)
-            yield fit_image(Image.fromarray(pixels), shape)
+    def measure(self) -> Iterator[Extent | None]:
+        """Each image's extent, or None if it is of uint8."""
+        return (None if row.dtype == np.uint8 else extent_of(row) for row in self._rows())
 
-    def _white(self) -> float:
-        """The value that means white, judged over the whole file."""
-        highest = 0.0
+    def decode(self, shape: Shape, scale: PixelRange | None) -> Iterator[np.ndarray]:
+        """The scale may be None only if all images are of uint8."""
         for row in self._rows():
-            if row.dtype == np.uint8:
-                return 255
-            if not 0 <= row.min() <= row.max() <= (65535 if row.dtype == np.uint16 else 255):
-                raise InputError(
-                    f"{self.path} has pixels from {row.min()} to {row.max()}. Save them as uint8 "
-                    "or uint16, or from 0 to 1, without normalising."
-                )
-            highest = max(highest, float(row.max()))
-        return 1 if highest <= 1 else 255 if highest <= 255 else 65535
+            pixels = scale.to_uint8(row) if scale and row.dtype != np.uint8 else row
+            yield fit_image(Image.fromarray(pixels), shape)
 
 
 def _pairs(members: dict[str, str]) -> Iterator[tuple[str, str, str]]:

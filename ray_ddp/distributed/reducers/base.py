@@ -19,6 +19,8 @@ class GradientReducer:
     """
 
     name = "none"
+    overlaps = False  # whether it communicates during the last backward pass
+    loss_factor = 1  # by which `backward` multiplies the loss
 
     def __init__(self, model: nn.Module, communicator: Communicator) -> None:
         self.communicator = communicator
@@ -36,8 +38,15 @@ class GradientReducer:
         if loss is not None:
             loss.backward()
 
-    def finish(self) -> None:
-        """Returns once the gradients are summed."""
+    def finish(self, flag: bool) -> bool | None:
+        """Returns once the gradients are summed.
+
+        It tells whether any rank gave a `flag`, or None if that would take another collective.
+        """
+        return flag if self.communicator.size == 1 else None
+
+    def close(self) -> None:
+        """Lets go of the parameters."""
 
     def bytes_per_step(self) -> int:
         """Returns what the busiest rank sends, worked out from the tensors' sizes."""

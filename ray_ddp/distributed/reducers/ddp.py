@@ -1,6 +1,7 @@
 """torch's DistributedDataParallel, which overlaps communication with the backward pass."""
 
 import contextlib
+import gc
 import inspect
 import time
 import weakref
@@ -46,9 +47,11 @@ def _no_rows(weight: Tensor) -> Tensor:
 
 class Ddp(GradientReducer):
     name = "ddp"
+    overlaps = True
 
     def __init__(self, model: nn.Module, communicator: Communicator) -> None:
         super().__init__(model, communicator)
+        self.loss_factor = communicator.size  # DDP averages, and we sum
         self.loss_module = _LossModule(model, like=self.parameters[0])
         options: dict[str, Any] = {SYNC_BUFFERS: False, **self.bucket_options()}
         self.wrapper = nn.parallel.DistributedDataParallel(
@@ -95,14 +98,18 @@ class Ddp(GradientReducer):
             if weight.grad is None:  # DDP needs one even on a rank that does not use the table
                 weight.grad = _no_rows(weight)
         with contextlib.nullcontext() if last else self.wrapper.no_sync():
-            (self.wrapper(compute_loss) * self.communicator.size).backward()  # DDP averages; we sum
+            (self.wrapper(compute_loss) * self.loss_factor).backward()
         if last:
             self.seconds += time.perf_counter() - self._last_bucket_at
 
-    def finish(self) -> None:
+    def finish(self, flag: bool) -> None:
         for weight in self._sparse:
             if weight.grad is not None and weight.grad._nnz() == 0:
                 weight.grad = None
+
+    def close(self) -> None:
+        del self.wrapper
+        gc.collect()  # its hooks stay on the parameters for as long as it lives
 
     def bytes_per_step(self) -> int:
         return ring_bytes(self.gradient_bytes, self.communicator.size)

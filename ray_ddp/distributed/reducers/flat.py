@@ -11,11 +11,12 @@ from ray_ddp.distributed.reducers.base import GradientReducer
 
 
 class FlatBuffer:
-    """A view for each parameter's gradient, then a flag for each that says it was used."""
+    """A view for each parameter's gradient, a flag for each that it was used, and a spare flag."""
 
     def __init__(self, values: Tensor, parameters: list[nn.Parameter]) -> None:
-        self.values, self.used = values, values[-len(parameters) :]
-        pieces = values[: -len(parameters)].split([p.numel() for p in parameters])
+        self.values, self.used = values, values[-len(parameters) - 1 : -1]
+        self.flag = values[-1]
+        pieces = values[: -len(parameters) - 1].split([p.numel() for p in parameters])
         # Fused optimizers need a gradient laid out like its parameter.
         self.views = [
             piece.as_strided(p.shape, torch.empty_like(p, device="meta").stride())
@@ -26,7 +27,7 @@ class FlatBuffer:
 class FlatReducer(GradientReducer, abc.ABC):
     def __init__(self, model: nn.Module, communicator: Communicator) -> None:
         super().__init__(model, communicator)
-        self.length = sum(p.numel() + 1 for p in self.parameters)
+        self.length = sum(p.numel() + 1 for p in self.parameters) + 1
         self.total = FlatBuffer(self.parameters[0].new_zeros(self.length), self.parameters)
 
     def outgoing(self) -> FlatBuffer:
@@ -35,7 +36,7 @@ class FlatReducer(GradientReducer, abc.ABC):
     @abc.abstractmethod
     def sum_into_total(self) -> None: ...
 
-    def finish(self) -> None:
+    def finish(self, flag: bool) -> bool | None:
         started, buffer = time.perf_counter(), self.outgoing()
         gradients = [p.grad for p in self.parameters if p.grad is not None]
         all_used = len(gradients) == len(self.parameters)
@@ -48,6 +49,7 @@ class FlatReducer(GradientReducer, abc.ABC):
                 if parameter.grad is not None:
                     buffer.views[number].copy_(parameter.grad)
                     buffer.used[number] = 1
+        buffer.flag.fill_(flag)
         self.communicator.monitor.enter_collective()
         self.sum_into_total()
         # Reading the flags waits for a GPU, so they are read only when they can matter.
@@ -55,6 +57,7 @@ class FlatReducer(GradientReducer, abc.ABC):
         for number, parameter in enumerate(self.parameters):
             parameter.grad = self.total.views[number] if used is None or used[number] else None
         self.seconds += time.perf_counter() - started
+        return bool(self.total.flag) if self.total.flag.is_cpu else None
 
 
 def sum_in_rank_order(parts: list[Tensor], out: Tensor) -> None:

@@ -30,7 +30,10 @@ class PowerSgd(Ddp):
                 "Add --use-gpu, or set CUDA_VISIBLE_DEVICES to nothing."
             )
         self.state = PowerSGDState(
-            None, MATRIX_RANK, start_powerSGD_iter=PLAIN_STEPS, orthogonalization_epsilon=1e-8
+            self.wrapper.process_group,
+            MATRIX_RANK,
+            start_powerSGD_iter=PLAIN_STEPS,
+            orthogonalization_epsilon=1e-8,
         )
 
     def bucket_options(self) -> dict[str, object]:

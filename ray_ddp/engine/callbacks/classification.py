@@ -1,4 +1,4 @@
-"""All that training knows of classes: accuracy, the confusion matrix and the worst mistakes."""
+"""A classifier's confusion matrix and worst mistakes."""
 
 import collections
 import functools
@@ -13,9 +13,10 @@ from torch import Tensor
 from ray_ddp.data.describe import split_sample
 from ray_ddp.data.sampler import MicroBatch
 from ray_ddp.data.seeding import seed_all
-from ray_ddp.engine.loss import StepOutput
+from ray_ddp.engine.loss import StepOutput, is_classification
 from ray_ddp.engine.run import Run
 from ray_ddp.hooks import Callback
+from ray_ddp.reachable import unchanged
 from ray_ddp.recipe import MapDataset
 from ray_ddp.report.pictures import confusion_picture, mistakes_picture
 
@@ -29,45 +30,35 @@ class Mistake(NamedTuple):
     predicted: int
 
 
-def is_classification(outputs: Tensor, targets: Tensor) -> bool:
-    """Tells whether they are a row of class scores and a label for each sample."""
-    labels = targets.ndim == 1 and not targets.is_floating_point()
-    return labels and outputs.ndim == 2 and outputs.shape[1] > 1
-
-
-def accuracy_metrics(outputs: Tensor, targets: Tensor) -> dict[str, Tensor]:
-    """Returns the accuracy of a classifier, and nothing for another model."""
-    if not is_classification(outputs, targets):
-        return {}
-    return {"accuracy": (outputs.argmax(1) == targets).mean(dtype=torch.float64)}
-
-
 class Predictions:
-    """Collects a classifier's answers without waiting for the device until `summarize`."""
+    """Counts a classifier's answers. It keeps no tensor, which would pin freed memory around it."""
 
     def __init__(self) -> None:
-        self._batches: list[tuple[Tensor, Tensor, Tensor, Tensor]] = []
+        self._confusion: collections.Counter[tuple[int, int]] = collections.Counter()
+        self._worst: list[Mistake] = []
 
     def add(self, micro: MicroBatch, output: StepOutput) -> None:
         """Takes one batch, and ignores it if it is no classification."""
         scores, labels = output.outputs, output.targets
-        if scores is None or labels is None or not is_classification(scores, labels):
+        if not is_classification(scores, labels):
             return
         top, predicted = scores.max(1)
-        labels = labels.long()
-        own = scores.gather(1, labels.clamp(0, scores.shape[1] - 1)[:, None])[:, 0]
+        own = scores.gather(1, labels.long().clamp(0, scores.shape[1] - 1)[:, None])[:, 0]
         # A collate may drop or add rows, which then cannot be traced to their samples.
-        traceable = len(labels) == len(micro.indices)
-        samples = torch.from_numpy(micro.indices) if traceable else torch.full((len(labels),), -1)
-        self._batches.append((top - own, samples, labels, predicted))
+        samples = (
+            micro.indices.tolist() if len(labels) == len(micro.indices) else [-1] * len(labels)
+        )
+        columns = (top - own).tolist(), samples, labels.long().tolist(), predicted.tolist()
+        rows = [
+            Mistake(*row) for row in zip(*columns, strict=True) if 0 <= row[2] < scores.shape[1]
+        ]
+        self._confusion.update((row.true, row.predicted) for row in rows)
+        wrong = (row for row in rows if row.predicted != row.true and row.sample >= 0)
+        self._worst = heapq.nlargest(SHOWN_MISTAKES, [*self._worst, *wrong])
 
     def summarize(self) -> tuple[collections.Counter[tuple[int, int]], list[Mistake]]:
         """Returns the count of each (true, predicted) pair, and the worst mistakes."""
-        columns = [torch.cat(column).tolist() for column in zip(*self._batches, strict=True)]
-        rows = map(Mistake._make, zip(*columns, strict=True))
-        wrong = (row for row in rows if row.predicted != row.true >= 0 and row.sample >= 0)
-        confusion = collections.Counter(zip(*columns[2:], strict=True))
-        return confusion, heapq.nlargest(SHOWN_MISTAKES, wrong)
+        return self._confusion, self._worst
 
 
 class ClassificationPictures(Callback):
@@ -96,7 +87,8 @@ class ClassificationPictures(Callback):
         found = []
         for mistake in mistakes:
             seed_all(self._seed, "sample", -1, mistake.sample)
-            inputs, _ = split_sample(self._val[mistake.sample])
+            with unchanged(self._val, tensors=False):
+                inputs, _ = split_sample(self._val[mistake.sample])
             image = inputs[0] if isinstance(inputs, tuple) and inputs else None
             if isinstance(image, Tensor | np.ndarray) and image.ndim == 3 and len(image) in (1, 3):
                 pixels = torch.as_tensor(image).float().cpu().numpy()

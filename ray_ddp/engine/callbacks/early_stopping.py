@@ -7,7 +7,7 @@ from ray_ddp.hooks import Callback, StateDict
 
 
 class EarlyStopping(Callback):
-    """Counts the epochs since the best score, and ends the run when the cadence allows no more.
+    """Counts the evaluations since the best score, and ends the run after too many.
 
     It counts in every run, so that a patience can be given at a resume.
     """
@@ -25,8 +25,7 @@ class EarlyStopping(Callback):
 
     def after_evaluation(self, run: Run) -> None:
         score = ranking(run.scores, self._best)
-        # Only whole epochs count, so that --max-steps does not change when a run stops early.
-        if run.cadence.ends_epoch(run.step):
+        if run.cadence.evaluates_regularly(run.step):
             if score and (self._best_score is None or score[0] > self._best_score[0]):
                 self._best_score, self._stale_epochs = score, 0
             elif run.scores:
@@ -44,4 +43,4 @@ class EarlyStopping(Callback):
 
     def _stop_if_stale(self, run: Run) -> None:
         if run.cadence.out_of_patience(self._stale_epochs):
-            run.stop()
+            run.stopping = True

@@ -3,6 +3,7 @@
 import torch
 from torch import nn
 
+from ray_ddp.distributed.buffers import NormLayer
 from ray_ddp.engine.run import Run
 from ray_ddp.engine.sync_point import Interval
 from ray_ddp.errors import Diverged
@@ -21,10 +22,10 @@ class NanGuard(Callback):
     def __init__(self, overflows_are_skipped: bool) -> None:
         self._overflows_are_skipped = overflows_are_skipped
         self._since: int | None = None  # the first step of the current run of bad losses
-        self._non_finite_at_start = 0  # masks may hold infinities
+        self._non_finite_at_start = 0  # a parameter may forbid something by -inf
 
     def on_start(self, run: Run) -> None:
-        self._non_finite_at_start = _count_non_finite(run.model)
+        self._non_finite_at_start = _count_non_finite(run.strategy.trained)
 
     def after_sync(self, run: Run, interval: Interval) -> None:
         bad_steps = interval.non_finite_steps
@@ -53,7 +54,7 @@ class NanGuard(Callback):
         return self._since is not None and not self._overflows_are_skipped
 
     def _check_weights(self, run: Run) -> None:
-        if _count_non_finite(run.model) > self._non_finite_at_start:
+        if _count_non_finite(run.strategy.trained) > self._non_finite_at_start:
             raise self._error(run)
 
     def _error(self, run: Run) -> Diverged:
@@ -63,7 +64,21 @@ class NanGuard(Callback):
 
 
 def _count_non_finite(model: nn.Module) -> int:
-    """Returns how many of the model's tensors hold a NaN or an infinity."""
-    tensors = [t for t in (*model.parameters(), *model.buffers()) if t.is_floating_point()]
-    totals = [t.detach().sum(dtype=torch.promote_types(t.dtype, torch.float32)) for t in tensors]
-    return int(torch.stack(totals).isfinite().logical_not().sum()) if totals else 0
+    """Returns how many of the model's tensors hold a NaN or an infinity.
+
+    Infinities in a buffer count only in a norm layer, since a mask may be made at any time.
+    """
+    found = [
+        _total(tensor).isfinite().logical_not() if strict else _total(tensor.abs()).isnan()
+        for layer in model.modules()
+        for tensor, strict in (
+            *((parameter, True) for parameter in layer.parameters(recurse=False)),
+            *((buffer, isinstance(layer, NormLayer)) for buffer in layer.buffers(recurse=False)),
+        )
+        if tensor.is_floating_point()
+    ]
+    return sum(map(int, found))
+
+
+def _total(tensor: torch.Tensor) -> torch.Tensor:
+    return tensor.detach().sum(dtype=torch.promote_types(tensor.dtype, torch.float32))

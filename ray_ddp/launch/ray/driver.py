@@ -24,6 +24,8 @@ from ray_ddp.launch.signals import Signals
 from ray_ddp.launch.spec import LaunchRequest, LaunchSpec, check_before_start, running_users_code
 from ray_ddp.packaging.bundle import bundle_object
 from ray_ddp.report.terminal import Terminal
+from ray_ddp.report.trackers.clients import client_variables
+from ray_ddp.report.trackers.group import report_finished_run
 from ray_ddp.store.folder import DiskFolder
 from ray_ddp.store.lock import locked
 from ray_ddp.wording import count
@@ -47,8 +49,10 @@ def launch_on_ray(request: LaunchRequest, terminal: Terminal, signals: Signals) 
             spec, folder = request.load(), request.folder
             token = stack.enter_context(locked(folder))
             if summary := check_before_start(spec, folder, data_is_here=is_local):
+                report_finished_run(spec.config, folder, summary["steps"])
                 return RunOutcome(None, summary, already_finished=True)
             recipe = bundle_object(spec.recipe, for_workers=True) if request.recipe else spec.bundle
+        driver = driver.with_variables(client_variables(spec.config.report_to))
         if isinstance(folder, DiskFolder) and "working_dir_files" in folder.root.parts:
             emit(Notice("Note: Ray deletes this run's folder after the job. Set --storage-path."))
 

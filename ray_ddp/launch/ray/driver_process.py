@@ -5,6 +5,7 @@ import logging
 import os
 import sys
 import warnings
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 
 from ray_ddp.launch.capture import portable_warning_filters
@@ -44,6 +45,10 @@ class DriverProcess:
     def with_current_import_path(self) -> "DriverProcess":
         """Loading a recipe adds its folder, from which its functions may import later."""
         return replace(self, import_path=_import_path())
+
+    def with_variables(self, more: Mapping[str, str]) -> "DriverProcess":
+        """A cluster that was started elsewhere has none of the driver's environment."""
+        return replace(self, variables={**self.variables, **more})
 
     def imitate(self) -> None:
         """Makes this process like the driver, and imports torch."""

@@ -1,0 +1,127 @@
+"""Buffers that change in `forward`, and so may differ between the ranks."""
+
+import contextlib
+import zlib
+from collections.abc import Collection, Iterable, Iterator, Mapping
+
+import torch
+from torch import Tensor, nn
+
+from ray_ddp.distributed.communicator import Communicator
+from ray_ddp.distributed.trained import Trained
+from ray_ddp.hooks import StateDict
+from ray_ddp.reachable import overwrite
+
+NormLayer = nn.modules.batchnorm._NormBase  # BatchNorm and InstanceNorm of any dimension
+
+
+class Buffers:
+    """Norm layers' statistics follow rank 0. Other buffers are each rank's own.
+
+    As a part of the state it holds, for each rank, what the model's file does not. Every rank must
+    make each call.
+    """
+
+    def __init__(self, trained: Trained, communicator: Communicator) -> None:
+        self._trained, self._communicator = trained, communicator
+        stored = _stored_names(trained)
+        unstored = ((name, t) for name, t in trained.named_buffers() if name not in stored)
+        self._at_start = {name: checksum([buffer]) for name, buffer in unstored}
+
+    def share_statistics(self) -> None:
+        """Gives every rank the running statistics of rank 0, which training does not read."""
+        layers = (layer for layer in self._trained.modules() if isinstance(layer, NormLayer))
+        tensors = [buffer for layer in layers for buffer in layer.buffers(recurse=False)]
+        if tensors and differing_ranks(tensors, self._communicator):
+            self._communicator.broadcast_tensors(tensors)
+
+    @contextlib.contextmanager
+    def of_rank_0(self) -> Iterator[None]:
+        """Lends every rank the buffers of rank 0, but for caches whose shapes differ."""
+        self.share_statistics()
+        names = self._differing()[0]
+        own = copies(self._trained, names)
+        if names:
+            self._communicator.broadcast_tensors(map(self._trained.get_buffer, names))
+        yield
+        put_back(self._trained, own)
+
+    def state_dict(self) -> StateDict:
+        stored, differing = _stored_names(self._trained), self._differing()[1]
+        return {
+            name: buffer.detach()
+            for name, buffer in self._trained.named_buffers()
+            if (name in differing if name in stored else self._has_changed(name, buffer))
+        }
+
+    def load_state_dict(self, state: StateDict) -> None:
+        for name, value in state.items():
+            parent, _, key = name.rpartition(".")
+            module = self._trained.get_submodule(parent)
+            if not hasattr(module, key):
+                module.register_buffer(key, None, persistent=False)
+            elif key in vars(module):  # a plain attribute, until forward registers it
+                continue
+            put_back(self._trained, {name: value.to(self._communicator.device)})
+
+    def _has_changed(self, name: str, buffer: Tensor) -> bool:
+        return checksum([buffer]) != self._at_start.get(name)
+
+    def _differing(self) -> tuple[list[str], set[str]]:
+        """Returns those that differ on any rank in value alone, and this rank's that differ."""
+        if self._communicator.size == 1:
+            return [], set()
+        own = {n: (t.shape, t.dtype, checksum([t])) for n, t in self._trained.named_buffers()}
+        sums = self._communicator.all_gather_small(zlib.crc32(repr(own).encode()))
+        if len(set(sums)) == 1:
+            return [], set()
+        ranks = self._communicator.all_gather(own)
+        in_value = [
+            name
+            for name, first in ranks[0].items()
+            if all(name in rank and rank[name][:2] == first[:2] for rank in ranks)
+            and any(rank[name] != first for rank in ranks)
+        ]
+        return in_value, {name for name in own if own[name] != ranks[0].get(name)}
+
+
+def tensors_named(module: nn.Module, names: Collection[str]) -> dict[str, Tensor]:
+    found = (*module.named_parameters(), *module.named_buffers()) if names else ()
+    return {name: tensor for name, tensor in found if name in names}
+
+
+def copies(module: nn.Module, names: Collection[str]) -> dict[str, Tensor]:
+    return {name: t.detach().clone() for name, t in tensors_named(module, names).items()}
+
+
+def put_back(module: nn.Module, values: Mapping[str, Tensor], resize: bool = True) -> None:
+    """Sets the named buffers and parameters. Without `resize`, one that has grown is left."""
+    for name, value in values.items():
+        parent, _, key = name.rpartition(".")
+        owner = module.get_submodule(parent)
+        held = getattr(owner, key)
+        if held is not None and (held.shape, held.dtype) == (value.shape, value.dtype):
+            overwrite(held.data, value)
+        elif resize:
+            setattr(owner, key, value.clone())
+
+
+def differing_ranks(tensors: Iterable[Tensor], communicator: Communicator) -> list[int]:
+    """Returns the ranks whose values are not those of rank 0."""
+    if communicator.size == 1:
+        return []
+    sums = communicator.all_gather_small(checksum(tensors))
+    return [rank for rank, value in enumerate(sums) if value != sums[0]]
+
+
+def checksum(tensors: Iterable[Tensor]) -> int:
+    value = 0
+    for tensor in tensors:
+        dense = tensor if tensor.layout == torch.strided else tensor.to_sparse().coalesce().values()
+        flat = dense.detach().cpu().contiguous().view(-1).as_strided((dense.numel(),), (1,))
+        value = zlib.crc32(flat.view(torch.uint8).numpy().data, value)
+    return value
+
+
+def _stored_names(trained: Trained) -> set[str]:
+    return set(trained.model.state_dict(prefix="model."))

@@ -1,0 +1,336 @@
+"""A trial of the recipe before step 1, which finds its mistakes and habits and leaves no trace."""
+
+import contextlib
+import dataclasses
+import functools
+import warnings
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+
+import numpy as np
+import torch
+from torch import nn
+from torch.utils.data import Subset, TensorDataset
+
+from ray_ddp.config import Option
+from ray_ddp.data import nested
+from ray_ddp.data.arrays import is_batched
+from ray_ddp.data.loader import Collate, Loader
+from ray_ddp.data.sampler import Batching, Lockstep, MicroBatch
+from ray_ddp.data.seeding import derive, preserved_generators, seed_all
+from ray_ddp.distributed.buffers import checksum
+from ray_ddp.distributed.communicator import Communicator
+from ray_ddp.distributed.trained import Trained
+from ray_ddp.engine.evaluator import Evaluator, Validation
+from ray_ddp.engine.habits import Habits, changes_to, is_reentrant, lockstep_of
+from ray_ddp.engine.inexact import CUT
+from ray_ddp.engine.loss import Combine, Objective, Supervised, Weighting, objectives_of
+from ray_ddp.engine.metrics import MetricAccumulator
+from ray_ddp.engine.probe import Probe
+from ray_ddp.engine.side_effects import Pass, carried_state, gradient_effects
+from ray_ddp.engine.whole_set import WholeSet
+from ray_ddp.errors import InputError, RayDDPError, users_traceback
+from ray_ddp.monitor import NullMonitor
+from ray_ddp.reachable import unchanged
+from ray_ddp.recipe import FUNCTIONS, Batch, MapDataset, Recipe, with_options
+
+PROBED_SAMPLES = 64
+SAME_START = 50  # characters by which validation's warning is known to repeat training's
+TRIED_SAMPLES = 16  # of the validation set
+ELEMENTWISE = (
+    nn.MSELoss,
+    nn.L1Loss,
+    nn.SmoothL1Loss,
+    nn.HuberLoss,
+    nn.BCELoss,
+    nn.BCEWithLogitsLoss,
+)
+VALIDATION_ADVICE = (
+    "Validation runs in evaluation mode, and without gradients unless you use torch.enable_grad(). "
+    "For other batches or outputs than training's, give the recipe a val_collate, or "
+    "forward=lambda model, batch: (outputs, targets)."
+)
+
+
+@dataclass
+class DryRun:
+    """Every rank must make the same calls, inside `without_trace`, and gets the same answers."""
+
+    recipe: Recipe
+    options: Mapping[str, Option]
+    trained: Trained
+    communicator: Communicator
+    precision: str
+    seed: int
+    notes: list[str] = field(default_factory=list)  # for the user
+
+    @contextlib.contextmanager
+    def without_trace(self, *datasets: MapDataset | None) -> Iterator[None]:
+        with (
+            preserved_generators(),
+            unchanged(datasets, tensors=False),
+            unchanged(self.trained, functions_of(self.recipe)),
+            torch.compiler.set_stance("force_eager"),  # the probes' shapes never come again
+            warnings.catch_warnings(action="ignore"),  # the real passes give them
+        ):
+            yield
+
+    def training(
+        self, train: MapDataset, batching: Batching
+    ) -> tuple[dict[str, Objective], Habits]:
+        """Returns the phases with their weighting, and the model's habits."""
+        device = self.communicator.device
+        phases, _ = objectives_of(self.recipe, self.options, self.precision, device)
+        collate = collate_of(self.recipe, self.options, validation=False)
+        probe = self._probe(train, collate, batching, epoch=0)
+        size = batching.size(0) // batching.micro_batches(batching.size(0))
+        habits = self._habits(phases, probe, size)
+        whole = None if self.recipe.step else self.recipe.whole_batch_loss
+        phases = self._weighted(phases, probe, whole, train, collate, bool(habits.lockstep))
+        accumulates = batching.micro_batches(batching.size(0)) > self.communicator.size
+        self._look_for_side_effects(phases, probe, size, accumulates)
+        return phases, dataclasses.replace(habits, lockstep=self._lockstep(phases, probe, size))
+
+    def later_check(
+        self, phases: Mapping[str, Objective], habits: Habits, train: MapDataset, cut: Batching
+    ) -> Callable[[], bool] | None:
+        """Returns a function that probes the loss again, or None if that could tell nothing."""
+        loss = self.recipe.loss
+        home = getattr(loss, "__module__", "")
+        torchs_own = not self.recipe.step and (loss is None or home.startswith("torch.nn"))
+        whole = any(each.weighting.combine is Combine.WHOLE for each in phases.values())
+        settled = whole or self.recipe.whole_batch_loss is not None or habits.lockstep
+        warned = self.communicator.broadcast(any(CUT in note for note in self.notes))
+        if torchs_own or settled or warned or cut.micro_batches(cut.size(0)) == 1:
+            return None
+        probe = self._probe(train, collate_of(self.recipe, self.options, False), cut, epoch=0)
+
+        def still_fits() -> bool:
+            with self.without_trace(train), self.communicator.alone():
+                fits = all(map(probe.still_fits, phases.values()))
+            return self.communicator.broadcast(fits)
+
+        return still_fits
+
+    def validation(self, val: MapDataset, batching: Batching, whole: bool | None) -> Validation:
+        """Returns how to score the set. The model must be in evaluation mode."""
+        device = self.communicator.device
+        phases = objectives_of(self.recipe, self.options, self.precision, device)[1]
+        collate = collate_of(self.recipe, self.options, validation=True)
+        probe = self._probe(val, collate, batching, epoch=-1)
+        size = min(batching.micro_batch_size, len(val))
+        with torch.no_grad(), _in_validation():
+            collective = bool(self._lockstep(phases, probe, size))
+            phases = self._weighted(phases, probe, whole, val, collate, collective)
+            lockstep = self._lockstep(phases, probe, size) if collective else None
+        if probe.random_collate and not self.recipe.val_collate:
+            self.notes.append(
+                "Warning: collate draws random numbers, as mixup does, and validation uses it too. "
+                "Give the recipe a val_collate, such as torch.utils.data.default_collate."
+            )
+        first, whole_set = next(iter(phases.values())), None
+        if isinstance(first, Supervised):
+            whole_set = WholeSet(self.recipe, self.options, first, device)
+        needed = whole_set if whole_set and whole_set.is_needed else None
+        return Validation(phases, needed, batching, lockstep)
+
+    def layout(self, objective: Objective, dataset: MapDataset, cut: Batching) -> nested.Layout:
+        """Returns how the outputs and targets of a set's micro-batches join."""
+        collate = collate_of(self.recipe, self.options, validation=True)
+        return self._probe(dataset, collate, cut, epoch=-1).layout(objective)
+
+    def scores(
+        self, val: MapDataset, validation: Validation, check: Callable[[dict[str, float]], object]
+    ) -> dict[str, float]:
+        """Returns the scores of a few samples, on which `check` must not raise."""
+
+        def scores_of(dataset: MapDataset) -> dict[str, float]:
+            collate = collate_of(self.recipe, self.options, validation=True)
+            load = functools.partial(self._loader, dataset, collate)
+            batching = dataclasses.replace(validation.batching, samples=len(dataset))
+            tried = dataclasses.replace(validation, batching=batching)
+            with _in_validation():
+                found = Evaluator(tried, load, alone).evaluate(self.trained.model, lambda *_: None)
+            assert isinstance(found, dict)  # nobody can ask for a stop
+            check(found)
+            return found
+
+        alone = Communicator(self.communicator.device, NullMonitor())
+        count = min(len(val), TRIED_SAMPLES)
+        few: MapDataset = Subset(val, np.linspace(0, len(val) - 1, count, dtype=int).tolist())  # type: ignore[arg-type]
+        with self.communicator.alone():
+            try:
+                return scores_of(few)
+            except InputError:
+                # A score may need every class, or an array that is as long as the set.
+                if validation.whole_set is None or count == len(val):
+                    raise
+            return scores_of(val)
+
+    def _habits(self, phases: Mapping[str, Objective], probe: Probe, size: int) -> Habits:
+        """Takes a real micro-batch, so that any error in training is raised as it is."""
+        habits, seen = Habits(), []
+        for start, stop in ((0, size), (size, size + max(2, size - 1))):
+            optional = contextlib.suppress(Exception) if start else contextlib.nullcontext()
+            changed: dict[str, int] = {}
+            with optional, unchanged(self.trained):
+                _nudge_weights(self.trained)
+                batch = probe.read(start, stop)
+                with changes_to(self.trained) as changed:
+                    for objective in () if batch is None else phases.values():
+                        seed_all("probe", device=self.communicator.device)
+                        own = nested.map_tensors(torch.clone, batch)
+                        found = nested.tensors(_pass(objective, probe.model, own))
+                        habits.reentrant |= is_reentrant([tensor for _, tensor in found])
+            seen += self.communicator.all_gather(changed)
+            if not any(seen):
+                break
+        written = {name for each in seen[: self.communicator.size] for name in each}
+        habits.once_a_step = {n for n in written if len({each.get(n) for each in seen}) == 1}
+        habits.own_buffers = written - habits.once_a_step
+        habits.lockstep = self._lockstep(phases, probe, size)
+        return habits
+
+    def _lockstep(
+        self, phases: Mapping[str, Objective], probe: Probe, size: int
+    ) -> Lockstep | None:
+        if self.communicator.size == 1 or (batch := probe.read(0, size)) is None:
+            return None
+
+        passes = _passes(phases, probe.model)
+        return lockstep_of(lambda: [run(nested.map_tensors(torch.clone, batch)) for run in passes])
+
+    def _look_for_side_effects(
+        self, phases: Mapping[str, Objective], probe: Probe, size: int, accumulates: bool
+    ) -> None:
+        """Takes the loss on a real micro-batch too, so that an error in it is raised as it is."""
+        read = [probe.read(n * size, (n + 1) * size) for n in range(1 + accumulates)]
+        if batches := [batch for batch in read if batch is not None]:
+            passes, roots = _passes(phases, probe.model), [self.trained, functions_of(self.recipe)]
+            with self.communicator.alone(), unchanged(roots):
+                self.notes += carried_state(passes, batches, self.trained, roots)
+                self.notes += gradient_effects(passes, batches[0], self.trained)
+
+    def _weighted(
+        self,
+        phases: Mapping[str, Objective],
+        probe: Probe,
+        whole: bool | None,
+        dataset: MapDataset,
+        collate: Collate | None,
+        has_collectives: bool,
+    ) -> dict[str, Objective]:
+        found = {}
+        for name, objective in phases.items():
+            with self.communicator.alone():
+                weighting, notes = probe.weigh(objective, whole)
+            weighting, notes = self.communicator.broadcast((weighting, notes))
+            # With collectives, the user has taken the coupling of samples in hand.
+            said = {note[:SAME_START] for note in self.notes if CUT in note}
+            self.notes += (
+                [] if has_collectives else [n for n in notes if n[:SAME_START] not in said]
+            )
+            found[name] = objective = objective.weighted(weighting)
+            if isinstance(objective, Supervised) and not (collate or self.recipe.forward or whole):
+                objective.labels_all_count = _labels_all_count(self.recipe.loss, dataset)
+                plain = objective.labels_all_count or type(self.recipe.loss) in ELEMENTWISE
+                if plain and weighting.combine is Combine.COUNTED:
+                    objective.weighting = Weighting(layout=weighting.layout)
+        return found
+
+    def _probe(
+        self, dataset: MapDataset, collate: Collate | None, batching: Batching, epoch: int
+    ) -> Probe:
+        order = np.random.default_rng(derive("probe")).choice(
+            len(dataset), min(len(dataset), PROBED_SAMPLES), replace=False
+        )
+
+        def read(start: int, stop: int) -> Batch:
+            micro = MicroBatch(epoch, -1, start, order.take(range(start, stop), mode="wrap"))
+            return next(iter(self._loader(dataset, collate, [micro])))[1]
+
+        reshapes = bool(collate or self.recipe.forward)
+        random_collate = collate is not None and _is_random(collate, dataset)
+        return Probe(self.trained.model, read, batching, reshapes, random_collate)
+
+    def _loader(
+        self, dataset: MapDataset, collate: Collate | None, micros: Sequence[MicroBatch]
+    ) -> Loader:
+        return Loader(dataset, micros, self.seed, self.communicator.device, collate, resident=False)
+
+
+def collate_of(recipe: Recipe, options: Mapping[str, Option], validation: bool) -> Collate | None:
+    collate = (recipe.val_collate if validation else None) or recipe.collate
+    return with_options(collate, options) if collate else None
+
+
+def functions_of(recipe: Recipe) -> list[object]:
+    """Returns what of a recipe is called as the run goes, but for its callbacks."""
+    called = [name for name in FUNCTIONS if name not in ("data", "model")]
+    return [getattr(recipe, name) for name in (*called, "metrics")]
+
+
+def _is_random(collate: Collate, dataset: MapDataset) -> bool:
+    def mark(tree: Batch) -> int:
+        return checksum(tensor for _, tensor in nested.tensors(tree))
+
+    marks = set()
+    for seed in range(4):
+        with contextlib.suppress(Exception):
+            seed_all("probe")
+            samples = [dataset[index] for index in range(min(len(dataset), 4))]
+            seed_all("probe", seed)
+            marks.add((mark(samples), mark(collate(samples))))
+    return len({samples for samples, _ in marks}) == 1 and len(marks) > 1
+
+
+@torch.no_grad()
+def _nudge_weights(trained: Trained) -> None:
+    """A copy that follows the weights, as MoCo's does, shows no change while it equals them."""
+    for parameter in trained.parameters():
+        if parameter.requires_grad:
+            parameter.mul_(1.02)
+
+
+def _passes(phases: Mapping[str, Objective], model: nn.Module) -> list[Pass]:
+    """Returns what each phase does with a micro-batch. A whole batch's loss is no part of that."""
+
+    def run(objective: Objective, batch: Batch) -> Batch:
+        if objective.weighting.combine is Combine.WHOLE:
+            return _pass(objective, model, batch)
+        return objective(model, batch).loss
+
+    return [functools.partial(run, objective) for objective in phases.values()]
+
+
+def _pass(objective: Objective, model: nn.Module, batch: Batch) -> Batch:
+    """Leaves out a `loss`, which may need more samples than a micro-batch has."""
+    if isinstance(objective, Supervised):
+        return objective.forward(model, batch)
+    output, metrics = objective(model, batch), MetricAccumulator()
+    metrics.add(0, output, 1)
+    metrics.drain()  # it refuses what is no number
+    return output.loss
+
+
+def _labels_all_count(loss: object, dataset: MapDataset) -> bool:
+    """Tells whether the loss is plain cross-entropy, and the set in view has no ignored label."""
+    plain = type(loss) is nn.CrossEntropyLoss and loss.weight is None and loss.ignore_index < 0
+    if not (loss is None or loss is nn.functional.cross_entropy or plain):
+        return False
+    if type(dataset) is TensorDataset:
+        return dataset.tensors[-1].ndim == 1 and bool(dataset.tensors[-1].min() >= 0)
+    return is_batched(dataset) and dataset.targets.ndim == 1 and bool(dataset.targets.min() >= 0)
+
+
+@contextlib.contextmanager
+def _in_validation() -> Iterator[None]:
+    try:
+        yield
+    except RayDDPError:
+        raise
+    except Exception as error:
+        raise InputError(
+            f"the recipe failed in a trial of validation:\n{users_traceback(error)}\n"
+            f"{VALIDATION_ADVICE}"
+        ) from None

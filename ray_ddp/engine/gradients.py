@@ -1,0 +1,233 @@
+"""The gradient of a whole batch's loss, from this rank's micro-batches and a sum over ranks."""
+
+import contextlib
+import functools
+import time
+from collections.abc import Callable, Collection, Iterable, Iterator
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from ray_ddp.data import nested
+from ray_ddp.data.sampler import MicroBatch
+from ray_ddp.data.seeding import seed_all
+from ray_ddp.data.source import StepBatches
+from ray_ddp.distributed.buffers import copies, put_back, tensors_named
+from ray_ddp.distributed.communicator import Communicator
+from ray_ddp.distributed.strategy import Strategy
+from ray_ddp.engine.inexact import unjoinable_message
+from ray_ddp.engine.loss import NOTHING, Combine, Objective, StepOutput, Supervised, as_part_of
+from ray_ddp.engine.metrics import MetricAccumulator
+from ray_ddp.errors import InputError
+from ray_ddp.recipe import Batch
+
+Batches = Callable[[], Iterable[tuple[MicroBatch, Batch]]]
+
+
+class Result(NamedTuple):
+    weighs: bool  # is false if no sample counted, so that there is nothing to update
+    terms: list[Tensor]  # this rank's; times `factor` and over all ranks they add up to the loss
+    factor: float = 1.0
+
+
+@dataclass
+class Gradients:
+    """Leaves the whole batch's gradient in the parameters. Every rank must call it."""
+
+    strategy: Strategy
+    communicator: Communicator
+    scaler: torch.amp.GradScaler
+    seed: int
+    once_a_step: Collection[str]  # tensors that each forward pass advances, whatever its samples
+    overlap: bool  # whether the sum may begin during the last backward pass
+    exchange_seconds: float = 0.0
+
+    def __call__(
+        self,
+        objective: Objective,
+        step: int,
+        share: StepBatches,
+        batches: Batches,
+        metrics: MetricAccumulator,
+        phase: str,
+    ) -> Result:
+        """`batches` yields this rank's micro-batches. A loss on the whole batch calls it twice."""
+        self.strategy.zero_grad()
+        if objective.weighting.combine is Combine.WHOLE:
+            assert isinstance(objective, Supervised)
+            result = self._of_whole(objective, step, share, batches, metrics)
+        else:
+            result = self._of_parts(objective, step, share, batches, metrics, phase)
+        if share.some_sit_out and self.once_a_step:
+            advanced = tensors_named(self.strategy.trained, self.once_a_step)
+            self.communicator.broadcast_tensors(advanced.values())
+        return result
+
+    def _of_parts(
+        self,
+        objective: Objective,
+        step: int,
+        share: StepBatches,
+        batches: Batches,
+        metrics: MetricAccumulator,
+        phase: str,
+    ) -> Result:
+        weighting, terms = objective.weighting, []
+        expected = weighting.unit * share.samples
+        weight, unexpected, is_counted = 0.0, False, weighting.combine is Combine.COUNTED
+
+        def term(micro: MicroBatch, batch: Batch) -> Tensor | None:
+            nonlocal weight, unexpected
+            output = NOTHING if batch is None else objective(self.strategy.model, batch)
+            if micro.filler:
+                return None if output.loss is None else output.loss * 0
+            samples = len(micro.indices)
+            output = as_part_of(output, weighting, samples, share.samples)
+            own = samples if output.weight is None else float(output.weight)
+            metrics.add(step + 1, output, samples, phase, own)
+            weight, unexpected = weight + own, unexpected or own != weighting.unit * samples
+            # A mean over nothing is 0/0, unless the loss guards against that.
+            if output.loss is None or not (own or (is_counted and output.loss.isfinite())):
+                return None
+            part = output.loss * (own / expected)
+            terms.append(part.detach())
+            # It has no gradient if the batch met only frozen parameters.
+            return self.scaler.scale(part) if part.requires_grad else None
+
+        self._backward(term, self._passes(batches, share), share.length)
+        is_fixed = isinstance(objective, Supervised) and objective.has_fixed_weights
+        started, before = time.perf_counter(), self.strategy.reducer.seconds
+        total = self.strategy.reduce_gradients(weight, None if is_fixed else unexpected)
+        summing = self.strategy.reducer.seconds - before
+        self.exchange_seconds += time.perf_counter() - started - summing
+        if total is None or total == expected:
+            return Result(True, terms)
+        if not total:  # a plain loop still takes a step on gradients of 0
+            has_zeros = any(p.grad is not None for p in self.strategy.reducer.parameters)
+            return Result(is_counted and has_zeros, terms)
+        self.strategy.scale_gradients(expected / total)
+        return Result(True, terms, expected / total)
+
+    def _of_whole(
+        self,
+        objective: Supervised,
+        step: int,
+        share: StepBatches,
+        batches: Batches,
+        metrics: MetricAccumulator,
+    ) -> Result:
+        """Gathers the outputs, and sends each micro-batch its gradient, as GradCache does."""
+        model, trained, replays = self.strategy.model, self.strategy.trained, share.length > 1
+        names = {*dict(model.named_buffers(prefix="model")), *self.once_a_step} if replays else ()
+        before, own, pairs = copies(trained, names), [], {}
+        for micro, batch in self._passes(batches, share):
+            if batch is not None:
+                with self._world_of(micro):
+                    pair = objective.forward(model, batch)
+                flags = [tensor.requires_grad for _, tensor in nested.tensors(pair)]
+                if not micro.filler:
+                    own.append((micro.slot, len(micro.indices), nested.to_cpu(pair), flags))
+                pairs[micro.slot] = None if replays else pair
+                del pair  # and with it the graph, if the pass is replayed
+            self.communicator.monitor.advance()
+        put_back(trained, before, resize=False)
+        started = time.perf_counter()
+        parts = sorted((p for rank in self.communicator.all_gather(own) for p in rank), key=_slot)
+        self.exchange_seconds += time.perf_counter() - started
+        leaves = {slot: self._leaves(pair, flags) for slot, _, pair, flags in parts}
+        loss = None
+        if parts:
+            sizes = [samples for _, samples, _, _ in parts]
+            output = self._measure(objective, list(leaves.values()), sizes, step)
+            if self.communicator.rank == 0:
+                metrics.add(step + 1, output, sum(sizes))
+            loss = output.loss
+        slots = [slot for slot, *_ in own]
+        gradients, direct = self._differentiate(loss, [leaves[slot] for slot in slots])
+        gradients_of = dict(zip(slots, gradients, strict=True))
+
+        def term(micro: MicroBatch, batch: Batch) -> Tensor | None:
+            products = list(direct)
+            direct.clear()
+            if batch is not None:
+                pair = pairs[micro.slot] or objective.forward(model, batch)
+                outputs = [tensor for _, tensor in nested.tensors(pair) if tensor.requires_grad]
+                wanted = gradients_of.get(micro.slot) or [torch.zeros_like(t) for t in outputs]
+                products += zip(outputs, wanted, strict=True)
+            terms = [(t * g).real.sum() for t, g in products if g is not None]
+            return functools.reduce(torch.add, terms) if terms else None
+
+        again = self._passes(batches, share) if replays else batches()
+        self._backward(term, again, share.length)
+        self.strategy.reduce_gradients(0.0, False)
+        if loss is None:
+            return Result(False, [])
+        return Result(True, [loss.detach()] if self.communicator.rank == 0 else [])
+
+    def _measure(
+        self, objective: Supervised, parts: list[Batch], sizes: list[int], step: int
+    ) -> StepOutput:
+        try:
+            whole = nested.join(parts, sizes, objective.weighting.layout)
+        except nested.Unjoinable as reason:
+            raise InputError(unjoinable_message(reason)) from None
+        seed_all(self.seed, "loss", step, device=self.communicator.device)
+        with self.communicator.alone():
+            return objective.measure(*whole)
+
+    def _leaves(self, pair: Batch, flags: list[bool]) -> Batch:
+        wanted, device = iter(flags), self.communicator.device
+        return nested.map_tensors(
+            lambda t: t.detach().to(device).requires_grad_(next(wanted)), pair
+        )
+
+    def _differentiate(
+        self, loss: Tensor | None, parts: list[Batch]
+    ) -> tuple[list[list[Tensor | None]], list[tuple[Tensor, Tensor | None]]]:
+        """Returns the gradients of each part's tensors, and on rank 0 of the loss's own weights."""
+        groups = [[t for _, t in nested.tensors(part) if t.requires_grad] for part in parts]
+        weights = self.strategy.reducer.parameters if self.communicator.rank == 0 else []
+        weights = [parameter for parameter in weights if parameter.requires_grad]
+        inputs = [*(tensor for group in groups for tensor in group), *weights]
+        found: Iterator[Tensor | None] = iter([None] * len(inputs))
+        if loss is not None and loss.requires_grad and inputs:
+            with self.communicator.alone():
+                found = iter(
+                    torch.autograd.grad(self.scaler.scale(loss), inputs, allow_unused=True)
+                )
+        gradients = [[next(found) for _ in group] for group in groups]
+        return gradients, list(zip(weights, found, strict=True))
+
+    def _passes(self, batches: Batches, share: StepBatches) -> Iterator[tuple[MicroBatch, Batch]]:
+        """Yields the micro-batches, each starting from the step's own `once_a_step` tensors."""
+        trained, first = self.strategy.trained, True
+        at_start = copies(trained, self.once_a_step if share.length > 1 else ())
+        for micro, batch in batches():
+            if at_start and batch is not None:
+                if not first:
+                    put_back(trained, at_start, resize=False)
+                first = False
+            yield micro, batch
+
+    def _backward(
+        self,
+        term: Callable[[MicroBatch, Batch], Tensor | None],
+        batches: Iterable[tuple[MicroBatch, Batch]],
+        length: int,
+    ) -> None:
+        for number, (micro, batch) in enumerate(batches, 1):
+            with self._world_of(micro):
+                last = self.overlap and number == length
+                self.strategy.backward(functools.partial(term, micro, batch), last)
+            self.communicator.monitor.advance()
+        if not (length and self.overlap):
+            self.strategy.backward(lambda: None, last=True)
+
+    def _world_of(self, micro: MicroBatch) -> contextlib.AbstractContextManager[None]:
+        return self.communicator.alone() if micro.alone else contextlib.nullcontext()
+
+
+def _slot(part: tuple[int, int, Batch, list[bool]]) -> int:
+    return part[0]

@@ -1,0 +1,108 @@
+"""The weights that are scored and kept, where they are not those that are being trained."""
+
+import contextlib
+from collections.abc import Iterator
+
+import torch
+from torch import Tensor
+
+from ray_ddp.distributed.strategy import Strategy
+from ray_ddp.engine.modes import Modes
+from ray_ddp.engine.state import copy_to_cpu
+from ray_ddp.hooks import StateDict, Stateful
+
+
+class ScoredWeights:
+    """A moving average, or what an optimizer's `eval()` puts in, as schedule-free ones do.
+
+    A checkpoint's model has the scored weights. This part of the state has the trained ones, and
+    is restored after the model.
+    """
+
+    def __init__(self, strategy: Strategy, modes: Modes, decay: float | None) -> None:
+        self._strategy, self._modes, self._decay = strategy, modes, decay
+        self._named = dict(strategy.trained.named_parameters())
+        self._averages: dict[str, Tensor] = {}
+        self._reducer: object = None
+        self._switches = [
+            (optimizer.train, optimizer.eval)
+            for optimizer in strategy.optimizers.named.values()
+            if hasattr(optimizer, "train") and hasattr(optimizer, "eval")
+        ]
+        for train, _ in self._switches:
+            train()
+
+    def before_update(self) -> None:
+        """Starts the average of each parameter that is about to change for the first time."""
+        if self._decay is not None and self._reducer is not self._strategy.reducer:
+            self._reducer = self._strategy.reducer
+            for name, parameter in self._named.items():
+                if parameter.requires_grad and name not in self._averages:
+                    # In half precision, a small step towards the weights would round to nothing.
+                    wide = torch.promote_types(parameter.dtype, torch.float32)
+                    self._averages[name] = parameter.detach().to(wide, copy=True)
+
+    def after_step(self) -> None:
+        if self._decay is not None and self._averages:
+            now = [self._named[n].detach().to(each.dtype) for n, each in self._averages.items()]
+            torch._foreach_lerp_(list(self._averages.values()), now, 1 - self._decay)
+
+    @contextlib.contextmanager
+    def applied(self) -> Iterator[None]:
+        """Puts the scored weights into the model, and afterwards the trained ones, bit for bit."""
+        trained = {name: self._named[name].detach().clone() for name in self._differing()}
+        for _, evaluate in self._switches:
+            evaluate()
+        self._put(self._averages)
+        try:
+            yield
+        finally:
+            for train, _ in self._switches:
+                train()
+            self._put(trained)
+
+    @contextlib.contextmanager
+    def evaluating(self) -> Iterator[None]:
+        """Makes every rank's model the one that `load_model` would give. All ranks must call it."""
+        with self._strategy.buffers.of_rank_0(), self.applied(), self._modes.evaluating():
+            yield
+
+    def view(self, part: Stateful) -> Stateful:
+        """Returns a part of the state that is saved with the scored weights in it."""
+        return _Scored(part, self) if self._decay is not None or self._switches else part
+
+    def state_dict(self) -> StateDict:
+        if not (names := self._differing()):
+            return {}
+        wider = {n: a for n, a in self._averages.items() if a.dtype != self._named[n].dtype}
+        trained = {name: self._named[name].detach() for name in names}
+        return {"trained": trained, "averaged": list(self._averages), "wider": wider}
+
+    def load_state_dict(self, state: StateDict) -> None:
+        for name in state["averaged"]:
+            parameter = self._named[name].detach()
+            self._averages[name] = (
+                state["wider"].get(name, parameter).to(parameter.device, copy=True)
+            )
+        self._put(state["trained"])
+
+    def _differing(self) -> list[str]:
+        held = set(self._strategy.optimizers.parameters()) if self._switches else set()
+        return [name for name, p in self._named.items() if p in held or name in self._averages]
+
+    @torch.no_grad()
+    def _put(self, values: dict[str, Tensor]) -> None:
+        for name, value in values.items():
+            self._named[name].copy_(value)
+
+
+class _Scored:
+    def __init__(self, part: Stateful, weights: ScoredWeights) -> None:
+        self._part, self._weights = part, weights
+
+    def state_dict(self) -> StateDict:
+        with self._weights.applied():
+            return copy_to_cpu(self._part.state_dict())
+
+    def load_state_dict(self, state: StateDict) -> None:
+        self._part.load_state_dict(state)

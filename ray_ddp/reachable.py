@@ -1,0 +1,244 @@
+"""Finds the state that a user's objects and functions can reach, and puts it back after a probe."""
+
+import collections
+import contextlib
+import functools
+import io
+import os
+import random
+import sys
+import types
+from collections.abc import Callable, Container, Iterable, Iterator
+from typing import Any, TypeAlias
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from torch.utils.data import Dataset
+
+from ray_ddp.errors import PACKAGE
+
+MAX_ITEMS = 10_000  # a larger container is data, and is not looked into
+MAX_OBJECTS = 300_000
+MAX_LIBRARY_DEPTH = 6
+MAX_LOOSE_BYTES = 16 << 20  # a larger tensor outside a Module is data too
+CONTAINERS = (dict, list, tuple, set, collections.deque)
+PLAIN = (str, bytes, int, float, type(None), types.ModuleType, np.ndarray, np.generic)
+
+Generator: TypeAlias = np.random.Generator | np.random.RandomState | random.Random | torch.Generator
+Key: TypeAlias = tuple[int, object]  # the id of what holds a variable, and its place in that
+Undo: TypeAlias = Callable[[], object]
+
+
+def generators_of(*roots: object) -> list[Generator]:
+    """Returns the random generators that the objects keep, in libraries' objects too."""
+    found = (each for each in _walk(roots, into_libraries=True) if isinstance(each, Generator))
+    return [
+        each
+        for each in found
+        if each is not torch.default_generator and not isinstance(each, random.SystemRandom)
+    ]
+
+
+def variables(
+    roots: Iterable[object], skipped: Iterable[object]
+) -> Iterator[tuple[Key, str, float | Tensor]]:
+    """Yields the numbers and tensors that the roots can reach, but not through the skipped.
+
+    Each has the name of the nearest attribute or variable, or that of the Module which owns it.
+    """
+    known = {id(each) for each in _walk(skipped, into_libraries=False, into_code=False)}
+    names: dict[int, str] = {}
+    registries: set[int] = set()  # of Modules, whose members go by the Module's name
+    for holder in _walk(roots, into_libraries=False, skipped=known):
+        inherited = names.get(id(holder), "")
+        if isinstance(holder, nn.Module):
+            for registry in (holder._modules, holder._parameters, holder._buffers):
+                registries.add(id(registry))
+                names[id(registry)] = inherited
+        for place, value in _places(holder):
+            name = place if isinstance(place, str) and id(holder) not in registries else inherited
+            names.setdefault(id(value), name)
+            is_tensor = isinstance(value, Tensor) and id(value) not in known
+            if isinstance(value, int | float) or (is_tensor and _is_plain_tensor(value)):
+                yield (id(holder), place), name or "a variable", value
+
+
+def _is_plain_tensor(tensor: Tensor) -> bool:
+    if tensor.layout != torch.strided or tensor.is_meta:
+        return False
+    return isinstance(tensor, nn.Parameter) or tensor.nbytes <= MAX_LOOSE_BYTES
+
+
+def _places(holder: object) -> Iterable[tuple[object, Any]]:
+    if isinstance(holder, dict | list | tuple) and len(holder) <= MAX_ITEMS:
+        return list(holder.items() if isinstance(holder, dict) else enumerate(holder))
+    if isinstance(holder, types.FunctionType) and _is_users_file(holder.__code__.co_filename):
+        cells = zip(holder.__code__.co_freevars, holder.__closure__ or (), strict=True)
+        held = [(name, content) for name, cell in cells for content in _children(cell)]
+        return held + [(name, holder.__globals__[name]) for name in _global_names(holder)]
+    return ()
+
+
+@contextlib.contextmanager
+def unchanged(*roots: object, tensors: bool = True) -> Iterator[None]:
+    """Undoes what the block does to the roots' attributes, closures, globals and generators.
+
+    It follows Modules, Datasets, containers, and the user's own classes and functions. With
+    `tensors` it also puts their values back, from a copy on the CPU.
+    """
+    found = list(_walk(roots, into_libraries=False))
+    undo = [step for each in found for step in _undoers(each)]
+    if tensors:
+        modules = (each for each in found if isinstance(each, nn.Module))
+        owned = {id(t) for m in modules for t in (*m.parameters(False), *m.buffers(False))}
+        undo += [
+            _tensor_undoer(each)
+            for each in found
+            if isinstance(each, Tensor)
+            and each.layout == torch.strided
+            and not each.is_meta
+            and (id(each) in owned or each.nbytes <= MAX_LOOSE_BYTES)
+        ]
+    try:
+        yield
+    finally:
+        for step in undo:
+            step()
+
+
+@torch.no_grad()
+def overwrite(tensor: Tensor, values: Tensor) -> None:
+    """Is `copy_`, and also takes an expanded tensor, whose elements share memory."""
+    for axis, stride in enumerate(tensor.stride()):
+        if stride == 0 and tensor.shape[axis] > 1:
+            tensor, values = tensor.narrow(axis, 0, 1), values.narrow(axis, 0, 1)
+    tensor.copy_(values)
+
+
+def _walk(
+    roots: Iterable[object],
+    into_libraries: bool,
+    into_code: bool = True,
+    skipped: Container[int] = (),
+) -> Iterator[object]:
+    waiting = collections.deque((root, 0) for root in roots)
+    seen: dict[int, object] = {}  # holds them, so that no id is used twice
+    while waiting and len(seen) < MAX_OBJECTS:
+        value, depth = waiting.popleft()
+        if isinstance(value, PLAIN) or id(value) in seen or id(value) in skipped:
+            continue
+        if not into_code and isinstance(value, type | types.FunctionType):
+            continue
+        seen[id(value)] = value
+        yield value
+        waiting.extend((child, depth) for child in _children(value))
+        attributes = getattr(value, "__dict__", None)
+        if isinstance(attributes, dict) and not isinstance(value, Tensor | Generator):
+            if isinstance(value, nn.Module | Dataset) or _is_users_class(type(value)):
+                # An open file moves on, so the object's note of its position must too.
+                if into_libraries or not any(isinstance(v, io.IOBase) for v in attributes.values()):
+                    waiting.extend([(attributes, depth), (type(value), depth)])
+            elif into_libraries and depth < MAX_LIBRARY_DEPTH:
+                waiting.append((attributes, depth + 1))
+
+
+def _children(value: object) -> Iterable[object]:
+    if isinstance(value, CONTAINERS):
+        if len(value) > MAX_ITEMS:
+            return ()
+        return list(dict.values(value) if isinstance(value, dict) else value)
+    if isinstance(value, types.FunctionType):
+        held = [value.__globals__[name] for name in _global_names(value)]
+        return [*(value.__closure__ or ()), value.__defaults__, *held]
+    if isinstance(value, types.CellType):
+        with contextlib.suppress(ValueError):  # an empty cell
+            return [value.cell_contents]
+    if isinstance(value, types.MethodType):
+        return [value.__self__, value.__func__]
+    if isinstance(value, functools.partial):
+        return [value.func, value.args, value.keywords]
+    if isinstance(value, type) and _is_users_class(value):
+        members = [member for name, member in vars(value).items() if name != "__annotations__"]
+        return [*members, *value.__bases__]
+    return ()
+
+
+def _global_names(function: types.FunctionType) -> list[str]:
+    """Returns the globals that a user's function names. A library's are its own affair."""
+    if not _is_users_file(function.__code__.co_filename):
+        return []
+    names: list[str] = []
+    codes = [function.__code__]
+    while codes:
+        code = codes.pop()
+        names += code.co_names
+        codes += [each for each in code.co_consts if isinstance(each, types.CodeType)]
+    return [name for name in names if name in function.__globals__]
+
+
+def _is_users_class(kind: type) -> bool:
+    home = str(kind.__module__)
+    if home.partition(".")[0] in sys.stdlib_module_names:
+        return False
+    return _is_users_file(getattr(sys.modules.get(home), "__file__", None) or "")
+
+
+@functools.cache
+def _is_users_file(path: str) -> bool:
+    system = path.startswith((f"{PACKAGE}{os.sep}", os.path.dirname(os.__file__), "<frozen"))
+    return not (system or "site-packages" in path or "dist-packages" in path)
+
+
+def _undoers(value: object) -> Iterator[Undo]:
+    if isinstance(value, dict | list | set | collections.deque) and len(value) <= MAX_ITEMS:
+        yield functools.partial(_refill, value, _items(value))
+    elif isinstance(value, types.FunctionType):
+        before = {name: value.__globals__[name] for name in _global_names(value)}
+        yield functools.partial(value.__globals__.update, before)
+    elif isinstance(value, types.CellType):
+        for content in _children(value):
+            yield functools.partial(setattr, value, "cell_contents", content)
+    elif isinstance(value, np.random.Generator):
+        yield functools.partial(setattr, value.bit_generator, "state", value.bit_generator.state)
+    elif isinstance(value, np.random.RandomState | torch.Generator):
+        yield functools.partial(value.set_state, value.get_state())  # type: ignore[arg-type]
+    elif isinstance(value, random.Random) and not isinstance(value, random.SystemRandom):
+        yield functools.partial(value.setstate, value.getstate())
+
+
+def _items(container: dict | list | set | collections.deque) -> list[object]:
+    if isinstance(container, dict):
+        return [part for pair in container.items() for part in pair]
+    return list(container)
+
+
+def _refill(container: dict | list | set | collections.deque, items: list[object]) -> None:
+    if list(map(id, _items(container))) == list(map(id, items)):
+        return
+    container.clear()
+    if isinstance(container, dict):
+        for key, item in zip(items[::2], items[1::2], strict=True):
+            container[key] = item
+    elif isinstance(container, set):
+        container.update(items)
+    else:
+        container.extend(items)
+
+
+def _tensor_undoer(tensor: Tensor) -> Undo:
+    memory, values = tensor.detach(), tensor.detach().to("cpu", copy=True)
+    trainable, gradient = tensor.requires_grad, tensor.grad if tensor.is_leaf else None
+
+    def undo() -> None:
+        if not tensor.is_leaf:
+            return
+        if (tensor.data_ptr(), tensor.shape) != (memory.data_ptr(), memory.shape):
+            tensor.data = memory
+        if not torch.equal(tensor.detach().cpu(), values):
+            overwrite(tensor, values)
+        if tensor.requires_grad != trainable:
+            tensor.requires_grad_(trainable)
+        tensor.grad = gradient
+
+    return undo

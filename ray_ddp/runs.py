@@ -1,0 +1,29 @@
+"""List the runs in a storage folder: status, best score, and the settings that differ."""
+
+import os
+import sys
+
+from ray_ddp.cli import Parser, run
+
+
+def main(arguments: list[str]) -> None:
+    parser = Parser("runs", __doc__)
+    parser.add_argument(
+        "storage", metavar="STORAGE", nargs="?",
+        help="a folder or s3:// address (default: $RAY_DDP_STORAGE or runs)",
+    )  # fmt: skip
+    storage = parser.parse_args(arguments).storage or os.environ.get("RAY_DDP_STORAGE") or "runs"
+
+    from ray_ddp.report.listing import list_runs
+    from ray_ddp.report.runs_table import table_lines
+    from ray_ddp.wording import escaped
+
+    runs = list_runs(storage)
+    print("\n".join(table_lines(runs)))
+    for each in runs:
+        if each.problem:
+            print(escaped(f"Note: {each.problem}"), file=sys.stderr)
+
+
+if __name__ == "__main__":
+    run(main)

@@ -1,0 +1,112 @@
+"""Seeded draws of features, workers, micro-batches and stops, each against a float64 plain loop.
+
+COMBINATIONS=400 SEED=1 draws more of them, and others.
+"""
+
+import contextlib
+import math
+import os
+import random
+import traceback
+from pathlib import Path
+
+import pytest
+import torch
+
+import ray_ddp
+from tests import runs
+from tests.engine import parts
+from tests.engine.plain import Plain
+from tests.processes import run_ranks
+
+COUNT, SEED = int(os.environ.get("COMBINATIONS", 28)), int(os.environ.get("SEED", 0))
+
+
+def draw(number):
+    pick = random.Random(f"{SEED} {number}").choice
+    return {
+        "loss": list(parts.LOSSES)[number % len(parts.LOSSES)],
+        "collate": pick(["none", *parts.COLLATES]),
+        "model": pick(list(parts.MODELS)),
+        "optimizer": pick(list(parts.OPTIMIZERS)),
+        "scheduler": pick(list(parts.SCHEDULERS)),
+        "ema": pick([None, 0.8]),
+        "frozen": pick([None, (None, 3), (2, 6)]),
+        "order": pick(["shuffled", "shuffled", "in order", "weighted"]),
+        "drop_last": pick([False, False, True]),
+        "length": pick([{}, {"steps": 10}, {"steps": 9, "eval_every": 2}]),
+        "scores": pick([False, True]),
+        "clip": pick([None, None, 0.5]),
+        "micro": pick([None, 2, 3, 5, 8]),
+        "sync": pick(["auto", "ddp"]),
+        "workers": (pick([1, 2, 3]), pick([1, 2, 3])),
+        "stop": pick(range(1, 6)),
+    }
+
+
+def recipe_of(case):
+    def model(info):
+        built = parts.MODELS[case["model"]]()
+        parts.first_matrix(built).requires_grad_(case["frozen"] != (None, 3))
+        return built
+
+    fields = parts.LOSSES[case["loss"]]() | case["length"]
+    if case["scores"] and "step" not in fields:
+        fields |= parts.whole_set_scores()
+    if case["order"] == "weighted":
+        fields["sample_weights"] = lambda train: parts.WEIGHTS.sqrt()[train.tensors[1]]
+    return parts.recipe(
+        model=model,
+        collate=parts.COLLATES[case["collate"]],
+        optimizer=parts.OPTIMIZERS[case["optimizer"]],
+        scheduler=parts.SCHEDULERS[case["scheduler"]],
+        # Averaging what such an optimizer has averaged has no agreed meaning.
+        ema=None if case["optimizer"] == "schedule-free" else case["ema"],
+        callbacks=[parts.Freeze(*case["frozen"])] if case["frozen"] else [],
+        shuffle=case["order"] != "in order",
+        drop_last=case["drop_last"],
+        best="min:loss",
+        **fields,
+    )
+
+
+def train_all(launch, workers):
+    for number, case in enumerate(map(draw, range(COUNT))):
+        if case["workers"][launch] != workers:
+            continue
+        try:
+            ray_ddp.fit(
+                recipe_of(case),
+                name=str(number),
+                max_steps=None if launch else case["stop"],
+                micro_batch_size=case["micro"],
+                clip_grad_norm=case["clip"],
+                sync=case["sync"],
+                log_every=1,
+            )
+        except ray_ddp.RayDDPError:
+            Path(f"failed-{number}").write_text(traceback.format_exc())
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    """One process group trains many runs, since starting it takes longer than a run."""
+    path = tmp_path_factory.mktemp("combinations")
+    with contextlib.chdir(path):
+        for launch in (0, 1):
+            for workers in (1, 2, 3):
+                run_ranks(workers, launch, workers, target=train_all)
+    return path
+
+
+@pytest.mark.parametrize("number", range(COUNT))
+def test_a_combination_gives_the_plain_loops_run(folder, number):
+    case, run, failed = draw(number), folder / f"runs/{number}", folder / f"failed-{number}"
+    print(case)
+    assert not failed.exists(), failed.read_text()
+    plain = Plain(recipe_of(case), case["clip"]).fit()
+    last = ray_ddp.load_model(run, "last", recipe_of(case))
+    torch.testing.assert_close(last.state_dict(), plain.model.state_dict(), rtol=1e-6, atol=1e-7)
+    losses = [row.get("train_loss", math.nan) for row in runs.metrics(run)]
+    assert losses == pytest.approx(plain.losses, rel=1e-6, nan_ok=True)
+    assert {name: runs.summary(run)[name] for name in plain.scores} == pytest.approx(plain.scores)
