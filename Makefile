@@ -7,13 +7,16 @@ RUNS ?= runs
 OLDEST_RAY := 2.55.0
 OLDEST_RAY_DIR := $(abspath $(VENV))/ray-$(OLDEST_RAY)
 
-.PHONY: train test test-ray test-oldest-ray test-cluster lint bench chaos up dashboard submit tensorboard down
+.PHONY: train test test-slow test-ray test-oldest-ray test-cluster lint bench chaos up dashboard submit tensorboard down
 
 train: $(VENV)/.has-tested
 	$(BIN)/python -m ray_ddp.train $(ARGS)
 
 test: $(VENV)/.has-dev
-	$(BIN)/python -m pytest -m "not ray and not cluster"
+	$(BIN)/python -m pytest -m "not slow and not ray and not cluster"
+
+test-slow: $(VENV)/.has-dev
+	$(BIN)/python -m pytest -m slow
 
 test-ray: $(VENV)/.has-dev
 	$(BIN)/python -m pytest -m ray

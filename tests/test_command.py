@@ -103,6 +103,7 @@ def test_a_bad_file_is_named(text, message):
         read_settings("a.yaml")
 
 
+@pytest.mark.slow
 def test_bench_prints_a_table_and_draws_a_chart(ray_address):
     flags = ["--num-workers", 1, 2, "--sync", "all-reduce", "--steps", 5, "--address", ray_address]
     output = Process("ray_ddp.bench", *flags, "--cpus-per-worker", 0.5).wait()

@@ -11,6 +11,8 @@ from tests import runs
 from tests.engine.groups import train_on_two_workers
 from tests.engine.plain import Plain, batches
 
+pytestmark = pytest.mark.slow
+
 
 def example(name, **changes):
     recipe = importlib.import_module(f"examples.{name}").recipe

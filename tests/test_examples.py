@@ -5,10 +5,13 @@ from pathlib import Path
 
 import nbclient
 import nbformat
+import pytest
 import torch
 
 from tests import runs
 from tests.processes import ROOT, Process, run_ranks, train
+
+pytestmark = pytest.mark.slow
 
 EXAMPLES = ROOT / "examples"
 

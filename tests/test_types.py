@@ -7,6 +7,8 @@ import subprocess
 import sys
 from pathlib import Path
 
+import pytest
+
 import ray_ddp
 from ray_ddp.config import SETTINGS
 from tests.processes import ROOT
@@ -32,6 +34,7 @@ ray_ddp.fitt(recipe)  # wrong
 """
 
 
+@pytest.mark.slow
 def test_mypy_finds_the_mistakes_and_nothing_else():
     Path("program.py").write_text(PROGRAM)
     options = ["--follow-imports=silent", "--ignore-missing-imports"]

@@ -19,6 +19,8 @@ from tests.engine import parts
 from tests.engine.plain import Plain
 from tests.processes import run_ranks
 
+pytestmark = pytest.mark.slow
+
 COUNT, SEED = int(os.environ.get("COMBINATIONS", 28)), int(os.environ.get("SEED", 0))
 
 
