@@ -124,6 +124,10 @@ def folder_name(value: object) -> str:
     return name
 
 
+def storage_or_default(given: str | None) -> str:
+    return given or os.environ.get("RAY_DDP_STORAGE") or "runs"
+
+
 def flag(name: str) -> str:
     return "--" + name.replace("_", "-")
 

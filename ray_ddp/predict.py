@@ -7,7 +7,7 @@ from pathlib import Path
 
 from ray_ddp.cli import Parser, run
 from ray_ddp.errors import InputError
-from ray_ddp.wording import escaped, list_reasons
+from ray_ddp.wording import escaped, list_reasons, printable
 
 
 def main(arguments: list[str]) -> None:
@@ -19,7 +19,6 @@ def main(arguments: list[str]) -> None:
     parser.add_argument("--use-gpu", action="store_true", help="compute on the first GPU")
     given = parser.parse_intermixed_args(arguments)
 
-    from ray_ddp.data.images.folders import printable
     from ray_ddp.inference.output import choose_device, write_output
     from ray_ddp.inference.prediction import as_text_cell, list_files, predict
     from ray_ddp.inference.saved import load_run

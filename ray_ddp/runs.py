@@ -1,9 +1,9 @@
 """List the runs in a storage folder: status, best score, and the settings that differ."""
 
-import os
 import sys
 
 from ray_ddp.cli import Parser, run
+from ray_ddp.config import storage_or_default
 
 
 def main(arguments: list[str]) -> None:
@@ -12,7 +12,7 @@ def main(arguments: list[str]) -> None:
         "storage", metavar="STORAGE", nargs="?",
         help="a folder or s3:// address (default: $RAY_DDP_STORAGE or runs)",
     )  # fmt: skip
-    storage = parser.parse_args(arguments).storage or os.environ.get("RAY_DDP_STORAGE") or "runs"
+    storage = storage_or_default(parser.parse_args(arguments).storage)
 
     from ray_ddp.report.listing import list_runs
     from ray_ddp.report.runs_table import table_lines

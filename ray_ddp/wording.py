@@ -16,10 +16,14 @@ def count(number: int, noun: str) -> str:
     return f"{number:,} {noun}es" if noun.endswith("batch") else f"{number:,} {noun}s"
 
 
+def printable(name: str | Path) -> str:
+    """File names from old archives are not always UTF-8."""
+    return str(name).encode(errors="surrogateescape").decode(errors="backslashreplace")
+
+
 def escaped(name: str | Path) -> str:
     """Returns a file or class name with whatever a terminal would obey spelt out, as in \\x1b."""
-    text = str(name).encode(errors="surrogateescape").decode(errors="backslashreplace")
-    return UNSAFE.sub(lambda found: ascii(found[0])[1:-1], text)
+    return UNSAFE.sub(lambda found: ascii(found[0])[1:-1], printable(name))
 
 
 def list_reasons(reasons: Mapping[Path, str]) -> str:

@@ -3,12 +3,11 @@
 import logging
 import pickle
 from collections.abc import Mapping
-from typing import Any
 
 import torch
 from torch import nn
 
-from ray_ddp.checkpoint.formats.v1 import OTHER_PARTS
+from ray_ddp.checkpoint.formats.v1 import OTHER_PARTS, States
 from ray_ddp.checkpoint.manifest import Checkpoints, Damaged, best_first, from_bytes, name_of
 from ray_ddp.errors import InputError
 from ray_ddp.store.folder import Folder, open_folder
@@ -39,17 +38,17 @@ def run_weights(folder: Folder, which: str = "best") -> tuple[Weights, str]:
     return _state_dict(content, folder.path(WEIGHTS)), folder.path(WEIGHTS)
 
 
-def saved_part(folder: Folder, weights_file: str, name: str) -> Any:
-    """Returns a part of the state from the checkpoint that `run_weights` took, if it has it."""
+def saved_parts(folder: Folder, weights_file: str) -> States:
+    """Returns the rest of the state in the checkpoint that `run_weights` took, if it took one."""
     checkpoints = Checkpoints(folder)
     for step, manifest in checkpoints.manifests().items():
         if folder.path(f"{name_of(step)}/{WEIGHTS}") == weights_file:
             for file in (each for each in manifest["files"] if each.startswith(OTHER_PARTS)):
                 try:
-                    return from_bytes(checkpoints.read(manifest, file)).get(name)
+                    return from_bytes(checkpoints.read(manifest, file))
                 except Damaged as damage:
                     raise InputError(f"{folder.path(name_of(step))}: {damage}.") from None
-    return None
+    return {}
 
 
 def initial_weights(location: str) -> Weights:

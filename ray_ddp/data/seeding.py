@@ -63,11 +63,10 @@ def seed_torch(seed: int) -> None:
 @contextlib.contextmanager
 def preserved_generators() -> Iterator[None]:
     """Puts back the global generators of torch, numpy and `random`, and of the GPUs in use."""
-    numpy_state, python_state = np.random.get_state(), random.getstate()
+    rewind = bookmark(torch.device("cpu"))
     gpus = range(torch.cuda.device_count() if torch.cuda.is_initialized() else 0)
     try:
         with torch.random.fork_rng(devices=gpus):
             yield
     finally:
-        np.random.set_state(numpy_state)
-        random.setstate(python_state)
+        rewind()

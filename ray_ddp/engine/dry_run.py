@@ -24,7 +24,14 @@ from ray_ddp.distributed.trained import Trained
 from ray_ddp.engine.evaluator import Evaluator, Validation
 from ray_ddp.engine.habits import Habits, changes_to, is_reentrant, lockstep_of
 from ray_ddp.engine.inexact import CUT
-from ray_ddp.engine.loss import Combine, Objective, Supervised, Weighting, objectives_of
+from ray_ddp.engine.loss import (
+    Combine,
+    Objective,
+    Supervised,
+    Weighting,
+    needs_whole_batch,
+    objectives_of,
+)
 from ray_ddp.engine.metrics import MetricAccumulator
 from ray_ddp.engine.probe import Probe
 from ray_ddp.engine.side_effects import Pass, carried_state, gradient_effects
@@ -98,7 +105,7 @@ class DryRun:
         loss = self.recipe.loss
         home = getattr(loss, "__module__", "")
         torchs_own = not self.recipe.step and (loss is None or home.startswith("torch.nn"))
-        whole = any(each.weighting.combine is Combine.WHOLE for each in phases.values())
+        whole = needs_whole_batch(phases)
         settled = whole or self.recipe.whole_batch_loss is not None or habits.lockstep
         warned = self.communicator.broadcast(any(CUT in note for note in self.notes))
         if torchs_own or settled or warned or cut.micro_batches(cut.size(0)) == 1:

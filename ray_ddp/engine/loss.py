@@ -235,6 +235,10 @@ def objectives_of(
     return phases, supervised if recipe.forward else phases
 
 
+def needs_whole_batch(phases: Mapping[str, Objective]) -> bool:
+    return any(each.weighting.combine is Combine.WHOLE for each in phases.values())
+
+
 def forward_of(recipe: Recipe, options: Mapping[str, Option]) -> Forward:
     """Returns the recipe's `forward`, or the default rule."""
     if recipe.forward is None:
@@ -284,7 +288,7 @@ def _if_classification(outputs: Batch, targets: Batch) -> Batch:
 
 def output_of_step(returned: object) -> StepOutput:
     if returned is None:
-        return StepOutput(None, 0, {})
+        return NOTHING
     if isinstance(returned, Tensor):
         return StepOutput(single(returned), None, {})
     if isinstance(returned, tuple) and len(returned) == 3 and isinstance(returned[2], Mapping):

@@ -14,7 +14,7 @@ from ray_ddp.engine.callbacks.users import HOOKS, overrides, unknown_hooks
 from ray_ddp.engine.dry_run import DryRun
 from ray_ddp.engine.evaluator import Validation
 from ray_ddp.engine.habits import Habits
-from ray_ddp.engine.loss import Combine, Objective
+from ray_ddp.engine.loss import Objective, needs_whole_batch
 from ray_ddp.engine.metrics import UnknownScore, chosen_score
 from ray_ddp.engine.modes import Modes
 from ray_ddp.engine.workload import Workload
@@ -37,7 +37,7 @@ class Plan:
 
     @property
     def whole_batch_loss(self) -> bool:
-        return any(each.weighting.combine is Combine.WHOLE for each in self.phases.values())
+        return needs_whole_batch(self.phases)
 
 
 def make_plan(

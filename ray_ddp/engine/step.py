@@ -17,7 +17,7 @@ from ray_ddp.data.seeding import bookmark, seed_all
 from ray_ddp.data.source import StepBatches
 from ray_ddp.distributed.optimizers import parameters_of
 from ray_ddp.engine.gradients import Batches, Gradients, Result
-from ray_ddp.engine.loss import Combine, Objective
+from ray_ddp.engine.loss import Objective, needs_whole_batch
 from ray_ddp.engine.metrics import MetricAccumulator
 from ray_ddp.engine.schedule import LearningRates
 from ray_ddp.engine.scored_weights import ScoredWeights
@@ -61,8 +61,9 @@ class TrainStep:
             for optimizer in group
             if _gets_closure(optimizer, len(group) > 1, self.scaler.is_enabled())
         }
-        whole = any(each.weighting.combine is Combine.WHOLE for each in phases.values())
-        self._keeps_batches = len(phases) > 1 or whole or bool(self._with_closure)
+        self._keeps_batches = (
+            len(phases) > 1 or needs_whole_batch(phases) or bool(self._with_closure)
+        )
         if self.scaler.is_enabled():
             # Starts the scaler, since this rank may get no batch.
             self.scaler.scale(torch.zeros((), device=self._communicator.device))

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 import torch
 
-from ray_ddp.checkpoint.weights import saved_part
+from ray_ddp.checkpoint.weights import saved_parts
 from ray_ddp.data.classes import class_conflict
 from ray_ddp.data.loader import Loader
 from ray_ddp.data.sampler import Batching
@@ -70,16 +70,16 @@ def score(run: SavedRun, stored: Document, dataset: MapDataset, device: torch.de
 
 def _trained(run: SavedRun, stored: Document, alone: Communicator) -> Trained:
     """Gives the loss and the model what the checkpoint has of them besides model.pt."""
-    device = alone.device
+    device, parts = alone.device, saved_parts(run.folder, run.weights_file)
     trained = Trained(run.model, run.recipe.loss).to(device)
-    if extras := saved_part(run.folder, run.weights_file, "extras"):
+    if extras := parts.get("extras"):
         lr, trains_loss = run.settings["lr"], stored.get("trains_loss", False)
         optimizers = build_optimizers(run.recipe, run.options, lr, trains_loss, trained)
         trained.adopt(optimizers.parameters(), device)
         Extras(trained).load_state_dict(extras)
-    if ranks := saved_part(run.folder, run.weights_file, "attributes"):
+    if ranks := parts.get("attributes"):
         Attributes(trained).load_state_dict(ranks[0])
-    if ranks := saved_part(run.folder, run.weights_file, "buffers"):
+    if ranks := parts.get("buffers"):
         Buffers(trained, alone).load_state_dict(ranks[0])
     return trained.eval()
 

@@ -17,7 +17,7 @@ from pathlib import Path
 from ray_ddp.checkpoint.identity import describe_settings
 from ray_ddp.checkpoint.manifest import Checkpoints
 from ray_ddp.checkpoint.weights import initial_weights
-from ray_ddp.config import Config, ResolvedConfig
+from ray_ddp.config import Config, ResolvedConfig, storage_or_default
 from ray_ddp.engine.resume import finished_summary, stored_run
 from ray_ddp.engine.workload import load_workload, resolve_config
 from ray_ddp.errors import RayDDPError, RunStopped, StorageError, TrainingError, users_traceback
@@ -50,7 +50,7 @@ class LaunchRequest:
         self.recipe, self.command = recipe, command
         started_as_rank = "RANK" in os.environ and "WORLD_SIZE" in os.environ
         self.launcher = config.launcher or ("torchrun" if started_as_rank else "ray")
-        self.storage = config.storage_path or os.environ.get("RAY_DDP_STORAGE") or "runs"
+        self.storage = storage_or_default(config.storage_path)
         self.name = config.name or _new_name(config.recipe, self.launcher)
         self._was_named = config.name is not None
         self.config = dataclasses.replace(config, launcher=self.launcher, storage_path=self.storage)

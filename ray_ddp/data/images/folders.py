@@ -11,7 +11,7 @@ from typing import NamedTuple
 from ray_ddp.data.images.decode import EXTENSIONS
 from ray_ddp.data.images.splits import SPLITS, TEST, TRAIN, VALIDATION, split_in_name
 from ray_ddp.errors import InputError
-from ray_ddp.wording import count, escaped
+from ray_ddp.wording import count, escaped, printable
 
 logger = logging.getLogger(__name__)
 
@@ -26,11 +26,6 @@ class Labelled(NamedTuple):
     label: str
     path: Path
     split: str = TRAIN
-
-
-def printable(name: str | Path) -> str:
-    """File names from old archives are not always UTF-8."""
-    return str(name).encode(errors="surrogateescape").decode(errors="backslashreplace")
 
 
 def clean(name: str) -> str:

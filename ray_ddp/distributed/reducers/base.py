@@ -19,7 +19,6 @@ class GradientReducer:
     """
 
     name = "none"
-    overlaps = False  # whether it communicates during the last backward pass
     loss_factor = 1  # by which `backward` multiplies the loss
 
     def __init__(self, model: nn.Module, communicator: Communicator) -> None:

@@ -47,7 +47,6 @@ def _no_rows(weight: Tensor) -> Tensor:
 
 class Ddp(GradientReducer):
     name = "ddp"
-    overlaps = True
 
     def __init__(self, model: nn.Module, communicator: Communicator) -> None:
         super().__init__(model, communicator)

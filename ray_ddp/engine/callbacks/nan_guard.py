@@ -77,7 +77,7 @@ def _count_non_finite(model: nn.Module) -> int:
         )
         if tensor.is_floating_point()
     ]
-    return sum(map(int, found))
+    return int(torch.stack(found).sum()) if found else 0  # one wait for the device
 
 
 def _total(tensor: torch.Tensor) -> torch.Tensor:
