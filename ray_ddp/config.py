@@ -15,7 +15,7 @@ SCHEDULES = ("constant", "cosine", "linear", "step")
 EXACT_STRATEGIES = ("auto", "ddp", "all-reduce", "gather-scatter", "shared-memory")
 INEXACT_STRATEGIES = ("fp16", "powersgd", "none")
 # Released recipes may have options of these names, which win. So they are parsed with the options.
-NEWER_SETTINGS = ("steps", "eval_every", "ema", "report_to")
+NEWER_SETTINGS = ("steps", "eval_every", "ema", "report_to", "reproducible")
 
 Option: TypeAlias = bool | int | float | str | None  # the value of a recipe's own option
 # A parser takes text or any Python value. It raises ValueError with what it expected.
@@ -226,6 +226,7 @@ class Config:
     )
     compile: bool = _switch(SPEED, "compile the forward pass, loss and backward pass")
     deterministic: bool = _switch(SPEED, "use only repeatable kernels (matters on GPUs)")
+    reproducible: bool = _switch(SPEED, "the same bits on any number of workers")
     sync_batchnorm: bool = _switch(SPEED, "share BatchNorm statistics between GPUs")
     loader_workers: int = _setting(
         SPEED, 0, whole(0), "N", "loader processes a worker, for ordinary Datasets"

@@ -106,6 +106,8 @@ def _differences(stored: Document, now: Document) -> Iterator[tuple[str, object,
         both_exact = name == "sync" and {was[name], new[name]} <= set(EXACT_STRATEGIES)
         if was.get(name) != new[name] and not (inherited or both_exact):
             yield flag(name), was.get(name), new[name]
+    if new["reproducible"] and not was.get("reproducible"):  # a resume without the flag keeps it
+        yield flag("reproducible"), "off", "on"
     for name, value in now.get("recipe", {}).items():
         if (before := stored.get("recipe", RELEASED_FIELDS)[name]) != value:
             yield f"the recipe's {name}", before, value

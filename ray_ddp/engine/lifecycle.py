@@ -1,47 +1,21 @@
 """A launch from start to end, on one rank: open the run, train, and write the results."""
 
 import contextlib
-import logging
-import socket
 from collections.abc import Iterator, Mapping
 
 import torch
 
-from ray_ddp.checkpoint.identity import describe_optimizers
-from ray_ddp.checkpoint.manifest import Checkpoints, name_of
-from ray_ddp.checkpoint.weights import initial_weights, load_matching
-from ray_ddp.data.sampler import Batching
 from ray_ddp.distributed.communicator import Communicator
-from ray_ddp.engine.build import build_strategy, build_trainer
-from ray_ddp.engine.plan import make_plan
-from ray_ddp.engine.resume import plan_resume
-from ray_ddp.engine.run import Run
+from ray_ddp.engine.opening import open_run
 from ray_ddp.engine.trainer import Trainer
 from ray_ddp.engine.workload import Workload
 from ray_ddp.errors import RunStopped
-from ray_ddp.events import Placement, RunOutcome, RunStarted, Summary
+from ray_ddp.events import RunOutcome, Summary
 from ray_ddp.reachable import unchanged
-from ray_ddp.report.run_log import FolderLog
-from ray_ddp.report.trackers.group import Trackers, report_finished_run
+from ray_ddp.report.trackers.group import Trackers
 from ray_ddp.store.background import BackgroundWriter
-from ray_ddp.store.folder import Folder, open_folder
-from ray_ddp.store.run import CONFIG, Document, read_config, write_json
+from ray_ddp.store.folder import Folder
 from ray_ddp.torch_settings import get_torch_settings, set_torch_settings
-
-logger = logging.getLogger(__name__)
-HYPERPARAMETERS = (
-    "recipe",
-    "epochs",
-    "steps",
-    "batch_size",
-    "lr",
-    "schedule",
-    "warmup_steps",
-    "seed",
-    "precision",
-    "clip_grad_norm",
-    "ema",
-)
 
 
 def train(
@@ -76,7 +50,7 @@ def _train(
     monitor, writer = communicator.monitor, BackgroundWriter()
     try:
         with monitor.extend_timeout():
-            trainer = _open(workload, communicator, folder, files, writer, trackers)
+            trainer = open_run(workload, communicator, folder, files, writer, trackers)
         if isinstance(trainer, RunOutcome):
             writer.close()
             return trainer
@@ -97,122 +71,6 @@ def _train(
         # The broadcast also keeps every rank here until rank 0 has written all it has.
         stop = None if trainer.run.finished else trainer.stop
         return RunOutcome(stop, communicator.broadcast(summary))
-
-
-def _open(
-    workload: Workload,
-    communicator: Communicator,
-    folder: Folder | None,
-    files: Mapping[str, bytes],
-    writer: BackgroundWriter,
-    trackers: Trackers,
-) -> Trainer | RunOutcome:
-    """Returns a trainer at the step to go on from, or the outcome of a run that is finished."""
-    config, identity = workload.config, workload.identity()
-    stored = read_config(folder) if folder and Checkpoints(folder).any_written() else None
-    # Release 8e2e648 trained no weights of a loss, and its runs go on as they began.
-    identity["trains_loss"] = communicator.broadcast(not stored or stored.get("trains_loss", False))
-    strategy = build_strategy(workload, communicator, identity["trains_loss"])
-    identity["optimizer"] = describe_optimizers(strategy.optimizers.named)
-    checkpoints = Checkpoints(folder) if folder else None
-    own_resume, checkpoint = None, None
-    if checkpoints:
-        own_resume, checkpoint = plan_resume(checkpoints, config, identity, communicator.size)
-    resume = communicator.broadcast(own_resume)
-    if resume.finished:
-        if folder:
-            report_finished_run(config, folder, resume.finished["steps"])
-        return RunOutcome(None, resume.finished, already_finished=True)
-
-    strategy.broadcast_weights()
-    drop_last = workload.recipe.drop_last
-    batching = Batching(len(workload.train), config.batch_size, resume.micro_batch_size, drop_last)
-    plan = make_plan(workload, batching, strategy, communicator)
-    identity["whole_batch_loss"] = plan.whole_batch_loss
-    if config.init_from and not resume.resumes:
-        if communicator.rank == 0:
-            weights, origin = initial_weights(config.init_from), str(open_folder(config.init_from))
-            resume.notes.append(load_matching(strategy.model, weights, origin))
-        strategy.broadcast_weights()
-    trainer = build_trainer(
-        workload, plan, resume.total_steps, strategy, communicator, checkpoints, writer
-    )
-    run, total = trainer.run, trainer.run.progress.total_steps
-    if resume.resumes:
-        trainer.checkpoints.restore(checkpoint)
-        if total > resume.total_steps and (
-            config.schedule != "constant" or workload.recipe.scheduler
-        ):
-            resume.notes.append(
-                f"Note: the schedule now spans {total:,} steps, not {resume.total_steps:,}."
-            )
-
-    own_place = Placement(socket.gethostname(), str(run.device), torch.get_num_threads())
-    places = communicator.gather(own_place)
-    if checkpoints:
-        _prepare_folder(checkpoints, run, identity, batching, files)
-        _start_log(checkpoints.folder, run, workload, identity, writer, trackers)
-        run.records.event(_started(run, workload, batching, checkpoints.folder, places))
-        for note in (*resume.notes, *plan.notes):
-            logger.log(logging.WARNING if note.startswith("Warning") else logging.INFO, "%s", note)
-    return trainer
-
-
-def _prepare_folder(
-    checkpoints: Checkpoints,
-    run: Run,
-    identity: Document,
-    batching: Batching,
-    files: Mapping[str, bytes],
-) -> None:
-    identity["settings"]["micro_batch_size"] = batching.micro_batch_size
-    identity["steps_per_epoch"] = batching.steps_per_epoch
-    write_json(checkpoints.folder, CONFIG, identity)
-    for name, content in files.items():
-        checkpoints.folder.write(name, content)
-    checkpoints.discard_after(run.step)
-
-
-def _start_log(
-    folder: Folder,
-    run: Run,
-    workload: Workload,
-    identity: Document,
-    writer: BackgroundWriter,
-    trackers: Trackers,
-) -> None:
-    # A step that was saved before its evaluation gets its row once that is done.
-    first_step = run.step if run.step == 0 or run.evaluation_due else run.step + 1
-    run.records = FolderLog(folder, first_step, writer, run.communicator.monitor, trackers)
-    trackers.start(folder, identity["settings"], first_step)
-    run.records.summary({"status": "running", "steps": run.step})
-    if run.step == 0:
-        settings = {name: identity["settings"][name] for name in HYPERPARAMETERS}
-        run.records.hyperparameters(settings | dict(workload.config.options))
-
-
-def _started(
-    run: Run, workload: Workload, batching: Batching, folder: Folder, places: list[Placement]
-) -> RunStarted:
-    return RunStarted(
-        folder=str(folder),
-        checkpoint=folder.path(name_of(run.step)),
-        recipe=workload.config.recipe,
-        parameters=sum(p.numel() for p in run.model.parameters()),
-        trainable=sum(p.numel() for p in run.model.parameters() if p.requires_grad),
-        precision=workload.config.precision,
-        train_samples=len(workload.train),
-        val_samples=0 if workload.val is None else len(workload.val),
-        batch_size=batching.batch_size,
-        micro_batch_size=batching.micro_batch_size,
-        micro_batches=batching.micro_batches(min(batching.batch_size, batching.samples)),
-        epochs=run.cadence.epochs,
-        steps_per_epoch=run.cadence.steps_per_epoch,
-        step=run.step,
-        last_step=run.cadence.last_step,
-        sync=run.strategy.reducer.name,
-        ranks=places,
-    )
 
 
 @contextlib.contextmanager

@@ -86,6 +86,7 @@ def fit(
     precision: Literal["fp32", "bf16", "fp16"] = UNSET,
     compile: bool = UNSET,
     deterministic: bool = UNSET,
+    reproducible: Option = UNSET,
     sync_batchnorm: bool = UNSET,
     loader_workers: int = UNSET,
     storage_path: Location | None = UNSET,

@@ -88,6 +88,7 @@ def stored_settings(config: Config) -> Document:
         "precision": config.precision,
         "compile": config.compile,
         "deterministic": config.deterministic,
+        "reproducible": config.reproducible,
         "sync_batchnorm": config.sync_batchnorm,
         "loader_workers": config.loader_workers,
         "storage_path": config.storage_path,
