@@ -23,7 +23,7 @@ a recipe's own options are flags too; --recipe RECIPE --help lists them. Those o
   --skip-bad-images     go on without images that cannot be read
   --pixel-range A,B     the values of black and white in images of more than 8 bits
 
-exit codes: 0 finished, 1 failed, 2 bad settings or data, 130 or 143 stopped by a signal"""
+exit codes: 0 finished, 1 failed, 2 bad settings or data, 129, 130 or 143 stopped by a signal"""
 
 LAST_WORDS_SECONDS = 2.0
 
@@ -53,10 +53,10 @@ class Parser(argparse.ArgumentParser):
             if title not in groups:
                 groups[title] = self.add_argument_group(title)
             form: dict[str, Any] = {"metavar": setting.metadata["metavar"]}
-            if setting.metadata["parse"] is boolean:
+            if name in NEWER_SETTINGS:  # it may be a recipe's own option, with or without a value
+                form = {"metavar": form["metavar"] or "BOOL", "nargs": "?", "const": True}
+            elif setting.metadata["parse"] is boolean:
                 form = {"action": argparse.BooleanOptionalAction}
-            elif name in NEWER_SETTINGS:  # it may be a recipe's own switch, and take no value
-                form |= {"nargs": "?", "const": True}
             elif setting.default is not None:
                 shown = (
                     f"{setting.default:g}"

@@ -296,6 +296,10 @@ class Config:
                 "--sync powersgd cannot skip an overflowed step. Use --precision bf16 or fp32.",
             ),
             (
+                self.reproducible and (self.sync != "auto" or self.sync_batchnorm),
+                "--reproducible sums in an order of its own. Drop --sync and --sync-batchnorm.",
+            ),
+            (
                 self.launcher == "inline" and most > 1,
                 "--launcher inline runs one worker. Drop --num-workers, or use --launcher ray.",
             ),
@@ -321,6 +325,10 @@ class Config:
     def is_elastic(self) -> bool:
         return self.workers[0] < self.workers[1]
 
+    @property
+    def uses_nccl(self) -> bool:
+        return self.use_gpu and self.backend != "gloo"
+
     @classmethod
     def from_settings(cls, settings: Mapping[str, Any]) -> "Config":
         """Names that may be the recipe's options are taken for them, and checked later."""
@@ -342,6 +350,7 @@ class ResolvedConfig(Config):
     seed: int
     storage_path: str
     name: str
+    resumes: bool = False  # whether the folder has a checkpoint
 
 
 SETTINGS = {setting.name: setting for setting in fields(Config) if setting.metadata}

@@ -12,6 +12,7 @@ class StopReason(enum.Enum):
     """Why the ranks are asked to save and stop before the run is over."""
 
     PREEMPTED = "preempted"  # another set of workers goes on
+    SIGHUP = "SIGHUP"
     SIGINT = "SIGINT"
     SIGTERM = "SIGTERM"
 

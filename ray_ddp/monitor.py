@@ -19,17 +19,26 @@ class Monitor(Protocol):
     def emit(self, event: Event) -> None:
         """Sends an event towards the user."""
 
-    def begin_training(self) -> None:
+    def begin_training(self, can_rescue: bool) -> None:
         """Call before the first step. From then on a stop waits for a save."""
 
     def advance(self) -> None:
-        """Call after each piece of work. A run in which no rank does so counts as stuck."""
+        """Call after each piece of work. A run in which no rank does so counts as stuck.
+
+        It waits while the launch is suspended, and raises PeerLost once a rescue has begun.
+        """
 
     def enter_collective(self) -> None:
         """Call before each collective. In a stuck run, the rank with the fewest is the cause."""
 
     def extend_timeout(self, seconds: float = math.inf) -> contextlib.AbstractContextManager[None]:
         """Allows the block that much longer than --timeout without progress."""
+
+    def offer_rescue(self, error: BaseException, step: int) -> bool:
+        """Reports what ended this rank's training, and waits to hear if it is to save that step."""
+
+    def end_rescue(self, saved: bool) -> None:
+        """Call once the step is stored, or cannot be."""
 
 
 class NullMonitor:
@@ -40,7 +49,13 @@ class NullMonitor:
     def emit(self, event: Event) -> None:
         pass
 
-    def begin_training(self) -> None:
+    def begin_training(self, can_rescue: bool) -> None:
+        pass
+
+    def offer_rescue(self, error: BaseException, step: int) -> bool:
+        return False
+
+    def end_rescue(self, saved: bool) -> None:
         pass
 
     def advance(self) -> None:

@@ -41,6 +41,17 @@ def assert_same_bits(one, other):
     torch.testing.assert_close(weights(one), weights(other), rtol=0, atol=0)
 
 
+def figures(run):
+    """The logged rows, but for what depends on the clock."""
+    timings = ("samples_per_second", "data_ms", "compute_ms", "sync_ms")
+    return [{k: v for k, v in row.items() if k not in timings} for row in metrics(run)]
+
+
+def assert_same_run(one, other):
+    assert_same_bits(one, other)
+    assert figures(one) == figures(other)
+
+
 def assert_one_value_a_step(run, steps):
     assert [row["step"] for row in metrics(run)] == list(steps)
     assert [event.step for event in events(run).Scalars("train/loss")] == list(steps)

@@ -1,6 +1,7 @@
 """A recipe with dropout, BatchNorm and augmentation, which meets the trouble a test orders.
 
---data is a folder of orders. `kill-1-7` kills rank 1 before step 8; each fires once.
+--data is a folder of orders. `kill-1-7` kills rank 1 before step 8; each fires once. In the
+recipe `exposed`, `forward-1-7` kills it within that step, and so do the other PLACES.
 An epoch has 10 steps, and the run 30.
 """
 
@@ -18,10 +19,11 @@ import torch.distributed as dist
 from torch import nn
 
 from ray_ddp import Recipe
-from ray_ddp.store.folder import DiskFolder
+from ray_ddp.distributed.local import UnixSocketGroup
 
 FILE = __file__
-state = {"orders": None, "nan": False}
+PLACES = ("forward", "backward", "reduction", "update", "evaluation")
+state = {"orders": None, "nan": False, "step": None}
 
 
 def order(*names):
@@ -65,26 +67,39 @@ class Noisy(torch.utils.data.Dataset):
 
 
 def data(path):
-    state.update(orders=path, nan=False)
+    state.update(orders=path, nan=False, step=None)
     if ordered("slow-data"):
         time.sleep(5)
     return Noisy(115, 1), Noisy(20, 2)
 
 
-def die_while_saving(write):
-    def write_and_die(folder, name, content):
-        write(folder, name, content)
-        if name.endswith("optimizer.pt"):
-            os.kill(os.getpid(), signal.SIGKILL)
+def die():
+    if (state["orders"] / "steps").exists():
+        (state["orders"] / "died").write_text(str(time.time()))
+    os.kill(os.getpid(), signal.SIGKILL)
 
-    return write_and_die
+
+def die_if_ordered(place):
+    if state["step"] is not None and ordered(f"{place}-{rank()}-{state['step']}"):
+        die()
+
+
+def die_while_saving(fsync):
+    def fsync_and_die(descriptor):
+        fsync(descriptor)
+        if "optimizer.pt" in os.readlink(f"/proc/self/fd/{descriptor}"):
+            die()
+
+    return fsync_and_die
 
 
 def schedule(step, total):
     """Called before every step on every rank, which makes it the place for trouble."""
-    at = f"{rank()}-{step}"
-    if ordered(f"kill-{at}"):
-        os.kill(os.getpid(), signal.SIGKILL)
+    at, state["step"] = f"{rank()}-{step}", step
+    if state["orders"] and (state["orders"] / "steps").exists() and rank() == 0:
+        with (state["orders"] / "steps").open("a") as steps:
+            print(step, time.time(), file=steps)
+    die_if_ordered("kill")
     if ordered(f"term-{at}"):
         os.kill(os.getpid(), signal.SIGTERM)
         time.sleep(600)
@@ -94,7 +109,7 @@ def schedule(step, total):
     if ordered(f"abort-{at}"):
         os.abort()
     if ordered(f"killsave-{at}"):
-        DiskFolder._write = die_while_saving(DiskFolder._write)
+        os.fsync = die_while_saving(os.fsync)
     if ordered(f"freeze-{at}"):
         (state["orders"] / "frozen").write_text(str(os.getpid()))
         os.kill(os.getpid(), signal.SIGSTOP)
@@ -106,9 +121,6 @@ def schedule(step, total):
     state["nan"] = state["nan"] or ordered(f"nan-{at}")
     if state["orders"] and (state["orders"] / "slow").exists():
         time.sleep(0.1)
-    if state["orders"] and (state["orders"] / "steps").exists() and rank() == 0:
-        with (state["orders"] / "steps").open("a") as steps:
-            print(step, file=steps)
     return 0.97**step
 
 
@@ -133,6 +145,31 @@ recipe = Recipe(
     batch_size=12,
     options={"width": 6},
 )
+
+
+def steps_begun():
+    """Those of rank 0, with the time of each, once `steps` is ordered."""
+    lines = map(str.split, Path("orders/steps").read_text().splitlines())
+    return [(int(step), float(at)) for step, at in lines]
+
+
+def exposed_model(info, width):
+    network, barrier = model(info, width), UnixSocketGroup.barrier
+    network[4].register_forward_hook(
+        lambda layer, *_: die_if_ordered("forward" if layer.training else "evaluation")
+    )
+    network[1].weight.register_hook(lambda _: die_if_ordered("backward"))
+    UnixSocketGroup.barrier = lambda group: die_if_ordered("reduction") or barrier(group)
+    return network
+
+
+def exposed_optimizer(params, lr):
+    optimizer = torch.optim.AdamW(params, lr)
+    optimizer.register_step_post_hook(lambda *_: die_if_ordered("update"))
+    return optimizer
+
+
+exposed = dataclasses.replace(recipe, model=exposed_model, optimizer=exposed_optimizer)
 
 
 def in_float64(info, width):

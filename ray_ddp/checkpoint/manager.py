@@ -8,6 +8,7 @@ from ray_ddp.checkpoint.formats import v1
 from ray_ddp.checkpoint.manifest import Checkpoint, Checkpoints, Score, to_bytes
 from ray_ddp.monitor import Monitor
 from ray_ddp.store.background import BackgroundWriter
+from ray_ddp.store.folder import Folder
 from ray_ddp.store.run import WEIGHTS
 
 
@@ -48,7 +49,16 @@ class CheckpointManager:
         It first waits for the save before, so that memory holds one snapshot at a time, and raises
         StorageError if an earlier write has failed.
         """
-        states = self._snapshot()
+        self.write(step, self._snapshot(), score)
+
+    @property
+    def is_writing(self) -> bool:
+        return bool(self._pending and not self._pending.is_set())
+
+    def take_over(self, folder: Folder) -> None:
+        self._checkpoints = Checkpoints(folder)
+
+    def write(self, step: int, states: v1.States, score: Score | None) -> None:
         if checkpoints := self._checkpoints:
 
             def write() -> None:

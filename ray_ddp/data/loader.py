@@ -14,6 +14,7 @@ from torch.utils._pytree import tree_map_only
 from torch.utils.data import DataLoader, Dataset, Subset, default_collate
 
 from ray_ddp.data.arrays import ArrayDataset, is_batched
+from ray_ddp.data.retry import retried
 from ray_ddp.data.sampler import MicroBatch
 from ray_ddp.data.seeding import seed_all, seed_generators
 from ray_ddp.errors import InputError
@@ -43,6 +44,7 @@ class Loader:
         collate: Collate | None = None,
         workers: int = 0,
         resident: bool = True,
+        retry_seconds: float = 0.0,
     ) -> None:
         self.sampler, self.seed, self.device = sampler, seed, device
         self._arrays: ArrayDataset | None = None
@@ -52,7 +54,7 @@ class Loader:
             self._arrays = dataset.resident_on(device) if dataset.nbytes < room else dataset
             return
         self._loader = DataLoader(
-            SeededBatches(dataset, seed, collate),
+            SeededBatches(dataset, seed, collate, retry_seconds),
             batch_size=None,
             sampler=sampler,
             collate_fn=_unchanged,
@@ -85,24 +87,30 @@ class Loader:
 class SeededBatches(Dataset):
     """Reads a micro-batch from an ordinary Dataset, seeding each call from its position."""
 
-    def __init__(self, dataset: MapDataset, seed: int, collate: Collate | None) -> None:
+    def __init__(
+        self, dataset: MapDataset, seed: int, collate: Collate | None, retry_seconds: float
+    ) -> None:
         self.dataset, self.seed, self.collate = dataset, seed, collate or default_collate
+        self.retry_seconds = retry_seconds
         self._generators = generators_of(dataset, collate)
         while isinstance(dataset, Subset) and type(dataset).__getitems__ is Subset.__getitems__:
             dataset = dataset.dataset  # type: ignore[assignment]
         self._reads_batches = getattr(dataset, "__getitems__", None) is not None
 
     def __getitem__(self, micro: MicroBatch) -> tuple[MicroBatch, Batch]:
+        return micro, retried(functools.partial(self._read, micro), self.retry_seconds)
+
+    def _read(self, micro: MicroBatch) -> Batch:
         indices = micro.indices.tolist()
         if self._reads_batches:
             self._seed("samples", micro.epoch, micro.step, indices[0])
-            return micro, self._collated(self.dataset.__getitems__(indices))  # type: ignore[attr-defined]
+            return self._collated(self.dataset.__getitems__(indices))  # type: ignore[attr-defined]
         samples = []
         for place, index in enumerate(indices):
             # A sample that is drawn twice is augmented in two ways.
             self._seed("sample", micro.epoch, index if micro.draw is None else micro.draw + place)
             samples.append(self.dataset[index])
-        return micro, self._collated(samples)
+        return self._collated(samples)
 
     def _seed(self, *position: int | str) -> None:
         seed_all(self.seed, *position)
@@ -122,7 +130,8 @@ class SeededBatches(Dataset):
     def __reduce__(self) -> tuple[Callable[[bytes], "SeededBatches"], tuple[bytes]]:
         # cloudpickle, since recipes are full of lambdas and classes defined in notebooks.
         try:
-            return _restore, (cloudpickle.dumps((self.dataset, self.seed, self.collate)),)
+            arguments = self.dataset, self.seed, self.collate, self.retry_seconds
+            return _restore, (cloudpickle.dumps(arguments),)
         except TypeError as error:
             raise InputError(
                 f"the data set cannot be sent to loader processes ({error}). Open files on first "

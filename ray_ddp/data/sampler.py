@@ -14,6 +14,8 @@ from torch.utils.data import DistributedSampler
 
 from ray_ddp.data.seeding import derive
 
+REPRODUCIBLE_WORKERS = 4  # that a --reproducible run keeps busy by default
+
 
 class MicroBatch(NamedTuple):
     epoch: int  # -1 in evaluation
@@ -51,6 +53,7 @@ class Batching:
     batch_size: int
     micro_batch_size: int
     drop_last: bool = False
+    consecutive: bool = False  # whether a rank's micro-batches are, in place of being dealt in turn
 
     @cached_property
     def steps_per_epoch(self) -> int:
@@ -78,6 +81,8 @@ class Batching:
         count = self.micro_batches(size)
         if lockstep in (None, Lockstep.FILLED):
             slots = range(rank, count + (-count % ranks if lockstep else 0), ranks)
+            if self.consecutive and not lockstep:
+                slots = range(-(-rank * count // ranks), -(-(rank + 1) * count // ranks))
             return [
                 Share(n, n % count * size // count, (n % count + 1) * size // count, n >= count)
                 for n in slots

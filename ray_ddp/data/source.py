@@ -13,6 +13,7 @@ class StepBatches(NamedTuple):
     """This rank's share of one step."""
 
     samples: int  # of the whole step, on all ranks
+    slots: int  # its micro-batches, on all ranks
     length: int  # of `batches`; it may be 0
     some_sit_out: bool  # whether it is 0 on any rank
     batches: Iterator[tuple[MicroBatch, Batch]]
@@ -38,9 +39,10 @@ class MapSource:
         for taken in self._sampler.steps():
             samples = self._sampler.batching.size(taken)
             length = len(self._sampler.shares(samples))
-            too_few = self._sampler.batching.micro_batches(samples) < self._sampler.num_replicas
-            some_sit_out = too_few and not self._sampler.lockstep
-            yield StepBatches(samples, length, some_sit_out, itertools.islice(batches, length))
+            slots = self._sampler.batching.micro_batches(samples)
+            some_sit_out = slots < self._sampler.num_replicas and not self._sampler.lockstep
+            own = itertools.islice(batches, length)
+            yield StepBatches(samples, slots, length, some_sit_out, own)
 
     def close(self) -> None:
         self._loader.close()

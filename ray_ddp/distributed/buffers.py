@@ -16,7 +16,7 @@ NormLayer = nn.modules.batchnorm._NormBase  # BatchNorm and InstanceNorm of any 
 
 
 class Buffers:
-    """Norm layers' statistics follow rank 0. Other buffers are each rank's own.
+    """Norm layers' statistics are those of rank 0. Other buffers are each rank's own.
 
     As a part of the state it holds, for each rank, what the model's file does not. Every rank must
     make each call.

@@ -1,7 +1,10 @@
 """The ranks of a run, and their collectives on Python objects and on tensors' values."""
 
 import contextlib
-from collections.abc import Iterable, Iterator
+import functools
+import pickle
+import struct
+from collections.abc import Callable, Iterable, Iterator
 from typing import TypeVar, cast
 
 import torch
@@ -13,6 +16,8 @@ import torch.distributed.nn.functional
 from ray_ddp.distributed.local import UnixSocketGroup
 from ray_ddp.monitor import Monitor
 from ray_ddp.reachable import overwrite
+
+MAX_LOCAL_SUM_BYTES = 1 << 19  # above it gloo is as fast
 
 Value = TypeVar("Value")
 
@@ -36,6 +41,7 @@ class Communicator:
         self.rank, self.size = rank, size
         self.local: UnixSocketGroup | None = None  # set when all ranks are on one host
         self._own_group: dist.ProcessGroup | None = None
+        self._room = 256  # bytes, of each rank in `start_all_gather`
         if size > 1:
             threads = torch.get_num_threads()
             self.local = UnixSocketGroup.connect(rank, self.all_gather, timeout, threads)
@@ -54,6 +60,28 @@ class Communicator:
             return self.all_gather(value)
         self.monitor.enter_collective()
         return self.local.all_gather(value)
+
+    def start_all_gather(self, value: Value) -> Callable[[], list[Value]]:
+        """Is `all_gather_small` beside a sum of gradients. Call the result after that sum."""
+        if self.local:
+            return self.local.start_all_gather(value)
+        message = pickle.dumps(value)
+        padded = (struct.pack("I", len(message)) + message).ljust(self._room)[: self._room]
+        incoming = torch.empty(self.size, self._room, dtype=torch.uint8)
+        work = dist.all_gather(
+            list(incoming), torch.frombuffer(bytearray(padded), dtype=torch.uint8), async_op=True
+        )
+
+        def result() -> list[Value]:
+            self.monitor.enter_collective()
+            work.wait()
+            rows = [row.tobytes() for row in incoming.numpy()]
+            if (needed := 4 + max(struct.unpack_from("I", row)[0] for row in rows)) > self._room:
+                self._room = 2 * needed
+                return self.all_gather(value)
+            return [pickle.loads(row[4:]) for row in rows]
+
+        return result
 
     def gather(self, value: Value) -> list[Value]:
         """Returns every rank's value on rank 0, and an empty list elsewhere."""
@@ -92,8 +120,12 @@ class Communicator:
 
     def all_reduce(self, tensor: torch.Tensor) -> torch.Tensor:
         """Returns the sum of the ranks' tensors. It may overwrite this one."""
-        self.monitor.enter_collective()
         tensor = tensor.contiguous()
+        if self.local and tensor.is_cpu and tensor.nbytes <= MAX_LOCAL_SUM_BYTES:
+            ranks = self.all_gather_small(bytearray(tensor.view(-1).view(torch.uint8).numpy()))
+            parts = (torch.frombuffer(each, dtype=tensor.dtype) for each in ranks)
+            return functools.reduce(torch.add, parts).view(tensor.shape)
+        self.monitor.enter_collective()
         if self.size > 1:
             dist.all_reduce(tensor)
         return tensor
@@ -114,6 +146,16 @@ class Communicator:
             yield
         finally:
             dist.group.WORLD = world
+
+    @contextlib.contextmanager
+    def isolated(self) -> Iterator[None]:
+        """Makes this rank the only one, rank 0, so that the block's collectives need no other."""
+        before = self.rank, self.size, self.local
+        self.rank, self.size, self.local = 0, 1, None
+        try:
+            yield
+        finally:
+            self.rank, self.size, self.local = before
 
     def close(self) -> None:
         if self.local:

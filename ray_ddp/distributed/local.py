@@ -3,6 +3,7 @@
 The sockets have abstract names, so nothing is left in the file system, whatever kills the run.
 """
 
+import contextlib
 import os
 import pickle
 import secrets
@@ -16,6 +17,7 @@ from typing import TypeVar
 from ray_ddp.errors import PeerLost
 
 SPIN_SECONDS = 0.002  # waking a sleeping process takes about as long as a small step's sum
+ROUND_BYTES = 32 << 10
 MAX_RANKS = 128  # each rank holds a socket to every other
 
 Value = TypeVar("Value")
@@ -29,6 +31,7 @@ class UnixSocketGroup:
     ) -> None:
         self.rank, self.size, self.peers = rank, len(peers) + 1, peers
         self._spin = SPIN_SECONDS if spin else 0.0
+        self._deliver: Callable[[], None] | None = None
         limit = struct.pack("ll", int(timeout), int(timeout % 1 * 1e6))
         for peer in peers.values():
             # The kernel's timeout, since Python's would also apply to the non-blocking reads.
@@ -70,19 +73,43 @@ class UnixSocketGroup:
         return cls(rank, dict(sorted(peers.items())), timeout, spin=cores_for_all)
 
     def barrier(self) -> None:
+        """Also carries the value of a `start_all_gather`, which then costs no system call."""
+        if self._deliver:
+            deliver, self._deliver = self._deliver, None
+            deliver()
+            return
         self._send(b".")
         for peer in self.peers:
             self._receive(peer, 1)
 
+    def start_all_gather(self, value: Value) -> Callable[[], list[Value]]:
+        """Returns a function that gives every rank's value."""
+        values: list[Value] = []
+
+        def result() -> list[Value]:
+            if self._deliver:
+                self.barrier()
+            return values
+
+        self._deliver = lambda: values.extend(self.all_gather(value))
+        return result
+
     def all_gather(self, value: Value) -> list[Value]:
-        """Returns every rank's value. It must fit a socket's buffer, as all ranks send first."""
+        """Returns every rank's value."""
         message = pickle.dumps(value)
-        self._send(struct.pack("I", len(message)) + message)
-        values = {self.rank: value}
+        # All ranks send before they receive, so a round must fit a socket's buffer.
+        self._send(struct.pack("I", len(message)) + message[:ROUND_BYTES])
+        lengths, parts = {}, {}
         for peer in self.peers:
-            (length,) = struct.unpack("I", self._receive(peer, 4))
-            values[peer] = pickle.loads(self._receive(peer, length))
-        return [values[rank] for rank in range(self.size)]
+            (lengths[peer],) = struct.unpack("I", self._receive(peer, 4))
+            parts[peer] = [self._receive(peer, min(lengths[peer], ROUND_BYTES))]
+        for start in range(ROUND_BYTES, max(len(message), *lengths.values()), ROUND_BYTES):
+            self._send(message[start : start + ROUND_BYTES])
+            for peer, length in lengths.items():
+                parts[peer].append(self._receive(peer, min(length - start, ROUND_BYTES)))
+        values = [pickle.loads(b"".join(each)) for each in parts.values()]
+        values.insert(self.rank, value)
+        return values
 
     def share(self, descriptor: int | None) -> int | None:
         """Passes rank 0's open file, or its lack of one, to every rank."""
@@ -101,7 +128,8 @@ class UnixSocketGroup:
     def _send(self, message: bytes) -> None:
         for rank, peer in self.peers.items():
             try:
-                peer.sendall(message)
+                if message:
+                    peer.sendall(message)
             except OSError:
                 raise PeerLost(f"rank {rank} went away") from None
 
@@ -123,6 +151,12 @@ class UnixSocketGroup:
                 raise PeerLost(f"rank {rank} went away")
             received += part
         return received
+
+    def interrupt(self) -> None:
+        """Makes every wait for a peer fail, now and later. Any thread may call it."""
+        for peer in self.peers.values():
+            with contextlib.suppress(OSError):
+                peer.shutdown(socket.SHUT_RDWR)
 
     def close(self) -> None:
         for peer in self.peers.values():

@@ -1,5 +1,6 @@
 """A strategy owns the model: it places it, builds the optimizer, clips, and gives the state."""
 
+import math
 from collections.abc import Callable, Iterable, Sequence
 from typing import Protocol
 
@@ -13,6 +14,7 @@ from ray_ddp.distributed.communicator import Communicator
 from ray_ddp.distributed.optimizers import Optimizers
 from ray_ddp.distributed.reducers.base import ComputeLoss, GradientReducer
 from ray_ddp.distributed.reducers.choice import choose_reducer
+from ray_ddp.distributed.reducers.tree import Tree
 from ray_ddp.distributed.trained import Trained
 from ray_ddp.hooks import StateDict
 
@@ -32,13 +34,13 @@ class Strategy(Protocol):
     def zero_grad(self) -> None:
         """Starts a step."""
 
-    def backward(self, compute_loss: ComputeLoss, last: bool) -> None:
+    def backward(self, compute_loss: ComputeLoss, last: bool, slot: int | None) -> None:
         """Adds one micro-batch's gradients. Call it at least once a step, and `last` once."""
 
-    def reduce_gradients(self, weight: float, unexpected: bool | None) -> float | None:
+    def reduce_gradients(self, weights: list[float], unexpected: bool | None) -> float | None:
         """Leaves each gradient as the sum over all ranks, or None if no rank has one.
 
-        Returns the sum of `weight`, or None if no rank's was `unexpected`. All ranks give None
+        Returns the sum of all `weights`, or None if no rank's was `unexpected`. All ranks give None
         for that if the step runs no code of the user's that could surprise.
         """
 
@@ -81,7 +83,8 @@ class Replicated:
         self.optimizers = build_optimizers(self.trained)
         self.trained.adopt(self.optimizers.parameters(), communicator.device)
         self.buffers = Buffers(self.trained, communicator)
-        self._communicator, self._sync = communicator, config.sync
+        self._communicator = communicator
+        self._sync = Tree.name if config.reproducible else config.sync
         self._names = {p: name for name, p in self.trained.named_parameters()}
         self._parameters = list(self._names)
         self._frozen_at_start = [p for p in self._parameters if not p.requires_grad]
@@ -107,10 +110,10 @@ class Replicated:
         for parameter in self.reducer.parameters:
             parameter.grad = None
 
-    def backward(self, compute_loss: ComputeLoss, last: bool) -> None:
-        self.reducer.backward(compute_loss, last)
+    def backward(self, compute_loss: ComputeLoss, last: bool, slot: int | None) -> None:
+        self.reducer.backward(compute_loss, last, slot)
 
-    def reduce_gradients(self, weight: float, unexpected: bool | None) -> float | None:
+    def reduce_gradients(self, weights: list[float], unexpected: bool | None) -> float | None:
         flags = self._flags()
         refrozen = flags != self._trainable
         anywhere = self.reducer.finish(refrozen or bool(unexpected))
@@ -118,10 +121,10 @@ class Replicated:
             anywhere = refrozen or unexpected is not None
         if not anywhere:
             return None
-        ranks = self._communicator.all_gather_small((weight, flags if refrozen else None))
+        ranks = self._communicator.all_gather_small((weights, flags if refrozen else None))
         if changed := [flags for _, flags in ranks if flags]:
             self._catch_up(changed[0])
-        return sum(weight for weight, _ in ranks)
+        return math.fsum(weight for each, _ in ranks for weight in each)
 
     def scale_gradients(self, factor: float) -> None:
         if gradients := _gradients(self._parameters):

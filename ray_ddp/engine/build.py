@@ -7,6 +7,7 @@ import torch
 
 from ray_ddp.checkpoint.manager import CheckpointManager
 from ray_ddp.checkpoint.manifest import Checkpoints
+from ray_ddp.config import Config
 from ray_ddp.data.arrays import is_batched
 from ray_ddp.data.loader import Loader
 from ray_ddp.data.sampler import MicroBatch, StepSampler
@@ -15,8 +16,10 @@ from ray_ddp.data.source import MapSource
 from ray_ddp.distributed.attributes import Attributes
 from ray_ddp.distributed.communicator import Communicator
 from ray_ddp.distributed.optimizers import Wrapped
+from ray_ddp.distributed.statistics import RunningStatistics, tracking_layers
 from ray_ddp.distributed.strategy import Replicated, Strategy
 from ray_ddp.distributed.trained import Extras
+from ray_ddp.engine.backlog import Backlog
 from ray_ddp.engine.cadence import Cadence
 from ray_ddp.engine.callbacks.classification import ClassificationPictures
 from ray_ddp.engine.callbacks.early_stopping import EarlyStopping
@@ -30,9 +33,11 @@ from ray_ddp.engine.callbacks.weights import WeightStatistics
 from ray_ddp.engine.dry_run import collate_of, functions_of
 from ray_ddp.engine.evaluator import Evaluator
 from ray_ddp.engine.gradients import Gradients
+from ray_ddp.engine.habits import Habits
 from ray_ddp.engine.modes import Freezing
 from ray_ddp.engine.optimizer import build_optimizers
 from ray_ddp.engine.plan import Plan
+from ray_ddp.engine.rollback import Rollback
 from ray_ddp.engine.run import CallbackList, Run
 from ray_ddp.engine.schedule import DECAYS, LearningRates, Schedule, Schedulers
 from ray_ddp.engine.scored_weights import ScoredWeights
@@ -55,7 +60,7 @@ def build_strategy(workload: Workload, communicator: Communicator, trains_loss: 
     )
 
 
-def build_callbacks(workload: Workload, plan: Plan) -> list[Callback]:
+def build_callbacks(workload: Workload, plan: Plan, users: UsersCallbacks) -> list[Callback]:
     """Returns the run's callbacks in the order in which they are called."""
     config = workload.config
     callbacks: list[Callback] = [
@@ -72,7 +77,7 @@ def build_callbacks(workload: Workload, plan: Plan) -> list[Callback]:
     # Before the recipe's callbacks, so that it sees the model as model() made it.
     callbacks.append(Recheck(functions_of(workload.recipe), own, plan.still_fits))
     if own:
-        callbacks.append(UsersCallbacks(own, plan.modes, config.seed))
+        callbacks.append(users)
     # Last, so that it sees the scores that the others add.
     return [*callbacks, EarlyStopping(plan.best)]
 
@@ -101,12 +106,28 @@ def build_trainer(
     scaler = torch.amp.GradScaler(device.type, enabled=config.precision == "fp16")
     # DDP would take the gradients of a reentrant checkpoint's own backward pass for the last.
     overlap = not habits.reentrant
-    gradients = Gradients(strategy, communicator, scaler, config.seed, habits.once_a_step, overlap)
+    norms = tracking_layers(strategy.trained) if strategy.reducer.communicates else []
+    folds = plan.folds_statistics and not habits.lockstep
+    is_shared = _state_is_shared(config, habits, size)
+    can_rescue = is_shared and (rank == 0 or folds or not norms)
+    gradients = Gradients(
+        strategy=strategy,
+        communicator=communicator,
+        scaler=scaler,
+        seed=config.seed,
+        once_a_step=habits.once_a_step,
+        overlap=overlap,
+        statistics=RunningStatistics(norms if folds else [], communicator),
+        pools_metrics=size > 1 and is_shared,
+    )
     train_step = TrainStep(plan.phases, gradients, rates, scored, config)
 
     def loader(dataset: MapDataset, validation: bool, sampler: Iterable[MicroBatch]) -> Loader:
         collate = collate_of(recipe, config.options, validation)
-        return Loader(dataset, sampler, config.seed, device, collate, config.loader_workers)
+        workers, seconds = config.loader_workers, config.storage_timeout
+        return Loader(
+            dataset, sampler, config.seed, device, collate, workers, retry_seconds=seconds
+        )
 
     order = (habits.lockstep, recipe.shuffle, workload.sample_weights)
     sampler = StepSampler(plan.batching, rank, size, config.seed, *order)
@@ -115,7 +136,8 @@ def build_trainer(
         load = functools.partial(loader, workload.val, True)
         evaluator = Evaluator(plan.validation, load, communicator)
 
-    callbacks = build_callbacks(workload, plan)
+    users = UsersCallbacks(recipe.callbacks, plan.modes, config.seed)
+    callbacks = build_callbacks(workload, plan, users)
     parts: dict[str, Stateful] = {
         "model": scored.view(strategy),
         "extras": scored.view(Extras(strategy.trained)),
@@ -128,7 +150,7 @@ def build_trainer(
         "progress": progress,
         "next_row": run.next_row,
         **{each.state_key: each for each in callbacks if overrides(each, "state_dict")},
-        **next((each.parts for each in callbacks if isinstance(each, UsersCallbacks)), {}),
+        **users.parts,
     }
     state = TrainState(communicator)
     for name, part in parts.items():
@@ -136,7 +158,7 @@ def build_trainer(
     state.add("compression", _Compression(strategy), Ranks.EACH_OR_NONE)
     state.add("buffers", strategy.buffers, Ranks.EACH_OR_FIRST)
     state.add("attributes", Attributes(strategy.trained), Ranks.EACH_OR_FIRST)
-    keep = config.keep_checkpoints
+    keep, written = config.keep_checkpoints, habits.once_a_step | habits.own_buffers
     return Trainer(
         run=run,
         source=MapSource(sampler, loader(workload.train, False, sampler)),
@@ -148,8 +170,20 @@ def build_trainer(
         state=state,
         checkpoints=CheckpointManager(state, checkpoints, writer, communicator.monitor, keep),
         callbacks=CallbackList(callbacks, run),
+        rollback=Rollback(run, train_step, users, written, scored.averages, (rates, scaler)),
+        backlog=Backlog(state, communicator, is_kept=can_rescue and rank > 0),
+        can_rescue=can_rescue,
         best=plan.best,
     )
+
+
+def _state_is_shared(config: Config, habits: Habits, size: int) -> bool:
+    """Tells whether any one rank could go on exactly as all would have.
+
+    Under NCCL a rank's update is queued before it can know that the sum has failed.
+    """
+    has_own = habits.own_buffers or habits.remembers or config.sync in ("powersgd", "none")
+    return size == 1 or not (has_own or config.uses_nccl)
 
 
 class _Compression:

@@ -95,7 +95,7 @@ class DryRun:
         whole = None if self.recipe.step else self.recipe.whole_batch_loss
         phases = self._weighted(phases, probe, whole, train, collate, bool(habits.lockstep))
         accumulates = batching.micro_batches(batching.size(0)) > self.communicator.size
-        self._look_for_side_effects(phases, probe, size, accumulates)
+        self._look_for_side_effects(phases, probe, size, accumulates, habits)
         return phases, dataclasses.replace(habits, lockstep=self._lockstep(phases, probe, size))
 
     def later_check(
@@ -208,14 +208,19 @@ class DryRun:
         return lockstep_of(lambda: [run(nested.map_tensors(torch.clone, batch)) for run in passes])
 
     def _look_for_side_effects(
-        self, phases: Mapping[str, Objective], probe: Probe, size: int, accumulates: bool
+        self,
+        phases: Mapping[str, Objective],
+        probe: Probe,
+        size: int,
+        accumulates: bool,
+        habits: Habits,
     ) -> None:
         """Takes the loss on a real micro-batch too, so that an error in it is raised as it is."""
         read = [probe.read(n * size, (n + 1) * size) for n in range(1 + accumulates)]
         if batches := [batch for batch in read if batch is not None]:
             passes, roots = _passes(phases, probe.model), [self.trained, functions_of(self.recipe)]
             with self.communicator.alone(), unchanged(roots):
-                self.notes += carried_state(passes, batches, self.trained, roots)
+                self.notes += carried_state(passes, batches, self.trained, roots, habits)
                 self.notes += gradient_effects(passes, batches[0], self.trained)
 
     def _weighted(
@@ -316,7 +321,7 @@ def _pass(objective: Objective, model: nn.Module, batch: Batch) -> Batch:
         return objective.forward(model, batch)
     output, metrics = objective(model, batch), MetricAccumulator()
     metrics.add(0, output, 1)
-    metrics.drain()  # it refuses what is no number
+    metrics.take()  # it refuses what is no number
     return output.loss
 
 

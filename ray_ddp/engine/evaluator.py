@@ -14,7 +14,7 @@ from ray_ddp.data.loader import Loader
 from ray_ddp.data.sampler import Batching, Lockstep, MicroBatch, evaluation_rounds
 from ray_ddp.distributed.communicator import Communicator
 from ray_ddp.engine.loss import NOTHING, Combine, Objective, StepOutput, Supervised, as_part_of
-from ray_ddp.engine.metrics import MetricAccumulator, Sums, means, merged
+from ray_ddp.engine.metrics import Entry, MetricAccumulator, added, means
 from ray_ddp.engine.sync_point import agreed_stop
 from ray_ddp.engine.whole_set import Part, WholeSet
 from ray_ddp.events import StopReason
@@ -68,7 +68,7 @@ class Evaluator:
             self._whole_set,
         )
         batches, metrics = iter(self._loader), MetricAccumulator()
-        sums: Sums = {}
+        entries: list[Entry] = []
         scores: dict[str, float] = {}
         stop = None
         with monitor.extend_timeout(self._extra_seconds):
@@ -84,7 +84,7 @@ class Evaluator:
                     break
                 part = self._take(model, *next(batches), metrics, observe) if planned else None
                 # Tensors kept from each batch would pin the freed memory between them.
-                sums = merged([sums, metrics.drain()[0]])
+                entries += metrics.take()
                 if whole_set:
                     for each in filter(None, communicator.gather(part)):
                         with communicator.alone():
@@ -92,12 +92,13 @@ class Evaluator:
                 monitor.advance()
             if whole_set and communicator.rank == 0 and not stop:
                 with monitor.extend_timeout(), communicator.alone():
-                    whole_sums, scores = whole_set.result()
-                sums = merged([sums, whole_sums])
-            ranks = communicator.all_gather((stop, sums, scores))
+                    of_batches, scores = whole_set.result()
+                entries += of_batches
+            ranks = communicator.all_gather((stop, entries, scores))
         self._extra_seconds = 0.0
-        stops, all_sums, all_scores = zip(*ranks, strict=True)
-        found = means(merged(all_sums)) | all_scores[0] | {"samples": self._batching.samples}
+        stops, all_entries, all_scores = zip(*ranks, strict=True)
+        pooled = added({}, [entry for each in all_entries for entry in each])
+        found = means(pooled) | all_scores[0] | {"samples": self._batching.samples}
         return agreed_stop(list(stops)) or {f"val_{name}": value for name, value in found.items()}
 
     def close(self) -> None:

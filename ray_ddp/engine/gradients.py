@@ -16,6 +16,7 @@ from ray_ddp.data.seeding import seed_all
 from ray_ddp.data.source import StepBatches
 from ray_ddp.distributed.buffers import copies, put_back, tensors_named
 from ray_ddp.distributed.communicator import Communicator
+from ray_ddp.distributed.statistics import RunningStatistics
 from ray_ddp.distributed.strategy import Strategy
 from ray_ddp.engine.inexact import unjoinable_message
 from ray_ddp.engine.loss import NOTHING, Combine, Objective, StepOutput, Supervised, as_part_of
@@ -42,6 +43,8 @@ class Gradients:
     seed: int
     once_a_step: Collection[str]  # tensors that each forward pass advances, whatever its samples
     overlap: bool  # whether the sum may begin during the last backward pass
+    statistics: RunningStatistics
+    pools_metrics: bool  # with each sum, so that none is lost with a rank
     exchange_seconds: float = 0.0
 
     def __call__(
@@ -55,6 +58,7 @@ class Gradients:
     ) -> Result:
         """`batches` yields this rank's micro-batches. A loss on the whole batch calls it twice."""
         self.strategy.zero_grad()
+        self.statistics.begin(share.slots)
         if objective.weighting.combine is Combine.WHOLE:
             assert isinstance(objective, Supervised)
             result = self._of_whole(objective, step, share, batches, metrics)
@@ -76,10 +80,11 @@ class Gradients:
     ) -> Result:
         weighting, terms = objective.weighting, []
         expected = weighting.unit * share.samples
-        weight, unexpected, is_counted = 0.0, False, weighting.combine is Combine.COUNTED
+        weights: list[float] = []
+        is_counted, unexpected = weighting.combine is Combine.COUNTED, False
 
         def term(micro: MicroBatch, batch: Batch) -> Tensor | None:
-            nonlocal weight, unexpected
+            nonlocal unexpected
             output = NOTHING if batch is None else objective(self.strategy.model, batch)
             if micro.filler:
                 return None if output.loss is None else output.loss * 0
@@ -87,7 +92,8 @@ class Gradients:
             output = as_part_of(output, weighting, samples, share.samples)
             own = samples if output.weight is None else float(output.weight)
             metrics.add(step + 1, output, samples, phase, own)
-            weight, unexpected = weight + own, unexpected or own != weighting.unit * samples
+            weights.append(own)
+            unexpected = unexpected or own != weighting.unit * samples
             # A mean over nothing is 0/0, unless the loss guards against that.
             if output.loss is None or not (own or (is_counted and output.loss.isfinite())):
                 return None
@@ -98,10 +104,7 @@ class Gradients:
 
         self._backward(term, self._passes(batches, share), share.length)
         is_fixed = isinstance(objective, Supervised) and objective.has_fixed_weights
-        started, before = time.perf_counter(), self.strategy.reducer.seconds
-        total = self.strategy.reduce_gradients(weight, None if is_fixed else unexpected)
-        summing = self.strategy.reducer.seconds - before
-        self.exchange_seconds += time.perf_counter() - started - summing
+        total = self._reduce(metrics, weights, None if is_fixed else unexpected)
         if total is None or total == expected:
             return Result(True, terms)
         if not total:  # a plain loop still takes a step on gradients of 0
@@ -161,10 +164,24 @@ class Gradients:
 
         again = self._passes(batches, share) if replays else batches()
         self._backward(term, again, share.length)
-        self.strategy.reduce_gradients(0.0, False)
+        self._reduce(metrics, [], False)
         if loss is None:
             return Result(False, [])
         return Result(True, [loss.detach()] if self.communicator.rank == 0 else [])
+
+    def _reduce(
+        self, metrics: MetricAccumulator, weights: list[float], unexpected: bool | None
+    ) -> float | None:
+        """Is the strategy's `reduce_gradients`, with the other exchanges of a batch."""
+        started, before = time.perf_counter(), self.strategy.reducer.seconds
+        self.statistics.fold()
+        pooled = self.communicator.start_all_gather(metrics.take()) if self.pools_metrics else list
+        total = self.strategy.reduce_gradients(weights, unexpected)
+        for entries in pooled():
+            metrics.pooled += entries
+        summing = self.strategy.reducer.seconds - before
+        self.exchange_seconds += time.perf_counter() - started - summing
+        return total
 
     def _measure(
         self, objective: Supervised, parts: list[Batch], sizes: list[int], step: int
@@ -220,10 +237,12 @@ class Gradients:
         for number, (micro, batch) in enumerate(batches, 1):
             with self._world_of(micro):
                 last = self.overlap and number == length
-                self.strategy.backward(functools.partial(term, micro, batch), last)
+                self.strategy.backward(functools.partial(term, micro, batch), last, micro.slot)
+            if batch is not None:
+                self.statistics.record(micro.slot)
             self.communicator.monitor.advance()
         if not (length and self.overlap):
-            self.strategy.backward(lambda: None, last=True)
+            self.strategy.backward(lambda: None, last=True, slot=None)
 
     def _world_of(self, micro: MicroBatch) -> contextlib.AbstractContextManager[None]:
         return self.communicator.alone() if micro.alone else contextlib.nullcontext()

@@ -22,6 +22,7 @@ class Habits:
     lockstep: Lockstep | None = None
     once_a_step: set[str] = field(default_factory=set)  # tensors that advance whatever the batch
     own_buffers: set[str] = field(default_factory=set)  # those that follow the samples
+    remembers: bool = False  # whether a pass's result depends on the pass before
     reentrant: bool = False  # whether its backward pass starts others
 
 

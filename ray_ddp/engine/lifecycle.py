@@ -7,6 +7,7 @@ import torch
 
 from ray_ddp.distributed.communicator import Communicator
 from ray_ddp.engine.opening import open_run
+from ray_ddp.engine.rescue import rescue
 from ray_ddp.engine.trainer import Trainer
 from ray_ddp.engine.workload import Workload
 from ray_ddp.errors import RunStopped
@@ -21,13 +22,13 @@ from ray_ddp.torch_settings import get_torch_settings, set_torch_settings
 def train(
     workload: Workload,
     communicator: Communicator,
-    folder: Folder | None,
+    folder: Folder,
     files: Mapping[str, bytes],
 ) -> RunOutcome:
     """Trains until the run is finished or stopped, and returns once all of it is written.
 
-    Every rank calls it and gets the same outcome. Only rank 0 has the `folder`, and must hold its
-    lock. `files` go into the folder as they are.
+    Every rank calls it and gets the same outcome. Rank 0 must hold the lock of `folder`, which
+    another rank uses only to save after a failure. `files` go into the folder as they are.
     """
     # The recipe may be used again in this process, and its loss must then start afresh.
     recipe = workload.recipe
@@ -43,20 +44,28 @@ def train(
 def _train(
     workload: Workload,
     communicator: Communicator,
-    folder: Folder | None,
+    folder: Folder,
     files: Mapping[str, bytes],
     trackers: Trackers,
 ) -> RunOutcome:
     monitor, writer = communicator.monitor, BackgroundWriter()
+    own = folder if communicator.rank == 0 else None
     try:
         with monitor.extend_timeout():
-            trainer = open_run(workload, communicator, folder, files, writer, trackers)
+            trainer = open_run(workload, communicator, own, files, writer, trackers)
         if isinstance(trainer, RunOutcome):
             writer.close()
             return trainer
-        monitor.begin_training()
-        with _while_training(trainer, workload.config.deterministic):
-            trainer.fit()
+        monitor.begin_training(trainer.can_rescue)
+        config = workload.config
+        with _while_training(
+            trainer, config.deterministic or (config.reproducible and config.use_gpu)
+        ):
+            try:
+                trainer.fit()
+            except BaseException as error:  # also sys.exit in a recipe
+                rescue(trainer, error, folder, writer, trackers)
+                raise
         with monitor.extend_timeout():
             summary = _write_results(trainer)
     except RunStopped:  # a second Ctrl-C, which waits for nothing

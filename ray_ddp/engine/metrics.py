@@ -1,18 +1,16 @@
 """Weighted means of the loss and metrics, and which scores are better."""
 
-import collections
 import math
 import sys
 from collections.abc import Iterable, Mapping, Sequence
 from typing import SupportsFloat, TypeAlias
-
-import torch
 
 from ray_ddp.checkpoint.manifest import Score
 from ray_ddp.engine.loss import StepOutput
 from ray_ddp.errors import InputError, suggestion
 
 Sums: TypeAlias = dict[str, list[float]]  # name -> [sum of weight x value, sum of weights]
+Entry: TypeAlias = tuple[int, str, float, float]  # step, name, weight and value of one pass
 PHASE_LOSS = "loss of "  # and the phase's name
 
 
@@ -21,11 +19,11 @@ class UnknownScore(InputError):
 
 
 class MetricAccumulator:
-    """Collects values without waiting for the device until `drain`."""
+    """Collects values without waiting for the device until `take`."""
 
     def __init__(self) -> None:
-        self._entries: dict[str, list[tuple[int, SupportsFloat, SupportsFloat]]]
-        self._entries = collections.defaultdict(list)
+        self._entries: list[tuple[int, str, SupportsFloat, SupportsFloat]] = []
+        self.pooled: list[Entry] = []  # for the caller to keep all ranks' entries in
 
     def add(
         self,
@@ -38,44 +36,51 @@ class MetricAccumulator:
         """`weight` is the loss's, if the caller has already read it."""
         if output.loss is not None:
             known = output.weight if weight is None else weight
-            entry = (step, samples if known is None else known, output.loss.detach())
-            self._entries[PHASE_LOSS + phase if phase else "loss"].append(entry)
+            name = PHASE_LOSS + phase if phase else "loss"
+            self._entries.append(
+                (step, name, samples if known is None else known, output.loss.detach())
+            )
         for name, (value, own) in output.metrics.items():
             if name != "loss":
-                self._entries[name].append((step, samples if own is None else own, value))
+                self._entries.append((step, name, samples if own is None else own, value))
 
-    def drain(self) -> tuple[Sums, set[int]]:
-        """Returns the sums since the last call, and the steps whose loss was not finite."""
-        sums, bad_steps = {}, set()
-        for name, entries in self._entries.items():
-            steps, weights, values = zip(*entries, strict=True)
-            columns = zip(steps, _floats(name, weights), _floats(name, values), strict=True)
-            counted = [(step, weight, value) for step, weight, value in columns if weight]
-            if counted:  # a mean over nothing is 0/0
-                sums[name] = [sum(w * v for _, w, v in counted), sum(w for _, w, _ in counted)]
-            if name == "loss" or name.startswith(PHASE_LOSS):
-                bad_steps |= {step for step, _, value in counted if not math.isfinite(value)}
-        self._entries.clear()
-        return sums, bad_steps
+    def take(self) -> list[Entry]:
+        """Returns this rank's entries since the last call."""
+        entries, self._entries = self._entries, []
+        taken = []
+        for step, name, weight, value in entries:
+            try:
+                taken.append((step, name, float(weight), float(value)))
+            except (TypeError, ValueError, RuntimeError):
+                raise InputError(
+                    f"the metric {name!r} must be one number, the batch's mean."
+                ) from None
+        return taken
 
-
-def _floats(name: str, values: Sequence[SupportsFloat]) -> list[float]:
-    scalars = [value for value in values if isinstance(value, torch.Tensor) and value.ndim == 0]
-    try:
-        if len(scalars) == len(values) and len({scalar.device for scalar in scalars}) == 1:
-            return torch.stack(scalars).double().tolist()  # one transfer, not one a value
-        return [float(value) for value in values]
-    except (TypeError, ValueError, RuntimeError):
-        raise InputError(f"the metric {name!r} must be one number, the batch's mean.") from None
+    def discard_after(self, step: int) -> None:
+        self._entries = [entry for entry in self._entries if entry[0] <= step]
+        self.pooled = [entry for entry in self.pooled if entry[0] <= step]
 
 
-def merged(parts: Iterable[Sums]) -> Sums:
-    total: Sums = {}
-    for part in parts:
-        for name, (value, weight) in part.items():
-            before = total.get(name, (0.0, 0.0))
-            total[name] = [before[0] + value, before[1] + weight]
+def added(sums: Sums, entries: Sequence[Entry]) -> Sums:
+    """Returns `sums` with the entries added, to the same bit in whatever order they come."""
+    counted = [entry for entry in entries if entry[2]]  # a mean over nothing is 0/0
+    total = {name: list(pair) for name, pair in sums.items()}
+    total |= {name: [0.0, 0.0] for _, name, _, _ in counted if name not in total}
+    for _, name, weight, value in sorted(counted):
+        pair = total[name]
+        pair[0] += weight * value
+        pair[1] += weight
     return total
+
+
+def non_finite_steps(entries: Iterable[Entry]) -> set[int]:
+    """Returns the steps whose loss was not finite."""
+    return {
+        step
+        for step, name, weight, value in entries
+        if not math.isfinite(value) and weight and (name == "loss" or name.startswith(PHASE_LOSS))
+    }
 
 
 def means(sums: Sums, prefix: str = "") -> dict[str, float]:

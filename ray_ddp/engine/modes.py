@@ -61,7 +61,8 @@ class Freezing:
 
     def state_dict(self) -> StateDict:
         now = self._now()
-        return {} if now == self._at_start else now
+        # With `info.restoring`, model() may take a way that leaves other layers in training mode.
+        return now if now != self._at_start or now["evaluating"] else {}
 
     def load_state_dict(self, state: StateDict) -> None:
         trained = self._strategy.trained

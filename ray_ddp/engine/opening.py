@@ -66,9 +66,12 @@ def open_run(
         return RunOutcome(None, resume.finished, already_finished=True)
 
     strategy.broadcast_weights()
-    drop_last = workload.recipe.drop_last
-    batching = Batching(len(workload.train), config.batch_size, resume.micro_batch_size, drop_last)
+    sizes = len(workload.train), config.batch_size, resume.micro_batch_size
+    batching = Batching(*sizes, workload.recipe.drop_last, consecutive=config.reproducible)
     plan = make_plan(workload, batching, strategy, communicator)
+    # Runs that began with the norm statistics of rank 0 go on so.
+    folds = communicator.broadcast(not stored or stored.get("folds_statistics", False))
+    plan.folds_statistics = identity["folds_statistics"] = folds
     identity["whole_batch_loss"] = plan.whole_batch_loss
     if config.init_from and not resume.resumes:
         if communicator.rank == 0:

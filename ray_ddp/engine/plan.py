@@ -1,13 +1,13 @@
 """What the dry run settles for a launch, and what the user is told of it."""
 
 import dataclasses
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 
 from torch import nn
 
 from ray_ddp.data.classes import class_conflict
-from ray_ddp.data.sampler import Batching, Lockstep
+from ray_ddp.data.sampler import Batching, Lockstep, default_micro_batch_size
 from ray_ddp.distributed.communicator import Communicator
 from ray_ddp.distributed.strategy import Strategy
 from ray_ddp.engine.callbacks.users import HOOKS, overrides, unknown_hooks
@@ -34,6 +34,7 @@ class Plan:
     direction: str | None  # of that score
     notes: list[str]
     still_fits: Callable[[], bool] | None = None  # probes the loss again; all ranks must call it
+    folds_statistics: bool = True  # false in a run that began with rank 0's norm statistics
 
     @property
     def whole_batch_loss(self) -> bool:
@@ -96,6 +97,7 @@ def make_plan(
     if config.sync_batchnorm:
         habits.lockstep = Lockstep.FILLED
     notes = [*dry.notes, *_class_notes(workload, scores), *_notes(workload, plan, strategy)]
+    notes += _worker_notes(workload.config.reproducible, plan, communicator.size)
     notes = list(dict.fromkeys(notes))
     return dataclasses.replace(plan, validation=validation, notes=notes)
 
@@ -185,6 +187,27 @@ def _notes(workload: Workload, plan: Plan, strategy: Strategy) -> list[str]:
         ),
     ]
     return [text for applies, text in cases if applies]
+
+
+def _worker_notes(reproducible: bool, plan: Plan, workers: int) -> Iterator[str]:
+    cut, habits = plan.batching, plan.habits
+    parts = cut.micro_batches(cut.size(0))
+    if parts < workers and not habits.lockstep:
+        smaller = default_micro_batch_size(cut.size(0), workers)
+        if -(-cut.size(0) // smaller) < workers:
+            smaller = max(2, smaller - 1)
+        can_be_cut = smaller < cut.micro_batch_size and cut.size(0) // 2 > parts
+        fix = f"Add --micro-batch-size {smaller}" if can_be_cut else "Use fewer"
+        yield (
+            f"Warning: a step has {count(parts, 'micro-batch')}, so {workers - parts} of the "
+            f"{workers} workers will sit idle. {fix}."
+        )
+    if reproducible and (habits.own_buffers or habits.lockstep):
+        cause = "uses collectives" if habits.lockstep else f"updates {_listed(habits.own_buffers)}"
+        yield (
+            f"Warning: forward {cause} on each worker, so even with --reproducible the run "
+            "depends on their number."
+        )
 
 
 def _listed(names: Iterable[str]) -> str:

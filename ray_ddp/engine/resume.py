@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from ray_ddp.checkpoint.identity import refuse_changes
 from ray_ddp.checkpoint.manifest import Checkpoint, Checkpoints, name_of
 from ray_ddp.config import ResolvedConfig
-from ray_ddp.data.sampler import default_micro_batch_size
+from ray_ddp.data.sampler import REPRODUCIBLE_WORKERS, default_micro_batch_size
 from ray_ddp.engine.cadence import Cadence
 from ray_ddp.errors import InputError
 from ray_ddp.events import Summary
@@ -22,6 +22,15 @@ class ResumePlan:
     total_steps: int = 0  # that the stored schedule spans
     finished: Summary | None = None  # set if there is nothing left to do
     notes: list[str] = field(default_factory=list)
+
+
+def inherited_settings(folder: Folder) -> dict[str, bool]:
+    """Returns what of a ResolvedConfig the folder decides, before the recipe's functions run."""
+    stored = read_config(folder) if Checkpoints(folder).any_written() else None
+    if stored is None:
+        return {}
+    is_reproducible = stored.get("settings", {}).get("reproducible")
+    return {"resumes": True} | ({"reproducible": True} if is_reproducible else {})
 
 
 def stored_run(folder: Folder, identity: Document) -> Document | None:
@@ -61,7 +70,8 @@ def plan_resume(
     folder = checkpoints.folder
     stored = stored_run(folder, identity)
     if stored is None:
-        default = default_micro_batch_size(config.batch_size, max(workers, config.workers[1]))
+        most = REPRODUCIBLE_WORKERS if config.reproducible else max(workers, config.workers[1])
+        default = default_micro_batch_size(config.batch_size, most)
         return ResumePlan(config.micro_batch_size or default), None
     micro_batch_size = stored["settings"]["micro_batch_size"]
     if summary := finished_summary(folder, config, stored):

@@ -1,6 +1,8 @@
 """What callbacks see of a run, and the list that calls them."""
 
-from collections.abc import Sequence
+import collections
+import functools
+from collections.abc import Callable, Sequence
 from typing import SupportsFloat
 
 from numpy.typing import ArrayLike
@@ -38,6 +40,7 @@ class Run:
         self.records = RunLog()  # on rank 0, replaced once the run is restored
         self.summary: Summary = {}  # what `on_end` hooks add to summary.json
         self.next_row = NextRow()
+        self._media: collections.deque[Callable[[], None]] = collections.deque()
         self.stop_asked = False  # on this rank, by a user's callback
         self.stopping = False  # on every rank
 
@@ -75,7 +78,7 @@ class Run:
 
     def log_text(self, name: str, text: str) -> None:
         """Shows text in TensorBoard and the trackers at this step, as it is. Rank 0's counts."""
-        self.records.text(self.step, name, str(text))
+        self._media.append(functools.partial(self.records.text, self.step, name, str(text)))
 
     def log_image(self, name: str, image: Tensor | ArrayLike | Image.Image) -> None:
         """Shows an image in TensorBoard and the trackers at this step. Rank 0's counts.
@@ -84,7 +87,14 @@ class Run:
         outside 0..1 are stretched to that range.
         """
         picture = as_picture(image)
-        self.records.picture(self.step, name, lambda: picture)
+        self._media.append(
+            functools.partial(self.records.picture, self.step, name, lambda: picture)
+        )
+
+    def send_media(self) -> None:
+        """Logs the texts and images, which wait so that work that is cut short leaves none."""
+        while self._media:
+            self._media.popleft()()
 
     def stop(self) -> None:
         """Finishes the run without another step, after a last evaluation. Any rank may call it."""

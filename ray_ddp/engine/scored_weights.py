@@ -22,7 +22,7 @@ class ScoredWeights:
     def __init__(self, strategy: Strategy, modes: Modes, decay: float | None) -> None:
         self._strategy, self._modes, self._decay = strategy, modes, decay
         self._named = dict(strategy.trained.named_parameters())
-        self._averages: dict[str, Tensor] = {}
+        self.averages: dict[str, Tensor] = {}
         self._reducer: object = None
         self._switches = [
             (optimizer.train, optimizer.eval)
@@ -37,15 +37,15 @@ class ScoredWeights:
         if self._decay is not None and self._reducer is not self._strategy.reducer:
             self._reducer = self._strategy.reducer
             for name, parameter in self._named.items():
-                if parameter.requires_grad and name not in self._averages:
+                if parameter.requires_grad and name not in self.averages:
                     # In half precision, a small step towards the weights would round to nothing.
                     wide = torch.promote_types(parameter.dtype, torch.float32)
-                    self._averages[name] = parameter.detach().to(wide, copy=True)
+                    self.averages[name] = parameter.detach().to(wide, copy=True)
 
     def after_step(self) -> None:
-        if self._decay is not None and self._averages:
-            now = [self._named[n].detach().to(each.dtype) for n, each in self._averages.items()]
-            torch._foreach_lerp_(list(self._averages.values()), now, 1 - self._decay)
+        if self._decay is not None and self.averages:
+            now = [self._named[n].detach().to(each.dtype) for n, each in self.averages.items()]
+            torch._foreach_lerp_(list(self.averages.values()), now, 1 - self._decay)
 
     @contextlib.contextmanager
     def applied(self) -> Iterator[None]:
@@ -53,7 +53,7 @@ class ScoredWeights:
         trained = {name: self._named[name].detach().clone() for name in self._differing()}
         for _, evaluate in self._switches:
             evaluate()
-        self._put(self._averages)
+        self._put(self.averages)
         try:
             yield
         finally:
@@ -74,21 +74,21 @@ class ScoredWeights:
     def state_dict(self) -> StateDict:
         if not (names := self._differing()):
             return {}
-        wider = {n: a for n, a in self._averages.items() if a.dtype != self._named[n].dtype}
+        wider = {n: a for n, a in self.averages.items() if a.dtype != self._named[n].dtype}
         trained = {name: self._named[name].detach() for name in names}
-        return {"trained": trained, "averaged": list(self._averages), "wider": wider}
+        return {"trained": trained, "averaged": list(self.averages), "wider": wider}
 
     def load_state_dict(self, state: StateDict) -> None:
         for name in state["averaged"]:
             parameter = self._named[name].detach()
-            self._averages[name] = (
+            self.averages[name] = (
                 state["wider"].get(name, parameter).to(parameter.device, copy=True)
             )
         self._put(state["trained"])
 
     def _differing(self) -> list[str]:
         held = set(self._strategy.optimizers.parameters()) if self._switches else set()
-        return [name for name, p in self._named.items() if p in held or name in self._averages]
+        return [name for name, p in self._named.items() if p in held or name in self.averages]
 
     @torch.no_grad()
     def _put(self, values: dict[str, Tensor]) -> None:

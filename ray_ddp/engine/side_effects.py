@@ -9,6 +9,7 @@ from ray_ddp.data import nested
 from ray_ddp.data.seeding import seed_all
 from ray_ddp.distributed.buffers import checksum, copies, put_back
 from ray_ddp.distributed.trained import Trained
+from ray_ddp.engine.habits import Habits
 from ray_ddp.engine.inexact import CUT
 from ray_ddp.engine.trials import GPU_TOLERANCE
 from ray_ddp.reachable import Key, variables
@@ -32,9 +33,13 @@ def changed(before: Marks, after: Marks) -> set[str]:
 
 
 def carried_state(
-    passes: Sequence[Pass], batches: Sequence[Batch], trained: Trained, roots: Sequence[object]
+    passes: Sequence[Pass],
+    batches: Sequence[Batch],
+    trained: Trained,
+    roots: Sequence[object],
+    habits: Habits,
 ) -> Iterator[str]:
-    """Warns if a pass depends on the one before. Buffers are `habits`' to look at.
+    """Warns, and tells `habits`, if a pass depends on the one before other than by buffers.
 
     With a second batch, each phase takes that too, as it does in a step that accumulates.
     """
@@ -60,7 +65,8 @@ def carried_state(
         for key, (name, mark) in last.items()
         if key in before and key in after and _counts(before[key][1], after[key][1], mark)
     }
-    if counters or not (_same(first, second, held[0]) and _same(first, third, held[0])):
+    habits.remembers = not (_same(first, second, held[0]) and _same(first, third, held[0]))
+    if counters or habits.remembers:
         names = counters | changed(before, after) | changed(after, last)
         yield (
             f"Warning: a pass keeps {some_of(names) or 'something'} for the next, which is another "

@@ -61,9 +61,10 @@ class TrainStep:
             for optimizer in group
             if _gets_closure(optimizer, len(group) > 1, self.scaler.is_enabled())
         }
-        self._keeps_batches = (
-            len(phases) > 1 or needs_whole_batch(phases) or bool(self._with_closure)
-        )
+        # Whether weights change before the step's last collective.
+        self.updates_midway = len(phases) > 1 or bool(self._with_closure)
+        self.updates = 0  # begun so far
+        self._keeps_batches = self.updates_midway or needs_whole_batch(phases)
         if self.scaler.is_enabled():
             # Starts the scaler, since this rank may get no batch.
             self.scaler.scale(torch.zeros((), device=self._communicator.device))
@@ -110,6 +111,7 @@ class TrainStep:
                 batches = functools.partial(self._replay, kept, number)
             compute = functools.partial(self._gradients, objective, step, share, batches)
             result = compute(self.metrics, phase)
+            self.updates += 1
             self._scored.before_update()
             if result.weighs:
                 if phase in self._awaits_gradient:
@@ -211,8 +213,8 @@ class TrainStep:
                 if self._max_norm:
                     self._clip(phase)
             ready.clear()
-            own = sum(term.item() for term in result.terms)
-            loss = sum(self._communicator.all_gather_small(own)) * result.factor
+            ranks = self._communicator.all_gather_small([term.item() for term in result.terms])
+            loss = sum(sorted(term for rank in ranks for term in rank)) * result.factor
             return torch.tensor(loss, dtype=torch.float64)
 
         return closure  # type: ignore[return-value]

@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from ray_ddp.distributed.communicator import Communicator
 from ray_ddp.engine.cadence import Cadence
-from ray_ddp.engine.metrics import Sums, merged
+from ray_ddp.engine.metrics import Entry
 from ray_ddp.engine.step import TrainStep
 from ray_ddp.events import StopReason
 from ray_ddp.report.diagnosis import StepTimes
@@ -25,19 +25,19 @@ class Interval:
 
     steps: range  # each as the number finished after it
     seconds: float  # of training; evaluation is left out
-    sums: Sums
-    non_finite_steps: set[int]  # those whose loss was, on any rank
+    entries: list[Entry]  # of all ranks
     times: list[StepTimes]  # each rank's totals since the launch began
     seconds_since_save: float  # by rank 0's clock
+    is_writing: bool  # whether a save is not yet stored
     stop: StopReason | None
 
 
 class _Contribution(NamedTuple):
-    sums: Sums
-    non_finite_steps: set[int]
+    entries: list[Entry]
     times: StepTimes
     step_seconds: float
     seconds_since_save: float
+    is_writing: bool
     stop: StopReason | None
 
 
@@ -53,17 +53,20 @@ class SyncPoints:
         self.last_step, self._last_time = step, time.perf_counter()
         self.next_step = min(step + self._steps_apart, self._cadence.next_action(step))
 
-    def sync(self, step: int, seconds_since_save: float) -> Interval:
+    def sync(self, step: int, seconds_since_save: float, is_writing: bool) -> Interval:
         """Pools the interval that ends with `step`, and starts the next. It is a collective."""
         steps, started = range(self.last_step + 1, step + 1), self._last_time
+        metrics = self._train_step.metrics
         own = _Contribution(
-            *self._train_step.metrics.drain(),
+            entries=metrics.take(),
             times=self._train_step.times(),
             step_seconds=(time.perf_counter() - started) / len(steps),
             seconds_since_save=seconds_since_save,
+            is_writing=is_writing,
             stop=self._communicator.monitor.stop_request,
         )
         ranks = self._communicator.all_gather_small(own)
+        pooled, metrics.pooled = metrics.pooled, []
         self._steps_taken += len(steps)
         if self._steps_taken >= WARM_UP_STEPS:
             fitting = int(TARGET_SECONDS / max(rank.step_seconds for rank in ranks))
@@ -72,10 +75,10 @@ class SyncPoints:
         return Interval(
             steps=steps,
             seconds=self._last_time - started,
-            sums=merged(rank.sums for rank in ranks),
-            non_finite_steps=set().union(*(rank.non_finite_steps for rank in ranks)),
+            entries=pooled + [entry for rank in ranks for entry in rank.entries],
             times=[rank.times for rank in ranks],
             seconds_since_save=ranks[0].seconds_since_save,
+            is_writing=ranks[0].is_writing,
             stop=agreed_stop([rank.stop for rank in ranks]),
         )
 

@@ -1,18 +1,30 @@
 """The training loop that every rank runs."""
 
+import contextlib
 from dataclasses import dataclass
 
 from ray_ddp.checkpoint.manager import CheckpointManager
 from ray_ddp.checkpoint.manifest import Score
 from ray_ddp.data.source import BatchSource
+from ray_ddp.engine.backlog import Backlog
 from ray_ddp.engine.evaluator import Evaluator
-from ray_ddp.engine.metrics import UnknownScore, chosen_score, means, merged, ranking
+from ray_ddp.engine.metrics import (
+    Entry,
+    UnknownScore,
+    added,
+    chosen_score,
+    means,
+    non_finite_steps,
+    ranking,
+)
+from ray_ddp.engine.rollback import Rollback
 from ray_ddp.engine.run import CallbackList, Run
 from ray_ddp.engine.schedule import LearningRates
 from ray_ddp.engine.scored_weights import ScoredWeights
 from ray_ddp.engine.state import TrainState
 from ray_ddp.engine.step import TrainStep
 from ray_ddp.engine.sync_point import SyncPoints
+from ray_ddp.errors import Diverged
 from ray_ddp.events import Evaluated, StopReason
 
 
@@ -28,15 +40,23 @@ class Trainer:
     state: TrainState
     checkpoints: CheckpointManager
     callbacks: CallbackList
+    rollback: Rollback
+    backlog: Backlog
+    can_rescue: bool  # whether this rank alone holds all that the run needs to go on
     best: str | None  # None: the default score; "": no score
     stop: StopReason | None = None
     saved_step: int = 0
+    _score: tuple[int, Score | None] = (0, None)  # the last evaluation's step, and its ranking
+    _first_step: int | None = None  # of this launch, once the callbacks have started
 
     def fit(self) -> None:
         """Returns when the run is finished or told to stop, with its last save queued."""
         self.saved_step = self.run.step
         self.callbacks.on_start()
         self.state.check()
+        self.run.send_media()
+        self._first_step = self.run.step
+        self.sync_points.start_interval(self.run.step)
         while not (self.run.finished or self.stop):
             if self.run.evaluation_due:
                 self._evaluate()
@@ -45,19 +65,46 @@ class Trainer:
         if self.saved_step != self.run.step:
             self._save()
         with self.scored.evaluating():
+            self._first_step = None  # all is saved, whatever these hooks do
             self.callbacks.on_end()
+        self.run.send_media()
+
+    def roll_back(self) -> bool:
+        """After `fit` has raised, returns to the last finished step. Tells if that can be saved."""
+        if self._first_step is None or not (self.backlog.is_complete and self.rollback.restore()):
+            return False
+        metrics = self.train_step.metrics
+        metrics.pooled += metrics.take()
+        with contextlib.suppress(Diverged):
+            return not non_finite_steps(metrics.pooled) and self.callbacks.allows_save()
+        return False
+
+    def save_alone(self, again: bool) -> None:
+        """Logs and saves after `roll_back`. With `again`, also a step whose save had begun."""
+        run = self.run
+        if self.sync_points.last_step != run.step:
+            self._count(self.train_step.metrics.pooled)
+            if run.cadence.logs(run.step) and not run.evaluation_due:
+                self._log({})
+        if self._score[0] == run.step > 0 or run.step != (
+            self._first_step if again else self.saved_step
+        ):
+            self._save()
 
     def _train(self) -> None:
         """Takes steps up to the next evaluation, stop or epoch."""
         run, progress = self.run, self.run.progress
         self.sync_points.start_interval(progress.step)
         for batches in self.source.steps_after(progress.step):
+            self.rollback.begin(("before_step", "after_step"), updates=True)
             self.callbacks.before_step()
             if run.stopping:
+                self.rollback.commit()
                 break
             self.train_step(progress.step, batches, run.cadence.logs(progress.step + 1))
             progress.step += 1
             self.callbacks.after_step()
+            self.rollback.commit()
             if progress.step == self.sync_points.next_step or run.stopping:
                 self._sync()
                 if self.stop or run.stopping or run.evaluation_due:
@@ -66,14 +113,13 @@ class Trainer:
             self._sync()
 
     def _sync(self) -> None:
-        run, progress = self.run, self.run.progress
-        interval = self.sync_points.sync(run.step, self.checkpoints.seconds_since_save)
-        self.checkpoints.check()
+        run, saves = self.run, self.checkpoints
+        interval = self.sync_points.sync(run.step, saves.seconds_since_save, saves.is_writing)
+        saves.check()
         self.stop = interval.stop
-        progress.since_log = merged([progress.since_log, interval.sums])
-        progress.since_epoch = merged([progress.since_epoch, interval.sums])
-        if run.cadence.logs(run.step) or run.stopping:
-            run.next_row.update(self.train_step.figures())
+        self._count(interval.entries)
+        if not interval.is_writing:
+            self.backlog.forget_up_to(self.saved_step)
         self.callbacks.after_sync(interval)
         if not run.evaluation_due:  # or else the row and the checkpoint wait for the scores
             if run.cadence.logs(run.step):
@@ -81,10 +127,18 @@ class Trainer:
             if run.cadence.saves(run.step, interval.seconds_since_save):
                 self._save()
 
+    def _count(self, entries: list[Entry]) -> None:
+        run, progress = self.run, self.run.progress
+        progress.since_log = added(progress.since_log, entries)
+        progress.since_epoch = added(progress.since_epoch, entries)
+        if run.cadence.logs(run.step) or run.stopping:
+            run.next_row.update(self.train_step.figures())
+
     def _evaluate(self) -> None:
         run, progress = self.run, self.run.progress
         before, regular = progress.evaluated_step, run.cadence.evaluates_regularly(run.step)
         self.callbacks.before_evaluation()
+        self.rollback.begin(("after_evaluation",), updates=False)
         try:
             with self.scored.evaluating():
                 scores: dict[str, float] | StopReason = {}
@@ -94,6 +148,7 @@ class Trainer:
                     )
                 if isinstance(scores, StopReason):
                     self.stop = scores
+                    self.rollback.commit()
                     return
                 progress.evaluated_step, progress.scores = run.step, scores
                 self.callbacks.after_evaluation()
@@ -101,6 +156,8 @@ class Trainer:
             progress.evaluated_step = before
             self._save()
             raise
+        self.rollback.commit()
+        self._score = run.step, ranking(run.scores, self.best)
         if regular and (chosen := chosen_score(run.scores, self.best)):
             self.rates.after_evaluation(chosen[0], run.scores[chosen[1]])
         self._log(run.scores)
@@ -109,19 +166,23 @@ class Trainer:
         run.records.event(Evaluated(run.step, run.epoch, run.cadence.epochs, ends_epoch, shown))
         if regular:
             progress.since_epoch = {}
-        self._save(ranking(run.scores, self.best))
+        self._save()
 
     def _log(self, scores: dict[str, float]) -> None:
         run = self.run
         row = {"step": run.step, "epoch": run.epoch} | means(run.progress.since_log, "train_")
-        run.records.metrics(row | self.rates.used() | run.next_row | scores)
+        row |= self.rates.used() | run.next_row | scores
+        run.records.metrics(row)
+        self.backlog.add_row(row)
         run.progress.since_log = {}
         run.next_row.clear()
 
-    def _save(self, score: Score | None = None) -> None:
+    def _save(self) -> None:
+        score = self._score[1] if self._score[0] == self.run.step else None
         self.run.strategy.follow_freezing()
         self.run.strategy.buffers.share_statistics()
         if self.callbacks.allows_save():
             self.run.records.flush()  # a resume must find every row up to this step
+            self.backlog.add_checkpoint(self.run.step, score)
             self.checkpoints.save(self.run.step, score)
             self.saved_step = self.run.step

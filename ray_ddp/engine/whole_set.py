@@ -13,7 +13,7 @@ from ray_ddp.data import nested
 from ray_ddp.data.seeding import seed_all
 from ray_ddp.engine.inexact import unjoinable_message
 from ray_ddp.engine.loss import Combine, Supervised
-from ray_ddp.engine.metrics import MetricAccumulator, Sums, merged
+from ray_ddp.engine.metrics import Entry, MetricAccumulator
 from ray_ddp.errors import InputError
 from ray_ddp.recipe import Batch, MetricObject, Recipe, with_options
 
@@ -62,7 +62,7 @@ class WholeSet:
     def reset(self) -> None:
         self._waiting: list[Part] = []
         self._kept: list[Part] = []
-        self._sums: Sums = {}
+        self._entries: list[Entry] = []
         for metric in self._metrics.values():
             metric.reset()
 
@@ -73,8 +73,8 @@ class WholeSet:
         if self._score:
             self._kept.append(part)
 
-    def result(self) -> tuple[Sums, dict[str, float]]:
-        """Returns the sums of a loss that couples samples, and the other scores."""
+    def result(self) -> tuple[list[Entry], dict[str, float]]:
+        """Returns the entries of a loss that couples samples, and the other scores."""
         self._take_batch()
         scores: dict[str, float] = {}
         for name, metric in self._metrics.items():
@@ -89,9 +89,9 @@ class WholeSet:
                 )
             for name, value in returned.items():
                 scores |= _numbers(str(name).removeprefix("val_"), value)
-        sums = self._sums
+        entries = self._entries
         self.reset()
-        return sums, scores
+        return entries, scores
 
     def _take_batch(self) -> None:
         parts, self._waiting = self._waiting, []
@@ -111,7 +111,7 @@ class WholeSet:
                 seed_all("loss", -1, parts[0].batch, device=self._device)
                 measured = MetricAccumulator()
                 measured.add(0, self._objective.measure(*pair), sum(p.samples for p in parts))
-                self._sums = merged([self._sums, measured.drain()[0]])
+                self._entries += measured.take()
 
     def _joined(self, parts: list[Part], ragged: bool = False) -> Batch:
         pairs, sizes = [part.pair for part in parts], [part.samples for part in parts]

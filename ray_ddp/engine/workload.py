@@ -95,7 +95,9 @@ def load_workload(recipe: Recipe, config: ResolvedConfig) -> Workload:
     val = None if config.timing_only else val
     prints = {"train": fingerprint(train, config.seed), "val": fingerprint(val, config.seed)}
     weights = _sample_weights(recipe, config, train)
-    model = build_model(recipe, info, config.options, config.seed)
+    model = build_model(
+        recipe, dataclasses.replace(info, restoring=config.resumes), config.options, config.seed
+    )
     if not any(parameter.requires_grad for parameter in model.parameters()):
         raise InputError("the model has no trainable parameters. Unfreeze at least one.")
     if val is None and config.early_stop_patience and not recipe.callbacks:

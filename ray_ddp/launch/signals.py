@@ -1,4 +1,4 @@
-"""Ctrl-C and SIGTERM: the first asks for a save and a stop; a second Ctrl-C leaves at once."""
+"""Ctrl-C, SIGTERM and a hang-up ask for a save and a stop. A second Ctrl-C leaves at once."""
 
 import signal
 import threading
@@ -10,7 +10,7 @@ from typing import TypeAlias
 from ray_ddp.errors import RunStopped
 from ray_ddp.events import StopReason
 
-STOPPING = (signal.SIGINT, signal.SIGTERM)
+STOPPING = (signal.SIGHUP, signal.SIGINT, signal.SIGTERM)
 ECHO_SECONDS = 0.1  # wrappers pass on a signal that the terminal has already sent us
 
 Handler: TypeAlias = Callable[[int, FrameType | None], object] | int | None
@@ -40,6 +40,8 @@ class Signals:
         """Installs the handlers, also again after a library has put in its own."""
         if threading.current_thread() is threading.main_thread():
             for number in STOPPING:
+                if number == signal.SIGHUP and signal.getsignal(number) == signal.SIG_IGN:
+                    continue  # under nohup
                 self._previous.setdefault(number, signal.signal(number, self._handle))
 
     def _handle(self, number: int, _frame: FrameType | None) -> None:

@@ -10,15 +10,16 @@ import re
 import secrets
 import shlex
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 from ray_ddp.checkpoint.identity import describe_settings
 from ray_ddp.checkpoint.manifest import Checkpoints
 from ray_ddp.checkpoint.weights import initial_weights
 from ray_ddp.config import Config, ResolvedConfig, storage_or_default
-from ray_ddp.engine.resume import finished_summary, stored_run
+from ray_ddp.engine.resume import finished_summary, inherited_settings, stored_run
 from ray_ddp.engine.workload import load_workload, resolve_config
 from ray_ddp.errors import RayDDPError, RunStopped, StorageError, TrainingError, users_traceback
 from ray_ddp.events import Summary
@@ -39,6 +40,9 @@ class LaunchSpec:
     config: ResolvedConfig
     recipe: Recipe
     bundle: bytes  # the recipe's code, for the run folder
+
+    def inheriting(self, settings: Mapping[str, Any]) -> "LaunchSpec":
+        return dataclasses.replace(self, config=dataclasses.replace(self.config, **settings))
 
 
 class LaunchRequest:
@@ -108,7 +112,7 @@ def _new_name(spec: str, launcher: str) -> str:
 
 def check_before_start(spec: LaunchSpec, folder: Folder, data_is_here: bool) -> Summary | None:
     """Raises what the workers would raise. Returns the summary if the run is finished already."""
-    config = spec.config
+    config = spec.inheriting(inherited_settings(folder)).config
     stored = stored_run(folder, describe_settings(config))
     if data_is_here:
         stored = stored_run(folder, load_workload(spec.recipe, config).identity())

@@ -88,7 +88,7 @@ def _train(
             spec = request.load()
             if client.rank == 0:
                 stack.enter_context(locked(request.folder))
-            run_worker(client, spec, env, request.folder if client.rank == 0 else None)
+            run_worker(client, spec, env, request.folder)
     except BaseException as error:  # also sys.exit in a recipe
         client.send_report(report_of(error))
 

@@ -17,7 +17,9 @@ import torch.distributed as dist
 from ray_ddp.config import Config
 from ray_ddp.data.seeding import preserved_generators
 from ray_ddp.distributed.communicator import Communicator
+from ray_ddp.distributed.interrupt import Connection, shut_down, tcp_connections
 from ray_ddp.engine.lifecycle import train
+from ray_ddp.engine.resume import inherited_settings
 from ray_ddp.engine.workload import Workload, load_workload
 from ray_ddp.events import RunOutcome
 from ray_ddp.launch import machine, preflight
@@ -50,12 +52,10 @@ class _Peer(NamedTuple):
     visible_gpus: str | None
 
 
-def run_worker(
-    client: CoordinatorClient, spec: LaunchSpec, env: WorkerEnv, folder: Folder | None
-) -> None:
+def run_worker(client: CoordinatorClient, spec: LaunchSpec, env: WorkerEnv, folder: Folder) -> None:
     """Trains as one rank, and reports to the coordinator how that ended, whatever is raised.
 
-    Only rank 0 gets the folder. The process's settings and groups are left as they were found.
+    Only rank 0 must reach the folder. The process's settings and groups are left as they were.
     """
     with contextlib.ExitStack() as stack:
         stack.enter_context(torch.inference_mode(False))  # which also turns gradients on
@@ -72,9 +72,11 @@ def _run(
     client: CoordinatorClient,
     spec: LaunchSpec,
     env: WorkerEnv,
-    folder: Folder | None,
+    folder: Folder,
     stack: contextlib.ExitStack,
 ) -> RunOutcome:
+    inherited = inherited_settings(folder) if client.rank == 0 else {}
+    spec = spec.inheriting(client.all_gather("inherited", inherited)[0])
     config, rank = spec.config, client.rank
     own = _Peer(socket.gethostname(), env.address, os.environ.get("CUDA_VISIBLE_DEVICES"))
     peers = [_Peer(*each) for each in client.all_gather("peers", own)]
@@ -84,7 +86,8 @@ def _run(
 
     cpus = env.cpus or config.cpus_per_worker or machine.usable_cores() / len(local_ranks)
     stack.callback(torch.set_num_threads, torch.get_num_threads())
-    torch.set_num_threads(machine.threads_for(cpus))
+    # Kernels round by the number of threads.
+    torch.set_num_threads(1 if config.reproducible else machine.threads_for(cpus))
     device = torch.device("cpu")
     if config.use_gpu:
         sharing = [number for number in local_ranks if peers[number] == own]
@@ -97,13 +100,25 @@ def _run(
 
     if config.launcher != "inline":  # where the process is the caller's, and lives on
         machine.keep_freed_memory()
-    if folder:
-        folder.retry_seconds = config.storage_timeout
+    folder.retry_seconds = config.storage_timeout
+    folder.guards.append(client.check_may_write)
+    stack.callback(folder.guards.remove, client.check_may_write)
     timeout = config.timeout + BACKSTOP_SECONDS
+    connections = set()
     if len(peers) > 1 and not dist.is_initialized():  # or else the user's script has made a group
-        stack.enter_context(_process_group(client, config, env, len(peers), one_host, timeout))
+        connections = stack.enter_context(
+            _process_group(client, config, env, len(peers), one_host, timeout)
+        )
     communicator = Communicator(device, client, rank, len(peers), timeout)
     stack.callback(communicator.close)
+    local = communicator.local
+
+    def interrupt() -> None:
+        if local:
+            local.interrupt()
+        shut_down(connections)
+
+    client.interrupt = interrupt
     return train(workload, communicator, folder, {BUNDLE: spec.bundle})
 
 
@@ -116,7 +131,7 @@ def _load(client: CoordinatorClient, spec: LaunchSpec, goes_first: bool) -> Work
 
 @contextlib.contextmanager
 def _gpu(config: Config, env: WorkerEnv, position: int, sharing: int) -> Iterator[torch.device]:
-    if config.deterministic:
+    if config.deterministic or config.reproducible:
         os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
     if env.gpu is None:
         machine.require_gpus(sharing)
@@ -139,9 +154,10 @@ def _process_group(
     size: int,
     one_host: bool,
     seconds: float,
-) -> Iterator[None]:
+) -> Iterator[set[Connection]]:
+    """Yields the group's own connections."""
     timeout = datetime.timedelta(seconds=seconds)
-    nccl = config.use_gpu and config.backend != "gloo"
+    nccl = config.uses_nccl
     # With gloo beside NCCL, a sync point does not wait for the GPU's queue.
     backend = "cpu:gloo,cuda:nccl" if nccl else "gloo"
     with contextlib.ExitStack() as stack:
@@ -157,11 +173,12 @@ def _process_group(
             server = listening_store(env.address, 0, timeout) if client.rank == 0 else None
             host, port = client.all_gather("store", (env.address, server.port if server else 0))[0]
             store = server or dist.TCPStore(host, port, timeout=timeout)
+        others = tcp_connections()
         dist.init_process_group(
             backend, store=store, rank=client.rank, world_size=size, timeout=timeout
         )
         del store  # so that it goes with the group, before its folder does
-        yield
+        yield tcp_connections() - others
         if not nccl or isinstance(client.report, RunOutcome):  # NCCL could wait for a dead peer
             dist.destroy_process_group()
 

@@ -1,6 +1,7 @@
 """metrics.jsonl: one JSON object a logged step."""
 
 import json
+import sys
 from collections.abc import Mapping
 
 from ray_ddp.store.folder import Folder
@@ -21,6 +22,13 @@ class JsonlLogger:
 
     def flush(self) -> None:
         self._file.flush()
+
+
+def last_logged_step(folder: Folder) -> int:
+    for line in reversed((folder.read(METRICS) or b"").splitlines(keepends=True)):
+        if _logged_before(line, sys.maxsize):
+            return int(json.loads(line)["step"])
+    return 0
 
 
 def _logged_before(line: bytes, step: int) -> bool:

@@ -20,12 +20,15 @@ class Folder(abc.ABC):
 
     location: str  # opens the same folder again
     retry_seconds = 0.0
+    guards: list[Callable[[], None]]  # each raises StorageError to stop a write
 
     def read(self, name: str) -> bytes | None:
         """None if there is no such file."""
         return self._retry("read", name, lambda: self._read(name))
 
     def write(self, name: str, content: bytes) -> None:
+        for guard in self.guards:
+            guard()
         self._retry("write", name, lambda: self._write(name, content))
 
     def names(self, name: str = "") -> list[str]:
@@ -70,7 +73,7 @@ class DiskFolder(Folder):
     """Uses `os`, since pyarrow.fs cannot fsync."""
 
     def __init__(self, root: Path) -> None:
-        self.root = root
+        self.root, self.guards = root, []
         self.location = str(root)
 
     def __str__(self) -> str:
@@ -130,7 +133,7 @@ class S3Folder(Folder):
     def __init__(self, key: str, query: str) -> None:
         from pyarrow import fs
 
-        self.key = key
+        self.key, self.guards = key, []
         self.location = f"s3://{key}" + (f"?{query}" if query else "")
         given = dict(urllib.parse.parse_qsl(query))
         if unknown := set(given) - set(S3_SETTINGS):

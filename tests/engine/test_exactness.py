@@ -86,9 +86,7 @@ def test_dropout_and_augmentation_do_not_depend_on_the_workers():
         flags = ["--recipe", f"{troubled.FILE}:precise", "--micro-batch-size", 3]
         run_ranks(workers, *flags, "--name", workers)
     for workers in "23":
-        for name, value in runs.weights("1").items():
-            if "running" not in name and "tracked" not in name:  # those are rank 0's
-                torch.testing.assert_close(runs.weights(workers)[name], value, rtol=0, atol=1e-7)
+        torch.testing.assert_close(runs.weights(workers), runs.weights("1"), rtol=0, atol=1e-7)
 
 
 normed = dataclasses.replace(

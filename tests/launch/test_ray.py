@@ -114,5 +114,5 @@ def test_growing_and_draining_lose_no_step(monkeypatch):
     output = driver.wait(143)
     assert "the cluster now has room for 2; resuming at step" in output
     assert f"host {HOST} is being drained; resuming at step" in output
-    taken = [int(step) for step in Path("orders/steps").read_text().split()]
+    taken = [step for step, _ in troubled.steps_begun()]
     assert taken == list(range(runs.summary("run")["steps"]))

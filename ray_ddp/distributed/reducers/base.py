@@ -31,8 +31,11 @@ class GradientReducer:
     def communicates(self) -> bool:
         return self.name != GradientReducer.name
 
-    def backward(self, compute_loss: ComputeLoss, last: bool) -> None:
-        """Runs one forward and backward pass. `last` marks this rank's last one of the step."""
+    def backward(self, compute_loss: ComputeLoss, last: bool, slot: int | None) -> None:
+        """Runs the forward and backward pass of the micro-batch in `slot`, if there is one.
+
+        `last` marks this rank's last call of the step.
+        """
         loss = compute_loss()
         if loss is not None:
             loss.backward()

@@ -10,6 +10,7 @@ from ray_ddp.distributed.reducers.fp16 import Fp16
 from ray_ddp.distributed.reducers.gather_scatter import GatherScatter
 from ray_ddp.distributed.reducers.powersgd import PowerSgd
 from ray_ddp.distributed.reducers.shared_memory import SharedMemory, Unavailable
+from ray_ddp.distributed.reducers.tree import Tree
 from ray_ddp.errors import InputError
 from ray_ddp.events import Notice
 
@@ -18,6 +19,8 @@ REDUCERS = {kind.name: kind for kind in (Ddp, AllReduce, GatherScatter, Fp16, Po
 
 def choose_reducer(name: str, model: nn.Module, communicator: Communicator) -> GradientReducer:
     """Builds the reducer that --sync names. Every rank must call it."""
+    if name == Tree.name:
+        return Tree(model, communicator)
     if communicator.size == 1 or name == "none":
         return GradientReducer(model, communicator)
     if has_unusual_gradients(model):

@@ -91,7 +91,7 @@ class Ddp(GradientReducer):
     def average(self, bucket: dist.GradBucket) -> Future[Tensor]:
         return default_hooks.allreduce_hook(self.wrapper.process_group, bucket)
 
-    def backward(self, compute_loss: ComputeLoss, last: bool) -> None:
+    def backward(self, compute_loss: ComputeLoss, last: bool, slot: int | None) -> None:
         self.loss_module.anchor.grad = None
         for weight in self._sparse:
             if weight.grad is None:  # DDP needs one even on a rank that does not use the table

@@ -16,12 +16,17 @@ class FlatBuffer:
     def __init__(self, values: Tensor, parameters: list[nn.Parameter]) -> None:
         self.values, self.used = values, values[-len(parameters) - 1 : -1]
         self.flag = values[-1]
-        pieces = values[: -len(parameters) - 1].split([p.numel() for p in parameters])
-        # Fused optimizers need a gradient laid out like its parameter.
-        self.views = [
-            piece.as_strided(p.shape, torch.empty_like(p, device="meta").stride())
-            for piece, p in zip(pieces, parameters, strict=True)
-        ]
+        self.views = gradient_views(values, parameters)
+
+
+def gradient_views(values: Tensor, parameters: list[nn.Parameter]) -> list[Tensor]:
+    """Cuts the start of `values` into a gradient for each parameter."""
+    sizes = [p.numel() for p in parameters]
+    # Fused optimizers need a gradient laid out like its parameter.
+    return [
+        piece.as_strided(p.shape, torch.empty_like(p, device="meta").stride())
+        for piece, p in zip(values[: sum(sizes)].split(sizes), parameters, strict=True)
+    ]
 
 
 class FlatReducer(GradientReducer, abc.ABC):

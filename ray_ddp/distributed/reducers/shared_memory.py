@@ -5,7 +5,7 @@ import os
 import tempfile
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from ray_ddp.distributed.communicator import Communicator
 from ray_ddp.distributed.reducers.flat import FlatBuffer, FlatReducer, sum_in_rank_order
@@ -24,17 +24,12 @@ class SharedMemory(FlatReducer):
 
     def __init__(self, model: nn.Module, communicator: Communicator) -> None:
         super().__init__(model, communicator)
-        if communicator.local is None:
-            raise Unavailable("the workers are not all on one Linux host")
-        self.local = communicator.local
         stride = -(-self.length // ALIGNMENT) * ALIGNMENT
         # Two banks in turn: a rank may write its next step while another still reads this one.
-        size = 2 * communicator.size * stride * self.total.values.itemsize
-        descriptor = self.local.share(_anonymous_file(size) if communicator.rank == 0 else None)
-        if descriptor is None:
-            raise Unavailable(f"{DIRECTORY} has less than the {size / 1e6:.1f} MB needed")
-        memory = torch.frombuffer(mmap.mmap(descriptor, size), dtype=self.total.values.dtype)
-        os.close(descriptor)
+        row = self.total.values.new_empty(stride, device="meta")
+        memory = shared_rows(communicator, 2 * communicator.size, row)
+        assert communicator.local
+        self.local = communicator.local
         self.banks = [
             list(bank[:, : self.length]) for bank in memory.view(2, communicator.size, stride)
         ]
@@ -57,6 +52,19 @@ class SharedMemory(FlatReducer):
         sum_in_rank_order(self.parts[self.turn], out=self.parts[self.turn][0])
         self.local.barrier()
         self.total.values.copy_(self.banks[self.turn][0])
+
+
+def shared_rows(communicator: Communicator, count: int, like: Tensor) -> Tensor:
+    """Returns that many rows of zeros, which all ranks see. Every rank must call it."""
+    if communicator.local is None:
+        raise Unavailable("the workers are not all on one Linux host")
+    size = count * like.nbytes
+    descriptor = communicator.local.share(_anonymous_file(size) if communicator.rank == 0 else None)
+    if descriptor is None:
+        raise Unavailable(f"{DIRECTORY} has less than the {size / 1e6:.1f} MB needed")
+    memory = torch.frombuffer(mmap.mmap(descriptor, size), dtype=like.dtype)
+    os.close(descriptor)
+    return memory.view(count, -1)
 
 
 def _anonymous_file(size: int) -> int | None:

@@ -4,6 +4,7 @@ import torch
 from torch import nn
 
 from ray_ddp.distributed.buffers import NormLayer
+from ray_ddp.engine.metrics import non_finite_steps
 from ray_ddp.engine.run import Run
 from ray_ddp.engine.sync_point import Interval
 from ray_ddp.errors import Diverged
@@ -28,7 +29,7 @@ class NanGuard(Callback):
         self._non_finite_at_start = _count_non_finite(run.strategy.trained)
 
     def after_sync(self, run: Run, interval: Interval) -> None:
-        bad_steps = interval.non_finite_steps
+        bad_steps = non_finite_steps(interval.entries)
         for step in interval.steps if bad_steps else interval.steps[-1:]:
             self._since = (self._since or step) if step in bad_steps else None
         if self._since:

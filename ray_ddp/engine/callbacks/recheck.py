@@ -31,6 +31,7 @@ class Recheck(Callback):
         self._saved = [each for each in callbacks if overrides(each, "state_dict")]
         self._names: dict[int, str] = {}
         self._marks: Marks | None = None
+        self._loss_is_due = False
 
     def on_start(self, run: Run) -> None:
         self._names = {id(p): name for name, p in run.model.named_parameters()}
@@ -38,6 +39,7 @@ class Recheck(Callback):
     def before_step(self, run: Run) -> None:
         if self._marks is None:  # by now each callback has started
             self._marks = self._unsaved(run)
+        self._check_loss(run)
 
     def after_step(self, run: Run) -> None:
         is_power = run.step.bit_count() == 1 and run.step.bit_length() % 2 == 1
@@ -45,10 +47,12 @@ class Recheck(Callback):
             with run.communicator.monitor.extend_timeout():
                 self._check_parameters(run)
                 self._check_unsaved(run)
-                self._check_loss(run)
+            # Later, since a rank that is lost during its collective would cost this step.
+            self._loss_is_due = run.step >= min(FIRST_LOSS_CHECK, run.cadence.last_step)
 
     def before_evaluation(self, run: Run) -> None:
         self._check_parameters(run)
+        self._check_loss(run)
 
     def _check_parameters(self, run: Run) -> None:
         now = dict(run.model.named_parameters())
@@ -76,8 +80,11 @@ class Recheck(Callback):
             )
 
     def _check_loss(self, run: Run) -> None:
-        is_due = run.step >= min(FIRST_LOSS_CHECK, run.cadence.last_step)
-        if self._still_fits and is_due and not self._still_fits():
+        if not (self._still_fits and self._loss_is_due):
+            return
+        with run.communicator.monitor.extend_timeout():
+            self._loss_is_due, fits = False, self._still_fits()
+        if not fits:
             self._still_fits = None
             if run.rank == 0:
                 logger.warning(

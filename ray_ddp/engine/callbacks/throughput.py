@@ -5,7 +5,7 @@ import operator
 import socket
 from typing import NamedTuple
 
-from ray_ddp.engine.metrics import means
+from ray_ddp.engine.metrics import added, means
 from ray_ddp.engine.run import Run
 from ray_ddp.engine.sync_point import WARM_UP_STEPS, Interval
 from ray_ddp.events import StepsTaken
@@ -57,7 +57,7 @@ class Throughput(Callback):
         event = StepsTaken(
             step=run.step,
             last_step=run.cadence.last_step,
-            loss=means(interval.sums).get("loss", math.nan),
+            loss=means(added({}, interval.entries)).get("loss", math.nan),
             samples_per_second=self._now.since(before).figures()["samples_per_second"],
             step_seconds=overall.seconds / overall.steps,
         )

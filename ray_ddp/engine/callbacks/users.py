@@ -1,5 +1,7 @@
 """Calls the recipe's callbacks so that they do the same on every rank and after a resume."""
 
+import collections
+import contextlib
 import copy
 from collections.abc import Sequence
 
@@ -10,7 +12,7 @@ from ray_ddp.data.seeding import seed_all
 from ray_ddp.distributed.buffers import checksum
 from ray_ddp.engine.modes import Modes
 from ray_ddp.engine.run import Run
-from ray_ddp.errors import InputError
+from ray_ddp.errors import InputError, PeerLost
 from ray_ddp.hooks import Callback, StateDict
 from ray_ddp.logs import warn_once
 
@@ -72,12 +74,16 @@ class UsersCallbacks(Callback):
     def __init__(self, callbacks: Sequence[Callback], modes: Modes, seed: int) -> None:
         self._modes, self._seed = modes, seed
         self._by_hook = {hook: [c for c in callbacks if overrides(c, hook)] for hook in HOOKS}
+        self.calls: collections.Counter[int] = collections.Counter()  # by each callback's id
         self.parts: dict[str, _State] = {}  # those of one class are told apart by their order
         for callback in callbacks:
             key = f"callback {callback.state_key}"
             while key in self.parts:
                 key += "'"
             self.parts[key] = _State(callback)
+
+    def having(self, hooks: Sequence[str]) -> list[Callback]:
+        return list({id(each): each for hook in hooks for each in self._by_hook[hook]}.values())
 
     def on_start(self, run: Run) -> None:
         self._call("on_start", run)
@@ -116,7 +122,12 @@ class UsersCallbacks(Callback):
             return
         for number, callback in enumerate(self._by_hook[hook]):
             seed_all(self._seed, hook, number, run.step, device=run.device)
+            self.calls[id(callback)] += 1
             getattr(callback, hook)(run)
         self._modes.keep_frozen_parts()
-        if any(run.communicator.all_gather_small(run.stop_asked)) and hook != "on_end":
+        asked = [run.stop_asked]
+        # The step is finished even if a rank is lost by now, which the next collective finds too.
+        with contextlib.suppress(*(PeerLost, RuntimeError) if hook == "after_step" else ()):
+            asked = run.communicator.all_gather_small(run.stop_asked)
+        if any(asked) and hook != "on_end":
             run.stopping, run.progress.stopped_under = True, run.cadence.last_step

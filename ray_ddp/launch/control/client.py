@@ -2,6 +2,7 @@
 
 import collections
 import contextlib
+import dataclasses
 import math
 import re
 import threading
@@ -9,7 +10,7 @@ import time
 from collections.abc import Callable, Iterator
 from typing import TypeVar
 
-from ray_ddp.errors import PeerLost, RayDDPError, TrainingError, users_traceback
+from ray_ddp.errors import PeerLost, RayDDPError, StorageError, TrainingError, users_traceback
 from ray_ddp.events import Event, StopReason
 from ray_ddp.launch.control.detector import SETUP_SILENCE
 from ray_ddp.launch.control.messages import (
@@ -24,9 +25,11 @@ from ray_ddp.launch.control.messages import (
     Request,
     Verdict,
 )
+from ray_ddp.launch.control.rescue import OFFER_SECONDS, saved_line
 from ray_ddp.launch.control.transport import Address, Connection
 
-HEARTBEAT_SECONDS = 0.2
+HEARTBEAT_SECONDS, POLL_SECONDS = 0.2, 0.02
+SUSPENDED_SECONDS = 0.5  # without an answer, after which the rank waits for one
 UNWIND_SECONDS = 3.0  # for the main thread to notice by itself that the attempt is over
 # What torch says when another process of the run has died.
 LOST_PEER = re.compile(
@@ -42,10 +45,18 @@ class CoordinatorClient:
 
     If the attempt is over and the rank has neither reported nor closed the client UNWIND_SECONDS
     later, the heartbeat thread calls `abandon`, which should end the process.
+
+    A coordinator `in_driver` may be suspended for any time, and nothing is written without it. One
+    beside rank 0 must answer within `timeout`, and if it dies with that rank, rank 1 saves.
     """
 
     def __init__(
-        self, address: Address, join: Join, timeout: float | None, abandon: Callable[[], None]
+        self,
+        address: Address,
+        join: Join,
+        timeout: float | None,
+        abandon: Callable[[], None],
+        in_driver: bool = False,
     ) -> None:
         self.rank, self.attempt = join.rank, join.attempt
         self.stop_request: StopReason | None = None
@@ -53,25 +64,38 @@ class CoordinatorClient:
         self.report: Report | None = None  # how this rank has ended
         self.verdict: Verdict | None = None
         self.unreachable = False  # the verdict is this rank's own: the coordinator is gone
-        self._address, self._timeout, self._abandon = address, timeout, abandon
+        self.interrupt: Callable[[], None] = lambda: None  # makes this rank's collectives fail
+        self._address, self._abandon, self._in_driver = address, abandon, in_driver
+        self._timeout = None if in_driver else timeout
+        self._can_rescue = self._is_failing = self._is_orphan = self._is_saving = False
+        self._offer: int | None = None
+        self._saved: bool | None = None
+        self._rescuer: int | None = None
+        self._asked_at, self._answered_at = math.inf, 0.0  # the first while a request is open
         self._progress = self._collectives = 0
         self._extra_seconds = math.inf  # set-up may take as long as it needs
         self._events: collections.deque[Event] = collections.deque()
         self._lock, self._closed = threading.Lock(), threading.Event()
-        self._connection = Connection(address)
+        self._connection = Connection(address, probes_host=in_driver)
         self._ask(join)
         threading.Thread(target=self._beat, name="heartbeat", daemon=True).start()
 
     def emit(self, event: Event) -> None:
         self._events.append(event)
 
-    def begin_training(self) -> None:
+    def begin_training(self, can_rescue: bool) -> None:
+        self._can_rescue = can_rescue
         self._heartbeat()  # at once, so that the coordinator knows that there is something to save
         self.training, self._extra_seconds = True, 0.0
-        self.advance()
+        self._progress += 1
 
     def advance(self) -> None:
         self._progress += 1
+        if time.monotonic() - self._asked_at > SUSPENDED_SECONDS:
+            with self._lock:  # which the open request holds
+                pass
+        if self._is_failing:
+            raise PeerLost("the attempt has failed")
 
     def enter_collective(self) -> None:
         self._collectives += 1
@@ -83,8 +107,38 @@ class CoordinatorClient:
         try:
             yield
         finally:
-            self.advance()
+            self._progress += 1
             self._extra_seconds = before
+
+    def offer_rescue(self, error: BaseException, step: int) -> bool:
+        self._offer = step
+        self.send_report(report_of(error))
+        while self._rescuer != self.rank and not self.verdict:
+            time.sleep(POLL_SECONDS)
+            self._heartbeat()
+        self._is_saving = not self.verdict or self._stands_in
+        return self._is_saving
+
+    def end_rescue(self, saved: bool) -> None:
+        self._saved, self._is_saving = saved, False
+        self._heartbeat()
+        if saved and self._stands_in and self.verdict and (lost := self.verdict.failure):
+            text = f"{lost.text}\n{saved_line(self._offer)}"
+            self.verdict = Verdict(failure=dataclasses.replace(lost, text=text))
+
+    def check_may_write(self) -> None:
+        """Raises StorageError unless the coordinator is alive, and still lets this rank write."""
+        asked_at = time.monotonic()
+        if asked_at - self._answered_at > HEARTBEAT_SECONDS / 2:
+            self._heartbeat()
+            if self._answered_at < asked_at and not self._stands_in:
+                raise StorageError("the launch's driver is gone, so nothing more is written.")
+        if self._rescuer not in (None, self.rank) or self.verdict == Verdict(retry=True):
+            raise StorageError("another worker has taken over the writing.")
+
+    @property
+    def _stands_in(self) -> bool:
+        return self._is_orphan and self.rank == 1
 
     def all_gather(self, name: str, value: Value) -> list[Value]:
         """Returns every rank's value, before there is a process group. Values must be JSON.
@@ -109,7 +163,7 @@ class CoordinatorClient:
         """Waits for the attempt's verdict, disconnects and returns it. Call it after a report."""
         try:
             while self.verdict is None:
-                time.sleep(0.02)
+                time.sleep(POLL_SECONDS)
                 self._heartbeat()
             self._heartbeat()  # for any last events
             return self.verdict
@@ -122,9 +176,13 @@ class CoordinatorClient:
         while not self.verdict and not self._closed.wait(HEARTBEAT_SECONDS):
             self._heartbeat()
         ended_well = self.verdict == Verdict()
-        if not ended_well and not self._closed.wait(UNWIND_SECONDS):
-            self._heartbeat()
-            self._abandon()
+        if self._stands_in and self._can_rescue:
+            self._closed.wait(OFFER_SECONDS)
+        while not ended_well and not self._closed.wait(UNWIND_SECONDS):
+            if not self._is_saving:
+                self._heartbeat()
+                self._abandon()
+                return
 
     def _heartbeat(self, post: Post | None = None, report: Report | None = None) -> Reply:
         with self._lock:
@@ -138,6 +196,9 @@ class CoordinatorClient:
                 events=[self._events.popleft() for _ in range(len(self._events))],
                 post=post,
                 report=report,
+                can_rescue=self._can_rescue,
+                offer=self._offer,
+                saved=self._saved,
             )
             return self._ask(beat)
 
@@ -148,12 +209,22 @@ class CoordinatorClient:
         reply = Reply(self.attempt)
         try:
             if not (self.unreachable or self._closed.is_set()):
+                self._asked_at = time.monotonic()
                 reply = self._connection.ask(request, timeout)
+                self._answered_at = time.monotonic()
         except OSError as error:
             what = "stopped responding" if isinstance(error, TimeoutError) else "was lost"
             lost = TrainingError(f"rank 0 on {self._address.host} {what}.")
             reply = Reply(self.attempt, verdict=Verdict(failure=Failure.of(lost)))
             self.unreachable = self.verdict is None
+            is_dead = isinstance(error, ConnectionError)
+            self._is_orphan |= self.unreachable and is_dead and not self._in_driver
+        self._asked_at = math.inf
+        if reply.rescuing:
+            self._rescuer = reply.rescuer
+        if (reply.rescuing or self.unreachable) and not self._is_failing:
+            self._is_failing = True
+            self.interrupt()
         self.verdict = self.verdict or reply.verdict
         self.stop_request = self.stop_request or reply.stop
         return reply

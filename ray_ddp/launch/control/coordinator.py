@@ -28,6 +28,7 @@ from ray_ddp.launch.control.messages import (
     WorkersFailed,
     WorkersStarted,
 )
+from ray_ddp.launch.control.rescue import FALLBACK, Rescue, saved_line
 from ray_ddp.wording import count
 
 logger = logging.getLogger(__name__)
@@ -40,11 +41,13 @@ class State(enum.Enum):
     TRAINING = "training"
     PREEMPTING = "preempting"  # they are saving, and other workers will go on
     STOPPING = "stopping"  # they are saving, and the launch will end
+    RESCUING = "rescuing"  # the attempt has failed, and a survivor is to save
     ENDED = "ended"  # with an outcome
     FAILED = "failed"  # with an error
 
 
-ACTIVE = (State.STARTING, State.TRAINING, State.PREEMPTING, State.STOPPING)
+WORKING = (State.STARTING, State.TRAINING, State.PREEMPTING, State.STOPPING)
+ACTIVE = (*WORKING, State.RESCUING)
 
 
 @dataclass(frozen=True)
@@ -74,6 +77,8 @@ class Coordinator:
         self._result: RunOutcome | RayDDPError | None = None
         self._signal: StopReason | None = None
         self._interruption: str | None = None  # why training paused, to be told when it goes on
+        self._rescue: Rescue | None = None
+        self._steps_are_lost = False  # since the newest checkpoint, through that interruption
         self._failures = 0
         self._crashed: list[Join] = []
         self._now = 0.0
@@ -122,22 +127,25 @@ class Coordinator:
     def lose_workers(self, reason: str) -> None:
         """Ends the attempt, if there is one, and counts a failure."""
         with self._lock:
-            if not self.is_over:
-                self._on_fault(Fault(reason))
+            if self._rescue:
+                self._end_rescue(self._rescue)
+            elif not self.is_over:
+                self._end_attempt(Fault(reason))
 
     def fail(self, error: RayDDPError) -> None:
         """Ends the launch with this error, unless it is over already."""
         with self._lock:
             if not self.is_over:
-                self._result = error
+                self._result, self._rescue = error, None
                 self._enter(State.FAILED)
 
     def tick(self, seconds: float) -> None:
         """Moves the clock on, and acts on faults and on a requested stop."""
         with self._lock:
             self._now += seconds
-            if self.state in ACTIVE and (fault := self._detect(self._policy.timeout)):
-                self._on_fault(fault)
+            if self.state in WORKING and (fault := self._detect(self._policy.timeout)):
+                self._on_failure(fault)
+            self._follow_rescue()
             if self._signal and self.state in (State.WAITING, State.STARTING):
                 when = "between saves" if self.has_trained else "before training began"
                 self.fail(RunStopped(f"stopped {when}.", self._signal.signal_number))
@@ -162,15 +170,16 @@ class Coordinator:
                         self._on_workers_failed(request)
                     case WorkersEnding():
                         self.preempt(RESIZED)
+                self._follow_rescue()
             elif request.attempt == self._attempt.number:
                 self._on_late_request(request)
             return self._reply(request.attempt, gathered)
 
-    def disconnected(self, joined: Join) -> None:
+    def disconnected(self, joined: Join, vanished: bool = False) -> None:
         with self._lock:
             worker = self._attempt.workers.get(joined.rank)
             if worker and worker.joined == joined:
-                worker.connected = False
+                worker.connected, worker.vanished = False, vanished
 
     def _enter(self, state: State) -> None:
         logger.debug("attempt %d: %s -> %s", self._attempt.number, self.state.value, state.value)
@@ -184,6 +193,9 @@ class Coordinator:
             return Reply(attempt, verdict=Verdict(failure=Failure.of(self.error)))
         if not self._is_current(attempt):
             return Reply(attempt, verdict=Verdict(retry=not self.is_over))
+        if self._rescue:
+            rescuer = self._rescue.rescuer
+            return Reply(attempt, rescuing=True, rescuer=rescuer.joined.rank if rescuer else None)
         preempted = StopReason.PREEMPTED if self.state is State.PREEMPTING else None
         return Reply(attempt, self._signal or preempted, gathered)
 
@@ -197,30 +209,55 @@ class Coordinator:
     def _detect(self, timeout: float | None) -> Fault | None:
         return detect_fault(self.workers, self._now, timeout, self.state is not State.STARTING)
 
-    def _on_fault(self, fault: Fault) -> None:
-        logger.debug("attempt %d: %s", self._attempt.number, fault.reason)
-        self._interruption, limit = fault.reason, self._policy.max_failures
-        if fault.crashed:
-            self._crashed.append(fault.crashed)
+    def _on_failure(self, cause: Fault | RayDDPError) -> None:
+        """Only an attempt's first failure counts. The others are its effects."""
+        if self._rescue:
+            return
+        logger.debug("attempt %d: %s", self._attempt.number, cause)
+        if any(worker.can_rescue for worker in self.workers):
+            self._rescue = Rescue(cause, self._now, self._policy.timeout)
+            self._enter(State.RESCUING)
+        else:
+            self._end_attempt(cause)
+
+    def _follow_rescue(self) -> None:
+        if self._rescue and self._rescue.is_over(self.workers, self._now):
+            self._end_rescue(self._rescue)
+
+    def _end_rescue(self, rescue: Rescue) -> None:
+        self._rescue = None
+        self._end_attempt(rescue.cause, rescue.saved_step)
+
+    def _end_attempt(self, cause: Fault | RayDDPError, saved_step: int | None = None) -> None:
+        saved = ""
+        if self.state not in (State.WAITING, State.STARTING):
+            self._steps_are_lost, saved = saved_step is None, f"\n{saved_line(saved_step)}"
+        if isinstance(cause, RayDDPError):
+            cause.args = (f"{cause}{saved}",)
+            self.fail(cause)
+            return
+        self._interruption, limit = cause.reason, self._policy.max_failures
+        if cause.crashed:
+            self._crashed.append(cause.crashed)
         self._enter(State.WAITING)
         if self._signal:
             return  # the next tick ends the launch as stopped
         self._failures += 1
         if limit is None:
-            self.fail(TrainingError(f"{fault.reason}."))
+            self.fail(TrainingError(f"{cause.reason}.{saved}"))
         elif 0 <= limit < self._failures:
             failures = f"{count(self._failures, 'failure')}, more than --max-failures {limit}"
-            self.fail(TrainingError(f"{fault.reason}: {failures}."))
+            self.fail(TrainingError(f"{cause.reason}: {failures}.{saved}"))
 
     def _on_workers_failed(self, request: WorkersFailed) -> None:
-        if request.failure:
+        if request.failure and not self._rescue:
             self.fail(request.failure.to_error())
             return
         worker = self._attempt.workers.get(request.ranks[0])
         seen = Fault(f"rank {request.ranks[0]} was lost")
         if worker:
-            seen = Fault(f"{worker} was lost", worker.joined)
-        self._on_fault(self._detect(None) or seen)  # the ranks may have shown the first cause
+            seen = Fault(f"{worker} was lost", worker.joined, worker.joined.rank)
+        self._on_failure(self._detect(None) or seen)  # the ranks may have shown the first cause
 
     def _on_heartbeat(self, beat: Heartbeat) -> list[object] | None:
         worker = self._attempt.workers[beat.rank]
@@ -228,6 +265,7 @@ class Coordinator:
             worker.advanced_at = self._now
         worker.heard_at, worker.progress = self._now, beat.progress
         worker.collectives, worker.extra_seconds = beat.collectives, beat.extra_seconds
+        worker.can_rescue, worker.offer, worker.saved = beat.can_rescue, beat.offer, beat.saved
         for event in beat.events:
             self._on_event(beat.rank, event)
         if beat.report:
@@ -262,14 +300,16 @@ class Coordinator:
         if why := self._interruption:
             why = f"{why} {self._attempt.size}" if why == RESIZED else why
             workers = count(self._attempt.size, "worker")
-            self._emit(Notice(f"{why}; resuming at step {event.step} with {workers}"))
+            line = f"{why}; resuming at step {event.step} with {workers}"
+            self._emit(Notice(f"{line}, {FALLBACK}" if self._steps_are_lost else line))
         self._emit(event)
         if event.step and not why:
             self._emit(Notice(f"Resuming at step {event.step} from {event.checkpoint}", None))
         if self._policy.resume_hint and not self.has_trained:
             self._emit(Notice(self._policy.resume_hint, "dim"))
-        self.has_trained, self._interruption = True, None
-        self._enter(State.TRAINING)
+        self.has_trained, self._interruption, self._steps_are_lost = True, None, False
+        if not self._rescue:
+            self._enter(State.TRAINING)
 
     def _on_report(self, worker: WorkerStatus, report: Report) -> None:
         worker.reported = True
@@ -281,13 +321,17 @@ class Coordinator:
                 # Bad settings and missing files may be one host's; a divergence is the whole run's.
                 if self._policy.name_hosts and type(error) is InputError and host not in str(error):
                     error.args = (f"on host {host}: {error}",)
-                self.fail(error)
+                if isinstance(error, InputError):
+                    self._on_failure(error)
+                else:  # the state or the storage is at fault, or the user will not wait
+                    self.fail(error)
             case Bug():
-                self.fail(TrainingError(f"{worker} failed:\n{report.traceback}"))
+                self._on_failure(TrainingError(f"{worker} failed:\n{report.traceback}"))
             case LostContact():
                 worker.lost_contact = self._now, report.detail
 
     def _on_outcome(self, outcome: RunOutcome) -> None:
+        self._rescue = None  # all is saved
         stop = (self._signal or outcome.stop) if outcome.stop else None
         if stop is StopReason.PREEMPTED:
             self._enter(State.WAITING)

@@ -24,6 +24,10 @@ class WorkerStatus:
     extra_seconds: float = math.inf
     reported: bool = False  # it has said how it ended
     connected: bool = True
+    vanished: bool = False  # its host has stopped answering
+    can_rescue: bool = False
+    offer: int | None = None
+    saved: bool | None = None
     lost_contact: tuple[float, str] | None = None  # when, and what torch said
 
     def __str__(self) -> str:
@@ -33,6 +37,7 @@ class WorkerStatus:
 class Fault(NamedTuple):
     reason: str
     crashed: Join | None = None  # the rank whose process ended without a report
+    rank: int | None = None  # that is to blame, and so cannot save
 
 
 def detect_fault(
@@ -44,18 +49,19 @@ def detect_fault(
     """
     running = [worker for worker in workers if not worker.reported]
     if dead := [worker for worker in running if not worker.connected]:
-        return Fault(f"{dead[0]} was lost", dead[0].joined)
+        return Fault(f"{dead[0]} was lost", None if dead[0].vanished else dead[0].joined)
     quietest = min(running, key=lambda worker: worker.heard_at, default=None)
     silence = now - quietest.heard_at if quietest else 0.0
     if suspicions := [(*w.lost_contact, str(w)) for w in workers if w.lost_contact]:
         since, detail, who = min(suspicions)
         if now - since > SUSPICION_SECONDS:
-            lost = silence > QUIET_SECONDS
-            return Fault(f"{quietest} was lost" if lost else f"{who} lost contact ({detail})")
+            if quietest and silence > QUIET_SECONDS:
+                return Fault(f"{quietest} was lost", rank=quietest.joined.rank)
+            return Fault(f"{who} lost contact ({detail})")
     if timeout is None or quietest is None:
         return None
     if silence > (timeout if training else max(timeout, SETUP_SILENCE)):
-        return Fault(f"{quietest} has not responded for {silence:.0f} s")
+        return Fault(f"{quietest} has not responded for {silence:.0f} s", rank=quietest.joined.rank)
     # A frozen rank stalls the others too. It is named above once its silence is long enough.
     stalled = now - max(worker.advanced_at for worker in workers)
     if stalled <= timeout + max(w.extra_seconds for w in running) or silence > timeout / 2:
@@ -63,4 +69,4 @@ def detect_fault(
     behind = min(running, key=lambda worker: worker.collectives)
     if len(running) > 1 and all(worker.collectives == behind.collectives for worker in running):
         return Fault(f"all ranks have been stuck for {stalled:.0f} s")
-    return Fault(f"{behind} has been stuck for {stalled:.0f} s")
+    return Fault(f"{behind} has been stuck for {stalled:.0f} s", rank=behind.joined.rank)

@@ -93,6 +93,9 @@ class Heartbeat:
     events: list[Event] = field(default_factory=list)
     post: Post | None = None
     report: Report | None = None
+    can_rescue: bool = False  # it may make an offer after a failure
+    offer: int | None = None  # the finished step that it could save
+    saved: bool | None = None  # how its rescue ended
 
 
 @dataclass(frozen=True)
@@ -135,6 +138,8 @@ class Reply:
     stop: StopReason | None = None
     gathered: list[Any] | None = None  # every rank's value, once all have posted
     verdict: Verdict | None = None
+    rescuing: bool = False  # the attempt has failed, and the ranks are to make their offers
+    rescuer: int | None = None  # the rank that is to save, and the only one that may write
 
 
 _TYPE = "__type__"

@@ -12,9 +12,9 @@ LONGEST_TICK = 1.0  # time in which this process was itself suspended counts aga
 
 
 class CoordinatorService:
-    def __init__(self, coordinator: Coordinator, host: str) -> None:
+    def __init__(self, coordinator: Coordinator, host: str, probes_hosts: bool = False) -> None:
         self._coordinator = coordinator
-        self._server = ControlServer(host, coordinator)
+        self._server = ControlServer(host, coordinator, probes_hosts)
         self.address = self._server.address
         threading.Thread(target=self._keep_time, name="coordinator", daemon=True).start()
 

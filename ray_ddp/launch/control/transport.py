@@ -3,7 +3,6 @@
 torch's TCPStore would not do: it has no authentication, and asks the name server about each client.
 """
 
-import contextlib
 import hmac
 import secrets
 import socket
@@ -14,6 +13,7 @@ from typing import NamedTuple, Protocol
 from ray_ddp.launch.control.messages import Join, Reply, Request, decode, encode
 
 CONNECT_SECONDS = 30
+VANISHED_SECONDS = 5
 TOKEN_LENGTH = 32
 
 
@@ -27,20 +27,23 @@ class Handler(Protocol):
     def handle(self, request: Request) -> Reply:
         """Answers without waiting for anything."""
 
-    def disconnected(self, joined: Join) -> None:
-        """Is called when a rank's connection has closed."""
+    def disconnected(self, joined: Join, vanished: bool) -> None:
+        """Is called when a rank's connection has closed, or its host has stopped answering."""
 
 
 class ControlServer(socketserver.ThreadingTCPServer):
-    """Serves `handler` on a free port of `host`, with a thread for each connection."""
+    """Serves `handler` on a free port of `host`, with a thread for each connection.
+
+    With `probes_hosts`, a client counts as gone after VANISHED_SECONDS without a sign of its host.
+    """
 
     daemon_threads = True
     request_queue_size = 1024
 
-    def __init__(self, host: str, handler: Handler) -> None:
+    def __init__(self, host: str, handler: Handler, probes_hosts: bool = False) -> None:
         self.address_family = socket.AF_INET6 if ":" in host else socket.AF_INET
         super().__init__((host, 0), _Session)
-        self.handler = handler
+        self.handler, self.probes_hosts = handler, probes_hosts
         self.address = Address(host, self.server_address[1], secrets.token_hex(TOKEN_LENGTH // 2))
         threading.Thread(target=self.serve_forever, args=(0.1,), daemon=True).start()
 
@@ -55,26 +58,41 @@ class _Session(socketserver.StreamRequestHandler):
 
     def handle(self) -> None:
         joined: Join | None = None
+        vanished = False
         try:
-            with contextlib.suppress(OSError, ValueError):
-                self.request.settimeout(CONNECT_SECONDS)
-                token = self.rfile.read(TOKEN_LENGTH)
-                if not hmac.compare_digest(token, self.server.address.token.encode()):
-                    return
-                self.request.settimeout(None)
-                while isinstance(request := decode(self.rfile.readline()), Request):
-                    joined = request if isinstance(request, Join) else joined
-                    self.wfile.write(encode(self.server.handler.handle(request)))
+            self.request.settimeout(CONNECT_SECONDS)
+            token = self.rfile.read(TOKEN_LENGTH)
+            if not hmac.compare_digest(token, self.server.address.token.encode()):
+                return
+            self.request.settimeout(None)
+            if self.server.probes_hosts:
+                _probe_host(self.request, TCP_USER_TIMEOUT=1000 * VANISHED_SECONDS)
+            while isinstance(request := decode(self.rfile.readline()), Request):
+                joined = request if isinstance(request, Join) else joined
+                self.wfile.write(encode(self.server.handler.handle(request)))
+        except (OSError, ValueError) as error:
+            vanished = not isinstance(error, ConnectionError | ValueError)
         finally:
             if joined:
-                self.server.handler.disconnected(joined)
+                self.server.handler.disconnected(joined, vanished)
+
+
+def _probe_host(connection: socket.socket, **options: int) -> None:
+    """The far kernel answers these probes, however busy or frozen the process there is."""
+    connection.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
+    options |= {"TCP_KEEPIDLE": 1, "TCP_KEEPINTVL": 1, "TCP_KEEPCNT": VANISHED_SECONDS}
+    for name, value in options.items():
+        if hasattr(socket, name):  # as on Linux
+            connection.setsockopt(socket.IPPROTO_TCP, getattr(socket, name), value)
 
 
 class Connection:
     """A client's end. Making it, and `ask`, raise OSError if the server is out of reach."""
 
-    def __init__(self, address: Address) -> None:
+    def __init__(self, address: Address, probes_host: bool = False) -> None:
         self._socket = socket.create_connection(address[:2], CONNECT_SECONDS)
+        if probes_host:
+            _probe_host(self._socket)
         self._socket.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
         self._replies = self._socket.makefile("rb")
         self._socket.sendall(address.token.encode())

@@ -65,11 +65,9 @@ class CoordinatedBackend(Backend):
         worker_group.execute(_set_attempt, reply.attempt)
 
     def on_shutdown(self, worker_group: WorkerGroup, backend_config: CoordinatedConfig) -> None:
-        """Holds Ray back until the attempt is over, so that the ranks save before a resize."""
+        """Holds Ray back until the attempt is over, so that the ranks can save first."""
         ending = WorkersEnding(current_attempt())
-        while not (verdict := _ask(backend_config.coordinator, ending).verdict):
-            time.sleep(POLL_SECONDS)
-        if verdict.retry and backend_config.is_elastic:
+        if _verdict(backend_config.coordinator, ending).retry and backend_config.is_elastic:
             _compat.recount_nodes()
 
 
@@ -82,7 +80,7 @@ class FailureReporter(UserCallback):
         known = [error for error in worker_exceptions.values() if isinstance(error, RayDDPError)]
         failure = Failure.of(known[0]) if known else None
         failed = WorkersFailed(current_attempt(), sorted(worker_exceptions), failure)
-        if _ask(self.coordinator, failed).verdict != Verdict(retry=True):
+        if _verdict(self.coordinator, failed) != Verdict(retry=True):
             raise LaunchOver
 
 
@@ -92,6 +90,12 @@ def current_attempt() -> int:
 
 def _set_attempt(number: int) -> None:
     os.environ[ATTEMPT_VARIABLE] = str(number)
+
+
+def _verdict(address: Address, request: Request) -> Verdict:
+    while not (verdict := _ask(address, request).verdict):
+        time.sleep(POLL_SECONDS)
+    return verdict
 
 
 def _ask(address: Address, request: Request) -> Reply:

@@ -116,7 +116,7 @@ def _train(
         from ray_ddp.launch.ray.supervisor import Supervisor
         from ray_ddp.launch.ray.worker import WorkerTask
 
-    service = CoordinatorService(coordinator, ray.util.get_node_ip_address())
+    service = CoordinatorService(coordinator, ray.util.get_node_ip_address(), probes_hosts=True)
     with (
         contextlib.closing(service),
         tempfile.TemporaryDirectory(prefix="ray_ddp-", ignore_cleanup_errors=True) as scratch,

@@ -77,7 +77,11 @@ class WorkerTask:
         )
         try:
             return CoordinatorClient(
-                self.coordinator, join, self.config.timeout, abandon=lambda: os._exit(1)
+                self.coordinator,
+                join,
+                self.config.timeout,
+                abandon=lambda: os._exit(1),
+                in_driver=True,
             )
         except OSError as error:
             raise InputError(
@@ -124,4 +128,4 @@ class WorkerTask:
             data_is_ready=self.data_is_ready,
             scratch=self.scratch,
         )
-        run_worker(client, spec, env, folder if client.rank == 0 else None)
+        run_worker(client, spec, env, folder)

@@ -1,0 +1,48 @@
+"""What rank 0 may not have stored yet, kept by the ranks that could survive it."""
+
+from typing import NamedTuple
+
+from ray_ddp.checkpoint.formats.v1 import States
+from ray_ddp.checkpoint.manifest import Score
+from ray_ddp.distributed.communicator import Communicator
+from ray_ddp.engine.state import TrainState
+
+
+class Unstored(NamedTuple):
+    step: int
+    states: States | None  # on rank 1 alone, to spare the others' memory
+    score: Score
+
+
+class Backlog:
+    """Logged rows, and a checkpoint that may be the best, which later weights cannot replace."""
+
+    def __init__(self, state: TrainState, communicator: Communicator, is_kept: bool) -> None:
+        self._state, self._communicator, self._is_kept = state, communicator, is_kept
+        self.rows: list[dict[str, float]] = []
+        self.best: Unstored | None = None
+        self._best_score: Score = []
+
+    @property
+    def is_complete(self) -> bool:
+        """Whether this rank could store all of it."""
+        return self.best is None or self.best.states is not None
+
+    def add_row(self, row: dict[str, float]) -> None:
+        if self._is_kept:
+            self.rows.append(row)
+
+    def add_checkpoint(self, step: int, score: Score | None) -> None:
+        """Call before the save that it stands in for."""
+        if self._is_kept and score and score > self._best_score:
+            self._best_score, self.best, states = score, None, None
+            if self._communicator.rank == 1:
+                with self._communicator.isolated():
+                    states = self._state.snapshot()
+            self.best = Unstored(step, states, score)
+
+    def forget_up_to(self, step: int) -> None:
+        """Call once rank 0 has stored every checkpoint, the last being of that step."""
+        self.best = None
+        if self.rows and self.rows[0]["step"] <= step:
+            self.rows = [row for row in self.rows if row["step"] > step]

@@ -1,0 +1,153 @@
+"""--reproducible on 1 to 4 workers, and BatchNorm's statistics without it."""
+
+import contextlib
+import dataclasses
+import operator
+from pathlib import Path
+
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+from torch import nn
+from torch.nn.functional import cross_entropy
+
+import ray_ddp
+from ray_ddp import InputError
+from ray_ddp.data.sampler import Batching
+from ray_ddp.distributed.local import UnixSocketGroup
+from ray_ddp.distributed.reducers.tree import Node, push, tree_sum
+from tests import runs, troubled
+from tests.engine import parts
+from tests.engine.plain import batches
+from tests.processes import run_ranks
+
+
+class Norms(nn.Module):
+    """One layer runs twice, one keeps a plain average, one counts nothing and one is frozen."""
+
+    def __init__(self):
+        super().__init__()
+        self.first, self.last = nn.Linear(5, 8), nn.Linear(8, 3)
+        self.twice, self.average = nn.BatchNorm1d(8, momentum=0.3), nn.BatchNorm1d(8, momentum=None)
+        self.instance = nn.InstanceNorm1d(2, track_running_stats=True)
+        self.frozen = nn.BatchNorm1d(8).eval()
+
+    def forward(self, inputs):
+        hidden = self.average(self.twice(self.twice(self.first(inputs)).tanh()) + 1)
+        return self.last(self.frozen(self.instance(hidden.view(-1, 2, 4)).flatten(1) + hidden))
+
+
+class Sparse(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.table, self.unused = nn.EmbeddingBag(9, 3, sparse=True), nn.Linear(1, 1)
+
+    def forward(self, inputs):
+        return self.table((2 * inputs.abs()).long().clamp(max=8))
+
+
+def cases():
+    return {
+        "images": (troubled.recipe, {"clip_grad_norm": 0.5, "ema": 0.9, "epochs": 2}),
+        "five parts": (troubled.recipe, {"batch_size": 23, "micro_batch_size": 5, "width": 300}),
+        "norms": (parts.recipe(model=lambda info: Norms().double()), {}),
+        "sparse": (
+            parts.recipe(model=lambda info: Sparse().double(), optimizer=torch.optim.SGD),
+            {},
+        ),
+        "whole batch": (parts.recipe(loss=parts.Contrastive()), {}),
+        "weights": (parts.recipe(loss=nn.CrossEntropyLoss(parts.WEIGHTS / 7)), {}),
+        "closure": (parts.recipe(optimizer=lambda p, lr: torch.optim.LBFGS(p, lr, 3)), {}),
+    }
+
+
+def train_all(workers):
+    """Each case whole, and a run that moves on by two steps on each number of workers."""
+    for name, (recipe, settings) in cases().items():
+        settings |= {"log_every": 2, "eval_every": 2}
+        ray_ddp.fit(recipe, name=f"{name}-{workers}", reproducible=True, **settings)
+        flag = {"reproducible": True} if workers == 1 else {}  # a resume keeps it
+        stop = None if workers == 4 else 2 * workers
+        ray_ddp.fit(recipe, name=f"{name}-moved", max_steps=stop, **settings, **flag)
+    ray_ddp.fit(cases()["norms"][0], name=f"plain-{workers}", micro_batch_size=4)
+    ray_ddp.fit(cases()["norms"][0], name="began-alone", max_steps=workers)
+    if workers == 3:
+        UnixSocketGroup.connect = lambda *_: None  # as between hosts
+        recipe, settings = cases()["five parts"]
+        ray_ddp.fit(recipe, name="gloo", reproducible=True, log_every=2, eval_every=2, **settings)
+
+
+@pytest.fixture(scope="module")
+def trained(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("reproducible")
+    with contextlib.chdir(folder):
+        for workers in (1, 2, 3, 4):
+            Path(f"{workers}.log").write_text(run_ranks(workers, workers, target=train_all))
+    return folder / "runs"
+
+
+@pytest.mark.parametrize("name", cases())
+def test_any_number_of_workers_gives_the_same_bits(trained, name):
+    for workers in (2, 3, 4, "moved"):
+        runs.assert_same_run(trained / f"{name}-{workers}", trained / f"{name}-1")
+
+
+def test_gloo_sums_as_shared_memory_does(trained):
+    runs.assert_same_run(trained / "gloo", trained / "five parts-1")
+
+
+def plain_loop(recipe, micro_batch_size):
+    train = recipe.data(None)[0]
+    torch.manual_seed(0)
+    model, steps = recipe.model(None), recipe.epochs * -(-len(train) // recipe.batch_size)
+    optimizer = recipe.optimizer(model.parameters(), recipe.lr)
+    for _, (inputs, labels) in zip(range(steps), batches(recipe, train), strict=False):
+        optimizer.zero_grad()
+        size, count = len(labels), min(-(-len(labels) // micro_batch_size), len(labels) // 2)
+        for part in (slice(n * size // count, (n + 1) * size // count) for n in range(count)):
+            (cross_entropy(model(inputs[part]), labels[part], reduction="sum") / size).backward()
+        optimizer.step()
+    return model.state_dict()
+
+
+@pytest.mark.parametrize("run", ["plain-1", "plain-2", "plain-3", "plain-4", "norms-3"])
+def test_norm_statistics_are_a_plain_loops(trained, run):
+    size = ray_ddp.load_run(trained / run, recipe=cases()["norms"][0]).settings["micro_batch_size"]
+    expected = plain_loop(cases()["norms"][0], size)
+    torch.testing.assert_close(runs.weights(trained / run), expected, rtol=1e-8, atol=1e-9)
+
+
+def test_idle_workers_are_named_with_the_fix(trained):
+    output = (trained.parent / "4.log").read_text()
+    assert "1 micro-batch, so 3 of the 4 workers will sit idle. Add --micro-batch-size" in output
+
+
+def test_a_run_cannot_become_reproducible_or_sum_in_another_way():
+    settings = {"launcher": "inline", "name": "run"}
+    ray_ddp.fit(troubled.recipe, max_steps=1, **settings)
+    with pytest.raises(InputError, match="--reproducible: was off, now on"):
+        ray_ddp.fit(troubled.recipe, reproducible=True, **settings)
+    with pytest.raises(InputError, match="Drop --sync"):
+        ray_ddp.fit(troubled.recipe, reproducible=True, sync="ddp", launcher="inline")
+
+
+def test_a_recipes_own_option_of_that_name_wins():
+    recipe = dataclasses.replace(troubled.recipe, options={"width": 6, "reproducible": "no"})
+    result = ray_ddp.fit(recipe, launcher="inline", max_steps=1, reproducible="very")
+    assert result.summary["sync"] == "none"
+
+
+@given(st.integers(1, 70), st.integers(1, 12))
+def test_the_tree_is_the_same_whichever_ranks_hold_its_leaves(slots, ranks):
+    def sum_on(ranks):
+        cut, nodes = Batching(slots, slots, 1, consecutive=True), []
+        for rank in range(ranks):
+            stack = []
+            for share in cut.shares(slots, rank, ranks, None):
+                push(stack, Node(share.slot, 1, share.slot), lambda *pair: pair)
+            nodes += stack
+        return tree_sum(nodes, lambda *pair: pair)
+
+    assert sum_on(ranks) == sum_on(1)
+    assert tree_sum((Node(n, 1, [n]) for n in range(slots)), operator.add) == list(range(slots))
