@@ -37,7 +37,7 @@ bench: $(VENV)/.has-dev $(VENV)/.has-bench
 	$(BIN)/python -m benchmarks.compare "$(DATA)" $(BENCH_ARGS)
 
 chaos: $(VENV)/.has-dev
-	$(BIN)/python -m benchmarks.chaos "$(DATA)"
+	$(BIN)/python -m benchmarks.chaos $(CHAOS_ARGS)
 
 up: $(VENV)/.has-aws
 	$(BIN)/ray up --disable-usage-stats --no-config-cache $(CLUSTER)

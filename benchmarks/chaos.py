@@ -1,86 +1,110 @@
-"""Kills a random process of a real mnist-cnn run at random moments, then compares the weights."""
+"""Kills the processes of a --reproducible run on Ray at seeded places, then compares the bits."""
 
+import argparse
 import collections
-import contextlib
 import random
 import subprocess
 import sys
 import time
 from pathlib import Path
 
-import psutil
-import torch
-
 from benchmarks import harness
+from tests import runs, troubled
+from tests.processes import wait_for
+
+KINDS = (*troubled.PLACES, "save", "rescue", "driver")
+EPOCH = 10  # steps
+ORDERS = Path("orders")
 
 
-def logged_bytes():
-    with contextlib.suppress(OSError):
-        return Path("runs/chaos/metrics.jsonl").stat().st_size
-    return 0
+def place_orders(kind, step, workers, chance):
+    """Returns how many processes will die."""
+    last_of_epoch = step - step % EPOCH + EPOCH - 1
+    rank = chance.randrange(workers)
+    if kind == "rescue":  # the rank that is chosen to save dies as it writes
+        step = last_of_epoch - chance.randrange(3)  # well after the last save
+        troubled.order(f"forward-{rank}-{step}", f"killsave-{int(rank == 0)}-{step}")
+        return 2
+    if kind == "save":
+        troubled.order(f"killsave-0-{last_of_epoch}")
+    elif kind == "driver":
+        troubled.order(f"driver-0-{step}")
+    else:
+        troubled.order(f"{kind}-{rank}-{last_of_epoch if kind == 'evaluation' else step}")
+    return 1
 
 
-def role(process, driver):
-    if process.pid == driver.pid:
-        return "driver"
-    command = " ".join(process.cmdline())
-    known = (
-        "RayTrainWorker",
-        "TrainController",
-        "SynchronizationActor",
-        "IDLE",
-        "raylet/raylet",
-        "gcs_server",
-        "agent",
-    )
-    return next((name for name in known if name in command), "other")
+def deaths():
+    return [float(line) for line in (ORDERS / "died").read_text().split()]
+
+
+def costs(kills):
+    """Yields each kill's kind, the steps that were begun again, and the seconds without a step."""
+    begun = troubled.steps_begun()
+    restarts = [n for n in range(1, len(begun)) if begun[n].pid != begun[n - 1].pid]
+    for (kind, died_at), number in zip(kills, restarts, strict=True):
+        yield kind, begun[number - 1].step + 1 - begun[number].step, begun[number].at - died_at
 
 
 def main():
-    parser = harness.parser_for(__doc__)
-    parser.add_argument("--kills", type=int, default=20)
-    parser.add_argument("--epochs", default="10")
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--kills", type=int, default=50)
     parser.add_argument("--seed", type=int, default=0)
     args = parser.parse_args()
-    chance, killed = random.Random(args.seed), collections.Counter()
-    command = [sys.executable, *harness.TRAIN, "--recipe", "mnist-cnn", "--data", str(args.data)]
-    command += ["--num-workers", "2", "--epochs", args.epochs]
-    disturbed = [*command, "--name", "chaos", "--checkpoint-every", "100", "--max-failures", "-1"]
+    chance, kills, counts = random.Random(args.seed), [], []
     with harness.scratch(), open("output.log", "w") as log:
-        harness.run(*command, "--name", "calm")
-        launches = 0
-        while True:
-            driver = subprocess.Popen(disturbed, stdout=log, stderr=log)
-            launches += 1
-            while driver.poll() is None and killed.total() < args.kills:
-                # Most kills wait for training to be under way; the rest hit start-up or recovery.
-                time.sleep(1.5)
-                size, patient = logged_bytes(), chance.random() < 0.75
-                while patient and driver.poll() is None and logged_bytes() <= size:
-                    size = min(size, logged_bytes())
-                    time.sleep(0.05)
-                time.sleep(chance.uniform(0, 2 if patient else 8))
-                if driver.poll() is not None:
-                    break
-                with contextlib.suppress(psutil.Error, IndexError):  # it is ending as we look
-                    root = psutil.Process(driver.pid)
-                    living = [p for p in (root, *root.children(True)) if p.status() != "zombie"]
-                    victim = chance.choice(living)
-                    name = role(victim, driver)
-                    victim.kill()
-                    killed[name] += 1
-                    print(f"kill {killed.total()}: {name}", flush=True)
-            if driver.wait() == 0:
-                break
-            if launches > 2 * args.kills + 1:
-                sys.exit(f"The run does not get through:\n{Path('output.log').read_text()}")
-        calm, chaos = (torch.load(f"runs/{name}/model.pt") for name in ("calm", "chaos"))
-        output = Path("output.log").read_text()
-    print(f"Killed {dict(killed)}; {launches} launches, {output.count('; resuming')} restarts.")
-    torch.testing.assert_close(chaos, calm, rtol=0, atol=0)
-    print("The weights equal the undisturbed run's, bit for bit.", *output.splitlines()[-3:-2])
-    if killed.total() < args.kills:
-        sys.exit("But the run ended before all kills were made. Raise --epochs.")
+
+        def command(name, workers):
+            flags = ["--recipe", f"{troubled.FILE}:exposed", "--num-workers", workers]
+            flags += ["--epochs", 3 * args.kills + 3, "--clip-grad-norm", 1, "--log-every", 3]
+            flags += ["--reproducible", "--max-failures", -1]
+            return [sys.executable, *harness.TRAIN, *map(str, troubled.flags(name, *flags))]
+
+        harness.run(*command("calm", 1))
+        troubled.order("steps", "died")
+        driver, step, kinds = None, 0, []
+        while len(deaths()) < args.kills:
+            if driver is None:
+                counts.append([3, 2, 4, 1][len(counts) % 4])
+            # One worker leaves no survivor and has no reduction, so it gets only a short turn.
+            kinds = kinds or [*chance.sample(KINDS[:-1], len(KINDS) - 1), "driver"]
+            if driver is None and counts[-1] == 1:
+                kinds = ["forward", "driver"]
+            kind, before = kinds.pop(0), len(deaths())
+            expected = before + place_orders(kind, step + chance.randint(4, 15), counts[-1], chance)
+            if driver is None:
+                driver = subprocess.Popen(command("chaos", counts[-1]), stdout=log, stderr=log)
+                (ORDERS / "driver").write_text(str(driver.pid))
+            wait_for(lambda: len(deaths()) == expected or driver.poll() is not None)  # noqa: B023
+            if len(deaths()) < expected:
+                sys.exit(f"The run ended before a kill in {kind}:\n{Path(log.name).read_text()}")
+            lone = counts[-1] == 1 or (kind == "rescue" and counts[-1] == 2)
+            kills.append(
+                (kind + (", no survivor" if lone and kind != "driver" else ""), deaths()[before])
+            )
+            print(f"kill {expected}: {kills[-1][0]}, of {counts[-1]} workers", flush=True)
+            time.sleep(1)  # for the survivors' last steps, and far less than a restart takes
+            step = max(each.step for each in troubled.steps_begun())
+            if kind == "driver":
+                driver.wait()
+                driver = None
+        if driver is None:
+            driver = subprocess.Popen(command("chaos", 2), stdout=log, stderr=log)
+        if driver.wait():
+            sys.exit(f"The run failed:\n{Path(log.name).read_text()}")
+        by_kind = collections.defaultdict(list)
+        for kind, *cost in costs(kills):
+            by_kind[kind].append(cost)
+        rows = []
+        for kind, each in sorted(by_kind.items()):
+            steps, seconds = zip(*each, strict=True)
+            rows.append((kind, len(each), harness.spread(steps), harness.spread(seconds, ".1f")))
+        harness.print_table(("Killed in", "Times", "Steps repeated", "Seconds lost"), rows)
+        runs.assert_same_run("chaos", "calm")
+        print(
+            f"\nAfter {len(deaths())} kills on {', '.join(map(str, counts))} workers, the weights,"
+        )
+        print("buffers and logged rows equal those of an unbroken run on one worker, bit for bit.")
 
 
 if __name__ == "__main__":

@@ -5,10 +5,12 @@ recipe `exposed`, `forward-1-7` kills it within that step, and so do the other P
 An epoch has 10 steps, and the run 30.
 """
 
+import collections
 import ctypes
 import dataclasses
 import os
 import random
+import re
 import signal
 import time
 from pathlib import Path
@@ -22,6 +24,7 @@ from ray_ddp import Recipe
 from ray_ddp.distributed.local import UnixSocketGroup
 
 FILE = __file__
+Begun = collections.namedtuple("Begun", "step pid at")
 PLACES = ("forward", "backward", "reduction", "update", "evaluation")
 state = {"orders": None, "nan": False, "step": None}
 
@@ -73,10 +76,10 @@ def data(path):
     return Noisy(115, 1), Noisy(20, 2)
 
 
-def die():
-    if (state["orders"] / "steps").exists():
-        (state["orders"] / "died").write_text(str(time.time()))
-    os.kill(os.getpid(), signal.SIGKILL)
+def die(pid=None):
+    with (state["orders"] / "died").open("a") as deaths:
+        print(time.time(), file=deaths)
+    os.kill(pid or os.getpid(), signal.SIGKILL)
 
 
 def die_if_ordered(place):
@@ -84,10 +87,11 @@ def die_if_ordered(place):
         die()
 
 
-def die_while_saving(fsync):
+def die_while_saving(fsync, first_step):
     def fsync_and_die(descriptor):
         fsync(descriptor)
-        if "optimizer.pt" in os.readlink(f"/proc/self/fd/{descriptor}"):
+        found = re.search(r"step-(\d+)/.*optimizer", os.readlink(f"/proc/self/fd/{descriptor}"))
+        if found and int(found[1]) >= first_step:
             die()
 
     return fsync_and_die
@@ -98,7 +102,7 @@ def schedule(step, total):
     at, state["step"] = f"{rank()}-{step}", step
     if state["orders"] and (state["orders"] / "steps").exists() and rank() == 0:
         with (state["orders"] / "steps").open("a") as steps:
-            print(step, time.time(), file=steps)
+            print(step, os.getpid(), time.time(), file=steps)
     die_if_ordered("kill")
     if ordered(f"term-{at}"):
         os.kill(os.getpid(), signal.SIGTERM)
@@ -109,7 +113,9 @@ def schedule(step, total):
     if ordered(f"abort-{at}"):
         os.abort()
     if ordered(f"killsave-{at}"):
-        os.fsync = die_while_saving(os.fsync)
+        os.fsync = die_while_saving(os.fsync, step)
+    if ordered(f"driver-{at}"):
+        die(int((state["orders"] / "driver").read_text()))
     if ordered(f"freeze-{at}"):
         (state["orders"] / "frozen").write_text(str(os.getpid()))
         os.kill(os.getpid(), signal.SIGSTOP)
@@ -148,9 +154,9 @@ recipe = Recipe(
 
 
 def steps_begun():
-    """Those of rank 0, with the time of each, once `steps` is ordered."""
+    """Those of rank 0, once `steps` is ordered."""
     lines = map(str.split, Path("orders/steps").read_text().splitlines())
-    return [(int(step), float(at)) for step, at in lines]
+    return [Begun(int(step), pid, float(at)) for step, pid, at in lines]
 
 
 def exposed_model(info, width):
@@ -169,7 +175,15 @@ def exposed_optimizer(params, lr):
     return optimizer
 
 
-exposed = dataclasses.replace(recipe, model=exposed_model, optimizer=exposed_optimizer)
+def exposed_schedule(step, total):
+    """Decays slowly, so that every step of a long run shows in its weights."""
+    schedule(step, total)
+    return 1 / (1 + step / 100)
+
+
+exposed = dataclasses.replace(
+    recipe, model=exposed_model, optimizer=exposed_optimizer, schedule=exposed_schedule
+)
 
 
 def in_float64(info, width):

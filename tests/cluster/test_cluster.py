@@ -7,7 +7,6 @@ import sys
 import time
 
 import pytest
-import torch
 
 from tests import runs, troubled
 from tests.hosts import HOME, Lab
@@ -154,8 +153,8 @@ def test_a_recipe_reaches_nodes_without_it_and_other_data_fails_in_preflight(clu
 @pytest.mark.parametrize("fault", ["crash", "cut"])
 def test_an_elastic_run_outlives_a_host_and_grows_again(cluster, fault):
     cluster.order("slow")
-    flags = ["--epochs", "80", "--recipe"]
-    job, output = cluster.submit(fault, " ".join([*flags, "troubled.py:precise --num-workers 1:2"]))
+    flags = ["--epochs", "80", "--reproducible", "--recipe"]
+    job, output = cluster.submit(fault, " ".join([*flags, "troubled.py --num-workers 1:2"]))
 
     def until(pattern):
         began = time.monotonic()
@@ -165,7 +164,7 @@ def test_an_elastic_run_outlives_a_host_and_grows_again(cluster, fault):
 
     until(r"on worker: cpu.*epoch.*epoch")
     cluster.worker.crash() if fault == "crash" else cluster.worker.set_link("down")
-    lost = until(r"on host worker (was lost|has not responded).*with 1 worker")
+    lost = until(r"on host worker (was lost|has not responded).*with 1 worker\n")
     if fault == "crash":
         cluster.worker.boot()
         cluster.worker.start_sshd()
@@ -176,10 +175,10 @@ def test_an_elastic_run_outlives_a_host_and_grows_again(cluster, fault):
     shown = finished(job, output)
     print("\n".join(line for line in shown.splitlines() if "resuming" in line))
     print(f"{fault}: training again after {lost:.0f} s; two workers {back:.0f} s after its return")
-    run_ranks(2, *flags, f"{troubled.FILE}:precise", "--name", "local")
+    run_ranks(2, *flags, troubled.FILE, "--name", "local")
     run = cluster.fetch() / fault
-    for name in ("0.weight", "1.weight", "5.weight"):
-        torch.testing.assert_close(runs.weights(run)[name], runs.weights("local")[name])
+    print((run / "ray.log").read_text())  # TMP
+    runs.assert_same_run(run, "local")
     runs.assert_one_value_a_step(run, range(10, 801, 10))
 
 

@@ -10,14 +10,17 @@ from ray_ddp.launch.control.messages import (
     Failure,
     Heartbeat,
     Join,
+    LostContact,
     Post,
     Verdict,
     WorkersEnding,
     WorkersFailed,
     WorkersStarted,
 )
+from ray_ddp.launch.control.rescue import FALLBACK
 
 RETRY = Verdict(retry=True)
+LOST = "rank 1 on host h1 was lost; resuming at step"
 
 
 def started(step=0):
@@ -73,10 +76,52 @@ def test_crashes_are_retried_up_to_the_limit():
     assert launch.beat(0).verdict == RETRY
     assert launch.coordinator.take_crashed() == [launch.ranks[1]]
     launch.start(step=7)
-    assert launch.notices == ["rank 1 on host h1 was lost; resuming at step 7 with 2 workers"]
+    assert launch.notices == [f"{LOST} 7 with 2 workers, {FALLBACK}"]
     launch.crash(0)
     with pytest.raises(TrainingError, match="2 failures, more than --max-failures 1"):
         launch.coordinator.outcome()
+
+
+def rescuing(size, lost):
+    launch = Launch().start(size)
+    for rank in range(size):
+        launch.beat(rank, can_rescue=True)
+    launch.crash(lost)
+    return launch
+
+
+def offer(launch, rank, step, **more):
+    return launch.beat(rank, can_rescue=True, offer=step, report=LostContact(""), **more)
+
+
+def test_a_restart_waits_for_the_rescue_which_rank_0_makes_if_it_can():
+    launch = rescuing(3, lost=1)
+    assert launch.coordinator.handle(WorkersEnding(launch.attempt)).verdict is None
+    assert offer(launch, 2, 8).rescuer is None
+    assert offer(launch, 0, 7).rescuer == 0
+    assert offer(launch, 0, 7, saved=True).verdict == RETRY
+    launch.start(step=7)
+    assert launch.notices == [f"{LOST} 7 with 2 workers"]
+
+
+def test_a_rescuer_that_dies_or_fails_is_replaced_until_none_is_left():
+    launch = rescuing(4, lost=1)
+    assert [offer(launch, rank, 7 + rank // 3).rescuer for rank in (3, 2, 0)] == [None, None, 0]
+    launch.crash(0)
+    assert offer(launch, 2, 7).rescuer == 3
+    assert offer(launch, 3, 8, saved=False).rescuer == 2
+    assert offer(launch, 2, 7, saved=False).verdict == RETRY
+    launch.start(step=5)
+    assert launch.notices == [f"{LOST} 5 with 2 workers, {FALLBACK}"]
+
+
+def test_a_rank_0_that_makes_no_offer_is_not_awaited_for_ever():
+    launch = rescuing(3, lost=1)
+    for _ in range(11):
+        assert offer(launch, 2, 7).rescuer is None
+        launch.beat(0, can_rescue=True)
+        launch.coordinator.tick(0.99)
+    assert launch.beat(0, can_rescue=True).rescuer == 2
 
 
 def test_one_loss_counts_once_whoever_else_sees_it():
@@ -142,7 +187,7 @@ def test_an_error_keeps_its_class_and_is_not_retried(kind):
     launch.beat(1, report=Failure.of(type("Mine", (kind,), {})("why")))
     error = launch.beat(0).verdict.failure.to_error()
     assert (type(error), type(launch.coordinator.error)) == (kind, kind)
-    assert str(error) == ("on host h1: why" if kind is InputError else "why")
+    assert str(error).partition("\n")[0] == ("on host h1: why" if kind is InputError else "why")
 
 
 def test_silence_is_measured_by_the_coordinators_own_clock():

@@ -20,7 +20,7 @@ class Recording:
         self.requests.append(request)
         return REPLY
 
-    def disconnected(self, joined):
+    def disconnected(self, joined, vanished):
         self.gone.append(joined)
 
 

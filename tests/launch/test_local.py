@@ -5,6 +5,7 @@ import ipaddress
 import signal
 import socket
 import threading
+import time
 from pathlib import Path
 
 import psutil
@@ -36,6 +37,17 @@ def is_loopback(address):
     return ipaddress.ip_address(address.ip.removeprefix("::ffff:")).is_loopback
 
 
+def suspend_and_continue(driver):
+    """As Ctrl-Z and `fg` do, for longer than --timeout. Without a terminal, SIGTSTP is ignored."""
+    driver.signal_group(signal.SIGSTOP)
+    time.sleep(3)
+    begun = troubled.steps_begun()
+    time.sleep(3)
+    assert troubled.steps_begun() == begun
+    driver.signal_group(signal.SIGCONT)
+    driver.wait_for(lambda: len(troubled.steps_begun()) > len(begun) + 3)
+
+
 def test_a_local_run_stays_on_loopback_and_sigterm_ends_all_of_it(monkeypatch, tmp_path):
     """Without the suite's own guards, but with a proxy that would catch Ray's calls home."""
     for guard in ("RAY_USAGE_STATS_ENABLED", "RAY_USAGE_STATS_REPORT_URL", "GLOO_SOCKET_IFNAME"):
@@ -43,19 +55,21 @@ def test_a_local_run_stays_on_loopback_and_sigterm_ends_all_of_it(monkeypatch, t
     monkeypatch.delenv("RAY_TMPDIR")
     long_tmpdir = tmp_path / ("long" * 30)  # too long for a Unix socket
     long_tmpdir.mkdir()
-    troubled.order("slow")
+    troubled.order("slow", "steps")
     with recording_proxy() as (proxy, requests):
         variables = dict.fromkeys(offline.PROXIES, proxy) | {
             "HOME": tmp_path,
             "TMPDIR": long_tmpdir,
         }
-        flags = ["--num-workers", 3, "--epochs", 100]
+        flags = ["--num-workers", 3, "--epochs", 100, "--timeout", 4]
         driver = train(*troubled.flags("run", *flags), **variables)
         driver.wait_for("epoch   2/100")
         processes = map_tree(psutil.Process.net_connections, driver.pid)
         sockets = [each for own in processes.values() for each in own]
+        suspend_and_continue(driver)
         driver.signal_group(signal.SIGTERM)
         output = driver.wait(143)
+    assert "resuming" not in output
     assert requests == []
     assert any(each.status == "LISTEN" for each in sockets)
     assert [each for each in sockets if not is_loopback(each.laddr)] == []

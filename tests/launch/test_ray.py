@@ -25,19 +25,20 @@ def on_ray(ray_address):
 
 
 def test_killed_workers_and_a_killed_driver_end_in_the_same_bits(on_ray):
-    run_ranks(3, *troubled.flags("whole", "--cpus-per-worker", 1))
+    run_ranks(3, *troubled.flags("whole", "--cpus-per-worker", 1, "--log-every", 1))
     troubled.order("kill-2-8", "killsave-0-17", "hang-0-25")
     flags = ["--checkpoint-every", 3, "--log-every", 1]
     driver = on_ray(3, *flags, "--loader-workers", 1)
     driver.wait_for(Path("orders/hanging").exists)
     driver.signal_group(signal.SIGKILL)
     output = driver.wait(-9)
-    assert f"rank 2 on host {HOST} was lost; resuming at step " in output
+    assert f"rank 2 on host {HOST} was lost; resuming at step 8 with 3 workers\n" in output
     assert f"rank 0 on host {HOST} was lost; resuming at step " in output
+    assert "newest checkpoint" not in output
     assert f"(rank 2 on host {HOST}) was killed by SIGKILL" in output
     assert "Traceback" not in output
     assert "Resuming at step 2" in on_ray(3, *flags).wait()
-    runs.assert_same_bits("run", "whole")
+    runs.assert_same_run("run", "whole")
     runs.assert_one_value_a_step("run", range(1, 31))
     assert len(list(Path("runs/run/checkpoints").iterdir())) == len(runs.checkpoints("run"))
 
@@ -50,7 +51,7 @@ def test_frozen_and_stuck_workers_are_restarted_up_to_the_limit(on_ray):
     worker = psutil.Process(int(frozen.read_text()))
     output = driver.wait(1)
     assert f"rank 1 on host {HOST} has not responded for" in output
-    assert "resuming at step 10 with 2 workers" in output
+    assert "resuming at step 13 with 2 workers" in output
     assert f"error: rank 0 on host {HOST} has been stuck" in output
     assert "more than --max-failures 1" in output
     wait_for(lambda: is_gone(worker), 20)
@@ -62,6 +63,7 @@ def test_a_bug_is_shown_once_and_not_retried(on_ray):
     assert output.count("Traceback") == 1
     assert f"rank 1 on host {HOST} failed" in output
     assert "resuming" not in output
+    assert "The last finished step, 5, is saved." in output
 
 
 def test_more_workers_than_the_cluster_has(ray_address):
@@ -114,5 +116,5 @@ def test_growing_and_draining_lose_no_step(monkeypatch):
     output = driver.wait(143)
     assert "the cluster now has room for 2; resuming at step" in output
     assert f"host {HOST} is being drained; resuming at step" in output
-    taken = [step for step, _ in troubled.steps_begun()]
+    taken = [each.step for each in troubled.steps_begun()]
     assert taken == list(range(runs.summary("run")["steps"]))

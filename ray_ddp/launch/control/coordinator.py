@@ -192,7 +192,8 @@ class Coordinator:
         if self.error:
             return Reply(attempt, verdict=Verdict(failure=Failure.of(self.error)))
         if not self._is_current(attempt):
-            return Reply(attempt, verdict=Verdict(retry=not self.is_over))
+            vanished = [worker.joined for worker in self.workers if worker.vanished]
+            return Reply(attempt, verdict=Verdict(retry=not self.is_over), vanished=vanished)
         if self._rescue:
             rescuer = self._rescue.rescuer
             return Reply(attempt, rescuing=True, rescuer=rescuer.joined.rank if rescuer else None)

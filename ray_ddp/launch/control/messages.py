@@ -138,6 +138,7 @@ class Reply:
     stop: StopReason | None = None
     gathered: list[Any] | None = None  # every rank's value, once all have posted
     verdict: Verdict | None = None
+    vanished: list[Join] = field(default_factory=list)  # ranks whose hosts no longer answer
     rescuing: bool = False  # the attempt has failed, and the ranks are to make their offers
     rescuer: int | None = None  # the rank that is to save, and the only one that may write
 

@@ -14,8 +14,9 @@ import re
 import subprocess
 import sys
 import threading
+import time
 import traceback
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, NamedTuple, Protocol
 
 from ray_ddp.errors import InputError
@@ -28,6 +29,7 @@ OLDEST, NEWEST_TESTED, FIRST_UNSUPPORTED = (2, 55), (2, 61), (3, 0)
 WAY_OUT = "Install a Ray from 2.55 to 2.61, or use --launcher torchrun."
 CONTROLLER = "TrainController"
 RECOUNT_SECONDS = 5
+AVOID_SECONDS = 70  # more than a stock health check takes
 
 logger = logging.getLogger(__name__)
 
@@ -181,16 +183,29 @@ def start_node_counter() -> ActorHandle:
     return _find(module, "get_or_create_autoscaling_coordinator")()
 
 
-def recount_nodes() -> None:
+def give_up_on(worker_group: object, ranks: Sequence[int]) -> None:
+    """Declares those workers dead, so that Ray Train's teardown does not wait for their answer."""
+    import ray
+
+    for rank in ranks:
+        ray.kill(worker_group.get_workers()[rank].actor)  # type: ignore[attr-defined]
+
+
+def recount_nodes(without: Sequence[str] = ()) -> None:
     """Refreshes the count by which Ray Train sizes an elastic run, without the draining nodes.
 
     Ray's own count is up to 20 s old, and includes them although no worker can be placed there.
+    The nodes named in `without` are left out until Ray has had time to find out about them.
     """
     import ray
 
     def recount(counter: _NodeCounter) -> None:  # nested, so that it travels by value
+        avoided = vars(counter).setdefault("_ray_ddp_avoided", {})
+        avoided |= dict.fromkeys(without, time.monotonic() + AVOID_SECONDS)
+
         def staying_nodes() -> list[dict[str, object]]:
-            leaving = importlib.import_module("ray._private.state").state.get_draining_nodes()
+            leaving = {*importlib.import_module("ray._private.state").state.get_draining_nodes()}
+            leaving |= {node for node, until in avoided.items() if time.monotonic() < until}
             return [node for node in ray.nodes() if node["NodeID"] not in leaving]
 
         counter._get_cluster_nodes = staying_nodes

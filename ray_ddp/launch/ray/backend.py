@@ -67,8 +67,11 @@ class CoordinatedBackend(Backend):
     def on_shutdown(self, worker_group: WorkerGroup, backend_config: CoordinatedConfig) -> None:
         """Holds Ray back until the attempt is over, so that the ranks can save first."""
         ending = WorkersEnding(current_attempt())
-        if _verdict(backend_config.coordinator, ending).retry and backend_config.is_elastic:
-            _compat.recount_nodes()
+        reply = _wait_for_verdict(backend_config.coordinator, ending)
+        # Ray itself takes another 20 s or more to give up on a silent host.
+        _compat.give_up_on(worker_group, [worker.rank for worker in reply.vanished])
+        if reply.verdict == Verdict(retry=True) and backend_config.is_elastic:
+            _compat.recount_nodes(without=[worker.node for worker in reply.vanished])
 
 
 @dataclass
@@ -80,7 +83,7 @@ class FailureReporter(UserCallback):
         known = [error for error in worker_exceptions.values() if isinstance(error, RayDDPError)]
         failure = Failure.of(known[0]) if known else None
         failed = WorkersFailed(current_attempt(), sorted(worker_exceptions), failure)
-        if _verdict(self.coordinator, failed) != Verdict(retry=True):
+        if _wait_for_verdict(self.coordinator, failed).verdict != Verdict(retry=True):
             raise LaunchOver
 
 
@@ -92,10 +95,10 @@ def _set_attempt(number: int) -> None:
     os.environ[ATTEMPT_VARIABLE] = str(number)
 
 
-def _verdict(address: Address, request: Request) -> Verdict:
-    while not (verdict := _ask(address, request).verdict):
+def _wait_for_verdict(address: Address, request: Request) -> Reply:
+    while not (reply := _ask(address, request)).verdict:
         time.sleep(POLL_SECONDS)
-    return verdict
+    return reply
 
 
 def _ask(address: Address, request: Request) -> Reply:
