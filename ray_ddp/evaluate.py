@@ -1,6 +1,7 @@
 """Score a run: loss, accuracy, precision and recall by class, and a confusion matrix."""
 
 from ray_ddp.cli import Parser, run
+from ray_ddp.errors import InputError
 from ray_ddp.wording import escaped
 
 
@@ -46,9 +47,13 @@ def main(arguments: list[str]) -> None:
         shares = ("-" if share is None else f"{share:.2%}" for share in (row.precision, row.recall))
         print(f"{name:<{width}}" + "".join(f"{cell:>11}" for cell in (*shares, f"{row.samples:,}")))
     picture = png(confusion_picture(result.confusion, classes))
-    print(
-        f"\nConfusion matrix: {write_output(given.output, saved.folder, 'confusion.png', picture)}"
-    )
+    try:
+        where = write_output(given.output, saved.folder, "confusion.png", picture)
+    except InputError as error:
+        if given.output:
+            raise
+        where = f"not written: {error}"  # the scores are what was asked for
+    print(f"\nConfusion matrix: {where}")
 
 
 if __name__ == "__main__":

@@ -17,7 +17,7 @@ from ray_ddp.store.run import FORMAT_VERSION, Document
 from ray_ddp.version import VERSION
 
 DEFINING_SETTINGS = (
-    "batch_size", "micro_batch_size", "lr", "schedule", "warmup_steps", "seed", "precision",
+    "batch_size", "lr", "schedule", "warmup_steps", "seed", "precision",
     "clip_grad_norm", "sync_batchnorm", "sync", "ema",
 )  # fmt: skip
 # How an optimizer computes, not what.
@@ -102,14 +102,13 @@ def refuse_changes(folder: Folder, stored: Document, now: Document) -> None:
 def _differences(stored: Document, now: Document) -> Iterator[tuple[str, object, object]]:
     was, new = stored["settings"], now["settings"]
     for name in DEFINING_SETTINGS:
-        inherited = name == "micro_batch_size" and new[name] is None
         both_exact = name == "sync" and {was[name], new[name]} <= set(EXACT_STRATEGIES)
-        if was.get(name) != new[name] and not (inherited or both_exact):
+        if was.get(name) != new[name] and not both_exact:
             yield flag(name), was.get(name), new[name]
     if new["reproducible"] and not was.get("reproducible"):  # a resume without the flag keeps it
         yield flag("reproducible"), "off", "on"
     for name, value in now.get("recipe", {}).items():
-        if (before := stored.get("recipe", RELEASED_FIELDS)[name]) != value:
+        if (before := (RELEASED_FIELDS | stored.get("recipe", {}))[name]) != value:
             yield f"the recipe's {name}", before, value
     # Only options that both know, so that a recipe can gain one.
     for name in was["options"].keys() & new["options"].keys():

@@ -1,14 +1,20 @@
 """Saves a run's state in the background, and restores it."""
 
-import threading
+import functools
 import time
+from collections.abc import Callable
 from typing import Protocol
 
+from ray_ddp.checkpoint import serialization
+from ray_ddp.checkpoint.backlog import Backlog, Save
+from ray_ddp.checkpoint.code import Code
 from ray_ddp.checkpoint.formats import v1
-from ray_ddp.checkpoint.manifest import Checkpoint, Checkpoints, Score, to_bytes
+from ray_ddp.checkpoint.manifest import Checkpoint, Checkpoints, Score, best_first
+from ray_ddp.checkpoint.result import kept_result, retire_result
 from ray_ddp.monitor import Monitor
 from ray_ddp.store.background import BackgroundWriter
-from ray_ddp.store.run import WEIGHTS
+from ray_ddp.store.folder import Folder
+from ray_ddp.store.run import BUNDLE, WEIGHTS
 
 
 class Snapshottable(Protocol):
@@ -18,60 +24,108 @@ class Snapshottable(Protocol):
     def restore(self, states: v1.States) -> None: ...
 
 
+class _Destination:
+    """The writing rank's side. After it is made, only the writer's thread calls its methods."""
+
+    def __init__(self, folder: Folder, keep: int, code: Code) -> None:
+        self._folder, self._keep, self._code, self._record = folder, keep, code, code.record
+        self._checkpoints = Checkpoints(folder)
+        result = kept_result(folder)
+        self._finished_step: int | None = result["summary"]["steps"] if result else None
+        best = best_first(self._checkpoints.known, regular=True)
+        self.backlog = Backlog(folder, keep, best[0]["score"] if best else None)
+
+    def write(self, save: Save) -> None:
+        for name, state in save.states.items():  # it may hold more than before step 1
+            serialization.check_loadable(name, state)
+        with self._folder.as_series():
+            for upload in list(self._folder.unsent.values()):
+                upload()  # a resume must find every row up to this step
+            self._checkpoints.save(save.step, *v1.encode(save.states), save.score, self._record)
+            self._checkpoints.prune(self._keep, self._finished_step)
+
+    def finish(self, weights: object) -> None:
+        retire_result(self._folder, max(self._checkpoints.known, default=0))
+        self._folder.write(WEIGHTS, functools.partial(serialization.save, weights))
+        if self._folder.read(BUNDLE) != self._code.bundle:
+            self._folder.write(BUNDLE, self._code.bundle)
+        self._checkpoints.prune(self._keep, None)
+
+
 class CheckpointManager:
-    """Every rank makes each call. `checkpoints` is None on the ranks that do not write."""
+    """Every rank has one, and makes each call unless it says otherwise.
+
+    None writes before `take_over`. `broadcast` gives every rank the value of rank 0.
+    """
 
     def __init__(
         self,
         state: Snapshottable,
-        checkpoints: Checkpoints | None,
+        code: Code,
         writer: BackgroundWriter,
         monitor: Monitor,
         keep: int,
+        broadcast: Callable[[bool], bool],
     ) -> None:
-        self._state, self._checkpoints, self._keep = state, checkpoints, keep
-        self._writer, self._monitor = writer, monitor
-        self._pending: threading.Event | None = None
+        self._state, self._code, self._keep = state, code, keep
+        self._writer, self._monitor, self._broadcast = writer, monitor, broadcast
+        self._destination: _Destination | None = None
         self._saved_at = time.monotonic()
 
     @property
     def seconds_since_save(self) -> float:
         return time.monotonic() - self._saved_at
 
+    @property
+    def is_writing(self) -> bool:
+        """Whether this rank has been asked for a save that is not yet stored, or has failed."""
+        return self._destination is not None and len(self._destination.backlog) > 0
+
+    def take_over(self, folder: Folder) -> None:
+        """Makes this rank the one that writes, unless it is. Only this rank calls it."""
+        self._destination = self._destination or _Destination(folder, self._keep, self._code)
+
     def check(self) -> None:
         """Raises the error of a background write that has failed, usually StorageError."""
         self._writer.check()
 
-    def save(self, step: int, score: Score | None) -> None:
+    def save(self, step: int, score: Score | None, skippable: bool = False) -> bool:
         """Takes a snapshot, and returns while it is written and old checkpoints are pruned.
 
-        It first waits for the save before, so that memory holds one snapshot at a time, and raises
-        StorageError if an earlier write has failed.
+        When memory has no room for another snapshot it waits, or returns False if this one is
+        `skippable` and not the best. Raises StorageError if an earlier write has failed.
         """
-        states = self._snapshot()
-        if checkpoints := self._checkpoints:
+        with self._monitor.extend_timeout():  # storage has a timeout of its own
+            admitted = self._admits(score, skippable)
+            if skippable and not self._broadcast(admitted):
+                return False
+            states = self._state.snapshot()
+        self.write(step, states, score)
+        return True
 
-            def write() -> None:
-                checkpoints.save(step, *v1.encode(states), score)
-                checkpoints.prune(self._keep)
+    def write(self, step: int, states: v1.States, score: Score | None) -> None:
+        """Queues a snapshot that was taken earlier. It does nothing on ranks that do not write.
 
-            self._pending = self._writer.submit(write)
+        By the time the writer is closed it is stored, or a later one that makes it needless.
+        """
+        if destination := self._destination:
+            save = Save(step, states, score)
+            destination.backlog.add(save)
+            self._writer.submit(lambda: destination.backlog.store(save, destination.write))
         self._saved_at = time.monotonic()
 
     def save_final_weights(self) -> None:
-        """Queues model.pt of a finished run."""
-        states = self._snapshot(only="model")
-        if checkpoints := self._checkpoints:
-            folder = checkpoints.folder
-            self._writer.submit(lambda: folder.write(WEIGHTS, to_bytes(states["model"])))
+        """Queues model.pt and recipe.zip of a finished run."""
+        with self._monitor.extend_timeout():
+            self._admits(None, skippable=False)
+            states = self._state.snapshot(only="model")
+        if destination := self._destination:
+            self._writer.submit(lambda: destination.finish(states["model"]))
 
     def restore(self, checkpoint: Checkpoint | None) -> None:
         """Loads rank 0's checkpoint on every rank, so only rank 0 needs to reach the storage."""
         self._state.restore(v1.decode(checkpoint) if checkpoint else {})
 
-    def _snapshot(self, only: str | None = None) -> v1.States:
-        with self._monitor.extend_timeout():  # storage has a timeout of its own
-            if self._pending:
-                self._pending.wait()
-            self.check()
-            return self._state.snapshot(only)
+    def _admits(self, score: Score | None, skippable: bool) -> bool:
+        destination = self._destination
+        return destination is None or destination.backlog.admits(score, skippable, self.check)

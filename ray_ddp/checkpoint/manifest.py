@@ -1,36 +1,34 @@
 """Checkpoints. One counts only once its manifest, with checksums, has been written."""
 
 import hashlib
-import io
 import json
 import re
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass
-from typing import Any, NotRequired, TypeAlias, TypedDict
+from typing import IO, NotRequired, TypeAlias, TypedDict
 
-import numpy as np
-import torch
-
+from ray_ddp.checkpoint import serialization
+from ray_ddp.checkpoint.code import CodeRecord
+from ray_ddp.checkpoint.serialization import FileRecord
 from ray_ddp.errors import InputError
-from ray_ddp.store.folder import Folder
-from ray_ddp.store.run import FORMAT_VERSION, WEIGHTS, Document, check_format
+from ray_ddp.store.folder import PARTIAL, Folder
+from ray_ddp.store.run import (
+    BACKUP,
+    CHECKPOINTS,
+    CONFIG_COPY,
+    FORMAT_VERSION,
+    MANIFEST,
+    WEIGHTS,
+    Document,
+    check_format,
+    read_summary,
+)
 
-MANIFEST = "manifest.json"
-# What pickle needs to rebuild numpy's numbers and arrays of them.
-NUMPY_PARTS: list[Any] = [
-    np.ndarray,
-    np.dtype,
-    np.float64(0).__reduce__()[0],
-    np.zeros(0).__reduce__()[0],
-    *{type(np.dtype(code)) for code in "?bBhHiIlLqQefdFDU"},
-]
+SAVED = f"{BACKUP}/has-checkpoints"  # tells lost checkpoints from a run that never had one
+EVALUATED = "evaluated-"  # and the name of a file that a step's evaluation has changed since
+OUR_FILES = re.compile(rf"({EVALUATED})?(model|optimizer|sync|parts-\d+)\.pt|{MANIFEST}")
 
 Score: TypeAlias = list[float]  # compared in order; higher is better
-
-
-class FileRecord(TypedDict):
-    bytes: int
-    sha256: str
 
 
 class Manifest(TypedDict):
@@ -39,6 +37,7 @@ class Manifest(TypedDict):
     score: Score | None
     position: Document
     files: dict[str, FileRecord]
+    code: NotRequired[CodeRecord]
     sha256: NotRequired[str]
 
 
@@ -48,35 +47,25 @@ class Damaged(Exception):
 
 @dataclass
 class Checkpoint:
-    step: int
-    position: Document
-    files: dict[str, bytes]
+    manifest: Manifest
+    files: dict[str, IO[bytes]]  # checked, and open
 
-
-def to_bytes(state: object) -> bytes:
-    buffer = io.BytesIO()
-    torch.save(state, buffer)
-    return buffer.getvalue()
-
-
-def from_bytes(content: bytes) -> Any:
-    """Loads tensors and plain Python and numpy values. Any other pickle is refused."""
-    added = [part for part in NUMPY_PARTS if part not in torch.serialization.get_safe_globals()]
-    with torch.serialization.safe_globals(added):
-        return torch.load(io.BytesIO(content), map_location="cpu", weights_only=True)
+    def close(self) -> None:
+        for file in self.files.values():
+            file.close()
 
 
 def name_of(step: int) -> str:
-    return f"checkpoints/step-{step:08d}"
+    return f"{CHECKPOINTS}/step-{step:08d}"
 
 
-def _sha256(content: bytes) -> str:
-    return hashlib.sha256(content).hexdigest()
+def stored_name(manifest: Manifest, name: str) -> str:
+    return EVALUATED + name if EVALUATED + name in manifest["files"] else name
 
 
 def _seal(manifest: Manifest) -> str:
     body = {key: value for key, value in manifest.items() if key != "sha256"}
-    return _sha256(json.dumps(body, sort_keys=True).encode())
+    return hashlib.sha256(json.dumps(body, sort_keys=True).encode()).hexdigest()
 
 
 class Checkpoints:
@@ -84,42 +73,78 @@ class Checkpoints:
 
     def __init__(self, folder: Folder) -> None:
         self.folder = folder
-        self._written: dict[int, Manifest] = {}  # manifests known to be good
+        self._known: dict[int, Manifest] | None = None
+        self._is_marked = False
+
+    @property
+    def known(self) -> dict[int, Manifest]:
+        """The intact manifests. They are read once, since only the lock's holder changes them."""
+        if self._known is None:
+            self._known = self.manifests()
+        return self._known
 
     def steps(self) -> list[int]:
         """Returns the step of every checkpoint folder, whole or not, oldest first."""
-        found = (re.fullmatch(r"step-(\d{8,})", name) for name in self.folder.names("checkpoints"))
+        names = self.folder.names(CHECKPOINTS)
+        found = (re.fullmatch(r"step-(\d{8}|[1-9]\d{8,})", name) for name in names)
         return sorted(int(match[1]) for match in found if match)
 
     def any_written(self) -> bool:
-        return any(MANIFEST in self.folder.names(name_of(step)) for step in self.steps())
+        """Tells whether the run has ever had a checkpoint, even if none is left."""
+        folder, steps = self.folder, self.steps()
+        return (
+            any(MANIFEST in folder.names(name_of(step)) for step in steps)
+            or folder.read(SAVED) is not None
+            or WEIGHTS in folder.names()
+            or bool(read_summary(folder).get("steps"))
+            # Release 8e2e648 made no mark, and began no second checkpoint beside half a first.
+            or (len(steps) > 1 and folder.read(CONFIG_COPY) is None)
+        )
 
     def save(
-        self, step: int, contents: Mapping[str, object], position: Document, score: Score | None
+        self,
+        step: int,
+        contents: Mapping[str, object],
+        position: Document,
+        score: Score | None,
+        code: CodeRecord,
     ) -> None:
         """Writes the files and then the manifest.
 
-        A step is saved again once it has been evaluated. Files that it already has are then kept.
+        A whole checkpoint of this step stays whole at every instant. It is left as it is unless the
+        step has been evaluated since, and then only gains files.
         """
-        written = self._written[step]["files"] if step in self._written else {}
+        whole = self.known.get(step)
+        if whole and whole["position"]["evaluated_step"] >= position["evaluated_step"]:
+            return
         files: dict[str, FileRecord] = {}
         for name, state in contents.items():
-            if name in written:
-                files[name] = written[name]
-                continue
-            content = to_bytes(state)
-            self.folder.write(f"{name_of(step)}/{name}", content)
-            files[name] = {"bytes": len(content), "sha256": _sha256(content)}
+            if whole and name in whole["files"]:
+                files[name] = whole["files"][name]
+                if serialization.save(state, None) != files[name]:
+                    files[EVALUATED + name] = self._write(step, EVALUATED + name, state)
+            else:
+                files[name] = self._write(step, name, state)
         manifest: Manifest = {
             "format_version": FORMAT_VERSION,
             "step": step,
             "score": score,
             "position": position,
             "files": files,
+            "code": code,
         }
         manifest["sha256"] = _seal(manifest)
         self.folder.write(f"{name_of(step)}/{MANIFEST}", json.dumps(manifest, indent=1).encode())
-        self._written = {step: manifest}
+        self.known[step] = manifest
+        if not self._is_marked:
+            self.folder.write(SAVED, b"")
+            self._is_marked = True
+
+    def _write(self, step: int, name: str, state: object) -> FileRecord:
+        attempts: list[FileRecord] = []
+        path = f"{name_of(step)}/{name}"
+        self.folder.write(path, lambda file: attempts.append(serialization.save(state, file)))
+        return attempts[-1]
 
     def manifest(self, step: int) -> Manifest | None:
         """Returns None if the checkpoint's writing was cut short. Raises Damaged."""
@@ -136,43 +161,8 @@ class Checkpoints:
         check_format(manifest, self.folder.path(name_of(step)))
         return manifest
 
-    def read(self, manifest: Manifest, name: str) -> bytes:
-        content = self.folder.read(f"{name_of(manifest['step'])}/{name}")
-        if content is None:
-            raise Damaged(f"{name} is missing")
-        if _sha256(content) != manifest["files"][name]["sha256"]:
-            raise Damaged(f"{name} fails its checksum")
-        return content
-
-    def newest_good(self) -> tuple[Checkpoint | None, list[str]]:
-        """Returns the checkpoint to resume from, and what is wrong with each newer one.
-
-        Raises InputError if the folder has weights but no good checkpoint.
-        """
-        complaints: list[str] = []
-        for step in reversed(self.steps()):
-            try:
-                if manifest := self.manifest(step):
-                    files = {name: self.read(manifest, name) for name in manifest["files"]}
-                    self._written = {step: manifest}
-                    return Checkpoint(step, manifest["position"], files), complaints
-            except Damaged as damage:
-                complaints.append(f"{self.folder.path(name_of(step))} is damaged ({damage})")
-        if complaints or WEIGHTS in self.folder.names():
-            raise InputError(
-                f"{self.folder} has no good checkpoint to resume from, and was left as it is. "
-                "Restore one, or choose another --name."
-                + "".join(f"\n  {complaint}" for complaint in complaints)
-            )
-        return None, []
-
-    def discard_after(self, step: int) -> None:
-        for later in self.steps():
-            if later > step:
-                self._remove(later)
-
     def manifests(self) -> dict[int, Manifest]:
-        """Returns the intact ones, oldest first."""
+        """Reads the intact ones, oldest first."""
         found = {}
         for step in self.steps():
             try:
@@ -182,21 +172,105 @@ class Checkpoints:
                 continue
         return found
 
-    def prune(self, keep: int) -> None:
-        """Removes all but the newest `keep` and the best."""
-        manifests = self.manifests()
-        kept = {*list(manifests)[-keep:], *(m["step"] for m in best_first(manifests)[:1])}
-        for step in self.steps():
-            if kept and step not in kept:
-                self._remove(step)
+    def open(self, manifest: Manifest, name: str) -> IO[bytes]:
+        """Returns a file whose checksum is right. Raises Damaged."""
+        name = stored_name(manifest, name)
+        found = self.folder.open(f"{name_of(manifest['step'])}/{name}")
+        if found is None:
+            raise Damaged(f"{name} is missing")
+        if found.sha256 != manifest["files"][name]["sha256"]:
+            found.file.close()
+            raise Damaged(f"{name} fails its checksum")
+        return found.file
+
+    def newest_good(self) -> tuple[Checkpoint, list[str]]:
+        """Returns the checkpoint to resume from, and what is wrong with each newer one.
+
+        Raises InputError if there is none.
+        """
+        complaints: list[str] = []
+        for step in reversed(self.steps()):
+            try:
+                if manifest := self.manifest(step):
+                    return self._opened(manifest), complaints
+            except Damaged as damage:
+                complaints.append(f"{self.folder.path(name_of(step))} is damaged ({damage})")
+        lost = f"{self.folder.path(CHECKPOINTS)} has had checkpoints, and now has no {MANIFEST}"
+        raise InputError(
+            f"{self.folder} has no good checkpoint to resume from, and was left as it is. "
+            "Restore one, or choose another --name."
+            + "".join(f"\n  {complaint}" for complaint in complaints or [lost])
+        )
+
+    def _opened(self, manifest: Manifest) -> Checkpoint:
+        checkpoint = Checkpoint(manifest, {})
+        try:
+            for name in manifest["files"]:
+                if not name.startswith(EVALUATED):
+                    checkpoint.files[name] = self.open(manifest, name)
+        except Damaged:
+            checkpoint.close()
+            raise
+        return checkpoint
+
+    def has_lost_best(self, manifest: Manifest) -> bool:
+        """Tells whether the checkpoint that was the best at this one's time has no manifest."""
+        best = manifest["position"]["best_epoch_score"]
+        scores = (each["score"] for each in self.known.values())
+        return bool(best) and not any(score and score[0] >= best[0] for score in scores)
+
+    def sweep(self, step: int) -> None:
+        """Removes half-written checkpoints, and those after the one that a launch goes on from."""
+        # Weights without a manifest may be all that is left of the best.
+        spares_older = step in self.known and self.has_lost_best(self.known[step])
+        for each in self.steps():
+            if each > step or not (each in self.known or spares_older):
+                self._remove(each)
+
+    def prune(self, keep: int, finished_step: int | None) -> None:
+        """Removes all but the newest `keep`, the best, and a kept result's last and best."""
+        known = self.known
+        kept = {*sorted(known)[-keep:], *_best_step(known), *_best_step(known, regular=True)}
+        if finished_step is not None:
+            kept |= {finished_step, *_best_step(up_to(known, finished_step), regular=True)}
+        for step in sorted(known.keys() - kept):
+            self._remove(step)
 
     def _remove(self, step: int) -> None:
-        # Manifest first: a removal cut short then looks half-written, not damaged.
-        self.folder.remove(f"{name_of(step)}/{MANIFEST}")
-        self.folder.remove(name_of(step))
+        """Removes only our files. A folder with other files and no manifest is the user's."""
+        names = self.folder.names(name_of(step))
+        ours = [name for name in names if _is_ours(name)]
+        if MANIFEST in ours or ours == names:
+            # Manifest first: a removal cut short then looks half-written, not damaged.
+            self.folder.remove_files(name_of(step), sorted(ours, key=lambda n: n != MANIFEST))
+        self.known.pop(step, None)
 
 
-def best_first(manifests: Mapping[int, Manifest]) -> list[Manifest]:
-    """Returns those that have a score. Of equals, the earlier one comes first."""
-    scored = [manifest for manifest in manifests.values() if manifest["score"] is not None]
+def _is_ours(name: str) -> bool:
+    partial = PARTIAL.fullmatch(name)
+    return bool(OUR_FILES.fullmatch(partial[1] if partial else name))
+
+
+def up_to(manifests: Mapping[int, Manifest], last: int) -> dict[int, Manifest]:
+    return {step: manifest for step, manifest in manifests.items() if step <= last}
+
+
+def best_first(manifests: Mapping[int, Manifest], regular: bool = False) -> list[Manifest]:
+    """Returns those that have a score. Of equals, the earlier one comes first.
+
+    The extra evaluation of a last step counts only while it is the last, since a run that had not
+    stopped there would have made none. With `regular` it does not count at all.
+    """
+    last = None if regular else max(manifests, default=None)
+    scored = [
+        manifest
+        for step, manifest in sorted(manifests.items())
+        # A regular evaluation starts the running means afresh.
+        if manifest["score"] is not None
+        and (step == last or not manifest["position"]["since_epoch"])
+    ]
     return sorted(scored, key=lambda manifest: manifest["score"] or [], reverse=True)
+
+
+def _best_step(manifests: Mapping[int, Manifest], regular: bool = False) -> Collection[int]:
+    return [manifest["step"] for manifest in best_first(manifests, regular)[:1]]

@@ -3,15 +3,27 @@
 import logging
 import pickle
 from collections.abc import Mapping
+from typing import IO, NamedTuple
 
 import torch
 from torch import nn
 
 from ray_ddp.checkpoint.formats.v1 import OTHER_PARTS, States
-from ray_ddp.checkpoint.manifest import Checkpoints, Damaged, best_first, from_bytes, name_of
+from ray_ddp.checkpoint.manifest import (
+    Checkpoints,
+    Damaged,
+    Manifest,
+    best_first,
+    name_of,
+    stored_name,
+    up_to,
+)
+from ray_ddp.checkpoint.result import has_weights
+from ray_ddp.checkpoint.serialization import load
 from ray_ddp.errors import InputError
 from ray_ddp.store.folder import Folder, open_folder
-from ray_ddp.store.run import WEIGHTS, read_config
+from ray_ddp.store.ownership import is_run
+from ray_ddp.store.run import WEIGHTS, is_result, read_summary
 
 logger = logging.getLogger(__name__)
 
@@ -19,33 +31,53 @@ Weights = dict[str, torch.Tensor]
 WRAPPER_PREFIXES = ("module.", "_orig_mod.")
 
 
-def run_weights(folder: Folder, which: str = "best") -> tuple[Weights, str]:
-    """Returns the best or the last weights of a run, and the file they came from."""
+class RunWeights(NamedTuple):
+    state: Weights
+    file: str
+    manifest: Manifest | None  # None for the run's own model.pt
+
+
+def run_weights(folder: Folder, which: str = "best") -> RunWeights:
+    """Returns the best or the last weights of a run, and where they came from."""
     if which not in ("best", "last"):
         raise InputError(f"weights must be 'best' or 'last', not {which!r}.")
-    checkpoints = Checkpoints(folder)
-    manifests = checkpoints.manifests()
-    scored = best_first(manifests) if which == "best" else []
-    for manifest in [*scored, *reversed(manifests.values())]:
-        path = folder.path(f"{name_of(manifest['step'])}/{WEIGHTS}")
+    checkpoints, summary = Checkpoints(folder), read_summary(folder)
+    end = summary["steps"] if is_result(summary) else None
+    manifests = checkpoints.known if end is None else up_to(checkpoints.known, end)
+    order: list[Manifest | None] = [*reversed(manifests.values())]
+    order.insert(len(order) if end is None else int(end in manifests), None)
+    if which == "best":
+        if checkpoints.has_lost_best(manifests[max(manifests)]) if manifests else end:
+            logger.warning("Note: the best checkpoint of %s is missing or damaged.", folder)
+        order[:0] = best_first(manifests)
+    for manifest in order:
+        path = _weights_file(folder, manifest)
         try:
-            return from_bytes(checkpoints.read(manifest, WEIGHTS)), path
+            if manifest:
+                return RunWeights(load(checkpoints.open(manifest, WEIGHTS)), path, manifest)
+            if has_weights(folder) and (found := folder.open(WEIGHTS)):
+                return RunWeights(_state_dict(found.file, path), path, None)
+            if WEIGHTS in folder.names():
+                raise Damaged
         except Damaged:
             logger.warning("Note: %s is damaged; trying the next weights.", path)
-    content = folder.read(WEIGHTS)
-    if content is None:
-        raise InputError(f"{folder} has no saved weights yet.")
-    return _state_dict(content, folder.path(WEIGHTS)), folder.path(WEIGHTS)
+    raise InputError(f"{folder} has no saved weights yet.")
+
+
+def _weights_file(folder: Folder, manifest: Manifest | None) -> str:
+    if manifest is None:
+        return folder.path(WEIGHTS)
+    return folder.path(f"{name_of(manifest['step'])}/{stored_name(manifest, WEIGHTS)}")
 
 
 def saved_parts(folder: Folder, weights_file: str) -> States:
     """Returns the rest of the state in the checkpoint that `run_weights` took, if it took one."""
     checkpoints = Checkpoints(folder)
-    for step, manifest in checkpoints.manifests().items():
-        if folder.path(f"{name_of(step)}/{WEIGHTS}") == weights_file:
+    for step, manifest in checkpoints.known.items():
+        if _weights_file(folder, manifest) == weights_file:
             for file in (each for each in manifest["files"] if each.startswith(OTHER_PARTS)):
                 try:
-                    return from_bytes(checkpoints.read(manifest, file))
+                    return load(checkpoints.open(manifest, file))
                 except Damaged as damage:
                     raise InputError(f"{folder.path(name_of(step))}: {damage}.") from None
     return {}
@@ -54,21 +86,21 @@ def saved_parts(folder: Folder, weights_file: str) -> States:
 def initial_weights(location: str) -> Weights:
     """Returns the weights that --init-from names: a run folder or a file."""
     folder = open_folder(location)
-    if read_config(folder):
-        return run_weights(folder)[0]
+    if is_run(folder):
+        return run_weights(folder).state
     path, mark, query = (
         folder.location.partition("?") if "://" in location else (str(folder), "", "")
     )
     parent, _, name = path.rpartition("/")
-    content = None if folder.names() else open_folder(f"{parent}/{mark}{query}").read(name)
-    if content is None:
+    found = None if folder.names() else open_folder(f"{parent}/{mark}{query}").open(name)
+    if found is None:
         raise InputError(f"--init-from {folder} is neither a run folder nor a file.")
-    return _state_dict(content, str(folder))
+    return _state_dict(found.file, str(folder))
 
 
-def _state_dict(content: bytes, where: str) -> Weights:
+def _state_dict(file: IO[bytes], where: str) -> Weights:
     try:
-        state: object = from_bytes(content)
+        state: object = load(file)
     except (pickle.UnpicklingError, RuntimeError, EOFError, ValueError, LookupError, OSError):
         state = None
     for wrapper in ("state_dict", "model_state_dict", "model"):

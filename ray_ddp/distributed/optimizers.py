@@ -5,6 +5,7 @@ from collections.abc import Mapping, Sequence
 from torch import Tensor
 from torch.optim import Optimizer
 
+from ray_ddp.checkpoint.numpy_values import load_optimizer
 from ray_ddp.errors import InputError
 from ray_ddp.hooks import StateDict
 
@@ -65,7 +66,7 @@ class Optimizers:
 
     def load_state_dict(self, state: StateDict) -> None:
         for name, optimizer in self.named.items():
-            optimizer.load_state_dict(state if optimizer is self.given else state[name])
+            load_optimizer(optimizer, state if optimizer is self.given else state[name])
 
 
 class Wrapped:
@@ -85,7 +86,7 @@ class Wrapped:
 
     def load_state_dict(self, state: StateDict) -> None:
         for key, (_, inner) in self._inner.items():
-            inner.load_state_dict(state[key])
+            load_optimizer(inner, state[key])
         for outer, inner in self._sharing:  # loading gave each a list of its own
             inner.param_groups = outer.param_groups
 

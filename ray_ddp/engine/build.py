@@ -5,8 +5,8 @@ from collections.abc import Iterable
 
 import torch
 
+from ray_ddp.checkpoint.code import Code
 from ray_ddp.checkpoint.manager import CheckpointManager
-from ray_ddp.checkpoint.manifest import Checkpoints
 from ray_ddp.data.arrays import is_batched
 from ray_ddp.data.loader import Loader
 from ray_ddp.data.sampler import MicroBatch, StepSampler
@@ -83,10 +83,10 @@ def build_trainer(
     stored_total: int,
     strategy: Strategy,
     communicator: Communicator,
-    checkpoints: Checkpoints | None,
+    code: Code,
     writer: BackgroundWriter,
 ) -> Trainer:
-    """Returns a trainer at step 0. Only rank 0 has `checkpoints`.
+    """Returns a trainer at step 0.
 
     A longer run stretches the stored schedule. A shorter one only stops sooner.
     """
@@ -146,7 +146,9 @@ def build_trainer(
         sync_points=SyncPoints(communicator, cadence, train_step),
         evaluator=evaluator,
         state=state,
-        checkpoints=CheckpointManager(state, checkpoints, writer, communicator.monitor, keep),
+        checkpoints=CheckpointManager(
+            state, code, writer, communicator.monitor, keep, communicator.broadcast
+        ),
         callbacks=CallbackList(callbacks, run),
         best=plan.best,
     )

@@ -6,14 +6,16 @@ from collections.abc import Mapping
 
 import torch
 
+from ray_ddp.checkpoint.code import Code
 from ray_ddp.checkpoint.identity import describe_optimizers
 from ray_ddp.checkpoint.manifest import Checkpoints, name_of
+from ray_ddp.checkpoint.preparation import prepare_folder
 from ray_ddp.checkpoint.weights import initial_weights, load_matching
 from ray_ddp.data.sampler import Batching
 from ray_ddp.distributed.communicator import Communicator
 from ray_ddp.engine.build import build_strategy, build_trainer
 from ray_ddp.engine.plan import make_plan
-from ray_ddp.engine.resume import plan_resume
+from ray_ddp.engine.resume import plan_resume, stored_run
 from ray_ddp.engine.run import Run
 from ray_ddp.engine.trainer import Trainer
 from ray_ddp.engine.workload import Workload
@@ -22,7 +24,7 @@ from ray_ddp.report.run_log import FolderLog
 from ray_ddp.report.trackers.group import Trackers, report_finished_run
 from ray_ddp.store.background import BackgroundWriter
 from ray_ddp.store.folder import Folder, open_folder
-from ray_ddp.store.run import CONFIG, Document, read_config, write_json
+from ray_ddp.store.run import BUNDLE, Document, read_config
 
 logger = logging.getLogger(__name__)
 HYPERPARAMETERS = (
@@ -50,15 +52,19 @@ def open_run(
 ) -> Trainer | RunOutcome:
     """Returns a trainer at the step to go on from, or the outcome of a run that is finished."""
     config, identity = workload.config, workload.identity()
-    stored = read_config(folder) if folder and Checkpoints(folder).any_written() else None
+    code, checkpoints = Code(config.recipe, files[BUNDLE]), Checkpoints(folder) if folder else None
+    stored = read_config(checkpoints.folder) if checkpoints and checkpoints.any_written() else None
     # Release 8e2e648 trained no weights of a loss, and its runs go on as they began.
     identity["trains_loss"] = communicator.broadcast(not stored or stored.get("trains_loss", False))
     strategy = build_strategy(workload, communicator, identity["trains_loss"])
     identity["optimizer"] = describe_optimizers(strategy.optimizers.named)
-    checkpoints = Checkpoints(folder) if folder else None
     own_resume, checkpoint = None, None
     if checkpoints:
-        own_resume, checkpoint = plan_resume(checkpoints, config, identity, communicator.size)
+        stored = stored_run(checkpoints, identity)
+        has_schedule = config.schedule != "constant" or workload.recipe.scheduler is not None
+        own_resume, checkpoint = plan_resume(
+            checkpoints, config, stored, code, communicator.size, has_schedule
+        )
     resume = communicator.broadcast(own_resume)
     if resume.finished:
         if folder:
@@ -76,42 +82,24 @@ def open_run(
             resume.notes.append(load_matching(strategy.model, weights, origin))
         strategy.broadcast_weights()
     trainer = build_trainer(
-        workload, plan, resume.total_steps, strategy, communicator, checkpoints, writer
+        workload, plan, resume.total_steps, strategy, communicator, code, writer
     )
-    run, total = trainer.run, trainer.run.progress.total_steps
+    run = trainer.run
     if resume.resumes:
         trainer.checkpoints.restore(checkpoint)
-        if total > resume.total_steps and (
-            config.schedule != "constant" or workload.recipe.scheduler
-        ):
-            resume.notes.append(
-                f"Note: the schedule now spans {total:,} steps, not {resume.total_steps:,}."
-            )
 
     own_place = Placement(socket.gethostname(), str(run.device), torch.get_num_threads())
     places = communicator.gather(own_place)
     if checkpoints:
-        _prepare_folder(checkpoints, run, identity, batching, files)
+        identity["settings"]["micro_batch_size"] = batching.micro_batch_size
+        identity["steps_per_epoch"] = batching.steps_per_epoch
+        prepare_folder(checkpoints, identity, stored, code, run.step)
+        trainer.checkpoints.take_over(checkpoints.folder)
         _start_log(checkpoints.folder, run, workload, identity, writer, trackers)
         run.records.event(_started(run, workload, batching, checkpoints.folder, places))
         for note in (*resume.notes, *plan.notes):
             logger.log(logging.WARNING if note.startswith("Warning") else logging.INFO, "%s", note)
     return trainer
-
-
-def _prepare_folder(
-    checkpoints: Checkpoints,
-    run: Run,
-    identity: Document,
-    batching: Batching,
-    files: Mapping[str, bytes],
-) -> None:
-    identity["settings"]["micro_batch_size"] = batching.micro_batch_size
-    identity["steps_per_epoch"] = batching.steps_per_epoch
-    write_json(checkpoints.folder, CONFIG, identity)
-    for name, content in files.items():
-        checkpoints.folder.write(name, content)
-    checkpoints.discard_after(run.step)
 
 
 def _start_log(

@@ -1,16 +1,32 @@
 """The first look at a run folder: start afresh, resume, refuse, or nothing left to do."""
 
+import logging
 from dataclasses import dataclass, field
 
+from ray_ddp.checkpoint.code import Code, edits, read_bundle
 from ray_ddp.checkpoint.identity import refuse_changes
-from ray_ddp.checkpoint.manifest import Checkpoint, Checkpoints, name_of
+from ray_ddp.checkpoint.manifest import Checkpoint, Checkpoints, Manifest, name_of
+from ray_ddp.checkpoint.result import archive_of, has_weights, kept_result, restore_result
 from ray_ddp.config import ResolvedConfig
 from ray_ddp.data.sampler import default_micro_batch_size
 from ray_ddp.engine.cadence import Cadence
+from ray_ddp.engine.metrics import UnknownScore, chosen_score, ranking
 from ray_ddp.errors import InputError
 from ray_ddp.events import Summary
-from ray_ddp.store.folder import Folder
-from ray_ddp.store.run import CONFIG, WEIGHTS, Document, read_config, read_summary
+from ray_ddp.store.run import (
+    BUNDLE,
+    CONFIG,
+    WEIGHTS,
+    Document,
+    is_result,
+    parse_json,
+    read_config,
+    read_summary,
+    write_config,
+)
+from ray_ddp.wording import some_of
+
+logger = logging.getLogger(__name__)
 
 
 @dataclass
@@ -19,57 +35,186 @@ class ResumePlan:
 
     micro_batch_size: int
     resumes: bool = False
-    total_steps: int = 0  # that the stored schedule spans
+    total_steps: int = 0  # that the schedule is to span; 0: as the settings say
     finished: Summary | None = None  # set if there is nothing left to do
     notes: list[str] = field(default_factory=list)
 
 
-def stored_run(folder: Folder, identity: Document) -> Document | None:
+def stored_run(checkpoints: Checkpoints, identity: Document) -> Document | None:
     """Returns the folder's config.json, or None if the folder has nothing to lose.
 
     Raises InputError if it holds another run than `identity` describes.
     """
-    stored = read_config(folder)
-    if not (Checkpoints(folder).any_written() or WEIGHTS in folder.names()):
+    folder = checkpoints.folder
+    if not checkpoints.any_written():
         return None
-    if stored is None:
+    if (stored := read_config(folder)) is None:
         raise InputError(
-            f"{folder} has weights but no {CONFIG}. Restore it, or use another --name."
+            f"{folder} has weights but no {CONFIG}, and was left as it is. Restore it, or choose "
+            "another --name (--init-from carries the weights over)."
         )
     refuse_changes(folder, stored, identity)
+    if "best" in identity:
+        _refuse_other_best(checkpoints, stored, identity["best"])
     return stored
 
 
+def _refuse_other_best(checkpoints: Checkpoints, stored: Document, best: str | None) -> None:
+    """Goes by the stored scores too, since older runs do not name their rule."""
+    scored = [each for each in checkpoints.known.values() if each["score"]]
+    if not scored:
+        return
+    scores, value = scored[-1]["position"]["scores"], (scored[-1]["score"] or [])[0]
+    try:
+        rules = {chosen_score(scores, each) for each in (best, stored.get("best", best))}
+        is_same = len(rules) == 1 and (ranking(scores, best) or [])[:1] == [value]
+    except UnknownScore:
+        is_same = False
+    if not is_same:
+        was = repr(stored["best"]) if "best" in stored else "another"
+        raise InputError(
+            f"{checkpoints.folder} chose its best weights by another score, which the new one "
+            "cannot be compared with. Undo the change, or choose another --name (--init-from "
+            f"carries the weights over):\n  the recipe's best: was {was}, now {best!r}"
+        )
+
+
 def finished_summary(
-    folder: Folder, config: ResolvedConfig, stored: Document | None
+    checkpoints: Checkpoints, config: ResolvedConfig, stored: Document | None, code: Code
 ) -> Summary | None:
-    """Returns the stored summary if these settings ask for no further step."""
+    """Returns the run's result if these settings ask for no further step.
+
+    It then repairs the files beside it, and says what it finds changed. A longer run that has not
+    finished is set aside.
+    """
+    folder = checkpoints.folder
     summary = read_summary(folder)
-    if not stored or summary.get("status") != "finished" or WEIGHTS not in folder.names():
+    kept = None if is_result(summary) else kept_result(folder)
+    summary = kept["summary"] if kept else summary
+    if not stored or not is_result(summary):
         return None
-    cadence = Cadence.of(config, stored["steps_per_epoch"])
+    cadence, steps = Cadence.of(config, stored["steps_per_epoch"]), summary["steps"]
     stopped = summary.get("stopped_by_callback") and cadence.last_step <= summary["planned_steps"]
-    return (
-        summary if stopped or cadence.is_over(summary["steps"], summary["stale_epochs"]) else None
+    if not (stopped or cadence.is_over(steps, summary["stale_epochs"])) or not has_weights(folder):
+        return None
+
+    last = checkpoints.known.get(steps)
+    notes = _config_notes(checkpoints, config, stored) + _code_notes(
+        checkpoints, stored, last, code
     )
+    if kept:
+        restore_result(folder, kept)
+    elif parse_json(folder.read(CONFIG)) != stored:
+        write_config(folder, stored)
+    bundle = last and "code" in last and read_bundle(folder, last["code"])
+    if bundle and read_bundle(folder, None) is None:
+        folder.write(BUNDLE, bundle)
+    if (newest := max(checkpoints.known, default=0)) > steps:
+        notes.append(
+            f"Note: a longer run got to step {newest:,}. The result of step {steps:,} stands, and "
+            "a higher --epochs or --steps goes on with the longer run."
+        )
+    if cadence.total_steps < steps:
+        archive = archive_of(cadence.total_steps)
+        where = f" That result is in {folder.path(archive)}." if folder.names(archive) else ""
+        notes.append(f"Note: the run took {steps:,} steps, not {cadence.total_steps:,}.{where}")
+    for note in notes:
+        logger.info("%s", note)
+    return summary
 
 
 def plan_resume(
-    checkpoints: Checkpoints, config: ResolvedConfig, identity: Document, workers: int
+    checkpoints: Checkpoints,
+    config: ResolvedConfig,
+    stored: Document | None,
+    code: Code,
+    workers: int,
+    has_schedule: bool,
 ) -> tuple[ResumePlan, Checkpoint | None]:
-    """Returns the plan and the checkpoint to load, and changes nothing in the folder."""
+    """Returns the plan and the checkpoint to load. It changes no run that has steps to take."""
     folder = checkpoints.folder
-    stored = stored_run(folder, identity)
     if stored is None:
         default = default_micro_batch_size(config.batch_size, max(workers, config.workers[1]))
         return ResumePlan(config.micro_batch_size or default), None
-    micro_batch_size = stored["settings"]["micro_batch_size"]
-    if summary := finished_summary(folder, config, stored):
-        return ResumePlan(micro_batch_size, finished=summary), None
+    before = stored["settings"]["micro_batch_size"]
+    if summary := finished_summary(checkpoints, config, stored, code):
+        return ResumePlan(before, finished=summary), None
+    folder.check_guards()
     checkpoint, complaints = checkpoints.newest_good()
-    if checkpoint is None:
-        return ResumePlan(micro_batch_size), None
-    notes = [f"{each}; using {folder.path(name_of(checkpoint.step))}" for each in complaints]
-    return ResumePlan(
-        micro_batch_size, True, checkpoint.position["horizon"], notes=notes
-    ), checkpoint
+    manifest, cadence = checkpoint.manifest, Cadence.of(config, stored["steps_per_epoch"])
+    step, path = manifest["step"], folder.path(name_of(manifest["step"]))
+    if step > cadence.total_steps and (kept := kept_result(folder)):
+        checkpoint.close()
+        raise InputError(
+            f"{folder} finished at step {kept['summary']['steps']:,}, and a longer run has since "
+            f"got to step {step:,}, beyond the {cadence.total_steps:,} that are asked for. Ask for "
+            "more, or remove the checkpoints after that first step to go on from there."
+        )
+
+    plan = ResumePlan(config.micro_batch_size or before, resumes=True)
+    plan.notes += [f"{each}; using {path}" for each in complaints]
+    plan.notes += _config_notes(checkpoints, config, stored)
+    plan.notes += _code_notes(checkpoints, stored, manifest, code)
+    plan.total_steps, notes = _schedule(manifest["position"], cadence.total_steps, has_schedule)
+    plan.notes += notes
+    if plan.micro_batch_size != before:
+        plan.notes.append(
+            f"Note: --micro-batch-size is now {plan.micro_batch_size}, not {before}. That changes "
+            "dropout masks, batched augmentation, BatchNorm's groups and rounding from here on."
+        )
+    if read_summary(folder).get("status") == "finished" and not has_weights(folder):
+        plan.notes.append(f"Note: {folder.path(WEIGHTS)} is missing or damaged, and is made again.")
+    if checkpoints.has_lost_best(manifest):
+        plan.notes.append(
+            "Warning: the best checkpoint so far, or its manifest, is missing or damaged. The best "
+            "of the others takes its place."
+        )
+    return plan, checkpoint
+
+
+def _schedule(position: Document, asked: int, has_schedule: bool) -> tuple[int, list[str]]:
+    """Returns the steps that the schedule spans: those asked for, but no fewer than at first."""
+    step, before = position["step"], position["horizon"]
+    if asked < step:
+        return before, [
+            f"Warning: the run is at step {step:,}, beyond the {asked:,} that are asked for, and "
+            "ends there."
+        ]
+    total = max(asked, position.get("first_horizon") or before)
+    notes = []
+    if has_schedule and total != before:
+        notes.append(f"Note: the schedule now spans {total:,} steps, not {before:,}.")
+    elif total != before:
+        notes.append(f"Note: the run now has {asked:,} steps, not {before:,}.")
+    if has_schedule and asked < total:
+        notes.append(f"Note: the run stops at step {asked:,} of a schedule that spans {total:,}.")
+    return total, notes
+
+
+def _config_notes(checkpoints: Checkpoints, config: ResolvedConfig, stored: Document) -> list[str]:
+    folder, first, notes = checkpoints.folder, stored["settings"]["init_from"], []
+    if parse_json(folder.read(CONFIG)) != stored:
+        notes.append(f"Note: {folder.path(CONFIG)} is missing or damaged; using its copy.")
+    if config.init_from not in (None, first):
+        notes.append(
+            f"Warning: --init-from {config.init_from} is not used, since this run has already "
+            f"begun, from {first or 'its own initial weights'}. Choose another --name to use it."
+        )
+    return notes
+
+
+def _code_notes(
+    checkpoints: Checkpoints, stored: Document, manifest: Manifest | None, code: Code
+) -> list[str]:
+    record = (manifest.get("code") if manifest else None) or stored.get("older_code")
+    if record == code.record:
+        return []
+    if (before := read_bundle(checkpoints.folder, record)) is None:
+        file = checkpoints.folder.path(record["file"] if record else BUNDLE)
+        return [f"Warning: {file} is missing or damaged, so edits to the code go unnoticed."]
+    if edited := edits(before, code.bundle):
+        return [
+            f"Warning: the recipe's code has changed since the run was saved ({some_of(edited)}). "
+            "Further steps use the new code, and each checkpoint keeps the code that made it."
+        ]
+    return []

@@ -2,20 +2,20 @@
 
 import copy
 import enum
-import pickle
-import re
 from dataclasses import dataclass, field
 
+import torch
 from torch import Tensor
 from torch.utils._pytree import tree_leaves
 
 from ray_ddp.checkpoint.formats.v1 import States
-from ray_ddp.checkpoint.manifest import from_bytes, to_bytes
+from ray_ddp.checkpoint.serialization import check_loadable
 from ray_ddp.distributed.communicator import Communicator
 from ray_ddp.engine.metrics import Sums
-from ray_ddp.errors import InputError
 from ray_ddp.events import Notice
 from ray_ddp.hooks import StateDict, Stateful
+
+SENT_ALONE_BYTES = 1 << 16  # a tensor that is larger is not pickled on its way to the other ranks
 
 
 @dataclass
@@ -24,6 +24,7 @@ class Progress:
 
     step: int = 0  # steps finished
     total_steps: int = 0  # that the schedule spans
+    first_total_steps: int = 0  # that it spanned when the run began
     evaluated_step: int = 0
     scores: dict[str, float] = field(default_factory=dict)  # of that evaluation
     since_log: Sums = field(default_factory=dict)
@@ -34,6 +35,7 @@ class Progress:
         return {
             "step": self.step,
             "horizon": self.total_steps,
+            "first_horizon": self.first_total_steps or self.total_steps,
             "evaluated_step": self.evaluated_step,
             "scores": self.scores,
             "since_log": self.since_log,
@@ -43,7 +45,7 @@ class Progress:
 
     def load_state_dict(self, state: StateDict) -> None:
         self.step = state["step"]
-        self.total_steps = max(self.total_steps, state["horizon"])
+        self.first_total_steps = state.get("first_horizon") or state["horizon"]
         self.evaluated_step = state["evaluated_step"]
         self.scores = state["scores"]
         self.since_log = state["since_log"]
@@ -98,12 +100,12 @@ class TrainState:
         return states if self._communicator.rank == 0 else {}
 
     def restore(self, states: States) -> None:
-        """Loads rank 0's `states` on every rank. A part that they lack stays as it is."""
+        """Moves rank 0's `states` into every rank. A part that they lack stays as it is."""
         communicator = self._communicator
         for name, part in self._parts.items():
-            stored = states.get(name)
+            stored = states.pop(name, None)
             if name not in self._per_rank:
-                state = communicator.broadcast(stored)
+                state = self._broadcast(stored)
             else:
                 if stored and len(stored) != communicator.size:
                     if self._per_rank[name] is Ranks.EACH_OR_FIRST:
@@ -119,18 +121,29 @@ class TrainState:
     def check(self) -> None:
         """Raises InputError if a part's state could be saved but not loaded again."""
         for name, part in self._parts.items():
-            state = part.state_dict()
-            # Tensors always load, and may be large.
-            stand_ins = {id(leaf): None for leaf in tree_leaves(state) if isinstance(leaf, Tensor)}
-            try:
-                from_bytes(to_bytes(copy.deepcopy(state, stand_ins)))
-            except (pickle.PickleError, TypeError, AttributeError) as error:
-                found = re.search(r"GLOBAL (\S+)", str(error))
-                held = f"a {found[1]}" if found else f"an object ({error})"
-                raise InputError(
-                    f"the state of {name} holds {held}, which a checkpoint cannot. Keep it to "
-                    "tensors, arrays, numbers and text, in plain lists and dicts."
-                ) from None
+            check_loadable(name, part.state_dict())
+
+    def _broadcast(self, state: StateDict | None) -> StateDict | None:
+        """Returns rank 0's state, with no more in memory beside it than one of its tensors."""
+        communicator = self._communicator
+        if communicator.size == 1:
+            return state
+        large = list({id(leaf): leaf for leaf in tree_leaves(state) if _is_large(leaf)}.values())
+        shapes = [torch.empty_like(tensor, device="meta") for tensor in large]
+        outline = copy.deepcopy(state, dict(zip(map(id, large), shapes, strict=True)))
+        outline, shapes = communicator.broadcast((outline, shapes))
+        large = large or [torch.empty_like(shape, device="cpu") for shape in shapes]
+        for tensor in large:
+            sent = tensor.to(communicator.device)  # the user's process group may be NCCL alone
+            communicator.broadcast_tensors([sent])
+            tensor.copy_(sent)
+        return copy.deepcopy(outline, dict(zip(map(id, shapes), large, strict=True)))
+
+
+def _is_large(value: object) -> bool:
+    if type(value) is not Tensor or value.layout != torch.strided or value.is_quantized:
+        return False
+    return value.nbytes > SENT_ALONE_BYTES
 
 
 def copy_to_cpu(state: StateDict) -> StateDict:

@@ -79,7 +79,7 @@ class Trainer:
             if run.cadence.logs(run.step):
                 self._log({})
             if run.cadence.saves(run.step, interval.seconds_since_save):
-                self._save()
+                self._save(skippable=not self.stop)
 
     def _evaluate(self) -> None:
         run, progress = self.run, self.run.progress
@@ -109,7 +109,7 @@ class Trainer:
         run.records.event(Evaluated(run.step, run.epoch, run.cadence.epochs, ends_epoch, shown))
         if regular:
             progress.since_epoch = {}
-        self._save(ranking(run.scores, self.best))
+        self._save(ranking(run.scores, self.best), skippable=not (run.finished or self.stop))
 
     def _log(self, scores: dict[str, float]) -> None:
         run = self.run
@@ -118,10 +118,10 @@ class Trainer:
         run.progress.since_log = {}
         run.next_row.clear()
 
-    def _save(self, score: Score | None = None) -> None:
+    def _save(self, score: Score | None = None, skippable: bool = False) -> None:
         self.run.strategy.follow_freezing()
         self.run.strategy.buffers.share_statistics()
         if self.callbacks.allows_save():
             self.run.records.flush()  # a resume must find every row up to this step
-            self.checkpoints.save(self.run.step, score)
-            self.saved_step = self.run.step
+            if self.checkpoints.save(self.run.step, score, skippable):
+                self.saved_step = self.run.step

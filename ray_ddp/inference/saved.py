@@ -8,6 +8,7 @@ from pathlib import Path
 import torch
 from torch import Tensor, nn
 
+from ray_ddp.checkpoint.code import CodeRecord, read_bundle
 from ray_ddp.checkpoint.weights import make_room_for, run_weights
 from ray_ddp.config import Option
 from ray_ddp.data.images.decode import decode_new_files
@@ -17,12 +18,12 @@ from ray_ddp.data.transforms import Normalize
 from ray_ddp.engine.workload import build_model
 from ray_ddp.errors import InputError, StorageError, suggestion
 from ray_ddp.inference.forward import outputs_of
-from ray_ddp.packaging.bundle import BUNDLE, open_bundle
+from ray_ddp.packaging.bundle import open_bundle
 from ray_ddp.packaging.resolve import find_recipe
 from ray_ddp.recipe import Batch, DataInfo, MapDataset, Recipe, with_options
 from ray_ddp.recipes import BUILT_IN
 from ray_ddp.store.folder import Folder, open_folder
-from ray_ddp.store.run import CONFIG, Document, read_config
+from ray_ddp.store.run import BUNDLE, CONFIG, Document, read_config
 
 Location = str | os.PathLike[str]
 
@@ -91,7 +92,7 @@ def load_run(
 ) -> SavedRun:
     """Returns a run's model with what is needed to use it.
 
-    Unless the recipe is built in or given here, this runs the recipe code stored in the folder.
+    Unless the recipe is built in or given here, this runs the stored code that made those weights.
     The caller's random generators are left as they were.
 
     Args:
@@ -108,10 +109,10 @@ def load_run(
         if config is None:
             raise _no_run(folder)
         settings = config["settings"]
-        state, weights_file = run_weights(folder, weights)
-        found = (
-            recipe if isinstance(recipe, Recipe) else _recipe(folder, settings["recipe"], recipe)
-        )
+        state, weights_file, manifest = run_weights(folder, weights)
+        code = manifest.get("code", config.get("older_code")) if manifest else None
+        spec = code["recipe"] if code else settings["recipe"]
+        found = recipe if isinstance(recipe, Recipe) else _recipe(folder, spec, code, recipe)
     except StorageError as error:
         raise InputError(str(error)) from None
     info, options = DataInfo.from_saved(config["info"]), {**found.options, **settings["options"]}
@@ -131,12 +132,14 @@ def load_model(
     return load_run(run, weights, recipe).model
 
 
-def _recipe(folder: Folder, stored_spec: str, given: Location | None) -> Recipe:
-    if given or stored_spec in BUILT_IN:
-        return find_recipe(os.fspath(given or stored_spec))[0]
-    bundle = folder.read(BUNDLE)
-    if bundle is None:
-        raise InputError(f"{folder} has no {BUNDLE}. Pass the run's recipe as --recipe.")
+def _recipe(folder: Folder, spec: str, code: CodeRecord | None, given: Location | None) -> Recipe:
+    if given or spec in BUILT_IN:
+        return find_recipe(os.fspath(given or spec))[0]
+    if (bundle := read_bundle(folder, code)) is None:
+        raise InputError(
+            f"{folder.path(code['file'] if code else BUNDLE)}, the code of these weights, is "
+            "missing or damaged. Pass the run's recipe as --recipe."
+        )
     return open_bundle(bundle)
 
 

@@ -187,11 +187,9 @@ def _terminal(request: LaunchRequest) -> Iterator[Terminal]:
 def _show_results(terminal: Terminal, outcome: RunOutcome, request: LaunchRequest) -> None:
     summary, say = outcome.summary, terminal.show
     if outcome.already_finished:
-        say(
-            Notice(
-                "Already finished. A higher --epochs, --steps or --max-steps continues it.", None
-            )
-        )
+        out_of_patience = summary["stopped_early"] and not summary.get("stopped_by_callback")
+        flags = "--early-stop-patience" if out_of_patience else "--epochs, --steps or --max-steps"
+        say(Notice(f"Already finished. A higher {flags} continues it.", None))
     elif summary.get("stopped_by_callback"):
         say(Notice("Stopped early by a callback.", None))
     elif summary["stopped_early"]:

@@ -9,7 +9,8 @@ from ray_ddp.data.describe import Fingerprint, same_data
 from ray_ddp.errors import InputError, StorageError
 from ray_ddp.launch.control.client import CoordinatorClient
 from ray_ddp.store.folder import Folder
-from ray_ddp.store.lock import lock_owner
+from ray_ddp.store.lock import LockLost, guard_by_token, lock_owner
+from ray_ddp.store.ownership import PROBE, is_run
 
 CONNECT_SECONDS = 5
 SHARE_IT = (
@@ -19,14 +20,19 @@ SHARE_IT = (
 
 def check_storage(folder: Folder, token: str) -> None:
     """Rank 0 may be on any node after a restart, so each must see the driver's own lock."""
-    host, probe = socket.gethostname(), f".probe-{socket.gethostname()}-{os.getpid()}"
+    host, probe = socket.gethostname(), f"{PROBE}{socket.gethostname()}-{os.getpid()}"
     try:
         if lock_owner(folder).get("token") != token:
+            if folder.retry_seconds and is_run(folder):  # a restart, so it was ours before
+                guard_by_token(folder, token)
+                folder.check_guards()
             raise InputError(
                 f"storage is not shared: host {host} does not see the driver's {folder}. {SHARE_IT}"
             )
         folder.write(probe, b"")
         folder.remove(probe)
+    except LockLost:
+        raise
     except StorageError as error:
         raise InputError(
             f"host {host} {error} Give that node write access: credentials, a role or permissions."

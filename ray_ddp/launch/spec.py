@@ -14,13 +14,22 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
+from ray_ddp.checkpoint.code import Code
 from ray_ddp.checkpoint.identity import describe_settings
 from ray_ddp.checkpoint.manifest import Checkpoints
+from ray_ddp.checkpoint.result import kept_result, restore_result
 from ray_ddp.checkpoint.weights import initial_weights
 from ray_ddp.config import Config, ResolvedConfig, storage_or_default
 from ray_ddp.engine.resume import finished_summary, stored_run
 from ray_ddp.engine.workload import load_workload, resolve_config
-from ray_ddp.errors import RayDDPError, RunStopped, StorageError, TrainingError, users_traceback
+from ray_ddp.errors import (
+    InputError,
+    RayDDPError,
+    RunStopped,
+    StorageError,
+    TrainingError,
+    users_traceback,
+)
 from ray_ddp.events import Summary
 from ray_ddp.packaging.bundle import bundle_object, bundle_spec
 from ray_ddp.packaging.resolve import find_recipe, is_file_spec, split_spec
@@ -84,13 +93,19 @@ class LaunchRequest:
         return LaunchSpec(config, recipe, bundle)
 
     def record_failure(self, error: RayDDPError) -> None:
-        """Marks a run that had begun as failed or stopped, and adds how to go on to the error."""
+        """Marks a run that had begun as failed or stopped, and adds how to go on to the error.
+
+        A finished run that has saved no further step is a finished one again.
+        """
         self.folder.retry_seconds = 0
         status = "stopped" if isinstance(error, RunStopped) else "failed"
-        with contextlib.suppress(StorageError):  # which may be the very failure
+        with contextlib.suppress(StorageError, InputError):  # which may be the very failure
             steps = max(Checkpoints(self.folder).manifests(), default=0)
-            summary = {"status": status, "steps": steps, "error": str(error)}
-            write_json(self.folder, SUMMARY, summary)
+            if (kept := kept_result(self.folder)) and steps <= kept["summary"]["steps"]:
+                restore_result(self.folder, kept)
+            else:
+                summary = {"status": status, "steps": steps, "error": str(error)}
+                write_json(self.folder, SUMMARY, summary)
         if error.resumable:
             error.args = (f"{error}\n{self.how_to_resume()}",)
 
@@ -108,13 +123,16 @@ def _new_name(spec: str, launcher: str) -> str:
 
 def check_before_start(spec: LaunchSpec, folder: Folder, data_is_here: bool) -> Summary | None:
     """Raises what the workers would raise. Returns the summary if the run is finished already."""
-    config = spec.config
-    stored = stored_run(folder, describe_settings(config))
+    config, checkpoints = spec.config, Checkpoints(folder)
+    stored = stored_run(checkpoints, describe_settings(config) | {"best": spec.recipe.best})
     if data_is_here:
-        stored = stored_run(folder, load_workload(spec.recipe, config).identity())
+        stored = stored_run(checkpoints, load_workload(spec.recipe, config).identity())
         if config.init_from and not stored:
             initial_weights(config.init_from)
-    return finished_summary(folder, config, stored)
+    summary = finished_summary(checkpoints, config, stored, Code(config.recipe, spec.bundle))
+    if summary is None:
+        folder.check_guards()
+    return summary
 
 
 @contextlib.contextmanager

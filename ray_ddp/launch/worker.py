@@ -25,8 +25,8 @@ from ray_ddp.launch.control.client import CoordinatorClient, report_of
 from ray_ddp.launch.environment import environment_defaults
 from ray_ddp.launch.spec import LaunchSpec
 from ray_ddp.monitor import WARM_UP_SECONDS
-from ray_ddp.packaging.bundle import BUNDLE
 from ray_ddp.store.folder import Folder
+from ray_ddp.store.run import BUNDLE
 
 # Hangs are the coordinator's to notice, since it can name the rank. This is only the backstop.
 BACKSTOP_SECONDS = 2 * WARM_UP_SECONDS

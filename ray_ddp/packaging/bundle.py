@@ -12,18 +12,17 @@ import tempfile
 import zipfile
 from collections.abc import Iterable, Iterator
 from pathlib import Path
-from types import ModuleType
+from types import CodeType, ModuleType
 from typing import NoReturn
 
 import cloudpickle
 
+from ray_ddp.checkpoint.code import CODE, INDEX, PICKLE
 from ray_ddp.data.cache import cache_root
 from ray_ddp.errors import PACKAGE, InputError
 from ray_ddp.packaging.resolve import find_recipe, is_file_spec, split_spec
 from ray_ddp.recipe import Recipe
 
-BUNDLE = "recipe.zip"
-INDEX, PICKLE, CODE = "index.json", "recipe.pkl", "code/"
 MAX_FILES, MAX_BYTES = 5000, 50 << 20
 MAX_KEPT_PICKLE = 1 << 20  # a larger one has captured its data, which a run folder leaves out
 
@@ -56,10 +55,32 @@ def bundle_object(recipe: Recipe, for_workers: bool) -> bytes:
             ) from None
     for kept in (values, {**values, "data": _data_not_kept}):
         with contextlib.suppress(Exception):  # the run can train without it
-            pickled = cloudpickle.dumps(kept)
-            if len(pickled) <= MAX_KEPT_PICKLE or kept is not values:
-                return _pack(None, root, files, pickled)
+            pickler = _Pickler(buffer := io.BytesIO())
+            pickler.dump(kept)
+            if buffer.tell() <= MAX_KEPT_PICKLE or kept is not values:
+                return _pack(None, root, files, buffer.getvalue(), pickler.functions())
     return _pack(None, None, [], None)
+
+
+class _Pickler(cloudpickle.Pickler):
+    """Also takes a digest of the functions, since the same recipe never pickles the same twice."""
+
+    def __init__(self, file: io.BytesIO) -> None:
+        super().__init__(file)
+        self._seen: set[str] = set()
+
+    def reducer_override(self, value: object) -> object:
+        if isinstance(value, CodeType):
+            constants = [
+                sorted(map(repr, each)) if isinstance(each, frozenset) else each
+                for each in value.co_consts
+                if not isinstance(each, CodeType)
+            ]
+            self._seen.add(repr((value.co_code, value.co_names, constants)))
+        return super().reducer_override(value)
+
+    def functions(self) -> str:
+        return hashlib.sha256(repr(sorted(self._seen)).encode()).hexdigest()[:16]
 
 
 def _data_not_kept(_path: object) -> NoReturn:
@@ -120,8 +141,15 @@ def _imported_names(source: bytes) -> Iterator[str]:
                 yield node.module.split(".")[0]
 
 
-def _pack(spec: str | None, root: Path | None, files: list[Path], pickled: bytes | None) -> bytes:
-    members = {INDEX: json.dumps({"spec": spec, "root": root and str(root)}).encode()}
+def _pack(
+    spec: str | None,
+    root: Path | None,
+    files: list[Path],
+    pickled: bytes | None,
+    functions: str | None = None,
+) -> bytes:
+    index = {"spec": spec, "root": root and str(root)}
+    members = {INDEX: json.dumps(index | ({"functions": functions} if functions else {})).encode()}
     if pickled:
         members[PICKLE] = pickled
     if root:

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 
-from ray_ddp.checkpoint.manifest import Checkpoints, Manifest, best_first
+from ray_ddp.checkpoint.manifest import Checkpoints, Manifest, best_first, up_to
 from ray_ddp.errors import InputError, RayDDPError
 from ray_ddp.store.folder import Folder, open_folder
 from ray_ddp.store.lock import is_held
@@ -29,7 +29,7 @@ def list_runs(storage: str) -> list[ListedRun]:
     """Returns them by name, without foreign folders. Raises InputError if there is none."""
     root = open_folder(storage)
     with ThreadPoolExecutor(READERS) as readers:
-        found = readers.map(lambda name: _look_at(open_folder(storage, name), name), root.names())
+        found = readers.map(lambda name: _look_at(root.child(name), name), root.names())
         runs = list(filter(None, found))
     if runs:
         return runs
@@ -79,11 +79,12 @@ def _read(folder: Folder, name: str) -> ListedRun:
             summary.get("workers") if settings["launcher"] == "torchrun" else 1
         )
     options = settings.pop("options")
-    return ListedRun(name, status, steps, _best(manifests, config.get("best")), settings | options)
+    best = _best(up_to(manifests, steps), config.get("best"))
+    return ListedRun(name, status, steps, best, settings | options)
 
 
 def _best(manifests: Mapping[int, Manifest], rule: str | None) -> tuple[str, float] | None:
-    """Goes by the stored value: older runs have no `rule`, and a resume may have changed it."""
+    """Goes by the stored value: older runs have no `rule`."""
     for manifest in best_first(manifests)[:1]:
         scores, ranked = manifest["position"]["scores"], (manifest["score"] or [])[0]
         named = (rule or "").partition(":")[2]

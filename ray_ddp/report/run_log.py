@@ -49,7 +49,7 @@ class RunLog:
         """Replaces summary.json, after all that was logged before."""
 
     def flush(self) -> None:
-        """Has all that was logged so far stored before any later write."""
+        """Has all that was logged so far stored, at the latest with the next checkpoint."""
 
 
 class FolderLog(RunLog):
@@ -65,7 +65,7 @@ class FolderLog(RunLog):
     ) -> None:
         self._folder, self._submit, self._monitor = folder, writer.submit, monitor
         self._events = EventWriter(folder, first_step)
-        self._trackers = trackers
+        self._trackers, self._submit_latest = trackers, writer.submit_latest
         rows = JsonlLogger(folder, first_step)
         self._loggers: list[MetricLogger] = [rows, self._events, trackers]
 
@@ -110,4 +110,4 @@ class FolderLog(RunLog):
 
     def flush(self) -> None:
         for each in self._loggers:
-            self._submit(each.flush)
+            self._submit_latest(each.flush)  # a checkpoint flushes the logs by itself

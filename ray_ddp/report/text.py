@@ -6,7 +6,7 @@ from collections.abc import Iterator, Mapping
 
 from ray_ddp.events import Evaluated, Placement, RunStarted, StepsTaken, Summary
 from ray_ddp.report.tensorboard import EVENTS
-from ray_ddp.store.folder import Folder, S3Folder
+from ray_ddp.store.folder import Folder
 from ray_ddp.wording import count, escaped
 
 
@@ -87,7 +87,7 @@ def result_lines(summary: Summary, folder: Folder) -> Iterator[str]:
         yield _field("Diagnosis", summary["diagnosis"])
     yield _field("Results", str(folder))
     command = f"tensorboard --logdir {shlex.quote(folder.path(EVENTS))}"
-    if isinstance(folder, S3Folder) and folder.endpoint:
+    if folder.endpoint:
         command = f"S3_ENDPOINT={shlex.quote(folder.endpoint)} {command}"
     yield _field("Watch", command)
 

@@ -15,6 +15,7 @@ class BackgroundWriter:
         self._jobs: queue.SimpleQueue[tuple[Callable[[], object], threading.Event] | None]
         self._jobs = queue.SimpleQueue()
         self._error: Exception | None = None
+        self._latest: dict[Callable[[], object], object] = {}
         self._thread = threading.Thread(target=self._work, name="writer", daemon=True)
         self._thread.start()
 
@@ -23,6 +24,11 @@ class BackgroundWriter:
         done = threading.Event()
         self._jobs.put((job, done))
         return done
+
+    def submit_latest(self, job: Callable[[], object]) -> None:
+        """Queues the job, and drops any equal one that still waits."""
+        ticket = self._latest[job] = object()
+        self.submit(lambda: self._latest[job] is ticket and job())
 
     def check(self) -> None:
         """Raises the error of a job that has failed."""

@@ -1,43 +1,118 @@
-"""A folder on a disk or in S3, with writes that are whole or absent, and retried."""
+"""A folder on a disk or in S3, with writes that are whole or absent, guarded, and retried."""
 
 import abc
+import contextlib
+import errno
+import hashlib
+import io
 import os
+import re
+import secrets
 import shutil
 import time
 import urllib.parse
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
-from typing import TypeVar
+from typing import IO, NamedTuple, TypeAlias, TypeVar
 
 from ray_ddp.errors import InputError, StorageError
 
 Value = TypeVar("Value")
-S3_SETTINGS = ("endpoint_override", "scheme", "region")
+# The bytes, or a function that writes them, and is called again for each retry.
+Content: TypeAlias = bytes | Callable[[IO[bytes]], object]
+PARTIAL = re.compile(r"\.(.+?)(\.[0-9a-f]{8})?\.part")  # what a killed writer leaves on a disk
+
+
+class OpenFile(NamedTuple):
+    file: IO[bytes]  # seekable, at its start, and the caller's to close
+    sha256: str
 
 
 class Folder(abc.ABC):
-    """Names are relative, with forward slashes. Failures are retried for `retry_seconds`."""
+    """Names are relative, with forward slashes. Failures are retried for `retry_seconds`.
+
+    Each of the `guards` is called before every write, append and removal, and again just before a
+    long file becomes visible. It raises a StorageError to stop the change, or an OSError to have
+    it tried again.
+    """
 
     location: str  # opens the same folder again
-    retry_seconds = 0.0
+    endpoint: str | None = None  # of an S3 server other than Amazon's
+
+    def __init__(self) -> None:
+        self.retry_seconds = 0.0
+        self.guards: list[Callable[[], None]] = []
+        self.unsent: dict[str, Callable[[], None]] = {}  # name -> uploads what a log holds back
+        self.series: object | None = None  # see `as_series`
+        self.busy_since: float | None = None  # while a change waits for the storage
 
     def read(self, name: str) -> bytes | None:
         """None if there is no such file."""
         return self._retry("read", name, lambda: self._read(name))
 
-    def write(self, name: str, content: bytes) -> None:
-        self._retry("write", name, lambda: self._write(name, content))
+    def open(self, name: str) -> OpenFile | None:
+        """Is `read` for a file that need not fit into memory."""
+
+        def attempt() -> OpenFile | None:
+            if (file := self._open(name)) is None:
+                return None
+            digest = hashlib.sha256()
+            while piece := file.read(1 << 20):
+                digest.update(piece)
+            file.seek(0)
+            return OpenFile(file, digest.hexdigest())
+
+        return self._retry("read", name, attempt)
 
     def names(self, name: str = "") -> list[str]:
         return sorted(self._retry("list", name, lambda: self._names(name)))
 
+    def write(self, name: str, content: Content) -> None:
+        self._change("write", name, lambda: self._write(name, content))
+
+    def swap(self, name: str, old: bytes | None, new: bytes | None) -> bool:
+        """Changes a small file only if it holds `old`, and tells if it did. None is no file."""
+        return self._change("write", name, lambda: self._swap(name, old, new))
+
     def remove(self, name: str) -> None:
         """Removes a file or a tree, if it is there."""
-        self._retry("remove", name, lambda: self._remove(name))
+        self._change("remove", name, lambda: self._remove(name))
+
+    def remove_files(self, parent: str, names: Sequence[str]) -> None:
+        """Removes these files of a subfolder in order, and the subfolder if that empties it."""
+        self._change("remove", parent, lambda: self._remove_files(parent, names))
+
+    def check_guards(self) -> None:
+        """Raises what a write would be stopped by."""
+        self._change("write", "", lambda: None)
+
+    @contextlib.contextmanager
+    def as_series(self) -> Iterator[None]:
+        """Marks changes that follow each other at once, for which a guard need not ask S3 anew."""
+        self.series = object()
+        try:
+            yield
+        finally:
+            self.series = None
 
     def path(self, name: str = "") -> str:
         """For people and other programs: without the connection's settings."""
         return f"{self}/{name}".rstrip("/")
+
+    def _guard(self) -> None:
+        for guard in self.guards:
+            guard()
+
+    def _change(self, verb: str, name: str, action: Callable[[], Value]) -> Value:
+        def attempt() -> Value:
+            self._guard()
+            return action()
+
+        self.busy_since = time.monotonic()
+        try:
+            return self._retry(verb, name, attempt)
+        finally:
+            self.busy_since = None
 
     def _retry(self, verb: str, name: str, action: Callable[[], Value]) -> Value:
         deadline, pause = time.monotonic() + self.retry_seconds, 0.1
@@ -56,35 +131,61 @@ class Folder(abc.ABC):
             time.sleep(pause)
             pause = min(2 * pause, 2)
 
+    def _read(self, name: str) -> bytes | None:
+        if (file := self._open(name)) is None:
+            return None
+        with file:
+            return file.read()
+
     @abc.abstractmethod
-    def _read(self, name: str) -> bytes | None: ...
+    def child(self, name: str) -> "Folder":
+        """Returns a subfolder, or for "" this one again, without guards and retries."""
+
     @abc.abstractmethod
-    def _write(self, name: str, content: bytes) -> None: ...
+    def _open(self, name: str) -> IO[bytes] | None: ...
     @abc.abstractmethod
     def _names(self, name: str) -> list[str]: ...
     @abc.abstractmethod
+    def _write(self, name: str, content: Content) -> None: ...
+    @abc.abstractmethod
+    def _swap(self, name: str, old: bytes | None, new: bytes | None) -> bool: ...
+    @abc.abstractmethod
     def _remove(self, name: str) -> None: ...
+    @abc.abstractmethod
+    def _remove_files(self, parent: str, names: Sequence[str]) -> None: ...
+
+
+def put_into(file: IO[bytes], content: Content) -> None:
+    if isinstance(content, bytes):
+        file.write(content)
+    else:
+        content(file)
 
 
 class DiskFolder(Folder):
-    """Uses `os`, since pyarrow.fs cannot fsync."""
-
     def __init__(self, root: Path) -> None:
+        super().__init__()
         self.root = root
         self.location = str(root)
 
     def __str__(self) -> str:
         return self.location
 
-    def write_from(self, name: str, offset: int, content: bytes) -> None:
-        """Appends at a known offset, so that a retry does not repeat half a record."""
+    def child(self, name: str) -> "DiskFolder":
+        return DiskFolder(self.root / name)
+
+    def append(self, name: str, content: bytes) -> None:
+        """A retry starts where the first attempt did, and so repeats no half of a record."""
+        start: int | None = None
 
         def attempt() -> None:
+            nonlocal start
             with open(self._place(name), "ab") as file:
-                file.truncate(offset)
+                start = file.tell() if start is None else min(start, file.tell())
+                file.truncate(start)
                 file.write(content)
 
-        self._retry("write", name, attempt)
+        self._change("write", name, attempt)
 
     def _place(self, name: str) -> Path:
         # Never the root: were it gone (an unmounted disk), a new one would hide the loss.
@@ -92,23 +193,33 @@ class DiskFolder(Folder):
             (self.root / parent).mkdir(exist_ok=True)
         return self.root / name
 
-    def _read(self, name: str) -> bytes | None:
+    def _open(self, name: str) -> io.BufferedReader | None:
         try:
-            return (self.root / name).read_bytes()
-        except (FileNotFoundError, NotADirectoryError):
+            return (self.root / name).open("rb")
+        except (FileNotFoundError, NotADirectoryError, IsADirectoryError):
             return None
 
-    def _write(self, name: str, content: bytes) -> None:
+    def _write(self, name: str, content: Content) -> None:
         target = self._place(name)
-        partial = target.with_name(f".{target.name}.part")
+        partial = target.with_name(f".{target.name}.{secrets.token_hex(4)}.part")
         try:
             with partial.open("wb") as file:
-                file.write(content)
+                put_into(file, content)
                 file.flush()
                 os.fsync(file.fileno())
+            self._guard()
             partial.replace(target)
         finally:
             partial.unlink(missing_ok=True)
+
+    def _swap(self, name: str, old: bytes | None, new: bytes | None) -> bool:
+        if self._read(name) != old:
+            return False
+        if new is None:
+            self._remove(name)
+        else:
+            self._write(name, new)
+        return True
 
     def _names(self, name: str) -> list[str]:
         try:
@@ -123,73 +234,18 @@ class DiskFolder(Folder):
         else:
             target.unlink(missing_ok=True)
 
-
-class S3Folder(Folder):
-    """Credentials come from each node's own environment, files or role, never from the address."""
-
-    def __init__(self, key: str, query: str) -> None:
-        from pyarrow import fs
-
-        self.key = key
-        self.location = f"s3://{key}" + (f"?{query}" if query else "")
-        given = dict(urllib.parse.parse_qsl(query))
-        if unknown := set(given) - set(S3_SETTINGS):
-            raise InputError(
-                f"an s3:// address takes {', '.join(S3_SETTINGS)}, not {min(unknown)}."
-            )
-        endpoint = given.get("endpoint_override") or _variable("ENDPOINT_URL_S3", "ENDPOINT_URL")
-        if endpoint and "://" not in endpoint:
-            endpoint = f"{given.get('scheme', 'https')}://{endpoint}"
-        self.endpoint = endpoint
-        region = given.get("region") or _variable("REGION", "DEFAULT_REGION")
+    def _remove_files(self, parent: str, names: Sequence[str]) -> None:
+        folder = self.root / parent
+        if folder.is_symlink():  # the user has moved the files, to keep them
+            folder.unlink()
+            return
+        for name in names:
+            (folder / name).unlink(missing_ok=True)
         try:
-            region = region or (
-                "us-east-1" if endpoint else fs.resolve_s3_region(key.split("/")[0])
-            )
+            folder.rmdir()
         except OSError as error:
-            raise InputError(f"cannot find the bucket of {self}: {error}") from None
-        scheme, _, host = (endpoint or "https://").partition("://")
-        self.files = fs.S3FileSystem(
-            region=region,
-            scheme=scheme,
-            endpoint_override=host.rstrip("/") or None,
-            connect_timeout=5,
-            request_timeout=20,
-            retry_strategy=fs.AwsStandardS3RetryStrategy(max_attempts=2),
-        )
-
-    def __str__(self) -> str:
-        return f"s3://{self.key}"
-
-    def _read(self, name: str) -> bytes | None:
-        try:
-            with self.files.open_input_file(f"{self.key}/{name}") as file:
-                return file.read()
-        except FileNotFoundError:
-            return None
-
-    def _write(self, name: str, content: bytes) -> None:
-        with self.files.open_output_stream(f"{self.key}/{name}", compression=None) as file:
-            file.write(content)
-
-    def _names(self, name: str) -> list[str]:
-        from pyarrow.fs import FileSelector
-
-        selector = FileSelector(f"{self.key}/{name}".rstrip("/"), allow_not_found=True)
-        return [found.base_name for found in self.files.get_file_info(selector)]
-
-    def _remove(self, name: str) -> None:
-        from pyarrow.fs import FileType
-
-        found = self.files.get_file_info(f"{self.key}/{name}")
-        if found.type == FileType.Directory:
-            self.files.delete_dir(found.path)
-        elif found.type == FileType.File:
-            self.files.delete_file(found.path)
-
-
-def _variable(*names: str) -> str | None:
-    return next(filter(None, (os.environ.get(f"AWS_{name}") for name in names)), None)
+            if error.errno not in (errno.ENOTEMPTY, errno.ENOENT):
+                raise
 
 
 def open_folder(location: str | os.PathLike, name: str = "", retry_seconds: float = 0.0) -> Folder:
@@ -200,6 +256,8 @@ def open_folder(location: str | os.PathLike, name: str = "", retry_seconds: floa
         path = urllib.parse.unquote(rest) if is_address else os.path.expanduser(location)
         folder = DiskFolder(Path(os.path.abspath(path), name))
     elif scheme == "s3":
+        from ray_ddp.store.s3 import S3Folder
+
         key, _, query = rest.partition("?")
         if "@" in key.split("/")[0] or ":" in key.split("/")[0] or not key.strip("/"):
             raise InputError(

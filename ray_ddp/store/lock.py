@@ -1,6 +1,11 @@
-"""One launch at a time in a run folder: flock on a disk, a best-effort lease on S3."""
+"""One launch at a time in a run folder, and a guard that stops one that has lost it.
+
+`.lock` names the holder by a token. Others are kept out by flock, or where there is none, as on
+S3, by a lease that the holder renews.
+"""
 
 import contextlib
+import errno
 import fcntl
 import json
 import os
@@ -9,112 +14,116 @@ import socket
 import threading
 import time
 from collections.abc import Iterator
+from pathlib import Path
 
 import psutil
 
 from ray_ddp.errors import InputError, StorageError
-from ray_ddp.store.folder import DiskFolder, Folder, open_folder
-from ray_ddp.store.run import Document
+from ray_ddp.store.folder import DiskFolder, Folder
+from ray_ddp.store.ownership import FLOCK, LOCK, is_run, refuse_foreign
+from ray_ddp.store.run import Document, parse_json
 
-LOCK = ".lock"
-RENEW_SECONDS = 3.0
-MISSED_RENEWALS = 4  # after which a lease is taken to be a dead run's
+RENEW_SECONDS = 4.0
+MISSED_RENEWALS = 3  # after which a lease is taken to be a dead run's
+NO_FLOCK = (errno.ENOSYS, errno.ENOLCK, errno.EOPNOTSUPP)
+
+
+class LockLost(StorageError):
+    """The folder is no longer this launch's."""
 
 
 @contextlib.contextmanager
 def locked(folder: Folder) -> Iterator[str]:
-    """Creates and holds the folder. Yields a token by which workers recognise it."""
-    owner = {"token": secrets.token_hex(8), "host": socket.gethostname(), "pid": os.getpid()}
-    holding = _flock(folder, owner) if isinstance(folder, DiskFolder) else _lease(folder, owner)
+    """Creates, holds and guards the folder. Yields a token by which workers recognise it.
+
+    Raises InputError if it is foreign or in use. So does the first write into a run that cannot be
+    locked, since a finished one needs none.
+    """
+    token = secrets.token_hex(8)
+    owner = {"token": token, "host": socket.gethostname(), "pid": os.getpid()}
+    plain = folder.child("")  # no retries: a wrong bucket should fail at once
     with contextlib.ExitStack() as stack:
+        has_run = False
         try:
-            stack.enter_context(holding)
+            refuse_foreign(plain)
+            has_run = is_run(plain)
+            _take(plain, owner, stack)
+            guard_by_token(folder, token)
         except (OSError, StorageError) as error:
-            cause = error if isinstance(error, StorageError) else f"{folder}: {error.strerror}."
-            raise InputError(
-                f"the run folder is not writable: {cause} Choose another --storage-path."
-            ) from None
-        yield str(owner["token"])
+            refusal = _not_writable(folder, error)
+            if not has_run:
+                raise refusal from None
+
+            def refuse() -> None:
+                raise refusal
+
+            folder.guards.append(refuse)
+        yield token
+
+
+def guard_by_token(folder: Folder, token: str) -> None:
+    """Lets the folder change only while its lock carries the token, be the holder alive or dead."""
+    others = [guard for guard in folder.guards if not isinstance(guard, _TokenGuard)]
+    folder.guards[:] = [*others, _TokenGuard(folder, token)]
+
+
+class _TokenGuard:
+    def __init__(self, folder: Folder, token: str) -> None:
+        self._folder, self._plain, self._token = folder, folder.child(""), token
+        self._series: object | None = None
+        self._seen_at = 0.0
+
+    def __call__(self) -> None:
+        # By the wall clock, which goes on while the machine sleeps.
+        folder, series, now = self._folder, self._folder.series, time.time()
+        on_disk = isinstance(folder, DiskFolder)
+        recent = series and series is self._series and abs(now - self._seen_at) < RENEW_SECONDS
+        if recent and not on_disk:
+            return
+        try:
+            owner = lock_owner(self._plain)
+            if not owner and on_disk:
+                if not self._plain.names():
+                    raise OSError("the run folder was moved or removed, or its disk is away")
+                owner = lock_owner(self._plain)  # it may have come back just now
+        except StorageError as error:
+            raise OSError(str(error)) from None
+        if owner.get("token") != self._token:
+            cause = f"{_holder(owner)} has taken it" if owner else "its lock is gone"
+            raise LockLost(
+                f"{folder} is no longer this launch's: {cause}. The folder was moved or replaced, "
+                "or this launch was cut off from it. Nothing more was written. If it was moved, "
+                "resume under its new name."
+            )
+        self._series, self._seen_at = series, now
 
 
 def lock_owner(folder: Folder) -> Document:
-    try:
-        return dict(json.loads(folder.read(LOCK) or b"{}"))
-    except (ValueError, TypeError):
-        return {}
+    return parse_json(folder.read(LOCK))
 
 
 def is_held(folder: Folder) -> bool:
     """Tells whether a launch is alive in the folder, and writes nothing. On S3 it takes seconds."""
-    if not isinstance(folder, DiskFolder):
-        seen = lock_owner(folder)
-        return "pid" in seen and _is_alive(folder, seen)
+    return _is_held(folder, folder.read(LOCK), (FLOCK, LOCK))
+
+
+def _is_held(folder: Folder, seen: bytes | None, flocks: tuple[str, ...]) -> bool:
+    owner = parse_json(seen)
+    if isinstance(folder, DiskFolder) and "renewed" not in owner:
+        return any(_is_flocked(folder.root / name) for name in flocks)
+    return "pid" in owner and _is_renewed(folder, owner)
+
+
+def _is_flocked(path: Path) -> bool:
     try:
-        with (folder.root / LOCK).open() as file:
+        with path.open() as file:
             fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
-    except (BlockingIOError, FileNotFoundError) as error:
+    except OSError as error:
         return isinstance(error, BlockingIOError)
     return False
 
 
-def _in_use(folder: Folder) -> InputError:
-    owner = lock_owner(folder)
-    holder = f"process {owner['pid']} on {owner['host']}" if owner else "another launch"
-    return InputError(f"{folder} is already in use by {holder}. Stop it, or choose another --name.")
-
-
-@contextlib.contextmanager
-def _flock(folder: DiskFolder, owner: Document) -> Iterator[None]:
-    folder.root.mkdir(parents=True, exist_ok=True)
-    path = folder.root / LOCK
-    with path.open("a") as file:
-        try:
-            fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            # The last holder removes the file, perhaps between our open and our flock.
-            if not os.path.samestat(os.fstat(file.fileno()), path.stat()):
-                raise BlockingIOError
-        except (BlockingIOError, FileNotFoundError):
-            raise _in_use(folder) from None
-        file.truncate(0)
-        json.dump(owner, file)
-        file.flush()
-        os.fsync(file.fileno())
-        try:
-            yield
-        finally:
-            with contextlib.suppress(OSError):
-                path.unlink()
-                folder.root.rmdir()  # succeeds only if the launch wrote nothing
-
-
-@contextlib.contextmanager
-def _lease(folder: Folder, owner: Document) -> Iterator[None]:
-    folder = open_folder(folder.location)  # no retries: a wrong bucket should fail at once
-    if (seen := lock_owner(folder)) and _is_alive(folder, seen):
-        raise _in_use(folder)
-    folder.write(LOCK, json.dumps(owner).encode())
-    time.sleep(0.2)  # of two launches that wrote together, the later one wins
-    if lock_owner(folder).get("token") != owner["token"]:
-        raise _in_use(folder)
-    released = threading.Event()
-
-    def renew() -> None:
-        while not released.wait(RENEW_SECONDS):
-            with contextlib.suppress(StorageError):
-                folder.write(LOCK, json.dumps({**owner, "renewed": time.time()}).encode())
-
-    renewing = threading.Thread(target=renew, daemon=True)
-    renewing.start()
-    try:
-        yield
-    finally:
-        released.set()
-        renewing.join()
-        with contextlib.suppress(StorageError):
-            folder.remove(LOCK)
-
-
-def _is_alive(folder: Folder, seen: Document) -> bool:
+def _is_renewed(folder: Folder, seen: Document) -> bool:
     """Watches for a renewal, which needs no agreement between clocks."""
     if seen.get("host") == socket.gethostname() and not psutil.pid_exists(seen["pid"]):
         return False
@@ -123,3 +132,90 @@ def _is_alive(folder: Folder, seen: Document) -> bool:
         if (now := lock_owner(folder)) != seen:
             return bool(now)
     return False
+
+
+def _take(folder: Folder, owner: Document, stack: contextlib.ExitStack) -> None:
+    """Puts on `stack` what gives the folder back."""
+    has_flock = isinstance(folder, DiskFolder) and stack.enter_context(_flock(folder))
+    seen, content = folder.read(LOCK), _content(owner, is_lease=not has_flock)
+    # Release 8e2e648 has its flock on the file that names the holder.
+    if _is_held(folder, seen, (LOCK,)):
+        raise _in_use(folder)
+    if not folder.swap(LOCK, seen, content):
+        folder.swap(LOCK, None, content)  # its holder may have ended while it was watched
+    if lock_owner(folder).get("token") != owner["token"]:
+        raise _in_use(folder)
+    stack.callback(_release, folder, owner)
+    if not has_flock:
+        released = threading.Event()
+        renewing = threading.Thread(target=_renew, args=(folder, owner, released), daemon=True)
+        renewing.start()
+        stack.callback(renewing.join)
+        stack.callback(released.set)
+
+
+@contextlib.contextmanager
+def _flock(folder: DiskFolder) -> Iterator[bool]:
+    """Yields False on a file system that has none."""
+    folder.root.mkdir(parents=True, exist_ok=True)
+    path = folder.root / FLOCK
+    with path.open("a") as file:
+
+        def is_ours() -> bool:
+            return path.exists() and os.path.samestat(os.fstat(file.fileno()), path.stat())
+
+        try:
+            fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            has_flock = True
+        except BlockingIOError:
+            raise _in_use(folder) from None
+        except OSError as error:
+            if error.errno not in NO_FLOCK:
+                raise
+            has_flock = False
+        if not is_ours():  # the last holder removed the file between our open and our flock
+            raise _in_use(folder)
+        try:
+            yield has_flock
+        finally:
+            with contextlib.suppress(OSError):
+                if is_ours():
+                    path.unlink()
+                    folder.root.rmdir()  # succeeds only if the launch wrote nothing
+
+
+def _content(owner: Document, is_lease: bool) -> bytes:
+    return json.dumps(owner | ({"renewed": time.time()} if is_lease else {})).encode()
+
+
+def _renew(folder: Folder, owner: Document, released: threading.Event) -> None:
+    held = None
+    while not released.wait(RENEW_SECONDS):
+        with contextlib.suppress(StorageError):
+            # Unknown after a failure: a write whose reply was lost may have counted.
+            old, held = held or folder.read(LOCK), None
+            new = _content(owner, is_lease=True)
+            if parse_json(old).get("token") == owner["token"] and folder.swap(LOCK, old, new):
+                held = new
+
+
+def _release(folder: Folder, owner: Document) -> None:
+    with contextlib.suppress(StorageError):
+        if parse_json(content := folder.read(LOCK)).get("token") == owner["token"]:
+            folder.swap(LOCK, content, None)
+
+
+def _holder(owner: Document) -> str:
+    return f"process {owner['pid']} on {owner.get('host')}" if "pid" in owner else "another launch"
+
+
+def _in_use(folder: Folder) -> InputError:
+    holder = _holder(lock_owner(folder))
+    return InputError(f"{folder} is already in use by {holder}. Stop it, or choose another --name.")
+
+
+def _not_writable(folder: Folder, error: OSError | StorageError) -> InputError:
+    cause = str(error) if isinstance(error, StorageError) else f"{folder}: {error.strerror}."
+    is_full = any(os.strerror(code) in cause for code in (errno.ENOSPC, errno.EDQUOT))
+    fix = "Free some space there." if is_full else "Allow that, or choose another --storage-path."
+    return InputError(f"the run folder is not writable: {cause} {fix}")

@@ -10,8 +10,28 @@ from ray_ddp.store.folder import Folder
 
 FORMAT_VERSION = 1
 CONFIG, SUMMARY, METRICS, WEIGHTS = "config.json", "summary.json", "metrics.jsonl", "model.pt"
+BUNDLE, RAY_LOG, CHECKPOINTS, MANIFEST = "recipe.zip", "ray.log", "checkpoints", "manifest.json"
+BACKUP = "backup"  # what repairs a run, or brings back what it had
+CONFIG_COPY = f"{BACKUP}/{CONFIG}"
 
 Document: TypeAlias = dict[str, Any]  # a JSON object
+
+# What every release has written, and readers rely on.
+SETTINGS = (
+    "recipe", "data", "init_from", "launcher", "epochs", "batch_size", "micro_batch_size", "lr",
+    "schedule", "warmup_steps", "seed", "precision", "clip_grad_norm", "sync", "sync_batchnorm",
+)  # fmt: skip
+CONFIG_KEYS: Document = {
+    "settings": dict.fromkeys(SETTINGS) | {"options": {}},
+    "versions": {"torch": None},
+    "info": dict.fromkeys(("classes", "input_shape", "input_dtype", "mean", "std")),
+    "data": {"train": dict.fromkeys(("samples", "digest", "level")), "val": None},
+    "tensors": {},
+    "layers": {},
+    "optimizer": {},
+    "steps_per_epoch": None,
+}
+RESULT_KEYS = {"samples_per_second", "val_loss", "val_accuracy", "val_samples", "stopped_early"}
 
 
 def check_format(document: Mapping[str, object], where: str) -> None:
@@ -43,24 +63,69 @@ def write_json(folder: Folder, name: str, document: Mapping[str, object]) -> Non
     folder.write(name, json_line(document, indent=2))
 
 
-def read_config(folder: Folder) -> Document | None:
-    """Returns None if absent. Raises InputError if damaged or of a newer format."""
-    content = folder.read(CONFIG)
-    if content is None:
-        return None
+def parse_json(content: bytes | None) -> Document:
+    """Is empty unless the content is a JSON object."""
     try:
-        config = dict(json.loads(content))
-    except (ValueError, TypeError):
+        document = json.loads(content or b"{}")
+    except (ValueError, RecursionError):
+        return {}
+    return document if isinstance(document, dict) else {}
+
+
+def missing_key(document: object, model: Document) -> str | None:
+    """Returns the first key of `model`, at any depth, that the document lacks."""
+    for key, inner in model.items():
+        if not isinstance(document, dict) or key not in document:
+            return key
+        if isinstance(inner, dict):
+            if not isinstance(document[key], dict):
+                return key
+            if found := missing_key(document[key], inner):
+                return f"{key}.{found}"
+    return None
+
+
+def write_config(folder: Folder, config: Document) -> None:
+    with folder.as_series():
+        write_json(folder, CONFIG, config)
+        write_json(folder, CONFIG_COPY, config)
+
+
+def read_config(folder: Folder) -> Document | None:
+    """Returns config.json, or its copy if it is missing or damaged. None if there is neither.
+
+    Raises InputError if it is damaged beyond that, or of a newer format.
+    """
+    content = folder.read(CONFIG)
+    config, copy = parse_json(content), parse_json(folder.read(CONFIG_COPY))
+    if isinstance(config.get("format_version"), int):
+        check_format(config, folder.path(CONFIG))
+    if not missing_key(copy, CONFIG_KEYS) and missing_key(config, copy):
+        config = copy
+    elif content is None:
+        return None
+    if missing := missing_key(config, CONFIG_KEYS):
+        fault = f"has no {missing!r}" if config else "is damaged"
         raise InputError(
-            f"{folder.path(CONFIG)} is damaged. Restore it, or choose another --name."
-        ) from None
+            f"{folder.path(CONFIG)} {fault}, and was left as it is. Restore it, or choose another "
+            "--name (--init-from carries the weights over)."
+        )
     check_format(config, folder.path(CONFIG))
     return config
 
 
 def read_summary(folder: Folder) -> Document:
     """Is empty if absent or damaged: a resume rebuilds it from the checkpoints."""
-    try:
-        return dict(json.loads(folder.read(SUMMARY) or b"{}"))
-    except (ValueError, TypeError):
-        return {}
+    return parse_json(folder.read(SUMMARY))
+
+
+def is_result(summary: Document) -> bool:
+    """Tells whether this is the whole summary of a finished run."""
+    counts = ["steps", "stale_epochs"]
+    if summary.get("stopped_by_callback"):
+        counts.append("planned_steps")
+    return (
+        summary.get("status") == "finished"
+        and summary.keys() >= RESULT_KEYS
+        and all(isinstance(summary.get(key), int) for key in counts)
+    )

@@ -2,7 +2,8 @@
 
 from typing import Any
 
-from ray_ddp.checkpoint.manifest import Checkpoint, from_bytes
+from ray_ddp.checkpoint.manifest import Checkpoint
+from ray_ddp.checkpoint.serialization import load
 from ray_ddp.config import Config
 from ray_ddp.hooks import StateDict
 from ray_ddp.recipe import DataInfo
@@ -30,9 +31,9 @@ def encode(states: States) -> tuple[dict[str, object], StateDict]:
 
 
 def decode(checkpoint: Checkpoint) -> States:
-    """Is the inverse of `encode`. It empties `checkpoint.files`, to free their memory."""
-    files = {name: from_bytes(checkpoint.files.pop(name)) for name in list(checkpoint.files)}
-    progress = dict(checkpoint.position)
+    """Is the inverse of `encode`, and closes the checkpoint's files."""
+    files = {name: load(file) for name, file in checkpoint.files.items()}
+    progress = dict(checkpoint.manifest["position"])
     states = {
         "model": files[WEIGHTS],
         "optimizer": files[OPTIMIZER]["optimizer"],

@@ -11,8 +11,8 @@ from ray_ddp.errors import StorageError
 from ray_ddp.launch.ray import _compat
 from ray_ddp.logs import LOGGER
 from ray_ddp.store.folder import DiskFolder, Folder
+from ray_ddp.store.run import RAY_LOG
 
-LOG = "ray.log"
 MAX_UPLOAD_BYTES = 4 << 20
 FORMAT = "%(asctime)s %(levelname)s %(name)s: %(message)s"
 
@@ -23,7 +23,7 @@ def logging_to(folder: Folder, verbose: bool) -> Iterator[None]:
     with contextlib.ExitStack() as stack:
         log: IO[str]
         if isinstance(folder, DiskFolder):
-            log = stack.enter_context(open(folder.path(LOG), "a", errors="replace"))
+            log = stack.enter_context(open(folder.path(RAY_LOG), "a", errors="replace"))
         else:
             log = stack.enter_context(tempfile.TemporaryFile("a+", errors="replace"))
             stack.callback(_upload, log, folder)
@@ -43,4 +43,4 @@ def _upload(log: IO[str], folder: Folder) -> None:
     size = os.fstat(log.fileno()).st_size
     tail = os.pread(log.fileno(), MAX_UPLOAD_BYTES, max(0, size - MAX_UPLOAD_BYTES))
     with contextlib.suppress(StorageError):
-        folder.write(LOG, tail)
+        folder.write(RAY_LOG, tail)

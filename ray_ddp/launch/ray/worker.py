@@ -105,12 +105,14 @@ class WorkerTask:
                 from ray_ddp.launch.worker import WorkerEnv, run_worker
                 from ray_ddp.packaging.bundle import open_bundle
                 from ray_ddp.store.folder import open_folder
+                from ray_ddp.store.lock import guard_by_token
 
             # Storage that fails at once is set up wrongly; later it may be away for a while.
             retry_seconds = self.config.storage_timeout if client.attempt > 1 else 0
             folder = open_folder(self.folder, retry_seconds=retry_seconds)
             if context.get_local_rank() == 0:
                 check_storage(folder, self.lock_token)
+            guard_by_token(folder, self.lock_token)
             spec = LaunchSpec(self.config, open_bundle(self.recipe), self.stored_recipe)
         except ModuleNotFoundError as error:
             raise InputError(

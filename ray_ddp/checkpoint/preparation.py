@@ -1,0 +1,45 @@
+"""Readies a run folder for a launch's first step, and keeps all that the run already had."""
+
+from ray_ddp.checkpoint.code import Code, read_bundle
+from ray_ddp.checkpoint.manifest import Checkpoints
+from ray_ddp.checkpoint.result import has_weights, keep_result
+from ray_ddp.store.folder import PARTIAL
+from ray_ddp.store.run import (
+    BUNDLE,
+    CONFIG,
+    METRICS,
+    SUMMARY,
+    WEIGHTS,
+    Document,
+    is_result,
+    read_summary,
+    write_config,
+)
+
+
+def prepare_folder(
+    checkpoints: Checkpoints, config: Document, stored: Document | None, code: Code, step: int
+) -> None:
+    """Writes `config` over the `stored` one, which is None for a run that starts afresh."""
+    folder = checkpoints.folder
+    bundle = read_bundle(folder, None) if stored else None
+    if stored:
+        config["settings"]["init_from"] = stored["settings"]["init_from"]
+        config["older_code"] = stored.get("older_code")
+        unpaired = any("code" not in manifest for manifest in checkpoints.known.values())
+        if unpaired and bundle and not config["older_code"]:
+            older = Code(stored["settings"]["recipe"], bundle)
+            older.keep(folder)
+            config["older_code"] = older.record
+        if is_result(summary := read_summary(folder)) and has_weights(folder):
+            keep_result(folder, summary, stored["settings"])
+    write_config(folder, config)  # a new run's first file, since it makes the folder ours
+    code.keep(folder)
+    if bundle is None:
+        record = checkpoints.known[step].get("code", config["older_code"]) if stored else None
+        folder.write(BUNDLE, (record and read_bundle(folder, record)) or code.bundle)
+    checkpoints.sweep(step)
+    for name in folder.names():
+        partial = PARTIAL.fullmatch(name)
+        if partial and partial[1] in (BUNDLE, CONFIG, METRICS, SUMMARY, WEIGHTS):
+            folder.remove(name)
