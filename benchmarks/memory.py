@@ -1,9 +1,10 @@
-"""Memory of a run: copies of the data set against workers, and growth against steps."""
+"""Memory of a run: copies of the data set, growth against steps, and a large model's saves."""
 
 import contextlib
 import subprocess
 import sys
 import time
+from pathlib import Path
 
 import psutil
 
@@ -29,11 +30,29 @@ def peaks(data, workers, epochs):
     return workers, 1000 * epochs, f"{images / 1e6:.0f}", f"{largest / 1e6:.0f}"
 
 
+def large_model_peaks(workers, sync):
+    """GB of each rank in a launch that saves twice, and in one that resumes and saves again."""
+    program = [*harness.TORCHRUN[:-1], f"--nproc-per-node={workers}", *harness.TRAIN]
+    flags = ["--recipe", harness.HERE / "large_model.py", "--name", f"large-{workers}-{sync}"]
+    row = [workers, sync]
+    for epochs in (2, 3):
+        harness.run(*program, *flags, "--sync", sync, "--epochs", epochs, "--keep-checkpoints", 1)
+        found = (int(Path(f"peak-{rank}").read_text()) for rank in range(workers))
+        row.append(", ".join(f"{peak / 1e9:.2f}" for peak in found))
+    return row
+
+
 def main():
-    data = harness.parser_for(__doc__).parse_args().data
+    parser = harness.parser_for(__doc__)
+    parser.add_argument("--only-large", action="store_true", help="only the large model")
+    given = parser.parse_args()
     with harness.scratch():
-        rows = [peaks(data, workers, epochs) for workers, epochs in ((2, 1), (4, 1), (2, 10))]
-    harness.print_table(("workers", "steps", "47 MB of images, MB", "largest rank, MB"), rows)
+        if not given.only_large:
+            rows = [peaks(given.data, *each) for each in ((2, 1), (4, 1), (2, 10))]
+            header = ("workers", "steps", "47 MB of images, MB", "largest rank, MB")
+            harness.print_table(header, rows)
+        rows = [large_model_peaks(*each) for each in ((1, "auto"), (2, "auto"), (2, "ddp"))]
+        harness.print_table(("workers", "--sync", "saving, GB a rank", "resuming, GB a rank"), rows)
 
 
 if __name__ == "__main__":

@@ -179,8 +179,8 @@ def _flock(folder: DiskFolder) -> Iterator[bool]:
             yield has_flock
         finally:
             with contextlib.suppress(OSError):
-                if is_ours():
-                    path.unlink()
+                if is_ours() or not has_flock:
+                    path.unlink(missing_ok=True)
                     folder.root.rmdir()  # succeeds only if the launch wrote nothing
 
 

@@ -6,7 +6,7 @@ import os
 import shutil
 import tempfile
 import urllib.parse
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import IO
 
 import boto3
@@ -22,7 +22,6 @@ from ray_ddp.store.folder import Content, Folder, put_into
 
 SETTINGS = ("endpoint_override", "scheme", "region")
 IN_MEMORY_BYTES = 16 << 20  # a longer file passes through a temporary one
-LAST_BYTES = 1 << 20  # of a long upload, before which the guards are asked again
 MAX_DELETES = 1000  # in one request
 # Parts of a killed upload stay and are billed, so only a file too long for one request has any.
 TRANSFER = TransferConfig(
@@ -32,6 +31,19 @@ TRANSFER = TransferConfig(
     preferred_transfer_client="classic",
 )
 LOST_RACE = ("PreconditionFailed", "ConditionalRequestConflict", "NoSuchKey")
+
+
+class _Body(tempfile.SpooledTemporaryFile[bytes]):
+    """Calls `guard` before it gives its last byte, without which an upload does not count."""
+
+    last_byte = 0
+    guard: Callable[[], None] | None = None
+
+    def read(self, size: int = -1, /) -> bytes:
+        piece = super().read(size)
+        if self.guard and piece and self.tell() > self.last_byte:
+            self.guard()
+        return piece
 
 
 class _Connection:
@@ -120,24 +132,17 @@ class S3Folder(Folder):
             return file
 
     def _write(self, name: str, content: Content) -> None:
-        with tempfile.SpooledTemporaryFile(IN_MEMORY_BYTES) as file:
+        with _Body(IN_MEMORY_BYTES) as file:
             try:
                 put_into(file, content)
             except OSError as error:
                 raise OSError(f"{error.strerror} in {tempfile.gettempdir()} (TMPDIR)") from None
-            size = left = file.tell()
+            if file.tell() > IN_MEMORY_BYTES:
+                file.last_byte, file.guard = file.tell() - 1, self._guard
             file.seek(0)
-
-            def sent(count: int) -> None:
-                nonlocal left
-                left -= count
-                if size > IN_MEMORY_BYTES and left < LAST_BYTES <= left + count:
-                    self._guard()
-
             try:
                 with self._connection.client() as client:
-                    key = self._key_of(name)
-                    client.upload_fileobj(file, self._bucket, key, Callback=sent, Config=TRANSFER)
+                    client.upload_fileobj(file, self._bucket, self._key_of(name), Config=TRANSFER)
             except OSError:
                 self._guard()  # whose error the client may have taken for the connection's
                 raise

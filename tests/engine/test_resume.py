@@ -78,7 +78,7 @@ def test_a_finished_run_says_so_and_more_epochs_continue_it(capsys):
     ("change", "message"),
     [
         ({"lr": 0.5}, "--lr: was 0.01, now 0.5"),
-        ({"micro_batch_size": 2, "seed": 1}, "(?s)--micro-batch-size: was 12, now 2.*--seed"),
+        ({"batch_size": 6, "seed": 1}, "(?s)--batch-size: was 12, now 6.*--seed"),
         ({"width": 7}, r"model tensor 0.weight: was \[6, 1, 3, 3\]"),
         ({"sync": "fp16"}, "--sync: was auto, now fp16"),
     ],
