@@ -30,13 +30,13 @@ def peaks(data, workers, epochs):
     return workers, 1000 * epochs, f"{images / 1e6:.0f}", f"{largest / 1e6:.0f}"
 
 
-def large_model_peaks(workers, sync):
+def large_model_peaks(workers):
     """GB of each rank in a launch that saves twice, and in one that resumes and saves again."""
     program = [*harness.TORCHRUN[:-1], f"--nproc-per-node={workers}", *harness.TRAIN]
-    flags = ["--recipe", harness.HERE / "large_model.py", "--name", f"large-{workers}-{sync}"]
-    row = [workers, sync]
+    flags = ["--recipe", harness.HERE / "large_model.py", "--name", f"large-{workers}"]
+    row = [workers]
     for epochs in (2, 3):
-        harness.run(*program, *flags, "--sync", sync, "--epochs", epochs, "--keep-checkpoints", 1)
+        harness.run(*program, *flags, "--epochs", epochs, "--keep-checkpoints", 1)
         found = (int(Path(f"peak-{rank}").read_text()) for rank in range(workers))
         row.append(", ".join(f"{peak / 1e9:.2f}" for peak in found))
     return row
@@ -51,8 +51,8 @@ def main():
             rows = [peaks(given.data, *each) for each in ((2, 1), (4, 1), (2, 10))]
             header = ("workers", "steps", "47 MB of images, MB", "largest rank, MB")
             harness.print_table(header, rows)
-        rows = [large_model_peaks(*each) for each in ((1, "auto"), (2, "auto"), (2, "ddp"))]
-        harness.print_table(("workers", "--sync", "saving, GB a rank", "resuming, GB a rank"), rows)
+        rows = [large_model_peaks(workers) for workers in (1, 2)]
+        harness.print_table(("workers", "saving, GB a rank", "resuming, GB a rank"), rows)
 
 
 if __name__ == "__main__":

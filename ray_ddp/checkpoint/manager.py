@@ -6,10 +6,10 @@ from collections.abc import Callable
 from typing import Protocol
 
 from ray_ddp.checkpoint import serialization
-from ray_ddp.checkpoint.backlog import Backlog, Save
 from ray_ddp.checkpoint.code import Code
 from ray_ddp.checkpoint.formats import v1
 from ray_ddp.checkpoint.manifest import Checkpoint, Checkpoints, Score, best_first
+from ray_ddp.checkpoint.pending import PendingSaves, Save
 from ray_ddp.checkpoint.result import kept_result, retire_result
 from ray_ddp.monitor import Monitor
 from ray_ddp.store.background import BackgroundWriter
@@ -20,7 +20,7 @@ from ray_ddp.store.run import BUNDLE, WEIGHTS
 class Snapshottable(Protocol):
     """All that saving and restoring know of a run. `TrainState` implements it."""
 
-    def snapshot(self, only: str | None = None) -> v1.States: ...
+    def snapshot(self, only: str | None = None, live: bool = False) -> v1.States: ...
     def restore(self, states: v1.States) -> None: ...
 
 
@@ -33,15 +33,13 @@ class _Destination:
         result = kept_result(folder)
         self._finished_step: int | None = result["summary"]["steps"] if result else None
         best = best_first(self._checkpoints.known, regular=True)
-        self.backlog = Backlog(folder, keep, best[0]["score"] if best else None)
+        self.pending = PendingSaves(folder, keep, best[0]["score"] if best else None)
 
     def write(self, save: Save) -> None:
-        for name, state in save.states.items():  # it may hold more than before step 1
-            serialization.check_loadable(name, state)
         with self._folder.as_series():
             for upload in list(self._folder.unsent.values()):
                 upload()  # a resume must find every row up to this step
-            self._checkpoints.save(save.step, *v1.encode(save.states), save.score, self._record)
+            self._checkpoints.save(save.step, save.files, save.position, save.score, self._record)
             self._checkpoints.prune(self._keep, self._finished_step)
 
     def finish(self, weights: object) -> None:
@@ -79,7 +77,7 @@ class CheckpointManager:
     @property
     def is_writing(self) -> bool:
         """Whether this rank has been asked for a save that is not yet stored, or has failed."""
-        return self._destination is not None and len(self._destination.backlog) > 0
+        return self._destination is not None and len(self._destination.pending) > 0
 
     def take_over(self, folder: Folder) -> None:
         """Makes this rank the one that writes, unless it is. Only this rank calls it."""
@@ -99,8 +97,7 @@ class CheckpointManager:
             admitted = self._admits(score, skippable)
             if skippable and not self._broadcast(admitted):
                 return False
-            states = self._state.snapshot()
-        self.write(step, states, score)
+            self._queue(step, self._state.snapshot(live=True), score, live=True)
         return True
 
     def write(self, step: int, states: v1.States, score: Score | None) -> None:
@@ -108,11 +105,7 @@ class CheckpointManager:
 
         By the time the writer is closed it is stored, or a later one that makes it needless.
         """
-        if destination := self._destination:
-            save = Save(step, states, score)
-            destination.backlog.add(save)
-            self._writer.submit(lambda: destination.backlog.store(save, destination.write))
-        self._saved_at = time.monotonic()
+        self._queue(step, states, score, live=False)
 
     def save_final_weights(self) -> None:
         """Queues model.pt and recipe.zip of a finished run."""
@@ -126,6 +119,13 @@ class CheckpointManager:
         """Loads rank 0's checkpoint on every rank, so only rank 0 needs to reach the storage."""
         self._state.restore(v1.decode(checkpoint) if checkpoint else {})
 
+    def _queue(self, step: int, states: v1.States, score: Score | None, live: bool) -> None:
+        if destination := self._destination:
+            save = Save(step, states, score, live)
+            destination.pending.add(save)
+            self._writer.submit(lambda: destination.pending.store(save, destination.write))
+        self._saved_at = time.monotonic()
+
     def _admits(self, score: Score | None, skippable: bool) -> bool:
         destination = self._destination
-        return destination is None or destination.backlog.admits(score, skippable, self.check)
+        return destination is None or destination.pending.admits(score, skippable, self.check)

@@ -5,8 +5,11 @@ import hashlib
 import io
 import pickle
 import re
+import shutil
+import tempfile
+import weakref
 import zipfile
-from typing import IO, Any, TypedDict, cast
+from typing import IO, Any, TypedDict, TypeVar, cast
 
 import numpy as np
 import torch
@@ -15,6 +18,7 @@ from torch.utils._pytree import tree_leaves
 from ray_ddp.checkpoint.numpy_values import with_numpy, without_numpy
 from ray_ddp.errors import InputError
 
+State = TypeVar("State")
 # What pickle needs for the numpy values that older files hold as they are.
 NUMPY_PARTS: list[Any] = [
     np.ndarray,
@@ -30,36 +34,71 @@ class FileRecord(TypedDict):
     sha256: str
 
 
-class _Recorder:
+class _Sink:
     """Measures what passes through it. It holds an OSError back, since torch would disguise it."""
 
-    def __init__(self, file: IO[bytes] | None) -> None:
-        self._file = file
+    def __init__(self, file: IO[bytes] | None, hashes: bool = True) -> None:
+        self._file, self._hashes = file, hashes
         self.size, self.digest = 0, hashlib.sha256()
-        self.error: OSError | None = None
+        self._error: OSError | None = None
 
-    def write(self, piece: bytes) -> int:
-        if self.error is None:
+    def take(self, state: object) -> None:
+        if isinstance(state, Spooled):
+            state.file.seek(0)
+            shutil.copyfileobj(state.file, self, 1 << 20)
+        else:
+            torch.save(without_numpy(state), cast(IO[bytes], self))
+        if self._error:
+            raise self._error
+
+    def write(self, piece: bytes, /) -> int:
+        if self._error is None:
             self.size += len(piece)
-            self.digest.update(piece)
+            if self._hashes:
+                self.digest.update(piece)
             try:
                 if self._file:
                     self._file.write(piece)
             except OSError as error:
-                self.error = error
+                self._error = error
         return len(piece)
 
     def flush(self) -> None:
         pass
 
 
+class Spooled:
+    """A state as it is now, in a temporary file. Raises OSError if there is no room."""
+
+    def __init__(self, state: object) -> None:
+        self.file = tempfile.TemporaryFile()  # noqa: SIM115
+        weakref.finalize(self, self.file.close)
+        _Sink(self.file, hashes=False).take(state)
+        self.file.flush()
+
+
 def save(state: object, file: IO[bytes] | None) -> FileRecord:
     """Writes the state without a copy of its tensors. Without a file it only measures."""
-    recorder = _Recorder(file)
-    torch.save(without_numpy(state), cast(IO[bytes], recorder))
-    if recorder.error:
-        raise recorder.error
-    return {"bytes": recorder.size, "sha256": recorder.digest.hexdigest()}
+    sink = _Sink(file)
+    sink.take(state)
+    return {"bytes": sink.size, "sha256": sink.digest.hexdigest()}
+
+
+def tensors_in(state: object) -> list[torch.Tensor]:
+    """Returns each only once."""
+    leaves = tree_leaves(state)
+    return list({id(leaf): leaf for leaf in leaves if isinstance(leaf, torch.Tensor)}.values())
+
+
+def copy_to_cpu(state: State) -> State:
+    """Copies all that training could change. A tensor that appears twice stays one tensor."""
+    copies = {id(each): each.detach().to("cpu", copy=True) for each in tensors_in(state)}
+    return copy.deepcopy(state, copies)
+
+
+def detached(state: State) -> State:
+    """Is `copy_to_cpu`, but its tensors are the state's own, and change with them."""
+    return copy.deepcopy(state, {id(each): each.detach() for each in tensors_in(state)})
 
 
 def load(file: IO[bytes]) -> Any:

@@ -6,9 +6,9 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor
 
+from ray_ddp.checkpoint.serialization import copy_to_cpu
 from ray_ddp.distributed.strategy import Strategy
 from ray_ddp.engine.modes import Modes
-from ray_ddp.engine.state import copy_to_cpu
 from ray_ddp.hooks import StateDict, Stateful
 
 

@@ -6,10 +6,9 @@ from dataclasses import dataclass, field
 
 import torch
 from torch import Tensor
-from torch.utils._pytree import tree_leaves
 
 from ray_ddp.checkpoint.formats.v1 import States
-from ray_ddp.checkpoint.serialization import check_loadable
+from ray_ddp.checkpoint.serialization import check_loadable, copy_to_cpu, detached, tensors_in
 from ray_ddp.distributed.communicator import Communicator
 from ray_ddp.engine.metrics import Sums
 from ray_ddp.events import Notice
@@ -87,8 +86,11 @@ class TrainState:
         if ranks is not Ranks.FIRST:
             self._per_rank[name] = ranks
 
-    def snapshot(self, only: str | None = None) -> States:
-        """Returns, on rank 0, a copy on the CPU of each part's state that is not empty."""
+    def snapshot(self, only: str | None = None, live: bool = False) -> States:
+        """Returns, on rank 0, a copy on the CPU of each part's state that is not empty.
+
+        With `live` the tensors are not copied, and hold this state only until training goes on.
+        """
         states: States = {}
         for name in [only] if only else self._parts:
             state = self._parts[name].state_dict()
@@ -96,7 +98,7 @@ class TrainState:
                 if any(each := self._communicator.gather(copy_to_cpu(state))):
                     states[name] = each
             elif state and self._communicator.rank == 0:
-                states[name] = copy_to_cpu(state)
+                states[name] = detached(state) if live else copy_to_cpu(state)
         return states if self._communicator.rank == 0 else {}
 
     def restore(self, states: States) -> None:
@@ -128,7 +130,7 @@ class TrainState:
         communicator = self._communicator
         if communicator.size == 1:
             return state
-        large = list({id(leaf): leaf for leaf in tree_leaves(state) if _is_large(leaf)}.values())
+        large = list(filter(_is_large, tensors_in(state)))
         shapes = [torch.empty_like(tensor, device="meta") for tensor in large]
         outline = copy.deepcopy(state, dict(zip(map(id, large), shapes, strict=True)))
         outline, shapes = communicator.broadcast((outline, shapes))
@@ -140,14 +142,7 @@ class TrainState:
         return copy.deepcopy(outline, dict(zip(map(id, shapes), large, strict=True)))
 
 
-def _is_large(value: object) -> bool:
+def _is_large(value: Tensor) -> bool:
     if type(value) is not Tensor or value.layout != torch.strided or value.is_quantized:
         return False
     return value.nbytes > SENT_ALONE_BYTES
-
-
-def copy_to_cpu(state: StateDict) -> StateDict:
-    """Copies all that training could change. A tensor that appears twice stays one tensor."""
-    tensors = {id(leaf): leaf for leaf in tree_leaves(state) if isinstance(leaf, Tensor)}
-    copies = {key: tensor.detach().to("cpu", copy=True) for key, tensor in tensors.items()}
-    return copy.deepcopy(state, copies)

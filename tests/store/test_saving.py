@@ -11,7 +11,7 @@ from botocore.httpsession import URLLib3Session
 
 import ray_ddp
 from ray_ddp import InputError, StorageError
-from ray_ddp.checkpoint import backlog
+from ray_ddp.checkpoint import pending
 from ray_ddp.checkpoint.code import Code
 from ray_ddp.checkpoint.formats import v1
 from ray_ddp.checkpoint.manager import CheckpointManager
@@ -65,9 +65,9 @@ def test_a_checkpoint_takes_at_most_15_requests(s3, requests, monkeypatch):
     assert sum("manifest" in key for key in objects(s3)) <= 2
 
 
-@pytest.mark.parametrize("max_bytes", [backlog.MAX_BYTES, 0])
+@pytest.mark.parametrize("max_bytes", [pending.MAX_BYTES, 0])
 def test_training_goes_on_while_the_store_hangs(s3, requests, monkeypatch, max_bytes):
-    monkeypatch.setattr(backlog, "MAX_BYTES", max_bytes)
+    monkeypatch.setattr(pending, "MAX_BYTES", max_bytes)
     best, answers = 20 if max_bytes else 4, threading.Event()
     requests.before = lambda url: "step-00000004" in url and answers.wait(240)
 

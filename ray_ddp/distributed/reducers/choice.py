@@ -14,6 +14,8 @@ from ray_ddp.errors import InputError
 from ray_ddp.events import Notice
 
 REDUCERS = {kind.name: kind for kind in (Ddp, AllReduce, GatherScatter, Fp16, PowerSgd)}
+# Shared memory holds the gradients twice for each rank, and above this is no faster than DDP.
+MAX_SHARED_BYTES = 256 << 20
 
 
 def choose_reducer(name: str, model: nn.Module, communicator: Communicator) -> GradientReducer:
@@ -28,12 +30,12 @@ def choose_reducer(name: str, model: nn.Module, communicator: Communicator) -> G
         return REDUCERS[name](model, communicator)
     if communicator.device.type == "cuda":
         return Ddp(model, communicator)
-    if communicator.local or name == SharedMemory.name:
+    size = sum(p.nbytes for p in model.parameters() if p.requires_grad)
+    if (communicator.local and size <= MAX_SHARED_BYTES) or name == SharedMemory.name:
         try:
             return SharedMemory(model, communicator)
         except Unavailable as reason:
             if communicator.rank == 0:
                 communicator.monitor.emit(Notice(f"Note: {reason}, so gradients go through gloo."))
     # With so few bytes DDP has little to overlap, and costs a second collective.
-    size = sum(p.nbytes for p in model.parameters() if p.requires_grad)
     return (AllReduce if size < CPU_BUCKET_MB << 20 else Ddp)(model, communicator)

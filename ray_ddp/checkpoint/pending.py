@@ -1,15 +1,13 @@
 """The snapshots that wait for the storage: few enough for memory, and never without the best."""
 
+import contextlib
 import threading
 import time
 from collections.abc import Callable
-from dataclasses import dataclass
 
-from torch import Tensor
-from torch.utils._pytree import tree_leaves
-
-from ray_ddp.checkpoint.formats.v1 import States
+from ray_ddp.checkpoint.formats import v1
 from ray_ddp.checkpoint.manifest import Score
+from ray_ddp.checkpoint.serialization import Spooled, check_loadable, copy_to_cpu, tensors_in
 from ray_ddp.logs import warn_once
 from ray_ddp.store.folder import DiskFolder, Folder
 
@@ -22,14 +20,26 @@ SKIPPED = (
 )
 
 
-@dataclass(eq=False)
 class Save:
-    step: int
-    states: States
-    score: Score | None
+    """A checkpoint's files, not yet stored. `live` states are copied before training goes on."""
+
+    def __init__(self, step: int, states: v1.States, score: Score | None, live: bool) -> None:
+        for name, state in states.items():  # it may hold more than before step 1
+            check_loadable(name, state)
+        tensors = tensors_in(states)
+        self.step, self.score = step, score
+        self.bytes = sum(each.numel() * each.element_size() for each in tensors)
+        self.files, self.position = v1.encode(states)
+        # A second copy of a large state would be most of a rank's memory.
+        if live and self.bytes > MAX_BYTES and all(each.is_cpu for each in tensors):
+            with contextlib.suppress(OSError):
+                self.files = {name: Spooled(state) for name, state in self.files.items()}
+                return
+        if live:
+            self.files = copy_to_cpu(self.files)
 
 
-class Backlog:
+class PendingSaves:
     """Training adds saves, and the writer's thread takes them in order."""
 
     def __init__(self, folder: Folder, keep: int, best: Score | None) -> None:
@@ -65,8 +75,7 @@ class Backlog:
 
     def add(self, save: Save) -> None:
         """Also drops waiting saves that this one makes needless."""
-        tensors = {id(t): t for t in tree_leaves(save.states) if isinstance(t, Tensor)}
-        self._bytes_each = sum(t.numel() * t.element_size() for t in tensors.values())
+        self._bytes_each = save.bytes
         with self._changed:
             self._saves.append(save)
             # Chosen without the new one, whose score may count only while it is the last.
@@ -77,7 +86,7 @@ class Backlog:
                     if each not in to_be_pruned:
                         warn_once(SKIPPED)
                     self._saves.remove(each)
-                    each.states = {}
+                    each.files = {}
             if self._beats_best(save.score):
                 self._best, self._best_score = save, save.score
 
@@ -88,7 +97,7 @@ class Backlog:
                 return
         started = time.monotonic()
         write(save)
-        save.states = {}
+        save.files = {}
         with self._changed:
             self._last_seconds = time.monotonic() - started
             self._saves.remove(save)
