@@ -13,6 +13,13 @@ from ray_ddp.hooks import StateDict
 from ray_ddp.reachable import overwrite
 
 NormLayer = nn.modules.batchnorm._NormBase  # BatchNorm and InstanceNorm of any dimension
+MAX_COPIED_BYTES = 256 << 10  # of a rank's own buffers, to send to the others at each step
+
+
+class OfEachRank(dict[str, Tensor]):
+    """A state that one rank gives for all."""
+
+    ranks: list[StateDict]
 
 
 class Buffers:
@@ -27,6 +34,35 @@ class Buffers:
         stored = _stored_names(trained)
         unstored = ((name, t) for name, t in trained.named_buffers() if name not in stored)
         self._at_start = {name: checksum([buffer]) for name, buffer in unstored}
+        self.copied: Collection[str] = ()  # the own buffers of which every rank has the others'
+        self.copies: list[dict[str, Tensor]] = []  # of those, as of the last step
+        self._rank, self._stands_in = communicator.rank, False
+
+    def can_copy(self, names: Collection[str]) -> bool:
+        tensors = tensors_named(self._trained, names).values()
+        return sum(tensor.nbytes for tensor in tensors) <= MAX_COPIED_BYTES
+
+    def own_copies(self) -> dict[str, Tensor]:
+        return {name: each.cpu() for name, each in copies(self._trained, self.copied).items()}
+
+    def knows_all_ranks(self) -> bool:
+        """Tells whether the copies are current. It is no collective."""
+        if not self.copies:
+            return not self.copied
+        return checksum(self.own_copies().values()) == checksum(self.copies[self._rank].values())
+
+    @contextlib.contextmanager
+    def standing_in(self) -> Iterator[None]:
+        """Lets this rank alone give the state of all, if it `knows_all_ranks`."""
+        device, own = self._communicator.device, copies(self._trained, self.copied)
+        for first in self.copies[:1]:
+            put_back(self._trained, {name: each.to(device) for name, each in first.items()})
+        self._stands_in = bool(self.copies)
+        try:
+            yield
+        finally:
+            self._stands_in = False
+            put_back(self._trained, own)
 
     def share_statistics(self) -> None:
         """Gives every rank the running statistics of rank 0, which training does not read."""
@@ -48,11 +84,16 @@ class Buffers:
 
     def state_dict(self) -> StateDict:
         stored, differing = _stored_names(self._trained), self._differing()[1]
-        return {
+        state = {
             name: buffer.detach()
             for name, buffer in self._trained.named_buffers()
             if (name in differing if name in stored else self._has_changed(name, buffer))
         }
+        if not self._stands_in:
+            return state
+        of_all = OfEachRank()
+        of_all.ranks = [state | each for each in self.copies]
+        return of_all
 
     def load_state_dict(self, state: StateDict) -> None:
         for name, value in state.items():

@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 from ray_ddp.checkpoint.formats.v1 import States
 from ray_ddp.checkpoint.manifest import Score
-from ray_ddp.distributed.communicator import Communicator
+from ray_ddp.engine.run import Run
 from ray_ddp.engine.state import TrainState
 
 
@@ -17,8 +17,8 @@ class Unstored(NamedTuple):
 class Backlog:
     """Logged rows, and a checkpoint that may be the best, which later weights cannot replace."""
 
-    def __init__(self, state: TrainState, communicator: Communicator, is_kept: bool) -> None:
-        self._state, self._communicator, self._is_kept = state, communicator, is_kept
+    def __init__(self, state: TrainState, run: Run, is_kept: bool) -> None:
+        self._state, self._run, self._is_kept = state, run, is_kept
         self.rows: list[dict[str, float]] = []
         self.best: Unstored | None = None
         self._best_score: Score = []
@@ -36,8 +36,9 @@ class Backlog:
         """Call before the save that it stands in for."""
         if self._is_kept and score and score > self._best_score:
             self._best_score, self.best, states = score, None, None
-            if self._communicator.rank == 1:
-                with self._communicator.isolated():
+            buffers = self._run.strategy.buffers
+            if self._run.rank == 1 and buffers.knows_all_ranks():
+                with self._run.communicator.isolated(), buffers.standing_in():
                     states = self._state.snapshot()
             self.best = Unstored(step, states, score)
 

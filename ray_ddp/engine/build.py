@@ -5,8 +5,8 @@ from collections.abc import Iterable
 
 import torch
 
+from ray_ddp.checkpoint.code import Code
 from ray_ddp.checkpoint.manager import CheckpointManager
-from ray_ddp.checkpoint.manifest import Checkpoints
 from ray_ddp.config import Config
 from ray_ddp.data.arrays import is_batched
 from ray_ddp.data.loader import Loader
@@ -88,10 +88,10 @@ def build_trainer(
     stored_total: int,
     strategy: Strategy,
     communicator: Communicator,
-    checkpoints: Checkpoints | None,
+    code: Code,
     writer: BackgroundWriter,
 ) -> Trainer:
-    """Returns a trainer at step 0. Only rank 0 has `checkpoints`.
+    """Returns a trainer at step 0.
 
     A longer run stretches the stored schedule. A shorter one only stops sooner.
     """
@@ -108,7 +108,8 @@ def build_trainer(
     overlap = not habits.reentrant
     norms = tracking_layers(strategy.trained) if strategy.reducer.communicates else []
     folds = plan.folds_statistics and not habits.lockstep
-    is_shared = _state_is_shared(config, habits, size)
+    is_shared = _state_is_shared(config, habits, strategy, size)
+    strategy.buffers.copied = habits.own_buffers if is_shared and size > 1 else ()
     can_rescue = is_shared and (rank == 0 or folds or not norms)
     gradients = Gradients(
         strategy=strategy,
@@ -118,7 +119,7 @@ def build_trainer(
         once_a_step=habits.once_a_step,
         overlap=overlap,
         statistics=RunningStatistics(norms if folds else [], communicator),
-        pools_metrics=size > 1 and is_shared,
+        pools=size > 1 and is_shared,
     )
     train_step = TrainStep(plan.phases, gradients, rates, scored, config)
 
@@ -168,21 +169,24 @@ def build_trainer(
         sync_points=SyncPoints(communicator, cadence, train_step),
         evaluator=evaluator,
         state=state,
-        checkpoints=CheckpointManager(state, checkpoints, writer, communicator.monitor, keep),
+        checkpoints=CheckpointManager(
+            state, code, writer, communicator.monitor, keep, communicator.broadcast
+        ),
         callbacks=CallbackList(callbacks, run),
         rollback=Rollback(run, train_step, users, written, scored.averages, (rates, scaler)),
-        backlog=Backlog(state, communicator, is_kept=can_rescue and rank > 0),
+        backlog=Backlog(state, run, is_kept=can_rescue and rank > 0),
         can_rescue=can_rescue,
         best=plan.best,
     )
 
 
-def _state_is_shared(config: Config, habits: Habits, size: int) -> bool:
+def _state_is_shared(config: Config, habits: Habits, strategy: Strategy, size: int) -> bool:
     """Tells whether any one rank could go on exactly as all would have.
 
     Under NCCL a rank's update is queued before it can know that the sum has failed.
     """
-    has_own = habits.own_buffers or habits.remembers or config.sync in ("powersgd", "none")
+    has_own = habits.remembers or config.sync in ("powersgd", "none")
+    has_own |= not strategy.buffers.can_copy(habits.own_buffers)
     return size == 1 or not (has_own or config.uses_nccl)
 
 

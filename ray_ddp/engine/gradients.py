@@ -44,7 +44,7 @@ class Gradients:
     once_a_step: Collection[str]  # tensors that each forward pass advances, whatever its samples
     overlap: bool  # whether the sum may begin during the last backward pass
     statistics: RunningStatistics
-    pools_metrics: bool  # with each sum, so that none is lost with a rank
+    pools: bool  # metrics and own buffers with each sum, so that none are lost with a rank
     exchange_seconds: float = 0.0
 
     def __call__(
@@ -175,10 +175,16 @@ class Gradients:
         """Is the strategy's `reduce_gradients`, with the other exchanges of a batch."""
         started, before = time.perf_counter(), self.strategy.reducer.seconds
         self.statistics.fold()
-        pooled = self.communicator.start_all_gather(metrics.take()) if self.pools_metrics else list
+        if self.pools:
+            buffers = self.strategy.buffers
+            own = metrics.take(), buffers.own_copies() if buffers.copied else {}
+            pooled = self.communicator.start_all_gather(own)
         total = self.strategy.reduce_gradients(weights, unexpected)
-        for entries in pooled():
-            metrics.pooled += entries
+        if self.pools:
+            for entries, _ in (ranks := pooled()):
+                metrics.pooled += entries
+            if buffers.copied:
+                buffers.copies = [each for _, each in ranks]
         summing = self.strategy.reducer.seconds - before
         self.exchange_seconds += time.perf_counter() - started - summing
         return total

@@ -5,6 +5,7 @@ from collections.abc import Iterator, Mapping
 
 import torch
 
+from ray_ddp.config import Config
 from ray_ddp.distributed.communicator import Communicator
 from ray_ddp.engine.opening import open_run
 from ray_ddp.engine.rescue import rescue
@@ -57,25 +58,28 @@ def _train(
             writer.close()
             return trainer
         monitor.begin_training(trainer.can_rescue)
-        config = workload.config
-        with _while_training(
-            trainer, config.deterministic or (config.reproducible and config.use_gpu)
-        ):
-            try:
-                trainer.fit()
-            except BaseException as error:  # also sys.exit in a recipe
-                rescue(trainer, error, folder, writer, trackers)
-                raise
-        with monitor.extend_timeout():
-            summary = _write_results(trainer)
+        try:
+            outcome = _finish(trainer, workload.config, writer)
+        except BaseException as error:  # also sys.exit in a recipe
+            rescue(trainer, error, folder, writer, trackers)
+            raise
     except RunStopped:  # a second Ctrl-C, which waits for nothing
         raise
     except BaseException:
         with monitor.extend_timeout():
             writer.close()  # a save under way is finished
         raise
-    with monitor.extend_timeout():
-        writer.close()
+    writer.close()
+    return outcome
+
+
+def _finish(trainer: Trainer, config: Config, writer: BackgroundWriter) -> RunOutcome:
+    communicator = trainer.run.communicator
+    with _while_training(trainer, config.deterministic or (config.reproducible and config.use_gpu)):
+        trainer.fit()
+    with communicator.monitor.extend_timeout():
+        summary = _write_results(trainer)
+        writer.submit(lambda: None).wait()
         writer.check()
         # The broadcast also keeps every rank here until rank 0 has written all it has.
         stop = None if trainer.run.finished else trainer.stop

@@ -34,7 +34,9 @@ def rescue(
             if is_chosen:
                 if not is_writer:
                     _take_over(trainer, folder, writer, trackers)
-                trainer.save_alone(again=not is_writer)
+                with run.strategy.buffers.standing_in():
+                    trainer.save_alone(again=not is_writer)
+                run.records.flush()
                 writer.close()
                 writer.check()
                 monitor.end_rescue(saved=True)

@@ -55,6 +55,7 @@ class Rollback:
         ]
         self._buffers = [layer._buffers for layer in layers]
         self._always = [*map(vars, layers), *self._buffers, vars(run.progress), run.next_row]
+        self._always.append(vars(run.strategy.buffers))
         places = (name.rpartition(".") for name in written)
         self._written = [(trained.get_submodule(parent), key) for parent, _, key in places]
         self._with_extra_state = [

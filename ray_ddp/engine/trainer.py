@@ -47,6 +47,7 @@ class Trainer:
     stop: StopReason | None = None
     saved_step: int = 0
     _score: tuple[int, Score | None] = (0, None)  # the last evaluation's step, and its ranking
+    _saved_score: Score | None = None
     _first_step: int | None = None  # of this launch, once the callbacks have started
 
     def fit(self) -> None:
@@ -64,17 +65,20 @@ class Trainer:
                 self._train()
         if self.saved_step != self.run.step:
             self._save()
+        # Never committed: until rank 0 has stored that save, another may have to make it.
+        self.rollback.begin(("on_end",), updates=False)
         with self.scored.evaluating():
-            self._first_step = None  # all is saved, whatever these hooks do
             self.callbacks.on_end()
         self.run.send_media()
 
     def roll_back(self) -> bool:
-        """After `fit` has raised, returns to the last finished step. Tells if that can be saved."""
+        """After a failure, returns to the last finished step. Tells if that can be saved."""
         if self._first_step is None or not (self.backlog.is_complete and self.rollback.restore()):
             return False
         metrics = self.train_step.metrics
         metrics.pooled += metrics.take()
+        if not self.run.strategy.buffers.knows_all_ranks():
+            return False
         with contextlib.suppress(Diverged):
             return not non_finite_steps(metrics.pooled) and self.callbacks.allows_save()
         return False
@@ -86,10 +90,14 @@ class Trainer:
             self._count(self.train_step.metrics.pooled)
             if run.cadence.logs(run.step) and not run.evaluation_due:
                 self._log({})
-        if self._score[0] == run.step > 0 or run.step != (
-            self._first_step if again else self.saved_step
-        ):
+        is_saved = self._position == (self.saved_step, self._saved_score)
+        if not is_saved or (again and self._position != (self._first_step, None)):
             self._save()
+
+    @property
+    def _position(self) -> tuple[int, Score | None]:
+        """The step, and its ranking if this launch has evaluated it."""
+        return self.run.step, self._score[1] if self._score[0] == self.run.step else None
 
     def _train(self) -> None:
         """Takes steps up to the next evaluation, stop or epoch."""
@@ -125,7 +133,7 @@ class Trainer:
             if run.cadence.logs(run.step):
                 self._log({})
             if run.cadence.saves(run.step, interval.seconds_since_save):
-                self._save()
+                self._save(skippable=not self.stop)
 
     def _count(self, entries: list[Entry]) -> None:
         run, progress = self.run, self.run.progress
@@ -166,7 +174,7 @@ class Trainer:
         run.records.event(Evaluated(run.step, run.epoch, run.cadence.epochs, ends_epoch, shown))
         if regular:
             progress.since_epoch = {}
-        self._save()
+        self._save(skippable=not (run.finished or self.stop))
 
     def _log(self, scores: dict[str, float]) -> None:
         run = self.run
@@ -177,12 +185,12 @@ class Trainer:
         run.progress.since_log = {}
         run.next_row.clear()
 
-    def _save(self) -> None:
-        score = self._score[1] if self._score[0] == self.run.step else None
+    def _save(self, skippable: bool = False) -> None:
+        step, score = self._position
         self.run.strategy.follow_freezing()
         self.run.strategy.buffers.share_statistics()
         if self.callbacks.allows_save():
             self.run.records.flush()  # a resume must find every row up to this step
-            self.backlog.add_checkpoint(self.run.step, score)
-            self.checkpoints.save(self.run.step, score)
-            self.saved_step = self.run.step
+            self.backlog.add_checkpoint(step, score)
+            if self.checkpoints.save(step, score, skippable):
+                self.saved_step, self._saved_score = step, score

@@ -24,7 +24,7 @@ from ray_ddp.launch.signals import Signals
 from ray_ddp.launch.spec import LaunchRequest
 from ray_ddp.launch.worker import WorkerEnv, listening_store, run_worker
 from ray_ddp.report.terminal import Terminal
-from ray_ddp.store.lock import locked
+from ray_ddp.store.lock import guard_by_token, locked
 
 VARIABLES = ("RANK", "WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT")
 DEFAULT_START_SECONDS = 900
@@ -86,8 +86,10 @@ def _train(
     try:
         with contextlib.nullcontext() if alone else notes_and_warnings_sent_to(client.emit):
             spec = request.load()
-            if client.rank == 0:
-                stack.enter_context(locked(request.folder))
+            token = stack.enter_context(locked(request.folder)) if client.rank == 0 else ""
+            token = client.all_gather("lock", token)[0]
+            if client.rank > 0:  # which writes only to save after a failure
+                guard_by_token(request.folder, token)
             run_worker(client, spec, env, request.folder)
     except BaseException as error:  # also sys.exit in a recipe
         client.send_report(report_of(error))

@@ -13,7 +13,9 @@ from typing import NamedTuple
 
 import torch
 import torch.distributed as dist
+from threadpoolctl import threadpool_limits
 
+from ray_ddp.checkpoint.manifest import Checkpoints
 from ray_ddp.config import Config
 from ray_ddp.data.seeding import preserved_generators
 from ray_ddp.distributed.communicator import Communicator
@@ -27,8 +29,8 @@ from ray_ddp.launch.control.client import CoordinatorClient, report_of
 from ray_ddp.launch.environment import environment_defaults
 from ray_ddp.launch.spec import LaunchSpec
 from ray_ddp.monitor import WARM_UP_SECONDS
-from ray_ddp.packaging.bundle import BUNDLE
 from ray_ddp.store.folder import Folder
+from ray_ddp.store.run import BUNDLE
 
 # Hangs are the coordinator's to notice, since it can name the rank. This is only the backstop.
 BACKSTOP_SECONDS = 2 * WARM_UP_SECONDS
@@ -75,7 +77,7 @@ def _run(
     folder: Folder,
     stack: contextlib.ExitStack,
 ) -> RunOutcome:
-    inherited = inherited_settings(folder) if client.rank == 0 else {}
+    inherited = inherited_settings(Checkpoints(folder)) if client.rank == 0 else {}
     spec = spec.inheriting(client.all_gather("inherited", inherited)[0])
     config, rank = spec.config, client.rank
     own = _Peer(socket.gethostname(), env.address, os.environ.get("CUDA_VISIBLE_DEVICES"))
@@ -86,8 +88,9 @@ def _run(
 
     cpus = env.cpus or config.cpus_per_worker or machine.usable_cores() / len(local_ranks)
     stack.callback(torch.set_num_threads, torch.get_num_threads())
-    # Kernels round by the number of threads.
     torch.set_num_threads(1 if config.reproducible else machine.threads_for(cpus))
+    if config.reproducible:  # kernels round by the number of threads, and so do numpy's
+        stack.enter_context(threadpool_limits(1))
     device = torch.device("cpu")
     if config.use_gpu:
         sharing = [number for number in local_ranks if peers[number] == own]

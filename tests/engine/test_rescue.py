@@ -1,5 +1,6 @@
 """A failure costs the step that it cuts short, and the run ends as an unbroken one does."""
 
+import contextlib
 import errno
 import re
 import signal
@@ -44,6 +45,9 @@ def test_a_kill_anywhere_costs_at_most_one_step():
     outputs_of(start_ranks(3, *flags), [0])
     assert runs.checkpoints("run")[-1] >= 20
     Path("orders/slow").unlink()
+    # And as it writes the last.
+    troubled.order("killsave-0-29")
+    assert "step, 30, is saved" in outputs_of(start_ranks(3, *flags, "--keep-checkpoints", 9), [0])
     run_ranks(3, *flags, "--keep-checkpoints", 9)
     runs.assert_same_run("run", "whole")
     runs.assert_one_value_a_step("run", sorted({*range(3, 31, 3), 10, 20}))
@@ -198,6 +202,29 @@ def test_an_exception_leaves_no_trace_of_its_step(fields, place, saved):
     if fields is meddled:
         texts = [runs.events(run).Tensors("before_step") for run in ("run", "whole")]
         assert [each.step for each in texts[0]] == [each.step for each in texts[1]]
+
+
+class Killing(Callback):
+    def after_step(self, run):
+        if troubled.ordered(f"after-{run.rank}-{run.step}"):
+            troubled.die()
+
+
+def with_own_buffers(name):
+    troubled.state["orders"] = Path("orders")
+    fields = meddled() | {"model": lambda info: Counting().double()}
+    fields["callbacks"].append(Killing())
+    with contextlib.suppress(TrainingError):
+        ray_ddp.fit(parts.recipe(**fields), name=name, log_every=2)
+
+
+def test_a_survivor_saves_the_dead_ranks_own_buffers():
+    troubled.order("after-0-6")
+    start_ranks(2, "run", target=with_own_buffers)[1].wait()
+    assert runs.checkpoints("run") == [4, 6]
+    for name in ("run", "whole"):
+        run_ranks(2, name, target=with_own_buffers)
+    runs.assert_same_run("run", "whole")
 
 
 @pytest.mark.parametrize(

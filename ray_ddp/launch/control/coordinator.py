@@ -147,7 +147,8 @@ class Coordinator:
                 self._on_failure(fault)
             self._follow_rescue()
             if self._signal and self.state in (State.WAITING, State.STARTING):
-                when = "between saves" if self.has_trained else "before training began"
+                when = "between saves" if self._steps_are_lost else "with its last step saved"
+                when = when if self.has_trained else "before training began"
                 self.fail(RunStopped(f"stopped {when}.", self._signal.signal_number))
             elif self._signal and self.state in (State.TRAINING, State.PREEMPTING):
                 self._enter(State.STOPPING)

@@ -71,20 +71,24 @@ class CoordinatedBackend(Backend):
         # Ray itself takes another 20 s or more to give up on a silent host.
         _compat.give_up_on(worker_group, [worker.rank for worker in reply.vanished])
         if reply.verdict == Verdict(retry=True) and backend_config.is_elastic:
-            _compat.recount_nodes(without=[worker.node for worker in reply.vanished])
+            _compat.recount_nodes()
 
 
 @dataclass
 class FailureReporter(UserCallback):
     coordinator: Address
+    is_elastic: bool
 
     def after_exception(self, run_context: object, worker_exceptions: dict[int, Exception]) -> None:
         """Lets Ray restart the workers only if the coordinator wants that."""
         known = [error for error in worker_exceptions.values() if isinstance(error, RayDDPError)]
         failure = Failure.of(known[0]) if known else None
         failed = WorkersFailed(current_attempt(), sorted(worker_exceptions), failure)
-        if _wait_for_verdict(self.coordinator, failed).verdict != Verdict(retry=True):
+        reply = _wait_for_verdict(self.coordinator, failed)
+        if reply.verdict != Verdict(retry=True):
             raise LaunchOver
+        if reply.vanished and self.is_elastic:  # now, since Ray sizes the next attempt at once
+            _compat.recount_nodes(without=[worker.node for worker in reply.vanished])
 
 
 def current_attempt() -> int:

@@ -86,7 +86,7 @@ def _trainer(task: WorkerTask, need: Resources) -> TorchTrainer:
             failure_config=FailureConfig(
                 max_failures=-1, controller_failure_limit=-1 if is_elastic else 0
             ),
-            callbacks=[FailureReporter(task.coordinator)],
+            callbacks=[FailureReporter(task.coordinator, is_elastic)],
         ),
     )
 
