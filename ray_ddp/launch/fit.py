@@ -118,7 +118,7 @@ def fit(
     Raises:
         InputError: If the settings, the recipe or the data cannot be used.
         TrainingError: If the run fails. Diverged and StorageError are two kinds of it.
-        RunStopped: If Ctrl-C or SIGTERM stops the run.
+        RunStopped: If Ctrl-C, SIGTERM or SIGHUP stops the run.
     """
     given = {key: value for key, value in locals().items() if value is not UNSET}
     del given["recipe"], given["settings"]

@@ -48,3 +48,12 @@ def test_sync_batchnorm_matches_one_whole_batch():
     case = {"use_gpu": True, "sync_batchnorm": True, "batch_size": 17}
     run_ranks(2, "normed", {"run": case}, target=fit_each)
     assert_close("run", plain_loop(dataclasses.replace(normed, batch_size=17)))
+
+
+def test_a_reproducible_run_that_fails_within_a_step_ends_in_the_same_bits():
+    flags = ["--launcher", "inline", "--use-gpu", "--reproducible"]
+    train(*troubled.flags("whole", *flags)).wait()
+    troubled.order("bug-0-13")
+    assert "step, 13, is saved" in train(*troubled.flags("parts", *flags)).wait(1)
+    train(*troubled.flags("parts", *flags)).wait()
+    runs.assert_same_run("whole", "parts")
