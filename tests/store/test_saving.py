@@ -20,7 +20,8 @@ from ray_ddp.monitor import NullMonitor
 from ray_ddp.store import lock
 from ray_ddp.store.background import BackgroundWriter
 from ray_ddp.store.folder import open_folder
-from tests.processes import wait_for
+from tests import runs, troubled
+from tests.processes import run_ranks, wait_for
 from tests.store.small import At, fit
 
 THEIRS = json.dumps({"token": "x", "host": "elsewhere", "pid": 1}).encode()
@@ -162,3 +163,16 @@ def test_a_survivor_saves_over_whatever_a_dead_rank_left():
     folder.guards.append(newest)
     save(states, 4, [1.0])
     assert newest()["optimizer"]["param_groups"][0]["lr"] == 0.001
+
+
+def as_a_large_model():
+    settings = {"width": 2000, "ema": 0.5, "epochs": 1}
+    ray_ddp.fit(troubled.FILE, name="whole", max_steps=4, **settings)
+    pending.MAX_BYTES = 0  # so that snapshots go to temporary files
+    for stop in (2, 4):
+        ray_ddp.fit(troubled.FILE, name="run", max_steps=stop, checkpoint_every=1, **settings)
+
+
+def test_large_tensors_are_spooled_and_sent_one_by_one():
+    run_ranks(2, target=as_a_large_model)
+    runs.assert_same_bits("run", "whole")
