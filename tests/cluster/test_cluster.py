@@ -177,7 +177,6 @@ def test_an_elastic_run_outlives_a_host_and_grows_again(cluster, fault):
     print(f"{fault}: training again after {lost:.0f} s; two workers {back:.0f} s after its return")
     run_ranks(2, *flags, troubled.FILE, "--name", "local")
     run = cluster.fetch() / fault
-    print((run / "ray.log").read_text())  # TMP
     runs.assert_same_run(run, "local")
     runs.assert_one_value_a_step(run, range(10, 801, 10))
 
