@@ -16,9 +16,9 @@ def as_rank(recipe, data):
     spent = {"training": 0.0, "sync points and snapshots": 0.0, "background threads": 0.0}
 
     def timed(method, clocks):
-        def wrapper(*arguments):
+        def wrapper(*arguments, **keywords):
             before = {name: clock() for name, clock in clocks.items()}
-            method(*arguments)
+            method(*arguments, **keywords)
             for name, clock in clocks.items():
                 spent[name] += clock() - before[name]
 

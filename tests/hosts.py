@@ -10,6 +10,7 @@ import shutil
 import subprocess
 import sys
 import tempfile
+import time
 from pathlib import Path
 
 import psutil
@@ -118,6 +119,15 @@ class Host:
             self.lab.ip("link", "delete", self.name)
         self._unshare.kill()  # which ends the first process, and with it the PID namespace
         self._unshare.wait()
+
+    def stall(self, seconds):
+        """No process gets any time, as on a host that swaps. Its kernel still answers."""
+        processes = psutil.Process(self.pid).children(recursive=True)
+        for action, pause in ((psutil.Process.suspend, seconds), (psutil.Process.resume, 0)):
+            for process in processes:
+                with contextlib.suppress(psutil.NoSuchProcess):
+                    action(process)
+            time.sleep(pause)
 
     def set_link(self, state):
         self.lab.ip("link", "set", self.name, state)

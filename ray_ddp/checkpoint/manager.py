@@ -97,15 +97,20 @@ class CheckpointManager:
             admitted = self._admits(score, skippable)
             if skippable and not self._broadcast(admitted):
                 return False
-            self._queue(step, self._state.snapshot(live=True), score, live=True)
+            states = self._state.snapshot(live=True)
+            if self._destination:
+                self.write(Save(step, states, score))
+        self._saved_at = time.monotonic()
         return True
 
-    def write(self, step: int, states: v1.States, score: Score | None) -> None:
+    def write(self, save: Save) -> None:
         """Queues a snapshot that was taken earlier. It does nothing on ranks that do not write.
 
         By the time the writer is closed it is stored, or a later one that makes it needless.
         """
-        self._queue(step, states, score, live=False)
+        if destination := self._destination:
+            destination.pending.add(save)
+            self._writer.submit(lambda: destination.pending.store(save, destination.write))
 
     def save_final_weights(self) -> None:
         """Queues model.pt and recipe.zip of a finished run."""
@@ -118,13 +123,6 @@ class CheckpointManager:
     def restore(self, checkpoint: Checkpoint | None) -> None:
         """Loads rank 0's checkpoint on every rank, so only rank 0 needs to reach the storage."""
         self._state.restore(v1.decode(checkpoint) if checkpoint else {})
-
-    def _queue(self, step: int, states: v1.States, score: Score | None, live: bool) -> None:
-        if destination := self._destination:
-            save = Save(step, states, score, live)
-            destination.pending.add(save)
-            self._writer.submit(lambda: destination.pending.store(save, destination.write))
-        self._saved_at = time.monotonic()
 
     def _admits(self, score: Score | None, skippable: bool) -> bool:
         destination = self._destination

@@ -21,9 +21,9 @@ SKIPPED = (
 
 
 class Save:
-    """A checkpoint's files, not yet stored. `live` states are copied before training goes on."""
+    """A checkpoint's files, not yet stored. It copies the states, so that training can go on."""
 
-    def __init__(self, step: int, states: v1.States, score: Score | None, live: bool) -> None:
+    def __init__(self, step: int, states: v1.States, score: Score | None) -> None:
         for name, state in states.items():  # it may hold more than before step 1
             check_loadable(name, state)
         tensors = tensors_in(states)
@@ -31,12 +31,11 @@ class Save:
         self.bytes = sum(each.numel() * each.element_size() for each in tensors)
         self.files, self.position = v1.encode(states)
         # A second copy of a large state would be most of a rank's memory.
-        if live and self.bytes > MAX_BYTES and all(each.is_cpu for each in tensors):
+        if self.bytes > MAX_BYTES and all(each.is_cpu for each in tensors):
             with contextlib.suppress(OSError):
                 self.files = {name: Spooled(state) for name, state in self.files.items()}
                 return
-        if live:
-            self.files = copy_to_cpu(self.files)
+        self.files = copy_to_cpu(self.files)
 
 
 class PendingSaves:

@@ -1,17 +1,9 @@
 """What rank 0 may not have stored yet, kept by the ranks that could survive it."""
 
-from typing import NamedTuple
-
-from ray_ddp.checkpoint.formats.v1 import States
 from ray_ddp.checkpoint.manifest import Score
+from ray_ddp.checkpoint.pending import Save
 from ray_ddp.engine.run import Run
 from ray_ddp.engine.state import TrainState
-
-
-class Unstored(NamedTuple):
-    step: int
-    states: States | None  # on rank 1 alone, to spare the others' memory
-    score: Score
 
 
 class Backlog:
@@ -20,13 +12,9 @@ class Backlog:
     def __init__(self, state: TrainState, run: Run, is_kept: bool) -> None:
         self._state, self._run, self._is_kept = state, run, is_kept
         self.rows: list[dict[str, float]] = []
-        self.best: Unstored | None = None
+        self.best: Save | None = None  # on rank 1 alone, to spare the others' memory
+        self.is_complete = True  # whether this rank could store all of it
         self._best_score: Score = []
-
-    @property
-    def is_complete(self) -> bool:
-        """Whether this rank could store all of it."""
-        return self.best is None or self.best.states is not None
 
     def add_row(self, row: dict[str, float]) -> None:
         if self._is_kept:
@@ -35,15 +23,15 @@ class Backlog:
     def add_checkpoint(self, step: int, score: Score | None) -> None:
         """Call before the save that it stands in for."""
         if self._is_kept and score and score > self._best_score:
-            self._best_score, self.best, states = score, None, None
+            self._best_score, self.best = score, None
             buffers = self._run.strategy.buffers
             if self._run.rank == 1 and buffers.knows_all_ranks():
                 with self._run.communicator.isolated(), buffers.standing_in():
-                    states = self._state.snapshot()
-            self.best = Unstored(step, states, score)
+                    self.best = Save(step, self._state.snapshot(live=True), score)
+            self.is_complete = self.best is not None
 
     def forget_up_to(self, step: int) -> None:
         """Call once rank 0 has stored every checkpoint, the last being of that step."""
-        self.best = None
+        self.best, self.is_complete = None, True
         if self.rows and self.rows[0]["step"] <= step:
             self.rows = [row for row in self.rows if row["step"] > step]

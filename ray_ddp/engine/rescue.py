@@ -59,6 +59,6 @@ def _take_over(
             run.records.metrics(row)
     run.records.flush()
     trainer.checkpoints.take_over(folder)
-    if (best := backlog.best) and best.states and best.step < run.step:
-        trainer.checkpoints.write(best.step, best.states, best.score)
+    if (best := backlog.best) and best.step < run.step:
+        trainer.checkpoints.write(best)
     backlog.best = None

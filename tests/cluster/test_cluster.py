@@ -163,6 +163,10 @@ def test_an_elastic_run_outlives_a_host_and_grows_again(cluster, fault):
         return time.monotonic() - began
 
     until(r"on worker: cpu.*epoch.*epoch")
+    if fault == "crash":
+        cluster.worker.stall(15)
+        until(rf"epoch +{output().count('/80') + 3}/80")
+        assert "resuming" not in output(), "a busy host was taken for dead"
     cluster.worker.crash() if fault == "crash" else cluster.worker.set_link("down")
     lost = until(r"on host worker (was lost|has not responded).*with 1 worker\n")
     if fault == "crash":

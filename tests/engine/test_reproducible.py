@@ -72,6 +72,8 @@ def train_all(workers):
         ray_ddp.fit(recipe, name=f"{name}-moved", max_steps=stop, **settings, **flag)
     ray_ddp.fit(cases()["norms"][0], name=f"plain-{workers}", micro_batch_size=4)
     ray_ddp.fit(cases()["norms"][0], name="began-alone", max_steps=workers)
+    finer = {"micro_batch_size": 4} if workers > 1 else {}
+    ray_ddp.fit(cases()["norms"][0], name="recut", max_steps=workers, **finer)
     if workers == 3:
         UnixSocketGroup.connect = lambda *_: None  # as between hosts
         recipe, settings = cases()["five parts"]
@@ -121,6 +123,8 @@ def test_norm_statistics_are_a_plain_loops(trained, run):
 def test_idle_workers_are_named_with_the_fix(trained):
     output = (trained.parent / "4.log").read_text()
     assert "1 micro-batch, so 3 of the 4 workers will sit idle. Add --micro-batch-size" in output
+    assert output.count("will sit idle. Add") == 1  # and not for the run that took the advice
+    assert runs.summary(trained / "recut")["steps"] == 4
 
 
 def test_a_run_cannot_become_reproducible_or_sum_in_another_way():

@@ -268,6 +268,19 @@ def test_other_settings_at_a_resume_are_named(capsys):
     assert (settings["init_from"], settings["micro_batch_size"]) == (None, 2)
 
 
+def test_a_model_is_told_that_a_resume_will_replace_its_weights():
+    told = []
+
+    def model(info):
+        told.append(info.restoring)
+        return small.Model(4, 3)
+
+    for steps, expected in ((2, False), (4, True)):
+        told.clear()
+        fit(recipe=dataclasses.replace(small.recipe, model=model), max_steps=steps)
+        assert set(told) == {expected}
+
+
 def test_the_first_length_brings_back_the_first_schedule(capsys):
     cosine = {"schedule": "cosine", "log_every": 1}
     fit("whole", **cosine)

@@ -144,7 +144,7 @@ def test_a_survivor_saves_over_whatever_a_dead_rank_left():
         manager = CheckpointManager(None, Code("digits", b""), writer, NullMonitor(), 3, bool)
         manager.take_over(folder)
         progress = states["progress"] | {"evaluated_step": evaluated_step}
-        manager.write(4, states | {"progress": progress}, score)
+        manager.write(pending.Save(4, states | {"progress": progress}, score))
         writer.close()
         writer.check()
         assert not manager.is_writing
