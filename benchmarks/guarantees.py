@@ -29,7 +29,7 @@ def rescue_cost(recipe, data):
             begin(rollback, hooks, updates)
 
     Rollback.begin = begin_or_not
-    steps = 8 * STEPS[recipe]
+    steps = 7500
     ray_ddp.fit(recipe, data=data, steps=steps, eval_every=steps, log_every=BLOCK)
     Rollback.begin = begin
     seconds = [after - before for before, after in itertools.pairwise(times)]

@@ -1,5 +1,6 @@
 """`ray up` with the shipped SSH example, then jobs. The tests run in order, on one cluster."""
 
+import contextlib
 import os
 import re
 import shutil
@@ -153,6 +154,7 @@ def test_a_recipe_reaches_nodes_without_it_and_other_data_fails_in_preflight(clu
 @pytest.mark.parametrize("fault", ["crash", "cut"])
 def test_an_elastic_run_outlives_a_host_and_grows_again(cluster, fault):
     cluster.order("slow")
+    cluster.order("steps")
     flags = ["--epochs", "80", "--reproducible", "--recipe"]
     job, output = cluster.submit(fault, " ".join([*flags, "troubled.py --num-workers 1:2"]))
 
@@ -167,8 +169,9 @@ def test_an_elastic_run_outlives_a_host_and_grows_again(cluster, fault):
         cluster.worker.stall(15)
         until(rf"epoch +{output().count('/80') + 3}/80")
         assert "resuming" not in output(), "a busy host was taken for dead"
+    lost_at = time.time()
     cluster.worker.crash() if fault == "crash" else cluster.worker.set_link("down")
-    lost = until(r"on host worker (was lost|has not responded).*with 1 worker\n")
+    until(r"on host worker (was lost|has not responded).*with 1 worker\n")
     if fault == "crash":
         cluster.worker.boot()
         cluster.worker.start_sshd()
@@ -177,6 +180,9 @@ def test_an_elastic_run_outlives_a_host_and_grows_again(cluster, fault):
     back = until(r"with 1 worker.*room for 2; resuming at step \d+ with 2 workers")
     cluster.order("slow", present=False)
     shown = finished(job, output)
+    with contextlib.chdir(cluster.head.home):
+        after = (each.at - lost_at for each in troubled.steps_begun())
+        lost = min(seconds for seconds in after if seconds > 2)  # past the step under way
     print("\n".join(line for line in shown.splitlines() if "resuming" in line))
     print(f"{fault}: training again after {lost:.0f} s; two workers {back:.0f} s after its return")
     run_ranks(2, *flags, troubled.FILE, "--name", "local")
