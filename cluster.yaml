@@ -23,7 +23,7 @@ setup_commands:
   - >-
     ~/ray_ddp_env/bin/pip install --quiet 'ray[train,default]==2.61.0' torch==2.14.1
     torchvision==0.29.1 cloudpickle filelock matplotlib numpy pillow psutil pyarrow pyyaml rich
-    scikit-learn tensorboard boto3
+    scikit-learn tensorboard threadpoolctl boto3
 
 file_mounts:
   ~/ray_ddp_source/ray_ddp: ./ray_ddp

@@ -16,6 +16,10 @@ class Monitor(Protocol):
     def stop_request(self) -> StopReason | None:
         """What this rank has been asked. Ranks may hear it at different steps."""
 
+    @property
+    def pauses(self) -> int:
+        """How often `advance` has waited for a suspended launch."""
+
     def emit(self, event: Event) -> None:
         """Sends an event towards the user."""
 
@@ -45,6 +49,7 @@ class NullMonitor:
     """The monitor of a process that nobody watches."""
 
     stop_request: StopReason | None = None
+    pauses = 0
 
     def emit(self, event: Event) -> None:
         pass

@@ -10,7 +10,7 @@ from ray_ddp.checkpoint.code import Code
 from ray_ddp.checkpoint.formats import v1
 from ray_ddp.checkpoint.manifest import Checkpoint, Checkpoints, Score, best_first
 from ray_ddp.checkpoint.pending import PendingSaves, Save
-from ray_ddp.checkpoint.result import kept_result, retire_result
+from ray_ddp.checkpoint.result import kept_step, retire_result
 from ray_ddp.monitor import Monitor
 from ray_ddp.store.background import BackgroundWriter
 from ray_ddp.store.folder import Folder
@@ -30,8 +30,7 @@ class _Destination:
     def __init__(self, folder: Folder, keep: int, code: Code) -> None:
         self._folder, self._keep, self._code, self._record = folder, keep, code, code.record
         self._checkpoints = Checkpoints(folder)
-        result = kept_result(folder)
-        self._finished_step: int | None = result["summary"]["steps"] if result else None
+        self._finished_step = kept_step(folder)
         best = best_first(self._checkpoints.known, regular=True)
         self.pending = PendingSaves(folder, keep, best[0]["score"] if best else None)
 

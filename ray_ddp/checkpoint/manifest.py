@@ -1,6 +1,7 @@
 """Checkpoints. One counts only once its manifest, with checksums, has been written."""
 
 import hashlib
+import itertools
 import json
 import re
 from collections.abc import Collection, Mapping
@@ -228,9 +229,13 @@ class Checkpoints:
                 self._remove(each)
 
     def prune(self, keep: int, finished_step: int | None) -> None:
-        """Removes all but the newest `keep`, the best, and a kept result's last and best."""
+        """Removes all but the newest `keep`, the best, and a kept result's last and best.
+
+        The last one from before the latest change of code or length stays too.
+        """
         known = self.known
         kept = {*sorted(known)[-keep:], *_best_step(known), *_best_step(known, regular=True)}
+        kept.update(_before_changes(known)[-1:])
         if finished_step is not None:
             kept |= {finished_step, *_best_step(up_to(known, finished_step), regular=True)}
         for step in sorted(known.keys() - kept):
@@ -270,6 +275,19 @@ def best_first(manifests: Mapping[int, Manifest], regular: bool = False) -> list
         and (step == last or not manifest["position"]["since_epoch"])
     ]
     return sorted(scored, key=lambda manifest: manifest["score"] or [], reverse=True)
+
+
+def _before_changes(manifests: Mapping[int, Manifest]) -> list[int]:
+    """Returns the steps after which an unfinished run went on with other code or another length."""
+    return [
+        step
+        for (step, one), (_, later) in itertools.pairwise(sorted(manifests.items()))
+        if step < (length := one["position"]["horizon"])
+        and (
+            length != later["position"]["horizon"]
+            or one.get("code") not in (None, later.get("code"))
+        )
+    ]
 
 
 def _best_step(manifests: Mapping[int, Manifest], regular: bool = False) -> Collection[int]:

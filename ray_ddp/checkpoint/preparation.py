@@ -2,7 +2,7 @@
 
 from ray_ddp.checkpoint.code import Code, read_bundle
 from ray_ddp.checkpoint.manifest import Checkpoints
-from ray_ddp.checkpoint.result import has_weights, keep_result
+from ray_ddp.checkpoint.result import has_weights, keep_result, kept_step
 from ray_ddp.store.folder import PARTIAL
 from ray_ddp.store.run import (
     BUNDLE,
@@ -31,7 +31,10 @@ def prepare_folder(
             older = Code(stored["settings"]["recipe"], bundle)
             older.keep(folder)
             config["older_code"] = older.record
-        if is_result(summary := read_summary(folder)) and has_weights(folder):
+        summary = read_summary(folder)
+        # Only a finished run has a model.pt, whatever has become of its summary.
+        if (is_result(summary) or kept_step(folder) is None) and has_weights(folder):
+            summary = summary if is_result(summary) else {"steps": step}
             keep_result(folder, summary, stored["settings"])
     write_config(folder, config)  # a new run's first file, since it makes the folder ours
     code.keep(folder)

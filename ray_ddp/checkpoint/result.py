@@ -36,9 +36,19 @@ def keep_result(folder: Folder, summary: Document, settings: Document) -> None:
 
 def kept_result(folder: Folder) -> Document | None:
     """Returns the `summary` and `settings` of the result that a longer run has not yet replaced."""
+    kept = _kept(folder)
+    return kept if kept and is_result(kept["summary"]) else None
+
+
+def kept_step(folder: Folder) -> int | None:
+    """Returns that result's last step, also if no more is left of its summary."""
+    return kept["summary"]["steps"] if (kept := _kept(folder)) else None
+
+
+def _kept(folder: Folder) -> Document | None:
     kept = parse_json(folder.read(RESULT))
     is_whole = all(isinstance(kept.get(key), dict) for key in ("summary", "settings"))
-    return kept if is_whole and is_result(kept["summary"]) else None
+    return kept if is_whole and isinstance(kept["summary"].get("steps"), int) else None
 
 
 def restore_result(folder: Folder, kept: Document) -> None:
@@ -54,7 +64,7 @@ def archive_of(step: int) -> str:
 
 def retire_result(folder: Folder, step: int) -> None:
     """Call before model.pt is replaced by that of `step`. A stop at --max-steps is not archived."""
-    if (kept := kept_result(folder)) is None:
+    if (kept := _kept(folder)) is None:
         return
     finished = kept["summary"]["steps"]
     if finished not in (step, kept["settings"].get("max_steps")):

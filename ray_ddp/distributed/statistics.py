@@ -1,5 +1,9 @@
 """Norm layers' running statistics, as one process would leave them after the same micro-batches."""
 
+import contextlib
+import math
+from collections.abc import Iterable, Iterator
+
 import torch
 from torch import Tensor, nn
 
@@ -11,10 +15,14 @@ class RunningStatistics:
     """Records what each micro-batch does to the statistics, and applies all of that in slot order.
 
     Each pass starts from the step's own statistics, so its record is the same on any rank. Every
-    rank must call `begin` and `fold` around each batch.
+    rank must call `begin` and `fold` around each batch. If forward `sets_momentum`, each call of a
+    layer is watched for it.
     """
 
-    def __init__(self, layers: list[NormLayer], communicator: Communicator) -> None:
+    def __init__(
+        self, layers: list[NormLayer], communicator: Communicator, sets_momentum: bool
+    ) -> None:
+        self._sets_momentum, self._watching = sets_momentum, contextlib.ExitStack()
         self._candidates, self._communicator = layers, communicator
         self._held: list[Tensor] = []
         self._momenta: list[float | None] = []
@@ -27,6 +35,10 @@ class RunningStatistics:
         if self._held:
             torch._foreach_copy_(self._start_views, self._data)
             self._changes = self._start.new_zeros(slots, len(self._start))
+            if self._sets_momentum:
+                self._watching.close()
+                self._used = self._watching.enter_context(momenta_used(self._layers))
+                self._lost = self._start.new_zeros(slots, len(self._layers))
 
     def record(self, slot: int) -> None:
         """Call after a micro-batch's backward pass, which may have run its layers again."""
@@ -36,6 +48,11 @@ class RunningStatistics:
         torch.sub(self._now, self._start, out=self._changes[slot])
         for number, layer in self._uncounted:
             self._changes[slot, self._width + number] = layer.training
+        if self._sets_momentum:
+            kept = [math.prod(1 - (m or 0) for m in each) for each in self._used.values()]
+            self._lost[slot] = 1 - self._lost.new_tensor(kept)
+            for each in self._used.values():
+                each.clear()
         torch._foreach_copy_(self._data, self._start_views)
 
     def fold(self) -> None:
@@ -52,6 +69,10 @@ class RunningStatistics:
             self._is_cumulative = before.new_tensor([each is None for each in momenta]).bool()
         # Later passes fade a move by the momentum. Without one, all passes count alike.
         shares = self._kept ** (total - passes.cumsum(0))
+        if self._sets_momentum:
+            self._watching.close()
+            later = 1 - self._communicator.all_reduce(self._lost)[1:]
+            shares = torch.cat([later.flip(0).cumprod(0).flip(0), torch.ones_like(shares[:1])])
         if None in momenta:
             alike = (before + passes) / (before + total).clamp(min=1)
             shares = alike.where(self._is_cumulative, shares)
@@ -93,6 +114,21 @@ def tracking_layers(model: nn.Module) -> list[NormLayer]:
         and layer.running_mean is not None
         and layer.num_batches_tracked is not None
     ]
+
+
+@contextlib.contextmanager
+def momenta_used(layers: Iterable[NormLayer]) -> Iterator[dict[nn.Module, list[float | None]]]:
+    """Fills the dict with each layer's momentum at each of its calls in training mode."""
+    used: dict[nn.Module, list[float | None]] = {layer: [] for layer in layers}
+
+    def note(layer: NormLayer, _inputs: object) -> None:
+        if layer.training and layer.track_running_stats and layer in used:  # and is no copy
+            used[layer].append(layer.momentum)
+
+    with contextlib.ExitStack() as hooks:
+        for layer in used:
+            hooks.enter_context(layer.register_forward_pre_hook(note))
+        yield used
 
 
 def _tensors(layers: list[NormLayer]) -> list[Tensor]:

@@ -118,7 +118,7 @@ def build_trainer(
         seed=config.seed,
         once_a_step=habits.once_a_step,
         overlap=overlap,
-        statistics=RunningStatistics(norms if folds else [], communicator),
+        statistics=RunningStatistics(norms if folds else [], communicator, habits.sets_momentum),
         pools=size > 1 and is_shared,
     )
     train_step = TrainStep(plan.phases, gradients, rates, scored, config)
@@ -158,7 +158,8 @@ def build_trainer(
         state.add(name, part)
     state.add("compression", _Compression(strategy), Ranks.EACH_OR_NONE)
     state.add("buffers", strategy.buffers, Ranks.EACH_OR_FIRST)
-    state.add("attributes", Attributes(strategy.trained), Ranks.EACH_OR_FIRST)
+    attributes = Attributes(strategy.trained)
+    state.add("attributes", attributes, Ranks.EACH_OR_FIRST)
     keep, written = config.keep_checkpoints, habits.once_a_step | habits.own_buffers
     return Trainer(
         run=run,
@@ -173,7 +174,9 @@ def build_trainer(
             state, code, writer, communicator.monitor, keep, communicator.broadcast
         ),
         callbacks=CallbackList(callbacks, run),
-        rollback=Rollback(run, train_step, users, written, scored.averages, (rates, scaler)),
+        rollback=Rollback(
+            run, train_step, users, written, attributes, scored.averages, (rates, scaler)
+        ),
         backlog=Backlog(state, run, is_kept=can_rescue and rank > 0),
         can_rescue=can_rescue,
         best=plan.best,

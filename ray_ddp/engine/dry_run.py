@@ -20,6 +20,7 @@ from ray_ddp.data.sampler import Batching, Lockstep, MicroBatch
 from ray_ddp.data.seeding import derive, preserved_generators, seed_all
 from ray_ddp.distributed.buffers import checksum
 from ray_ddp.distributed.communicator import Communicator
+from ray_ddp.distributed.statistics import momenta_used, tracking_layers
 from ray_ddp.distributed.trained import Trained
 from ray_ddp.engine.evaluator import Evaluator, Validation
 from ray_ddp.engine.habits import Habits, changes_to, is_reentrant, lockstep_of
@@ -183,12 +184,14 @@ class DryRun:
             with optional, unchanged(self.trained):
                 _nudge_weights(self.trained)
                 batch = probe.read(start, stop)
-                with changes_to(self.trained) as changed:
+                norms = tracking_layers(self.trained)
+                with changes_to(self.trained) as changed, momenta_used(norms) as used:
                     for objective in () if batch is None else phases.values():
                         seed_all("probe", device=self.communicator.device)
                         own = nested.map_tensors(torch.clone, batch)
                         found = nested.tensors(_pass(objective, probe.model, own))
                         habits.reentrant |= is_reentrant([tensor for _, tensor in found])
+                habits.sets_momentum |= any({*used[each]} - {each.momentum} for each in norms)
             seen += self.communicator.all_gather(changed)
             if not any(seen):
                 break

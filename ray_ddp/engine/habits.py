@@ -23,6 +23,7 @@ class Habits:
     once_a_step: set[str] = field(default_factory=set)  # tensors that advance whatever the batch
     own_buffers: set[str] = field(default_factory=set)  # those that follow the samples
     remembers: bool = False  # whether a pass's result depends on the pass before
+    sets_momentum: bool = False  # whether a pass changes a norm layer's momentum on its way
     reentrant: bool = False  # whether its backward pass starts others
 
 

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 from torch.utils._pytree import tree_leaves
 
+from ray_ddp.distributed.attributes import Attributes
 from ray_ddp.engine.callbacks.users import UsersCallbacks
 from ray_ddp.engine.run import Run
 from ray_ddp.engine.step import TrainStep
@@ -39,11 +40,12 @@ class Rollback:
         train_step: TrainStep,
         users: UsersCallbacks,
         written: Collection[str],
+        attributes: Attributes,
         averages: dict[str, Tensor],
         updated_parts: Sequence[Stateful],
     ) -> None:
         self._run, self._train_step, self._users = run, train_step, users
-        self._averages, self._updated_parts = averages, updated_parts
+        self._attributes, self._averages, self._updated_parts = attributes, averages, updated_parts
         trained = run.strategy.trained
         layers = list(trained.modules())
         self._parameters = list(filter(_is_dense, trained.parameters()))
@@ -65,8 +67,11 @@ class Rollback:
         self._callback_bytes: dict[int, int] = {}
         self._began_at, self._is_open = time.perf_counter(), False
 
-    def begin(self, hooks: Sequence[str], updates: bool) -> None:
-        """`hooks` are those of the recipe's callbacks that will be called."""
+    def begin(self, hooks: Sequence[str], updates: bool, once: bool = False) -> None:
+        """`hooks` are those of the recipe's callbacks that will be called.
+
+        Work that is done only `once` is worth a copy however long that takes.
+        """
         before, self._began_at = self._began_at, time.perf_counter()
         run, callbacks = self._run, self._users.having(hooks)
         containers: list[Container] = list(self._always)
@@ -86,6 +91,8 @@ class Rollback:
         midway = updates and self._train_step.updates_midway
         if callbacks or midway:
             room = max(FREE_BYTES, (self._began_at - before) * BYTES_PER_STEP_SECOND)
+            room = MAX_BYTES if once else room
+            self._states.append((self._attributes.put_back, self._attributes.contents()))
             for callback in callbacks:
                 self._note_callback(callback, room)
             tensors = self._note_optimizers(containers)
@@ -104,6 +111,9 @@ class Rollback:
         self._samples.take(watched, _some_values)
         self._flags = run.stopping, run.stop_asked, self._train_step.updates
         self._is_open = True
+
+    def has_callbacks(self, hook: str) -> bool:
+        return bool(self._users.having([hook]))
 
     def commit(self) -> None:
         self._is_open = False

@@ -29,6 +29,7 @@ class Interval:
     times: list[StepTimes]  # each rank's totals since the launch began
     seconds_since_save: float  # by rank 0's clock
     is_writing: bool  # whether a save is not yet stored
+    was_paused: bool  # as by Ctrl-Z, so that its times say nothing
     stop: StopReason | None
 
 
@@ -38,13 +39,14 @@ class _Contribution(NamedTuple):
     step_seconds: float
     seconds_since_save: float
     is_writing: bool
+    was_paused: bool
     stop: StopReason | None
 
 
 class SyncPoints:
     def __init__(self, communicator: Communicator, cadence: Cadence, train_step: TrainStep) -> None:
         self._communicator, self._cadence, self._train_step = communicator, cadence, train_step
-        self._steps_apart, self._steps_taken = 1, 0
+        self._steps_apart, self._steps_taken, self._pauses = 1, 0, 0
         self.last_step, self._last_time = 0, 0.0
         self.next_step = 0  # after which `sync` is due; the same on every rank
 
@@ -56,13 +58,15 @@ class SyncPoints:
     def sync(self, step: int, seconds_since_save: float, is_writing: bool) -> Interval:
         """Pools the interval that ends with `step`, and starts the next. It is a collective."""
         steps, started = range(self.last_step + 1, step + 1), self._last_time
-        metrics = self._train_step.metrics
+        metrics, pauses = self._train_step.metrics, self._pauses
+        self._pauses = self._communicator.monitor.pauses
         own = _Contribution(
             entries=metrics.take(),
             times=self._train_step.times(),
             step_seconds=(time.perf_counter() - started) / len(steps),
             seconds_since_save=seconds_since_save,
             is_writing=is_writing,
+            was_paused=pauses != self._pauses,
             stop=self._communicator.monitor.stop_request,
         )
         ranks = self._communicator.all_gather_small(own)
@@ -79,6 +83,7 @@ class SyncPoints:
             times=[rank.times for rank in ranks],
             seconds_since_save=ranks[0].seconds_since_save,
             is_writing=ranks[0].is_writing,
+            was_paused=any(rank.was_paused for rank in ranks),
             stop=agreed_stop([rank.stop for rank in ranks]),
         )
 

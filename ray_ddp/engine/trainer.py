@@ -1,6 +1,7 @@
 """The training loop that every rank runs."""
 
 import contextlib
+import logging
 from dataclasses import dataclass
 
 from ray_ddp.checkpoint.manager import CheckpointManager
@@ -26,6 +27,8 @@ from ray_ddp.engine.step import TrainStep
 from ray_ddp.engine.sync_point import SyncPoints
 from ray_ddp.errors import Diverged
 from ray_ddp.events import Evaluated, StopReason
+
+logger = logging.getLogger(__name__)
 
 
 @dataclass
@@ -146,7 +149,9 @@ class Trainer:
         run, progress = self.run, self.run.progress
         before, regular = progress.evaluated_step, run.cadence.evaluates_regularly(run.step)
         self.callbacks.before_evaluation()
-        self.rollback.begin(("after_evaluation",), updates=False)
+        # A run that goes on from a stop between two evaluations must not be steered by this one.
+        is_extra = not (regular or run.stopping) and run.step < run.cadence.total_steps
+        self.rollback.begin(("after_evaluation",), updates=False, once=is_extra)
         try:
             with self.scored.evaluating():
                 scores: dict[str, float] | StopReason = {}
@@ -164,6 +169,8 @@ class Trainer:
             progress.evaluated_step = before
             self._save()
             raise
+        if is_extra and self.rollback.has_callbacks("after_evaluation"):
+            self._keep_only_scores()
         self.rollback.commit()
         self._score = run.step, ranking(run.scores, self.best)
         if regular and (chosen := chosen_score(run.scores, self.best)):
@@ -175,6 +182,18 @@ class Trainer:
         if regular:
             progress.since_epoch = {}
         self._save(skippable=not (run.finished or self.stop))
+
+    def _keep_only_scores(self) -> None:
+        """Undoes all that the evaluation's callbacks did, but for what they scored and logged."""
+        run, progress = self.run, self.run.progress
+        scores, logged = progress.scores, dict(run.next_row)
+        if not self.rollback.restore() and run.rank == 0:
+            logger.warning(
+                "Warning: what after_evaluation changed at this stop is too large to undo, so a "
+                "run that goes on from here will differ from one that never stopped."
+            )
+        progress.evaluated_step, progress.scores = run.step, scores
+        run.next_row.update(logged)
 
     def _log(self, scores: dict[str, float]) -> None:
         run = self.run

@@ -38,6 +38,16 @@ class Norms(nn.Module):
         return self.last(self.frozen(self.instance(hidden.view(-1, 2, 4)).flatten(1) + hidden))
 
 
+class SecondLook(Norms):
+    """Keeps a second pass out of the statistics, as code for SAM and mixup does."""
+
+    def forward(self, inputs):
+        self.twice.momentum = 0.3
+        outputs = super().forward(inputs)
+        self.twice.momentum = 0.0
+        return outputs + super().forward(inputs + 1)
+
+
 class Sparse(nn.Module):
     def __init__(self):
         super().__init__()
@@ -52,6 +62,7 @@ def cases():
         "images": (troubled.recipe, {"clip_grad_norm": 0.5, "ema": 0.9, "epochs": 2}),
         "five parts": (troubled.recipe, {"batch_size": 23, "micro_batch_size": 5, "width": 300}),
         "norms": (parts.recipe(model=lambda info: Norms().double()), {}),
+        "momentum": (parts.recipe(model=lambda info: SecondLook().double()), {}),
         "sparse": (
             parts.recipe(model=lambda info: Sparse().double(), optimizer=torch.optim.SGD),
             {},
@@ -113,10 +124,13 @@ def plain_loop(recipe, micro_batch_size):
     return model.state_dict()
 
 
-@pytest.mark.parametrize("run", ["plain-1", "plain-2", "plain-3", "plain-4", "norms-3"])
+@pytest.mark.parametrize(
+    "run", ["plain-1", "plain-2", "plain-3", "plain-4", "norms-3", "momentum-3"]
+)
 def test_norm_statistics_are_a_plain_loops(trained, run):
-    size = ray_ddp.load_run(trained / run, recipe=cases()["norms"][0]).settings["micro_batch_size"]
-    expected = plain_loop(cases()["norms"][0], size)
+    recipe = cases()["momentum" if "momentum" in run else "norms"][0]
+    size = ray_ddp.load_run(trained / run, recipe=recipe).settings["micro_batch_size"]
+    expected = plain_loop(recipe, size)
     torch.testing.assert_close(runs.weights(trained / run), expected, rtol=1e-8, atol=1e-9)
 
 

@@ -66,7 +66,9 @@ def test_it_evaluates_as_in_the_release(stored):
         refusal = Process("ray_ddp.evaluate", f"runs/{name}").wait(2)
         assert "held its data in memory" in refusal
         given = ["--recipe", f"{cases.__file__}:captured"]
-    line = Process("ray_ddp.evaluate", f"runs/{name}", *given).wait().splitlines()[1]
+    output = Process("ray_ddp.evaluate", f"runs/{name}", *given).wait()
+    assert ("best checkpoint of" in output) == (name == "images")  # which its fixture leaves out
+    line = output.partition("Weights: ")[2].splitlines()[1]
     words, expected = line.split(), end["evaluated"].split()
     assert float(words.pop(3)) == pytest.approx(float(expected.pop(3)), abs=2e-4)
     assert words == expected

@@ -186,8 +186,8 @@ def test_which_runs_share_a_tracked_run(online_wandb):
     def tracked():
         return [(rows_in(run["history"]), run["exit_code"]) for run in online_wandb.runs.values()]
 
-    troubled.order("bug-0-5")
-    with pytest.raises(ray_ddp.TrainingError):
+    troubled.order("nan-0-5")  # after which nothing is saved
+    with pytest.raises(ray_ddp.Diverged):
         fit(data="orders", report_to="wandb")
     expected = [(runs.metrics("run"), 1)]
     assert tracked() == expected

@@ -292,6 +292,31 @@ def test_the_first_length_brings_back_the_first_schedule(capsys):
     assert rates[0] == rates[1]
 
 
+@pytest.mark.parametrize("mistake", ["length", "code"])
+def test_the_checkpoint_before_a_mistake_stays_and_gives_the_intended_run(mistake):
+    source, settings = Path(small.FILE).read_text(), {"schedule": "cosine", "keep_checkpoints": 1}
+    Path("mine.py").write_text(source)
+    fit("whole", "mine.py", **settings)
+    fit(recipe="mine.py", max_steps=5, **settings)
+    if mistake == "code":
+        Path("mine.py").write_text(source.replace("return super()", "return -super()"))
+    fit(recipe="mine.py", epochs=30 if mistake == "length" else 3, max_steps=11, **settings)
+    Path("mine.py").write_text(source)
+    for step in runs.checkpoints("run"):
+        if step > 5:
+            shutil.rmtree(f"runs/run/checkpoints/step-{step:08d}")
+    fit(recipe="mine.py", **settings)
+    runs.assert_same_bits("run", "whole")
+
+
+def test_a_result_that_has_lost_its_summary_outlasts_a_longer_run():
+    fit()
+    weights = Path("runs/run/model.pt").read_bytes()
+    Path("runs/run/summary.json").unlink()
+    fit(epochs=8)
+    assert Path("runs/run/backup/finished-00000012/model.pt").read_bytes() == weights
+
+
 def test_a_finished_result_outlasts_a_longer_run():
     fit(keep_checkpoints=1)
     summary, weights = runs.summary("run"), runs.weights("run")

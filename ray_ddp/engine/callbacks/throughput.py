@@ -53,6 +53,9 @@ class Throughput(Callback):
         self._now = Totals(steps, seconds, interval.times)
         if steps <= WARM_UP_STEPS:
             self._warm = self._now
+        elif interval.was_paused:  # moving a start on by the interval leaves that out
+            self._warm = self._now.since(before.since(self._warm))
+            self._logged = self._now.since(before.since(self._logged))
         overall = self._overall()
         event = StepsTaken(
             step=run.step,

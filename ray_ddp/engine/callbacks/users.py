@@ -120,8 +120,9 @@ class UsersCallbacks(Callback):
     def _call(self, hook: str, run: Run) -> None:
         if not self._by_hook[hook]:
             return
+        step = 0 if hook == "on_start" else run.step  # so that each launch draws the same
         for number, callback in enumerate(self._by_hook[hook]):
-            seed_all(self._seed, hook, number, run.step, device=run.device)
+            seed_all(self._seed, hook, number, step, device=run.device)
             self.calls[id(callback)] += 1
             getattr(callback, hook)(run)
         self._modes.keep_frozen_parts()

@@ -60,7 +60,7 @@ class CoordinatorClient:
     ) -> None:
         self.rank, self.attempt = join.rank, join.attempt
         self.stop_request: StopReason | None = None
-        self.training = False
+        self.training, self.pauses = False, 0
         self.report: Report | None = None  # how this rank has ended
         self.verdict: Verdict | None = None
         self.unreachable = False  # the verdict is this rank's own: the coordinator is gone
@@ -93,7 +93,7 @@ class CoordinatorClient:
         self._progress += 1
         if time.monotonic() - self._asked_at > SUSPENDED_SECONDS:
             with self._lock:  # which the open request holds
-                pass
+                self.pauses += 1
         if self._is_failing:
             raise PeerLost("the attempt has failed")
 

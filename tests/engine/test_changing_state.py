@@ -1,0 +1,114 @@
+"""What callbacks draw and change is the same in a run that stops, or fails within a step."""
+
+import dataclasses
+
+import numpy as np
+import pytest
+import torch
+from torch import nn
+
+import ray_ddp
+from ray_ddp.distributed.attributes import Attributes
+from tests import runs
+from tests.store import small
+
+
+class Scaled(nn.Linear):
+    def __init__(self, shared):
+        super().__init__(4, 4)
+        self.shared, self.factors, self.pair = shared, [1.0], (1.0, "a")
+        self.array, self.number, self.tensor = np.ones(4, "f"), np.float32(1), torch.ones(4)
+
+    def forward(self, inputs):
+        scale = self.shared["scale"] * self.factors[-1] * self.pair[0] * float(self.number)
+        return super().forward(inputs) * scale * torch.from_numpy(self.array) * self.tensor.clone()
+
+
+def model(info):
+    shared = {"scale": 1.0}
+    return nn.Sequential(Scaled(shared), Scaled(shared))
+
+
+class Anneals(ray_ddp.Callback):
+    def before_step(self, run):
+        layer = run.model[0]
+        layer.shared["scale"] *= 0.99
+        layer.factors.append(layer.factors[-1] * 0.98)
+        layer.pair, layer.number = (layer.pair[0] * 0.97, "b"), layer.number * np.float32(0.96)
+        layer.array *= 0.95
+        layer.tensor *= 0.94
+
+
+class Probes(ray_ddp.Callback):
+    def on_start(self, run):
+        self.noise = torch.randn(5, 4)
+
+    def after_evaluation(self, run):
+        run.scores["probe"] = run.model(self.noise).sum().item()
+
+
+class Decays(ray_ddp.Callback):
+    def on_start(self, run):
+        self.scheduler = torch.optim.lr_scheduler.MultiplicativeLR(run.optimizer, lambda _: 0.5)
+
+    def after_evaluation(self, run):
+        self.scheduler.step()
+        run.model[1].bias.data.add_(0.1)
+        run.log("evaluations", self.scheduler.last_epoch)
+
+    def state_dict(self):
+        return {"count": self.scheduler.last_epoch}
+
+    def load_state_dict(self, state):
+        self.scheduler.last_epoch = state["count"]
+
+
+def fit(name, callback, **settings):
+    recipe = dataclasses.replace(small.recipe, model=model, callbacks=[callback()])
+    return small.fit(name, recipe, **settings)
+
+
+@pytest.mark.parametrize("callback", [Anneals, Probes, Decays])
+def test_a_run_that_stopped_between_evaluations_ends_as_an_unbroken_one(callback):
+    fit("whole", callback)
+    fit("run", callback, max_steps=6)
+    if callback is Decays:
+        assert runs.metrics("run")[-1]["evaluations"] == 2
+    fit("run", callback)
+    runs.assert_same_bits("run", "whole")
+    for key in ("val_loss", "val_probe", "evaluations"):
+        assert runs.metrics("run")[-1].get(key) == runs.metrics("whole")[-1].get(key)
+
+
+def test_a_step_that_fails_leaves_no_trace_in_attributes():
+    class Fails(Anneals):
+        failures = 1
+
+        def before_step(self, run):
+            super().before_step(run)
+            if run.step == 6 and Fails.failures:
+                Fails.failures = 0
+                raise KeyError
+
+    with pytest.raises(ray_ddp.TrainingError, match="step, 6, is saved"):
+        fit("run", Fails)
+    fit("run", Fails)
+    fit("whole", Anneals)
+    runs.assert_same_run("run", "whole")
+
+
+def test_a_changed_function_is_named(capsys):
+    def swap(run):
+        run.model.activation = torch.tanh
+
+    small.fit(callbacks=[small.At(2, swap)])
+    assert "no checkpoint holds model.activation" in capsys.readouterr().err
+
+
+def test_a_view_of_a_weight_is_left_to_the_weight():
+    layer = nn.Linear(2, 2)
+    layer.turned, layer.array = layer.weight.data.t(), layer.bias.detach().numpy()
+    attributes = Attributes(layer)
+    layer.weight.data.add_(1)
+    layer.bias.data.add_(1)
+    assert attributes.state_dict() == {}

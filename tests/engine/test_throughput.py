@@ -1,0 +1,21 @@
+from unittest import mock
+
+from ray_ddp.engine.callbacks.throughput import Throughput
+from ray_ddp.engine.sync_point import Interval
+from ray_ddp.report.diagnosis import StepTimes
+
+
+def test_a_pause_does_not_count_as_training():
+    run, throughput, compute = mock.Mock(summary={}), Throughput(True, True), 0.0
+    run.communicator.size, run.communicator.all_gather_small = 1, lambda value: [value]
+    throughput.on_start(run)
+    for number, seconds in enumerate([2.0, 900.0, 2.0]):
+        compute += seconds
+        steps, times = range(5 * number, 5 * number + 5), StepTimes(50 * number + 50, 0, compute, 0)
+        run.cadence.logs.return_value = number == 2
+        throughput.after_sync(
+            run, Interval(steps, seconds, [], [times], 0, False, seconds > 9, None)
+        )
+    throughput.on_end(run)
+    assert (run.summary["samples_per_second"], run.summary["compute_ms"]) == (25, 400)
+    run.log.assert_any_call("samples_per_second", 25)
