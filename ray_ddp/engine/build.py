@@ -75,7 +75,8 @@ def build_callbacks(workload: Workload, plan: Plan, users: UsersCallbacks) -> li
         callbacks.append(ClassificationPictures(workload.val, workload.info.classes, config.seed))
     own = workload.recipe.callbacks
     # Before the recipe's callbacks, so that it sees the model as model() made it.
-    callbacks.append(Recheck(functions_of(workload.recipe), own, plan.still_fits))
+    copied = [workload.train] if config.loader_workers else []
+    callbacks.append(Recheck(functions_of(workload.recipe), own, plan.still_fits, copied))
     if own:
         callbacks.append(users)
     # Last, so that it sees the scores that the others add.

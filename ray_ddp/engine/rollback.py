@@ -88,6 +88,7 @@ class Rollback:
         self._uncopied: list[tuple[int, int]] = []  # callbacks, and how often each has been called
         watched = [t for t in buffers if t.nbytes > FREE_BYTES]
         self._has_whole = False
+        self._users.watch(None)
         midway = updates and self._train_step.updates_midway
         if callbacks or midway:
             room = max(FREE_BYTES, (self._began_at - before) * BYTES_PER_STEP_SECOND)
@@ -105,10 +106,12 @@ class Rollback:
                 self._states += [(p.load_state_dict, copy.deepcopy(s)) for p, s in states if s]
             elif self._users.having(hooks[:1]):  # later hooks follow an update anyway
                 watched += tensors
+                self._users.watch(hooks[0])
         self._containers = containers, [each.copy() for each in containers]
         self._trainable = [parameter.requires_grad for parameter in self._parameters]
         self._small.take(small)
         self._samples.take(watched, _some_values)
+        self._versions = [(tensor, tensor._version) for tensor in watched]
         self._flags = run.stopping, run.stop_asked, self._train_step.updates
         self._is_open = True
 
@@ -127,6 +130,8 @@ class Rollback:
         if updates != self._train_step.updates and not self._has_whole:
             return False
         if any(self._users.calls[key] != calls for key, calls in self._uncopied):
+            return False
+        if self._users.used_raw_data or any(t._version != v for t, v in self._versions):
             return False
         for container, content in zip(*self._containers, strict=True):
             container.clear()

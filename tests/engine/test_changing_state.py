@@ -9,6 +9,7 @@ from torch import nn
 
 import ray_ddp
 from ray_ddp.distributed.attributes import Attributes
+from ray_ddp.engine import rollback
 from tests import runs
 from tests.store import small
 
@@ -112,3 +113,41 @@ def test_a_view_of_a_weight_is_left_to_the_weight():
     layer.weight.data.add_(1)
     layer.bias.data.add_(1)
     assert attributes.state_dict() == {}
+
+
+@pytest.mark.parametrize("how", ["no_grad", "data", "numpy", "not at all"])
+def test_a_small_edit_of_weights_that_are_not_copied_is_never_made_twice(how, monkeypatch):
+    monkeypatch.setattr(rollback, "FREE_BYTES", 0)
+    monkeypatch.setattr(rollback, "BYTES_PER_STEP_SECOND", 0)
+
+    class Edits(ray_ddp.Callback):
+        fails_at = 6
+
+        @torch.no_grad()
+        def before_step(self, run):
+            weight = run.model[1].weight
+            views = {"no_grad": lambda: weight, "data": lambda: weight.data, "numpy": weight.numpy}
+            views.get(how, weight.clone)()[1, 1] *= 0.5
+            if run.step == Edits.fails_at:
+                Edits.fails_at = None
+                raise KeyError
+
+    def wide(info):
+        return nn.Sequential(nn.Linear(4, 100), nn.Linear(100, 100))
+
+    recipe = dataclasses.replace(small.recipe, model=wide, callbacks=[Edits()])
+    with pytest.raises(ray_ddp.TrainingError) as failure:
+        small.fit("run", recipe)
+    assert ("step, 6, is saved" in str(failure.value)) == (how == "not at all")
+    for name in ("run", "whole"):
+        small.fit(name, recipe)
+    runs.assert_same_run("run", "whole")
+
+
+def test_a_change_that_loader_processes_miss_is_named(capsys):
+    train = small.samples(32)
+    train.difficulty = 0
+    harder = small.At(2, lambda run: setattr(train, "difficulty", 1))
+    recipe = dataclasses.replace(small.recipe, data=lambda _: (train, None))
+    small.fit(recipe=recipe, callbacks=[harder], loader_workers=1, max_steps=4)
+    assert "the data set's difficulty changed" in capsys.readouterr().err

@@ -124,7 +124,8 @@ class Meddling(Callback):
 
     def meddle(self, run, hook):
         self.calls.append(hook)
-        run.model[0].weight.data.mul_(0.99 if self.changes_weights else 1)
+        if self.changes_weights:
+            run.model[0].weight.data.mul_(0.99)
         run.model[2].p *= 0.9
         run.log("calls", len(self.calls))
         run.log_text(hook, "text")

@@ -107,7 +107,7 @@ def test_what_the_script_has_set_holds_in_workers_and_their_loaders():
 def test_a_crash_is_reported_with_its_signal_and_last_words(ray_address):
     troubled.order("segfault-1-5", "term-1-12", "abort-0-15")
     flags = ["--address", ray_address, "--num-workers", 2, "--max-failures", 2]
-    first, second = train(*troubled.flags("run", *flags)).wait(1).split("resuming at step 0")
+    first, second = train(*troubled.flags("run", *flags)).wait(1).split("resuming at step 5")
     assert f"(rank 1 on host {HOST}) was killed by SIGSEGV" in first
     assert "last words" in first
     assert "troubled.py" in first

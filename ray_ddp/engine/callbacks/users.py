@@ -3,9 +3,10 @@
 import collections
 import contextlib
 import copy
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
 
 from torch import Tensor
+from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_leaves
 
 from ray_ddp.data.seeding import seed_all
@@ -68,11 +69,29 @@ def _summary(state: StateDict) -> list[object]:
     return [checksum([v]) if isinstance(v, Tensor) else repr(v) for v in tree_leaves(state)]
 
 
+class _UnversionedAccess(TorchFunctionMode):
+    """Notes whether a block takes hold of a tensor in a way that its version would not show."""
+
+    seen = False
+
+    def __torch_function__(
+        self,
+        func: Callable[..., object],
+        types: object,
+        args: Sequence[object] = (),
+        kwargs: Mapping[str, object] | None = None,
+    ) -> object:
+        self.seen |= getattr(func, "__self__", None) is Tensor.data or func is Tensor.numpy
+        return func(*args, **(kwargs or {}))
+
+
 class UsersCallbacks(Callback):
     """Seeds each hook by the step, and has the ranks agree on scores and on stopping."""
 
     def __init__(self, callbacks: Sequence[Callback], modes: Modes, seed: int) -> None:
         self._modes, self._seed = modes, seed
+        self._access = _UnversionedAccess()
+        self._watched: str | None = None
         self._by_hook = {hook: [c for c in callbacks if overrides(c, hook)] for hook in HOOKS}
         self.calls: collections.Counter[int] = collections.Counter()  # by each callback's id
         self.parts: dict[str, _State] = {}  # those of one class are told apart by their order
@@ -84,6 +103,15 @@ class UsersCallbacks(Callback):
 
     def having(self, hooks: Sequence[str]) -> list[Callback]:
         return list({id(each): each for hook in hooks for each in self._by_hook[hook]}.values())
+
+    def watch(self, hook: str | None) -> None:
+        """Has `used_raw_data` tell about that hook's calls from now on. None watches none."""
+        self._watched, self._access.seen = hook, False
+
+    @property
+    def used_raw_data(self) -> bool:
+        """Whether the watched hook has used a tensor's `.data` or `.numpy()`."""
+        return self._access.seen
 
     def on_start(self, run: Run) -> None:
         self._call("on_start", run)
@@ -124,7 +152,8 @@ class UsersCallbacks(Callback):
         for number, callback in enumerate(self._by_hook[hook]):
             seed_all(self._seed, hook, number, step, device=run.device)
             self.calls[id(callback)] += 1
-            getattr(callback, hook)(run)
+            with self._access if hook == self._watched else contextlib.nullcontext():
+                getattr(callback, hook)(run)
         self._modes.keep_frozen_parts()
         asked = [run.stop_asked]
         # The step is finished even if a rank is lost by now, which the next collective finds too.
