@@ -40,7 +40,8 @@ class Attributes:
             for attributes in self._at_start.values()
             for key, value in attributes.items()
             if key not in TORCHS_OWN and isinstance(value, Mutable) and _can_be_saved(value)
-            if _memory_of(value) not in stored  # as a view of a weight is
+            # A view of a weight, and a tensor that is trained, are other parts' to save.
+            if _memory_of(value) not in stored and not getattr(value, "requires_grad", False)
         ]
         self._first_contents = {id(value): content for value, content in self.contents()}
 

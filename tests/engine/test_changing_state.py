@@ -109,7 +109,9 @@ def test_a_changed_function_is_named(capsys):
 def test_a_view_of_a_weight_is_left_to_the_weight():
     layer = nn.Linear(2, 2)
     layer.turned, layer.array = layer.weight.data.t(), layer.bias.detach().numpy()
+    layer.extra = torch.ones(1, requires_grad=True)
     attributes = Attributes(layer)
+    layer.extra.data.add_(1)
     layer.weight.data.add_(1)
     layer.bias.data.add_(1)
     assert attributes.state_dict() == {}
