@@ -1,13 +1,17 @@
 import dataclasses
+import runpy
+import signal
+import sys
 
 import pytest
 import torch
 
 import ray_ddp
+from ray_ddp.launch import worker
 from tests import runs, troubled
 from tests.engine.test_exactness import assert_close, fit_each, normed
 from tests.engine.workloads import awkward, plain_loop
-from tests.processes import run_ranks, train
+from tests.processes import run_ranks, start_ranks, train
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 two_gpus = pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two GPUs")
@@ -57,3 +61,24 @@ def test_a_reproducible_run_that_fails_within_a_step_ends_in_the_same_bits():
     assert "step, 13, is saved" in train(*troubled.flags("parts", *flags)).wait(1)
     train(*troubled.flags("parts", *flags)).wait()
     runs.assert_same_run("whole", "parts")
+
+
+def on_the_first_gpu(*flags):
+    own_gpu = worker._gpu
+    worker._gpu = lambda config, env, position, sharing: own_gpu(config, env, 0, 1)
+    sys.argv = ["train", *map(str, flags), "--use-gpu", "--backend", "gloo"]
+    runpy.run_module("ray_ddp.train", run_name="__main__")
+
+
+@pytest.mark.parametrize("precision", ["fp32", "fp16"])
+def test_ranks_that_share_a_gpu_die_change_in_number_and_end_in_the_same_bits(precision):
+    more = ["--recipe", f"{troubled.FILE}:exposed", "--reproducible", "--clip-grad-norm", 1]
+    more += ["--precision", precision, "--log-every", 3]
+    run_ranks(1, *troubled.flags("whole", *more), target=on_the_first_gpu)
+    for workers, place, dead, step in [(3, "forward", 0, 7), (4, "backward", 2, 14)]:
+        troubled.order(f"{place}-{dead}-{step}")
+        ranks = start_ranks(workers, *troubled.flags("run", *more), target=on_the_first_gpu)
+        ranks.pop(dead).wait(-signal.SIGKILL)
+        assert f"step, {step}, is saved" in "".join(rank.wait(1) for rank in ranks)
+    run_ranks(2, *troubled.flags("run", *more), target=on_the_first_gpu)
+    runs.assert_same_run("run", "whole")
