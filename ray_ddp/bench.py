@@ -8,9 +8,10 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from ray_ddp.cli import Parser, run
-from ray_ddp.config import SETTINGS, Config, parse_value, whole
+from ray_ddp.config import SETTINGS, Config, parse_value
 from ray_ddp.errors import InputError
 from ray_ddp.events import Summary
+from ray_ddp.parsers import whole
 
 OWN_FLAGS = (
     "num_workers",

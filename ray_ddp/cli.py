@@ -9,9 +9,10 @@ import threading
 from collections.abc import Callable, Collection, Sequence
 from typing import Any, NoReturn, TextIO
 
-from ray_ddp.config import NEWER_SETTINGS, SETTINGS, boolean, flag
+from ray_ddp.config import NEWER_SETTINGS, SETTINGS, flag
 from ray_ddp.config_file import read_settings
 from ray_ddp.errors import InputError, RayDDPError, RunStopped, suggestion, users_traceback
+from ray_ddp.parsers import boolean
 
 OPTIONS_HELP = """\
 a recipe's own options are flags too; --recipe RECIPE --help lists them. Those of `images`:

@@ -9,9 +9,10 @@ import torch
 from torch import nn
 
 from ray_ddp.checkpoint.formats.v1 import stored_settings
-from ray_ddp.config import EXACT_STRATEGIES, Config, Option, flag, real
+from ray_ddp.config import EXACT_STRATEGIES, Config, Option, flag
 from ray_ddp.data.describe import Fingerprint, same_data
 from ray_ddp.errors import InputError
+from ray_ddp.parsers import real
 from ray_ddp.store.folder import Folder
 from ray_ddp.store.run import FORMAT_VERSION, Document
 from ray_ddp.version import VERSION
