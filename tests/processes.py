@@ -75,7 +75,12 @@ def _run(target, arguments, environment, folder, log):
     os.dup2(descriptor, 2)
     if callable(target):
         target(*arguments)
-        return
+    else:
+        run_as_main(target, *arguments)
+
+
+def run_as_main(target, *arguments):
+    """Runs a module or a file in this process, as `python` would."""
     sys.argv = [str(target), *map(str, arguments)]
     if str(target).endswith(".py"):
         sys.path.insert(0, str(Path(target).parent))

@@ -1,7 +1,5 @@
 import dataclasses
-import runpy
 import signal
-import sys
 
 import pytest
 import torch
@@ -11,7 +9,7 @@ from ray_ddp.launch import worker
 from tests import runs, troubled
 from tests.engine.test_exactness import assert_close, fit_each, normed
 from tests.engine.workloads import awkward, plain_loop
-from tests.processes import run_ranks, start_ranks, train
+from tests.processes import run_as_main, run_ranks, start_ranks, train
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 two_gpus = pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two GPUs")
@@ -66,8 +64,7 @@ def test_a_reproducible_run_that_fails_within_a_step_ends_in_the_same_bits():
 def on_the_first_gpu(*flags):
     own_gpu = worker._gpu
     worker._gpu = lambda config, env, position, sharing: own_gpu(config, env, 0, 1)
-    sys.argv = ["train", *map(str, flags), "--use-gpu", "--backend", "gloo"]
-    runpy.run_module("ray_ddp.train", run_name="__main__")
+    run_as_main("ray_ddp.train", *flags, "--use-gpu", "--backend", "gloo")
 
 
 @pytest.mark.parametrize("precision", ["fp32", "fp16"])
