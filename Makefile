@@ -4,19 +4,27 @@ BIN := $(VENV)/bin
 CLUSTER ?= cluster.yaml
 ARGS ?= --num-workers 2
 RUNS ?= runs
+# gpu-check installs nothing, so that it tests the torch that the machine has.
+GPU_PYTHON ?= $(or $(wildcard $(BIN)/python),$(PYTHON))
 OLDEST_RAY := 2.55.0
 OLDEST_RAY_DIR := $(abspath $(VENV))/ray-$(OLDEST_RAY)
 
-.PHONY: train test test-slow test-ray test-oldest-ray test-cluster lint bench chaos up dashboard submit tensorboard down
+.PHONY: train test test-slow test-gpu gpu-check test-ray test-oldest-ray test-cluster lint bench chaos up dashboard submit tensorboard down
 
 train: $(VENV)/.has-tested
 	$(BIN)/python -m ray_ddp.train $(ARGS)
 
 test: $(VENV)/.has-dev
-	$(BIN)/python -m pytest -m "not slow and not ray and not cluster"
+	$(BIN)/python -m pytest -m "not slow and not ray and not cluster and not gpu"
 
 test-slow: $(VENV)/.has-dev
 	$(BIN)/python -m pytest -m slow
+
+test-gpu: $(VENV)/.has-dev
+	$(BIN)/python -m pytest -m gpu
+
+gpu-check:
+	$(GPU_PYTHON) -m benchmarks.gpu_check
 
 test-ray: $(VENV)/.has-dev
 	$(BIN)/python -m pytest -m ray

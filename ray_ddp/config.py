@@ -11,10 +11,11 @@ from ray_ddp.parsers import Parser, boolean, fraction, one_of, positive, real, t
 MAX_WORKERS = 4096
 MAX_NAME_BYTES = 200
 SCHEDULES = ("constant", "cosine", "linear", "step")
-EXACT_STRATEGIES = ("auto", "ddp", "all-reduce", "gather-scatter", "shared-memory")
+EXACT_STRATEGIES = ("auto", "buckets", "ddp", "all-reduce", "gather-scatter", "shared-memory")
+FULL_PRECISIONS = ("fp32", "tf32")  # which differ only in how a GPU rounds products
 INEXACT_STRATEGIES = ("fp16", "powersgd", "none")
 # Released recipes may have options of these names, which win. So they are parsed with the options.
-NEWER_SETTINGS = ("steps", "eval_every", "ema", "report_to", "reproducible")
+NEWER_SETTINGS = ("steps", "eval_every", "ema", "report_to", "reproducible", "gpu_data_fraction")
 
 Option: TypeAlias = bool | int | float | str | None  # the value of a recipe's own option
 
@@ -147,13 +148,17 @@ class Config:
         f"how gradients are averaged. Exact: {', '.join(EXACT_STRATEGIES)}. "
         "Compressed: fp16, powersgd. For measuring only: none",
     )  # fmt: skip
-    precision: str = _setting(
-        SPEED, "fp32", one_of("fp32", "bf16", "fp16"), "fp32|bf16|fp16", "fp16 scales the loss"
-    )
+    precision: str | None = _setting(
+        SPEED, None, one_of(*FULL_PRECISIONS, "bf16", "fp16"), "fp32|tf32|bf16|fp16",
+        "fp16 scales the loss (default: fp32 on CPUs, tf32 on GPUs)",
+    )  # fmt: skip
     compile: bool = _switch(SPEED, "compile the forward pass, loss and backward pass")
     deterministic: bool = _switch(SPEED, "use only repeatable kernels (matters on GPUs)")
     reproducible: bool = _switch(SPEED, "the same bits on any number of workers")
     sync_batchnorm: bool = _switch(SPEED, "share BatchNorm statistics between GPUs")
+    gpu_data_fraction: float = _setting(
+        SPEED, 0.25, fraction, "X", "of a GPU's free memory, for data sets held as arrays; 0: none"
+    )
     loader_workers: int = _setting(
         SPEED, 0, whole(0), "N", "loader processes a worker, for ordinary Datasets"
     )
@@ -274,9 +279,11 @@ class ResolvedConfig(Config):
     lr: float
     warmup_steps: int
     seed: int
+    precision: str
     storage_path: str
     name: str
     resumes: bool = False  # whether the folder has a checkpoint
+    precision_was_given: bool = True
 
 
 SETTINGS = {setting.name: setting for setting in fields(Config) if setting.metadata}

@@ -62,6 +62,9 @@ class Callback:
         Which steps those are depends on timing, so this hook must not change the training.
         """
 
+    def between_syncs(self, run: Run) -> None:
+        """Called in place of `after_sync` where pooling would wait for a GPU. It must not wait."""
+
     def before_evaluation(self, run: Run) -> None:
         """Called at each evaluation, also in a run without a validation set."""
 

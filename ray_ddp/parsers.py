@@ -54,7 +54,7 @@ def positive(value: Any) -> float:
 
 def fraction(value: Any) -> float:
     if not 0 <= (number := real(value)) < 1:
-        raise ValueError("at least 0 and below 1, such as 0.999")
+        raise ValueError("at least 0 and below 1")
     return number
 
 

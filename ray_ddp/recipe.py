@@ -4,7 +4,7 @@ import inspect
 import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, field
-from typing import Any, Protocol, SupportsFloat, TypeAlias, TypeVar, runtime_checkable
+from typing import Any, Literal, Protocol, SupportsFloat, TypeAlias, TypeVar, runtime_checkable
 
 from numpy.typing import ArrayLike
 from torch import Tensor, nn
@@ -99,7 +99,7 @@ class Recipe:
         collate: `samples -> batch`.
         best: "max:NAME" or "min:NAME". The default is accuracy, else loss.
         read_file: `path ->` one input, for predict.
-        channels_last: Whether convolutions use that memory layout.
+        channels_last: Whether convolutions use that memory layout. "gpu": only on GPUs.
         options: `{name: default}`. Each becomes a flag and a keyword of `fit`.
         forward: `(model, batch) -> (outputs, targets)`. Beside `step`, validation uses it.
         score: `(outputs, targets) -> {name: number}` on the whole validation set, on the CPU.
@@ -130,7 +130,7 @@ class Recipe:
     collate: Callable[..., Batch] | None = None
     best: str | None = None
     read_file: Callable[..., Tensor | ArrayLike] | None = None
-    channels_last: bool = False
+    channels_last: bool | Literal["gpu"] = False
     options: Mapping[str, Option] = field(default_factory=dict)
     _: KW_ONLY
     forward: Callable[..., tuple[Batch, Batch]] | None = None
@@ -200,6 +200,10 @@ class Recipe:
             (
                 not (listed and all(isinstance(each, Callback) for each in self.callbacks)),
                 "Recipe(callbacks=...) must be a list of instances of ray_ddp.Callback subclasses.",
+            ),
+            (
+                isinstance(self.channels_last, str) and self.channels_last != "gpu",
+                f"Recipe(channels_last=...) must be True, False or 'gpu': {self.channels_last!r}.",
             ),
             (
                 self.sample_weights and not self.shuffle,

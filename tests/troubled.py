@@ -107,6 +107,8 @@ def schedule(step, total):
     if ordered(f"term-{at}"):
         os.kill(os.getpid(), signal.SIGTERM)
         time.sleep(600)
+    if ordered(f"stop-{at}"):
+        os.kill(os.getpid(), signal.SIGTERM)
     if ordered(f"segfault-{at}"):
         os.write(2, b"last words\n")
         ctypes.string_at(0)

@@ -9,7 +9,7 @@ import torch
 from torch import nn
 
 from ray_ddp.checkpoint.formats.v1 import stored_settings
-from ray_ddp.config import EXACT_STRATEGIES, Config, Option, flag
+from ray_ddp.config import EXACT_STRATEGIES, FULL_PRECISIONS, Config, Option, flag
 from ray_ddp.data.describe import Fingerprint, same_data
 from ray_ddp.errors import InputError
 from ray_ddp.parsers import real
@@ -21,6 +21,7 @@ DEFINING_SETTINGS = (
     "batch_size", "lr", "schedule", "warmup_steps", "seed", "precision",
     "clip_grad_norm", "sync_batchnorm", "sync", "ema",
 )  # fmt: skip
+SAME_TO_ROUNDING = {"sync": EXACT_STRATEGIES, "precision": FULL_PRECISIONS}
 # How an optimizer computes, not what.
 KERNEL_CHOICES = ("params", "fused", "foreach", "capturable", "differentiable")
 MAX_LISTED = 10
@@ -103,8 +104,8 @@ def refuse_changes(folder: Folder, stored: Document, now: Document) -> None:
 def _differences(stored: Document, now: Document) -> Iterator[tuple[str, object, object]]:
     was, new = stored["settings"], now["settings"]
     for name in DEFINING_SETTINGS:
-        both_exact = name == "sync" and {was[name], new[name]} <= set(EXACT_STRATEGIES)
-        if was.get(name) != new[name] and not both_exact:
+        both = {was.get(name), new[name]}
+        if len(both) > 1 and not both <= set(SAME_TO_ROUNDING.get(name, ())):
             yield flag(name), was.get(name), new[name]
     if new["reproducible"] and not was.get("reproducible"):  # a resume without the flag keeps it
         yield flag("reproducible"), "off", "on"

@@ -2,6 +2,7 @@
 
 import collections
 import copy
+import functools
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import TypeAlias
@@ -62,15 +63,25 @@ class _Hidden:
 
 
 def load_optimizer(optimizer: Optimizer, state: StateDict) -> None:
-    """Is `load_state_dict`, which by itself takes a parameter's array for a list, and fails."""
+    """Is `load_state_dict`, which by itself takes a parameter's array for a list, and fails.
+
+    The state also takes its parameter's memory layout, which a fused optimizer counts on.
+    """
     own = state.get("state")
     hidden = _mapped(own, lambda v, _: _Hidden(v) if isinstance(v, np.ndarray) else v)
-    if hidden is own:
-        optimizer.load_state_dict(state)
-        return
-    optimizer.load_state_dict(state | {"state": hidden})
+    optimizer.load_state_dict(state if hidden is own else state | {"state": hidden})
     for key, held in optimizer.state.items():
-        optimizer.state[key] = _mapped(held, lambda v, _: v.array if isinstance(v, _Hidden) else v)
+        optimizer.state[key] = _mapped(held, functools.partial(_restored, key))
+
+
+def _restored(parameter: object, value: object, _path: str) -> object:
+    if isinstance(value, _Hidden):
+        return value.array
+    if isinstance(value, torch.Tensor) and isinstance(parameter, torch.Tensor):
+        is_image = value.ndim == 4 and value.layout is parameter.layout is torch.strided
+        if is_image and value.shape == parameter.shape and value.stride() != parameter.stride():
+            return torch.empty_like(parameter, dtype=value.dtype, device=value.device).copy_(value)
+    return value
 
 
 def _is_simple(dtype: np.dtype) -> bool:

@@ -10,6 +10,8 @@ from numpy.typing import ArrayLike
 from torch import Tensor
 from torch.utils.data import Dataset
 
+from ray_ddp.data.transforms import as_signed
+from ray_ddp.device import send
 from ray_ddp.errors import InputError
 
 COPY_BYTES = 64 << 20
@@ -74,11 +76,11 @@ class ArrayDataset(Dataset):
         self, indices: np.ndarray, device: torch.device | None = None
     ) -> tuple[Tensor, Tensor]:
         if self._resident:
-            at = _send(torch.from_numpy(indices), self._resident[0].device)
-            inputs, targets = self._resident[0][at], self._resident[1][at]
+            at = send(torch.from_numpy(indices), self._resident[0].device)
+            inputs, targets = (as_signed(each)[at].view(each.dtype) for each in self._resident)
             targets = targets.long() if self.targets.dtype.kind in "iu" else targets
         else:
-            inputs, targets = (_send(torch.from_numpy(part), device) for part in self.raw(indices))
+            inputs, targets = (send(torch.from_numpy(part), device) for part in self.raw(indices))
         return (self.transform(inputs) if self.transform else inputs), targets
 
     def resident_on(self, device: torch.device) -> "ArrayDataset":
@@ -122,9 +124,3 @@ def is_batched(dataset: object) -> TypeGuard[ArrayDataset]:
 
 def _widened(targets: np.ndarray) -> np.ndarray:
     return targets.astype(np.int64) if targets.dtype.kind in "iu" else targets
-
-
-def _send(tensor: Tensor, device: torch.device | None) -> Tensor:
-    if device is None or device.type == "cpu":
-        return tensor
-    return tensor.pin_memory().to(device, non_blocking=True)

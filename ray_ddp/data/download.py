@@ -7,7 +7,7 @@ import logging
 import shutil
 import socket
 import tarfile
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
 
 from filelock import FileLock
@@ -58,10 +58,8 @@ def download_once(
 
 def _fetch(name: str, root: Path, download: Callable[[], object]) -> None:
     logger.info("Downloading %s to %s", name, root)
-    previous = socket.getdefaulttimeout()
-    socket.setdefaulttimeout(TIMEOUT_SECONDS)
     try:
-        with contextlib.redirect_stdout(io.StringIO()):
+        with socket_timeout(), contextlib.redirect_stdout(io.StringIO()):
             download()
     except (OSError, RuntimeError, EOFError, tarfile.TarError, http.client.HTTPException) as error:
         cause = str(error).strip().splitlines()[-1:] or [type(error).__name__]
@@ -69,5 +67,14 @@ def _fetch(name: str, root: Path, download: Callable[[], object]) -> None:
             f"{name} is not in {root} and its download failed: {cause[0].rstrip('.')}. "
             "Check the network, or pass a folder that already holds it as --data."
         ) from None
+
+
+@contextlib.contextmanager
+def socket_timeout() -> Iterator[None]:
+    """Makes a download in the block fail once the server has been silent for a while."""
+    previous = socket.getdefaulttimeout()
+    socket.setdefaulttimeout(TIMEOUT_SECONDS)
+    try:
+        yield
     finally:
         socket.setdefaulttimeout(previous)

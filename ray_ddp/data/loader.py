@@ -10,20 +10,21 @@ from typing import Any, TypeAlias
 
 import cloudpickle
 import torch
-from torch.utils._pytree import tree_map_only
 from torch.utils.data import DataLoader, Dataset, Subset, default_collate
 
+from ray_ddp.data.array_feed import ArrayFeed, Room, reads_plainly
 from ray_ddp.data.arrays import ArrayDataset, is_batched
 from ray_ddp.data.retry import retried
 from ray_ddp.data.sampler import MicroBatch
 from ray_ddp.data.seeding import seed_all, seed_generators
+from ray_ddp.data.transfer import to_device
+from ray_ddp.device import is_gpu
 from ray_ddp.errors import InputError
 from ray_ddp.reachable import generators_of
 from ray_ddp.recipe import Batch, MapDataset
 from ray_ddp.sockets import socket_folder
 from ray_ddp.torch_settings import get_torch_settings, set_torch_settings
 
-RESIDENT_SHARE = 0.25  # of a GPU's free memory; the rest is the model's
 LISTENER_PATH = "/pymp-12345678/listener-12345678"  # what multiprocessing adds to TMPDIR
 
 Collate: TypeAlias = Callable[[list[Any]], Batch]
@@ -32,7 +33,9 @@ Collate: TypeAlias = Callable[[list[Any]], Batch]
 class Loader:
     """Yields (micro-batch, batch), with the generators seeded for that forward pass.
 
-    The batch is None if the collate function has dropped all of its samples.
+    The batch is None if the collate function has dropped all of its samples. Given `room`, an
+    ArrayDataset is copied to the GPU if it fits there, and else read ahead. Later changes to its
+    arrays are then missed.
     """
 
     def __init__(
@@ -43,15 +46,16 @@ class Loader:
         device: torch.device,
         collate: Collate | None = None,
         workers: int = 0,
-        resident: bool = True,
+        room: Room | None = None,
         retry_seconds: float = 0.0,
     ) -> None:
         self.sampler, self.seed, self.device = sampler, seed, device
         self._arrays: ArrayDataset | None = None
-        on_gpu = device.type == "cuda"
+        self._feed: ArrayFeed | None = None
         if collate is None and is_batched(dataset):
-            room = RESIDENT_SHARE * torch.cuda.mem_get_info(device)[0] if on_gpu and resident else 0
-            self._arrays = dataset.resident_on(device) if dataset.nbytes < room else dataset
+            self._arrays = dataset
+            if room and is_gpu(device) and reads_plainly(dataset):
+                self._feed = ArrayFeed(dataset, device, room, workers)
             return
         self._loader = DataLoader(
             SeededBatches(dataset, seed, collate, retry_seconds),
@@ -64,12 +68,17 @@ class Loader:
             # tells the other processes that this one died.
             multiprocessing_context="spawn" if workers else None,
             worker_init_fn=functools.partial(_prepare_loader_process, get_torch_settings()),
-            pin_memory=on_gpu,
+            pin_memory=is_gpu(device) and workers > 0,  # on a thread; else `to_device` does it
             generator=torch.Generator(),
         )
 
     def __iter__(self) -> Iterator[tuple[MicroBatch, Batch]]:
-        if self._arrays is not None:
+        if self._arrays is not None and self._feed:
+            for micro, (inputs, targets) in self._feed(self.sampler):
+                seed_all(self.seed, "step", micro.step, micro.slot, device=self.device)
+                transform = self._arrays.transform
+                yield micro, (transform(inputs) if transform else inputs, targets)
+        elif self._arrays is not None:
             for micro in self.sampler:
                 seed_all(self.seed, "step", micro.step, micro.slot, device=self.device)
                 yield micro, self._arrays.batch(micro.indices, self.device)
@@ -137,14 +146,6 @@ class SeededBatches(Dataset):
                 f"the data set cannot be sent to loader processes ({error}). Open files on first "
                 "use in __getitem__, or drop --loader-workers."
             ) from None
-
-
-def to_device(batch: Batch, device: torch.device) -> Batch:
-    if device.type == "cpu":
-        return batch
-    if isinstance(batch, Mapping) and not isinstance(batch, dict):
-        batch = dict(batch)
-    return tree_map_only(torch.Tensor, lambda part: part.to(device, non_blocking=True), batch)
 
 
 def _failure(collate: Collate, samples: list[Any]) -> tuple[object, ...] | None:

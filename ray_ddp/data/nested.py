@@ -40,10 +40,10 @@ def map_tensors(function: Callable[[Tensor], Tensor], tree: Batch) -> Batch:
     """Returns a copy of the containers, with the function applied to each tensor."""
     if isinstance(tree, Tensor):
         return function(tree)
-    members = _members(tree)
+    members = members_of(tree)
     if members is None:
         return tree
-    return _rebuilt(tree, {key: map_tensors(function, each) for key, each in members.items()})
+    return rebuilt(tree, {key: map_tensors(function, each) for key, each in members.items()})
 
 
 def tensors(tree: Batch, path: Path = ()) -> Iterator[tuple[Path, Tensor]]:
@@ -51,7 +51,7 @@ def tensors(tree: Batch, path: Path = ()) -> Iterator[tuple[Path, Tensor]]:
     if isinstance(tree, Tensor):
         yield path, tree
     else:
-        for key, member in (_members(tree) or {}).items():
+        for key, member in (members_of(tree) or {}).items():
             yield from tensors(member, (*path, key))
 
 
@@ -77,9 +77,9 @@ def layout_of(parts: Sequence[Batch], sizes: Sequence[int], path: Path = ()) -> 
         return {path: _rule_of(parts, sizes)}
     if all(isinstance(part, list | tuple) for part in parts) and len(set(map(len, parts))) > 1:
         return {path: Rule.ITEMS}
-    members = [_members(part) or {} for part in parts]
+    members = [members_of(part) or {} for part in parts]
     layout: dict[Path, int | Rule | Blocks] = {}
-    for key in _members(first) or ():
+    for key in members_of(first) or ():
         if all(key in each for each in members):
             layout |= layout_of([each[key] for each in members], sizes, (*path, key))
     return layout
@@ -137,13 +137,13 @@ def join(
         rule = 0
     if isinstance(first, Tensor | np.ndarray):
         return _join_arrays(parts, sizes, rule, ragged)
-    members = [_members(part) or {} for part in parts]
+    members = [members_of(part) or {} for part in parts]
     if members[0] and all(each.keys() == members[0].keys() for each in members):
         joined = {
             key: join([each[key] for each in members], sizes, layout, ragged, (*path, key))
             for key in members[0]
         }
-        return _rebuilt(first, joined)
+        return rebuilt(first, joined)
     if len(parts) == 1 or (not any(members) and all(part == first for part in parts)):
         return first
     if ragged:
@@ -178,7 +178,8 @@ def _equal(one: Batch, other: Batch) -> bool:
     return bool((one == other).all())
 
 
-def _members(tree: Batch) -> dict[Hashable, Batch] | None:
+def members_of(tree: Batch) -> dict[Hashable, Batch] | None:
+    """Returns what a mapping, list, tuple or dataclass holds, and None for anything else."""
     if isinstance(tree, Mapping):
         return dict(tree.items())
     if isinstance(tree, list | tuple):
@@ -188,7 +189,8 @@ def _members(tree: Batch) -> dict[Hashable, Batch] | None:
     return None
 
 
-def _rebuilt(tree: Batch, members: dict[Hashable, Batch]) -> Batch:
+def rebuilt(tree: Batch, members: dict[Hashable, Batch]) -> Batch:
+    """Returns a copy with those items or attributes."""
     if isinstance(tree, list | tuple):
         values = list(members.values())
         return type(tree)(*values) if hasattr(tree, "_fields") else type(tree)(values)

@@ -30,7 +30,6 @@ class MicroBatch(NamedTuple):
 class Lockstep(enum.Enum):
     """What a forward pass with collectives in it needs of the ranks."""
 
-    FILLED = enum.auto()  # as many passes each; a rank without a micro-batch repeats another's
     SPLIT = enum.auto()  # as many passes each, and no sample twice
     EQUAL = enum.auto()  # and in each pass as many samples each, as all_gather needs
 
@@ -79,14 +78,11 @@ class Batching:
     def shares(self, size: int, rank: int, ranks: int, lockstep: Lockstep | None) -> list[Share]:
         """Returns a rank's forward passes in a batch of `size` samples."""
         count = self.micro_batches(size)
-        if lockstep in (None, Lockstep.FILLED):
-            slots = range(rank, count + (-count % ranks if lockstep else 0), ranks)
-            if self.consecutive and not lockstep:
+        if lockstep is None:
+            slots = range(rank, count, ranks)
+            if self.consecutive:
                 slots = range(-(-rank * count // ranks), -(-(rank + 1) * count // ranks))
-            return [
-                Share(n, n % count * size // count, (n % count + 1) * size // count, n >= count)
-                for n in slots
-            ]
+            return [Share(n, n * size // count, (n + 1) * size // count) for n in slots]
         each, shares = size // ranks, []
         rounds = max(1, min(-(-count // ranks), each))
         for number in range(rounds):

@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterable, Iterator
 import numpy as np
 import torch
 
+from ray_ddp.device import accelerator, generator_of
 from ray_ddp.reachable import Generator
 
 
@@ -22,8 +23,8 @@ def seed_all(*parts: int | str, device: torch.device | None = None) -> None:
     torch.default_generator.manual_seed(seed)
     np.random.seed(seed >> 31)  # other bits than torch takes: both are the same Mersenne Twister
     random.seed(seed)
-    if device is not None and device.type == "cuda":
-        torch.cuda.default_generators[device.index].manual_seed(seed)
+    if own := generator_of(device):
+        own.manual_seed(seed)
 
 
 def seed_generators(generators: Iterable[Generator], *parts: int | str) -> None:
@@ -41,32 +42,32 @@ def seed_generators(generators: Iterable[Generator], *parts: int | str) -> None:
 def bookmark(device: torch.device) -> Callable[[], None]:
     """Returns a function that sets the global generators back to where they are now."""
     states = torch.get_rng_state(), np.random.get_state(), random.getstate()
-    on_gpu = torch.cuda.get_rng_state(device) if device.type == "cuda" else None
+    on_gpu = [(own, own.get_state()) for own in filter(None, [generator_of(device)])]
 
     def rewind() -> None:
         torch.set_rng_state(states[0])
         np.random.set_state(states[1])
         random.setstate(states[2])
-        if on_gpu is not None:
-            torch.cuda.set_rng_state(on_gpu, device)
+        for own, state in on_gpu:
+            own.set_state(state)
 
     return rewind
 
 
 def seed_torch(seed: int) -> None:
     """Is torch.manual_seed, but leaves no seed waiting for a GPU that is not yet in use."""
-    torch.default_generator.manual_seed(seed)
-    if torch.cuda.is_initialized():
-        torch.cuda.manual_seed_all(seed)
+    for generator in (torch.default_generator, *accelerator().generators()):
+        generator.manual_seed(seed)
 
 
 @contextlib.contextmanager
 def preserved_generators() -> Iterator[None]:
     """Puts back the global generators of torch, numpy and `random`, and of the GPUs in use."""
     rewind = bookmark(torch.device("cpu"))
-    gpus = range(torch.cuda.device_count() if torch.cuda.is_initialized() else 0)
+    on_gpus = [(own, own.get_state()) for own in accelerator().generators()]
     try:
-        with torch.random.fork_rng(devices=gpus):
-            yield
+        yield
     finally:
         rewind()
+        for own, state in on_gpus:
+            own.set_state(state)

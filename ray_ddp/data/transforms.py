@@ -9,7 +9,10 @@ from dataclasses import dataclass, field
 import torch
 from torch import Tensor
 
+from ray_ddp.device import send
+
 SLICED_FROM = 48  # pixels a side; from here a copy for each image beats one indexing call
+SIGNED = {torch.uint16: torch.int16, torch.uint32: torch.int32, torch.uint64: torch.int64}
 
 
 @dataclass
@@ -37,7 +40,7 @@ class Normalize:
             top = 255 if images.dtype == torch.uint8 else 1
             dtype = images.dtype if images.is_floating_point() else torch.float32
             self._constants[key] = [
-                value.view(-1, 1, 1).to(images.device, dtype)
+                send(value.view(-1, 1, 1).to(dtype), images.device)
                 for value in (1 / (top * std), mean / std)
             ]
         scale, shift = self._constants[key]
@@ -52,14 +55,15 @@ class RandomCrop:
     padding: int = 0
 
     def __call__(self, images: Tensor) -> Tensor:
-        padded = torch.nn.functional.pad(images, [self.padding] * 4)
+        padded = torch.nn.functional.pad(as_signed(images), [self.padding] * 4)
         windows = padded.unfold(2, self.size, 1).unfold(3, self.size, 1)
         count, _, tops, lefts = windows.shape[:4]
         top, left = (torch.randint(n, (count,)) for n in (tops, lefts))
         if images.is_cpu and self.size >= SLICED_FROM:
             corners = zip(windows, top.tolist(), left.tolist(), strict=True)
-            return torch.stack([image[:, y, x] for image, y, x in corners])
-        return windows[torch.arange(count), :, top, left]
+            return _as(torch.stack([image[:, y, x] for image, y, x in corners]), images)
+        rows, top, left = send(torch.stack([torch.arange(count), top, left]), images.device)
+        return _as(windows[rows, :, top, left], images)
 
 
 @dataclass
@@ -70,4 +74,15 @@ class RandomHorizontalFlip:
         count = len(images)
         chosen = torch.arange(count) + count * (torch.rand(count) < self.p)
         # Copies whole images, where torch.where would go pixel by pixel.
-        return torch.cat([images, images.flip(-1)]).index_select(0, chosen.to(images.device))
+        both = torch.cat([as_signed(images), as_signed(images).flip(-1)])
+        return _as(both.index_select(0, send(chosen, images.device)), images)
+
+
+def as_signed(tensor: Tensor) -> Tensor:
+    """Returns the same bits in a type that torch can index, which uint16 and wider are not."""
+    return tensor.view(SIGNED[tensor.dtype]) if tensor.dtype in SIGNED else tensor
+
+
+def _as(tensor: Tensor, like: Tensor) -> Tensor:
+    """Undoes `as_signed`. A needless view of another type would cut a gradient off."""
+    return tensor if tensor.dtype == like.dtype else tensor.view(like.dtype)

@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from ray_ddp.distributed.buffers import checksum
+from ray_ddp.distributed.checksum import checksum
 from ray_ddp.hooks import StateDict
 from ray_ddp.logs import warn_once
 from ray_ddp.reachable import overwrite

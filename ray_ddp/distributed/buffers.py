@@ -4,9 +4,9 @@ import contextlib
 import zlib
 from collections.abc import Collection, Iterable, Iterator, Mapping
 
-import torch
 from torch import Tensor, nn
 
+from ray_ddp.distributed.checksum import checksum, checksums
 from ray_ddp.distributed.communicator import Communicator
 from ray_ddp.distributed.trained import Trained
 from ray_ddp.hooks import StateDict
@@ -112,7 +112,9 @@ class Buffers:
         """Returns those that differ on any rank in value alone, and this rank's that differ."""
         if self._communicator.size == 1:
             return [], set()
-        own = {n: (t.shape, t.dtype, checksum([t])) for n, t in self._trained.named_buffers()}
+        named = dict(self._trained.named_buffers())
+        marks = zip(named.items(), checksums(named.values()), strict=True)
+        own = {name: (buffer.shape, buffer.dtype, mark) for (name, buffer), mark in marks}
         sums = self._communicator.all_gather_small(zlib.crc32(repr(own).encode()))
         if len(set(sums)) == 1:
             return [], set()
@@ -151,17 +153,8 @@ def differing_ranks(tensors: Iterable[Tensor], communicator: Communicator) -> li
     """Returns the ranks whose values are not those of rank 0."""
     if communicator.size == 1:
         return []
-    sums = communicator.all_gather_small(checksum(tensors))
+    sums = communicator.all_gather_small(zlib.crc32(repr(checksums(tensors)).encode()))
     return [rank for rank, value in enumerate(sums) if value != sums[0]]
-
-
-def checksum(tensors: Iterable[Tensor]) -> int:
-    value = 0
-    for tensor in tensors:
-        dense = tensor if tensor.layout == torch.strided else tensor.to_sparse().coalesce().values()
-        flat = dense.detach().cpu().contiguous().view(-1).as_strided((dense.numel(),), (1,))
-        value = zlib.crc32(flat.view(torch.uint8).numpy().data, value)
-    return value
 
 
 def _stored_names(trained: Trained) -> set[str]:

@@ -16,6 +16,7 @@ import torch.distributed.nn.functional
 from ray_ddp.distributed.local import UnixSocketGroup
 from ray_ddp.monitor import Monitor
 from ray_ddp.reachable import overwrite
+from ray_ddp.stopwatch import stopwatch_for
 
 MAX_LOCAL_SUM_BYTES = 1 << 19  # above it gloo is as fast
 
@@ -39,6 +40,7 @@ class Communicator:
     ) -> None:
         self.device, self.monitor = device, monitor
         self.rank, self.size = rank, size
+        self.stopwatch = stopwatch_for(device)
         self.local: UnixSocketGroup | None = None  # set when all ranks are on one host
         self._own_group: dist.ProcessGroup | None = None
         self._room = 256  # bytes, of each rank in `start_all_gather`

@@ -2,19 +2,21 @@
 
 import math
 from collections.abc import Callable, Iterable, Sequence
-from typing import Protocol
+from typing import Literal, Protocol
 
 import torch
 from torch import Tensor, nn
 
 from ray_ddp.checkpoint.weights import make_room_for
 from ray_ddp.config import Config
+from ray_ddp.device import is_gpu
 from ray_ddp.distributed.buffers import Buffers, differing_ranks
 from ray_ddp.distributed.communicator import Communicator
 from ray_ddp.distributed.optimizers import Optimizers
-from ray_ddp.distributed.reducers.base import ComputeLoss, GradientReducer
+from ray_ddp.distributed.reducers.base import ComputeLoss, GradientReducer, Weights
 from ray_ddp.distributed.reducers.choice import choose_reducer
 from ray_ddp.distributed.reducers.tree import Tree
+from ray_ddp.distributed.sync_batchnorm import synchronize_batch_norms
 from ray_ddp.distributed.trained import Trained
 from ray_ddp.hooks import StateDict
 
@@ -37,14 +39,14 @@ class Strategy(Protocol):
     def backward(self, compute_loss: ComputeLoss, last: bool, slot: int | None) -> None:
         """Adds one micro-batch's gradients. Call it at least once a step, and `last` once."""
 
-    def reduce_gradients(self, weights: list[float], unexpected: bool | None) -> float | None:
+    def reduce_gradients(self, weights: Weights) -> float | Tensor | None:
         """Leaves each gradient as the sum over all ranks, or None if no rank has one.
 
-        Returns the sum of all `weights`, or None if no rank's was `unexpected`. All ranks give None
-        for that if the step runs no code of the user's that could surprise.
+        Returns the sum of all ranks' weights, or None if it is known to be the expected one. A
+        tensor is on the device, and is not 0.
         """
 
-    def scale_gradients(self, factor: float) -> None:
+    def scale_gradients(self, factor: float | Tensor) -> None:
         """Multiplies the summed gradients."""
 
     def clip_grad_norm(self, parameters: Sequence[Tensor], max_norm: float | None) -> Tensor:
@@ -72,13 +74,13 @@ class Replicated:
         loss: object,
         build_optimizers: Callable[[Trained], Optimizers],
         config: Config,
-        channels_last: bool,
+        channels_last: bool | Literal["gpu"],
         communicator: Communicator,
     ) -> None:
         if config.sync_batchnorm:
-            model = nn.SyncBatchNorm.convert_sync_batchnorm(model)
+            synchronize_batch_norms(model)
         self.model, self.trained = model, Trained(model, loss).to(communicator.device)
-        if channels_last:
+        if is_gpu(communicator.device) if channels_last == "gpu" else channels_last:
             _use_channels_last(self.model)
         self.optimizers = build_optimizers(self.trained)
         self.trained.adopt(self.optimizers.parameters(), communicator.device)
@@ -98,10 +100,8 @@ class Replicated:
         self.optimizers.hold({self._names[p]: p for p in self._frozen_at_start if p.requires_grad})
         if any(flags):
             # A new one, so that the order of the sums is the same after a resume.
-            seconds = self.reducer.seconds
             self.reducer.close()
             self.reducer = choose_reducer(self._sync, self.trained, self._communicator)
-            self.reducer.seconds = seconds
         for parameter in self._parameters:
             if not parameter.requires_grad:
                 parameter.grad = None
@@ -113,22 +113,19 @@ class Replicated:
     def backward(self, compute_loss: ComputeLoss, last: bool, slot: int | None) -> None:
         self.reducer.backward(compute_loss, last, slot)
 
-    def reduce_gradients(self, weights: list[float], unexpected: bool | None) -> float | None:
+    def reduce_gradients(self, weights: Weights) -> float | Tensor | None:
         flags = self._flags()
         refrozen = flags != self._trainable
-        anywhere = self.reducer.finish(refrozen or bool(unexpected))
-        if anywhere is None:
-            anywhere = refrozen or unexpected is not None
-        if not anywhere:
-            return None
-        ranks = self._communicator.all_gather_small((weights, flags if refrozen else None))
+        summed = self.reducer.sum(refrozen, weights)
+        if not summed.needs_exchange:
+            return summed.weight
+        ranks = self._communicator.all_gather_small((weights.own, flags if refrozen else None))
         if changed := [flags for _, flags in ranks if flags]:
             self._catch_up(changed[0])
         return math.fsum(weight for each, _ in ranks for weight in each)
 
-    def scale_gradients(self, factor: float) -> None:
-        if gradients := _gradients(self._parameters):
-            torch._foreach_mul_(gradients, factor)
+    def scale_gradients(self, factor: float | Tensor) -> None:
+        self.reducer.scale(factor)
 
     def clip_grad_norm(self, parameters: Sequence[Tensor], max_norm: float | None) -> Tensor:
         dense = [g.coalesce().values() if g.is_sparse else g for g in _gradients(parameters)]

@@ -8,11 +8,13 @@ import torch
 from ray_ddp.checkpoint.code import Code
 from ray_ddp.checkpoint.manager import CheckpointManager
 from ray_ddp.config import Config
+from ray_ddp.data.array_feed import Room
 from ray_ddp.data.arrays import is_batched
 from ray_ddp.data.loader import Loader
 from ray_ddp.data.sampler import MicroBatch, StepSampler
 from ray_ddp.data.seeding import seed_all
 from ray_ddp.data.source import MapSource
+from ray_ddp.device import is_gpu
 from ray_ddp.distributed.attributes import Attributes
 from ray_ddp.distributed.communicator import Communicator
 from ray_ddp.distributed.optimizers import Wrapped
@@ -47,6 +49,7 @@ from ray_ddp.engine.sync_point import SyncPoints
 from ray_ddp.engine.trainer import Trainer
 from ray_ddp.engine.workload import Workload
 from ray_ddp.hooks import Callback, StateDict, Stateful
+from ray_ddp.reachable import can_change
 from ray_ddp.recipe import MapDataset, with_options
 from ray_ddp.store.background import BackgroundWriter
 
@@ -106,7 +109,8 @@ def build_trainer(
     scored = ScoredWeights(strategy, plan.modes, config.ema)
     scaler = torch.amp.GradScaler(device.type, enabled=config.precision == "fp16")
     # DDP would take the gradients of a reentrant checkpoint's own backward pass for the last.
-    overlap = not habits.reentrant
+    # Sums that start midway could also fall between a layer's own collectives differently by rank.
+    overlap = not (habits.reentrant or habits.lockstep)
     norms = tracking_layers(strategy.trained) if strategy.reducer.communicates else []
     folds = plan.folds_statistics and not habits.lockstep
     is_shared = _state_is_shared(config, habits, strategy, size)
@@ -124,15 +128,19 @@ def build_trainer(
     )
     train_step = TrainStep(plan.phases, gradients, rates, scored, config)
 
+    room = Room.on(device, config.gpu_data_fraction)
+
     def loader(dataset: MapDataset, validation: bool, sampler: Iterable[MicroBatch]) -> Loader:
         collate = collate_of(recipe, config.options, validation)
         workers, seconds = config.loader_workers, config.storage_timeout
-        return Loader(
-            dataset, sampler, config.seed, device, collate, workers, retry_seconds=seconds
-        )
+        arrays = (dataset.inputs, dataset.targets, dataset.rows) if is_batched(dataset) else ()
+        is_live = arrays and is_gpu(device) and can_change(recipe.callbacks, dataset, arrays)
+        own_room = None if is_live else room
+        return Loader(dataset, sampler, config.seed, device, collate, workers, own_room, seconds)
 
     order = (habits.lockstep, recipe.shuffle, workload.sample_weights)
     sampler = StepSampler(plan.batching, rank, size, config.seed, *order)
+    source = MapSource(sampler, loader(workload.train, False, sampler))  # first, to get the room
     evaluator = None
     if plan.validation and workload.val is not None:
         load = functools.partial(loader, workload.val, True)
@@ -164,7 +172,7 @@ def build_trainer(
     keep, written = config.keep_checkpoints, habits.once_a_step | habits.own_buffers
     return Trainer(
         run=run,
-        source=MapSource(sampler, loader(workload.train, False, sampler)),
+        source=source,
         train_step=train_step,
         rates=rates,
         scored=scored,
@@ -180,6 +188,7 @@ def build_trainer(
         ),
         backlog=Backlog(state, run, is_kept=can_rescue and rank > 0),
         can_rescue=can_rescue,
+        micro_batch_size=plan.batching.micro_batch_size,
         best=plan.best,
     )
 

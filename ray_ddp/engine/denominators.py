@@ -8,6 +8,8 @@ from torch import Tensor
 from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 
+from ray_ddp.data.transfer import host_copy
+
 CLASS_LOSSES = {functional.cross_entropy, functional.nll_loss}
 ELEMENTWISE_LOSSES = {
     functional.mse_loss, functional.l1_loss, functional.smooth_l1_loss, functional.huber_loss,
@@ -36,10 +38,12 @@ class Denominators(TorchFunctionMode):
     """Compute the loss inside it, then ask `of`. Whether the answer fits is a probe's to check.
 
     With `quotients`, a sum that is divided by a count, such as a mask's, is also understood.
+    If it `sees_all` code that could change the labels, it counts them without waiting for a GPU.
     """
 
-    def __init__(self, quotients: bool) -> None:
+    def __init__(self, quotients: bool, sees_all: bool = False) -> None:
         super().__init__()
+        self._trusts_versions = sees_all
         self._quotients = quotients
         self._scalars: dict[int, Call] = {}
         self.class_losses: list[Call] = []
@@ -52,6 +56,8 @@ class Denominators(TorchFunctionMode):
         kwargs: Mapping[str, Any] | None = None,
     ) -> object:
         result = func(*args, **(kwargs or {}))
+        if getattr(func, "__self__", None) is Tensor.data:  # whose changes no version shows
+            self._trusts_versions = False
         if isinstance(result, Tensor):
             call = Call(func, args, kwargs or {}, result)
             if func in CLASS_LOSSES:
@@ -70,7 +76,7 @@ class Denominators(TorchFunctionMode):
         function, (first, *others), kwargs, _ = call
         reduces_by_mean = kwargs.get("reduction", "mean") == "mean"
         if function in CLASS_LOSSES:
-            return counted_targets(call) if reduces_by_mean else None
+            return counted_targets(call, self._labels(call)) if reduces_by_mean else None
         if function in ELEMENTWISE_LOSSES:
             return first.numel() if reduces_by_mean else None
         if function in MEANS:
@@ -96,9 +102,13 @@ class Denominators(TorchFunctionMode):
         """Tells whether any mean over class labels has left some of them out."""
         return any(
             call.kwargs["reduction"] == "mean"
-            and (call.args[1] == call.kwargs["ignore_index"]).any()
+            and (self._labels(call) == call.kwargs["ignore_index"]).any()
             for call in self.class_losses
         )
+
+    def _labels(self, call: Call) -> Tensor:
+        on_host = host_copy(call.args[1]) if self._trusts_versions else None
+        return call.args[1] if on_host is None else on_host
 
 
 def classes_of(call: Call) -> int:
@@ -106,12 +116,13 @@ def classes_of(call: Call) -> int:
     return scores.shape[min(1, scores.ndim - 1)]
 
 
-def counted_targets(call: Call) -> Tensor | int:
+def counted_targets(call: Call, labels: Tensor) -> Tensor | int:
     """Returns the denominator of cross_entropy or nll_loss, as torch's manual gives it."""
     scores, targets = call.args[:2]
     if targets.is_floating_point():
         return scores.numel() // classes_of(call)
-    counted, weights = targets != call.kwargs["ignore_index"], call.kwargs["weight"]
+    ignored, weights = call.kwargs["ignore_index"], call.kwargs["weight"]
     if weights is None:
-        return counted.sum()
+        return (labels != ignored).sum()
+    counted = targets != ignored
     return (weights.detach()[(targets * counted).long()] * counted).sum(dtype=torch.float64)

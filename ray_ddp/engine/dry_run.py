@@ -18,15 +18,19 @@ from ray_ddp.data.arrays import is_batched
 from ray_ddp.data.loader import Collate, Loader
 from ray_ddp.data.sampler import Batching, Lockstep, MicroBatch
 from ray_ddp.data.seeding import derive, preserved_generators, seed_all
-from ray_ddp.distributed.buffers import checksum
+from ray_ddp.device import is_gpu
+from ray_ddp.distributed.checksum import checksum
 from ray_ddp.distributed.communicator import Communicator
 from ray_ddp.distributed.statistics import momenta_used, tracking_layers
 from ray_ddp.distributed.trained import Trained
+from ray_ddp.engine.advice import advice_for
 from ray_ddp.engine.evaluator import Evaluator, Validation
 from ray_ddp.engine.habits import Habits, changes_to, is_reentrant, lockstep_of
 from ray_ddp.engine.inexact import CUT
+from ray_ddp.engine.kernels import kernels_for
 from ray_ddp.engine.loss import (
     Combine,
+    Forward,
     Objective,
     Supervised,
     Weighting,
@@ -34,8 +38,9 @@ from ray_ddp.engine.loss import (
     objectives_of,
 )
 from ray_ddp.engine.metrics import MetricAccumulator
-from ray_ddp.engine.probe import Probe
+from ray_ddp.engine.probe import Probe, in_evaluation_mode
 from ray_ddp.engine.side_effects import Pass, carried_state, gradient_effects
+from ray_ddp.engine.strays import Strays
 from ray_ddp.engine.whole_set import WholeSet
 from ray_ddp.errors import InputError, RayDDPError, users_traceback
 from ray_ddp.monitor import NullMonitor
@@ -76,12 +81,35 @@ class DryRun:
     def without_trace(self, *datasets: MapDataset | None) -> Iterator[None]:
         with (
             preserved_generators(),
+            kernels_for(self.communicator.device, "fp32"),  # TF32 would blur the comparisons
             unchanged(datasets, tensors=False),
             unchanged(self.trained, functions_of(self.recipe)),
             torch.compiler.set_stance("force_eager"),  # the probes' shapes never come again
             warnings.catch_warnings(action="ignore"),  # the real passes give them
         ):
             yield
+
+    def place_strays(
+        self, dataset: MapDataset, validation: bool, only: Forward | None = None
+    ) -> None:
+        """Moves the recipe's tensors that a pass, or `only` that function, needs on the GPU.
+
+        Call it outside `without_trace`.
+        """
+        recipe, device = self.recipe, self.communicator.device
+        called = [self.trained, recipe.loss, recipe.step, recipe.forward, recipe.metrics]
+        if not (is_gpu(device) and (strays := Strays(called, device)).are_possible):
+            return
+        phases = objectives_of(recipe, self.options, self.precision, device)[validation]
+        collate = collate_of(recipe, self.options, validation)
+        micro = MicroBatch(-1, -1, 0, np.arange(min(2, len(dataset))))
+        with self.without_trace(dataset), self.communicator.alone(), torch.no_grad():
+            for objective in [only] if only else phases.values():
+                with contextlib.suppress(Exception):  # the real trial raises it
+                    batch = next(iter(self._loader(dataset, collate, [micro])))[1]
+                    with strays:
+                        objective(self.trained.model, batch)
+        strays.move(used_on_cpu=[dataset, collate, recipe.score])
 
     def training(
         self, train: MapDataset, batching: Batching
@@ -208,7 +236,15 @@ class DryRun:
             return None
 
         passes = _passes(phases, probe.model)
-        return lockstep_of(lambda: [run(nested.map_tensors(torch.clone, batch)) for run in passes])
+        # SyncBatchNorm gathers statistics, not samples, so the ranks need not have as many.
+        shared = [
+            m for m in self.trained.modules() if isinstance(m, nn.SyncBatchNorm) and m.training
+        ]
+        with in_evaluation_mode(shared):
+            found = lockstep_of(
+                lambda: [run(nested.map_tensors(torch.clone, batch)) for run in passes]
+            )
+        return found or (Lockstep.SPLIT if shared else None)
 
     def _look_for_side_effects(
         self,
@@ -271,7 +307,7 @@ class DryRun:
     def _loader(
         self, dataset: MapDataset, collate: Collate | None, micros: Sequence[MicroBatch]
     ) -> Loader:
-        return Loader(dataset, micros, self.seed, self.communicator.device, collate, resident=False)
+        return Loader(dataset, micros, self.seed, self.communicator.device, collate)
 
 
 def collate_of(recipe: Recipe, options: Mapping[str, Option], validation: bool) -> Collate | None:
@@ -335,7 +371,9 @@ def _labels_all_count(loss: object, dataset: MapDataset) -> bool:
         return False
     if type(dataset) is TensorDataset:
         return dataset.tensors[-1].ndim == 1 and bool(dataset.tensors[-1].min() >= 0)
-    return is_batched(dataset) and dataset.targets.ndim == 1 and bool(dataset.targets.min() >= 0)
+    if not (is_batched(dataset) and dataset.targets.ndim == 1):
+        return False
+    return bool(dataset.targets[dataset.rows].min() >= 0)
 
 
 @contextlib.contextmanager
@@ -345,6 +383,8 @@ def _in_validation() -> Iterator[None]:
     except RayDDPError:
         raise
     except Exception as error:
+        if advice_for(error, None):  # which fits better
+            raise
         raise InputError(
             f"the recipe failed in a trial of validation:\n{users_traceback(error)}\n"
             f"{VALIDATION_ADVICE}"

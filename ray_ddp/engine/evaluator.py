@@ -12,7 +12,9 @@ from torch import nn
 from ray_ddp.data import nested
 from ray_ddp.data.loader import Loader
 from ray_ddp.data.sampler import Batching, Lockstep, MicroBatch, evaluation_rounds
+from ray_ddp.device import is_gpu
 from ray_ddp.distributed.communicator import Communicator
+from ray_ddp.engine.kernels import Shapes
 from ray_ddp.engine.loss import NOTHING, Combine, Objective, StepOutput, Supervised, as_part_of
 from ray_ddp.engine.metrics import Entry, MetricAccumulator, added, means
 from ray_ddp.engine.sync_point import agreed_stop
@@ -22,6 +24,7 @@ from ray_ddp.monitor import WARM_UP_SECONDS
 from ray_ddp.recipe import Batch
 
 Observer: TypeAlias = Callable[[MicroBatch, StepOutput], None]
+MAX_UNREAD = 256  # batches whose results stay on a GPU, since reading them waits for it
 
 
 @dataclass(frozen=True)
@@ -53,7 +56,7 @@ class Evaluator:
         self._rounds = evaluation_rounds(batching, rank, size, validation.lockstep)
         self._in_step = bool(self._whole_set or validation.lockstep)
         self._loader = load([micro for micro in self._rounds if micro])
-        self._extra_seconds = WARM_UP_SECONDS
+        self._extra_seconds, self._shapes = WARM_UP_SECONDS, Shapes(communicator.device)
 
     @torch.no_grad()
     def evaluate(self, model: nn.Module, observe: Observer) -> dict[str, float] | StopReason:
@@ -74,7 +77,7 @@ class Evaluator:
         with monitor.extend_timeout(self._extra_seconds):
             if whole_set and communicator.rank == 0:
                 whole_set.reset()
-            for planned in self._rounds:
+            for number, planned in enumerate(self._rounds, 1):
                 stop = monitor.stop_request
                 if (
                     stop := agreed_stop(communicator.all_gather_small(stop))
@@ -83,13 +86,15 @@ class Evaluator:
                 ):
                     break
                 part = self._take(model, *next(batches), metrics, observe) if planned else None
-                # Tensors kept from each batch would pin the freed memory between them.
-                entries += metrics.take()
+                # Tensors kept from each batch would pin the CPU's freed memory between them.
+                if not is_gpu(communicator.device) or number % MAX_UNREAD == 0:
+                    entries += metrics.take()
                 if whole_set:
                     for each in filter(None, communicator.gather(part)):
                         with communicator.alone():
                             whole_set.add(each)
                 monitor.advance()
+            entries += metrics.take()
             if whole_set and communicator.rank == 0 and not stop:
                 with monitor.extend_timeout(), communicator.alone():
                     of_batches, scores = whole_set.result()
@@ -118,6 +123,7 @@ class Evaluator:
             len(micro.indices),
             min(self._batching.batch_size, self._batching.samples - start),
         )
+        self._shapes.see(batch)
         for phase, objective in self._phases.items():
             own = nested.map_tensors(torch.clone, batch) if len(self._phases) > 1 else batch
             with self._communicator.alone() if micro.alone else contextlib.nullcontext():

@@ -2,7 +2,6 @@
 
 import contextlib
 import functools
-import time
 from collections.abc import Callable, Collection, Iterable, Iterator
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -16,6 +15,7 @@ from ray_ddp.data.seeding import seed_all
 from ray_ddp.data.source import StepBatches
 from ray_ddp.distributed.buffers import copies, put_back, tensors_named
 from ray_ddp.distributed.communicator import Communicator
+from ray_ddp.distributed.reducers.base import Weights
 from ray_ddp.distributed.statistics import RunningStatistics
 from ray_ddp.distributed.strategy import Strategy
 from ray_ddp.engine.inexact import unjoinable_message
@@ -23,6 +23,7 @@ from ray_ddp.engine.loss import NOTHING, Combine, Objective, StepOutput, Supervi
 from ray_ddp.engine.metrics import MetricAccumulator
 from ray_ddp.errors import InputError
 from ray_ddp.recipe import Batch
+from ray_ddp.stopwatch import Part
 
 Batches = Callable[[], Iterable[tuple[MicroBatch, Batch]]]
 
@@ -30,7 +31,7 @@ Batches = Callable[[], Iterable[tuple[MicroBatch, Batch]]]
 class Result(NamedTuple):
     weighs: bool  # is false if no sample counted, so that there is nothing to update
     terms: list[Tensor]  # this rank's; times `factor` and over all ranks they add up to the loss
-    factor: float = 1.0
+    factor: float | Tensor = 1.0
 
 
 @dataclass
@@ -45,7 +46,6 @@ class Gradients:
     overlap: bool  # whether the sum may begin during the last backward pass
     statistics: RunningStatistics
     pools: bool  # metrics and own buffers with each sum, so that none are lost with a rank
-    exchange_seconds: float = 0.0
 
     def __call__(
         self,
@@ -104,7 +104,11 @@ class Gradients:
 
         self._backward(term, self._passes(batches, share), share.length)
         is_fixed = isinstance(objective, Supervised) and objective.has_fixed_weights
-        total = self._reduce(metrics, weights, None if is_fixed else unexpected)
+        total = self._reduce(metrics, Weights(weights, None if is_fixed else unexpected, expected))
+        if isinstance(total, Tensor):
+            factor = expected / total
+            self.strategy.scale_gradients(factor)
+            return Result(True, terms, factor)
         if total is None or total == expected:
             return Result(True, terms)
         if not total:  # a plain loop still takes a step on gradients of 0
@@ -136,9 +140,9 @@ class Gradients:
                 del pair  # and with it the graph, if the pass is replayed
             self.communicator.monitor.advance()
         put_back(trained, before, resize=False)
-        started = time.perf_counter()
+        self.communicator.stopwatch.mark(Part.COMPUTE)
         parts = sorted((p for rank in self.communicator.all_gather(own) for p in rank), key=_slot)
-        self.exchange_seconds += time.perf_counter() - started
+        self.communicator.stopwatch.mark(Part.SYNC)
         leaves = {slot: self._leaves(pair, flags) for slot, _, pair, flags in parts}
         loss = None
         if parts:
@@ -164,29 +168,26 @@ class Gradients:
 
         again = self._passes(batches, share) if replays else batches()
         self._backward(term, again, share.length)
-        self._reduce(metrics, [], False)
+        self._reduce(metrics, Weights([], False, 1.0))
         if loss is None:
             return Result(False, [])
         return Result(True, [loss.detach()] if self.communicator.rank == 0 else [])
 
-    def _reduce(
-        self, metrics: MetricAccumulator, weights: list[float], unexpected: bool | None
-    ) -> float | None:
+    def _reduce(self, metrics: MetricAccumulator, weights: Weights) -> float | Tensor | None:
         """Is the strategy's `reduce_gradients`, with the other exchanges of a batch."""
-        started, before = time.perf_counter(), self.strategy.reducer.seconds
+        self.communicator.stopwatch.mark(Part.COMPUTE)
         self.statistics.fold()
         if self.pools:
             buffers = self.strategy.buffers
             own = metrics.take(), buffers.own_copies() if buffers.copied else {}
             pooled = self.communicator.start_all_gather(own)
-        total = self.strategy.reduce_gradients(weights, unexpected)
+        total = self.strategy.reduce_gradients(weights)
         if self.pools:
             for entries, _ in (ranks := pooled()):
                 metrics.pooled += entries
             if buffers.copied:
                 buffers.copies = [each for _, each in ranks]
-        summing = self.strategy.reducer.seconds - before
-        self.exchange_seconds += time.perf_counter() - started - summing
+        self.communicator.stopwatch.mark(Part.SYNC)
         return total
 
     def _measure(

@@ -10,7 +10,9 @@ from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from ray_ddp.data.sampler import Lockstep
-from ray_ddp.distributed.buffers import NormLayer, checksum
+from ray_ddp.distributed.buffers import NormLayer
+from ray_ddp.distributed.checksum import checksum
+from ray_ddp.distributed.reducers.base import graph_of
 from ray_ddp.distributed.trained import Trained
 
 ANY_SHAPE = ("allreduce", "all_reduce", "broadcast", "barrier", "wait_tensor")
@@ -56,14 +58,7 @@ def lockstep_of(run_pass: Callable[[], object]) -> Lockstep | None:
 
 def is_reentrant(outputs: Sequence[Tensor]) -> bool:
     """Tells whether the graph holds a reentrant activation checkpoint."""
-    waiting, seen = [tensor.grad_fn for tensor in outputs], set()
-    while waiting:
-        if (node := waiting.pop()) is not None and node not in seen:
-            if "Checkpoint" in node.name():
-                return True
-            seen.add(node)
-            waiting += [earlier for earlier, _ in node.next_functions]
-    return False
+    return any("Checkpoint" in node.name() for node in graph_of(outputs))
 
 
 @contextlib.contextmanager

@@ -6,9 +6,13 @@ from collections.abc import Iterator, Mapping
 import torch
 
 from ray_ddp.config import Config
+from ray_ddp.device import is_gpu
 from ray_ddp.distributed.communicator import Communicator
+from ray_ddp.engine.advice import advised
+from ray_ddp.engine.dry_run import functions_of
 from ray_ddp.engine.opening import open_run
 from ray_ddp.engine.rescue import rescue
+from ray_ddp.engine.strays import returned_to_cpu
 from ray_ddp.engine.trainer import Trainer
 from ray_ddp.engine.workload import Workload
 from ray_ddp.errors import RunStopped
@@ -34,6 +38,7 @@ def train(
     # The recipe may be used again in this process, and its loss must then start afresh.
     recipe = workload.recipe
     with (
+        returned_to_cpu(functions_of(recipe) if is_gpu(communicator.device) else ()),
         unchanged(recipe.loss if isinstance(recipe.loss, torch.nn.Module) else None),
         Trackers(workload.config, communicator.monitor) as trackers,
     ):
@@ -52,7 +57,7 @@ def _train(
     monitor, writer = communicator.monitor, BackgroundWriter()
     own = folder if communicator.rank == 0 else None
     try:
-        with monitor.extend_timeout():
+        with monitor.extend_timeout(), advised(None):
             trainer = open_run(workload, communicator, own, files, writer, trackers)
         if isinstance(trainer, RunOutcome):
             writer.close()
@@ -90,6 +95,7 @@ def _finish(trainer: Trainer, config: Config, writer: BackgroundWriter) -> RunOu
 def _while_training(trainer: Trainer, deterministic: bool) -> Iterator[None]:
     """Undoes its setting afterwards, since an inline run shares its process with the caller."""
     with contextlib.ExitStack() as stack:
+        stack.enter_context(advised(trainer.micro_batch_size))
         stack.callback(trainer.run.records.flush)
         stack.callback(trainer.source.close)
         if trainer.evaluator:

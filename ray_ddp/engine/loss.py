@@ -129,7 +129,7 @@ class StepLoss(Objective):
 
     def __call__(self, model: nn.Module, batch: Batch) -> StepOutput:
         rows = nested.rows(batch) if self.weighting.combine is Combine.ROWS else None
-        tracer = Denominators(quotients=False) if self.traces else None
+        tracer = Denominators(quotients=False, sees_all=True) if self.traces else None
         with self.autocast(), tracer or contextlib.nullcontext():
             returned = self.step(model, batch)
         if isinstance(returned, Tensor):
@@ -162,6 +162,7 @@ class Supervised(Objective):
             if not isinstance(metric, MetricObject)
         }
         self.labels_all_count = False  # known from the data, so that no pass needs to look
+        self._hides_targets = recipe.forward is None  # from the model
         self._reshapes = bool(recipe.collate or recipe.forward)
 
     @property
@@ -190,7 +191,7 @@ class Supervised(Objective):
             )
         rows = nested.rows((targets, outputs)) if self.weighting.rows_count else None
         weight: Weight = rows if self.weighting.combine is Combine.ROWS else None
-        tracer = Denominators(quotients=True) if self.traces else None
+        tracer = Denominators(quotients=True, sees_all=self._hides_targets) if self.traces else None
         with self.autocast():
             with tracer or contextlib.nullcontext():
                 returned = self.loss(outputs, targets)

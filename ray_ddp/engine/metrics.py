@@ -3,9 +3,12 @@
 import math
 import sys
 from collections.abc import Iterable, Mapping, Sequence
-from typing import SupportsFloat, TypeAlias
+from typing import SupportsFloat, TypeAlias, TypeGuard
+
+from torch import Tensor
 
 from ray_ddp.checkpoint.manifest import Score
+from ray_ddp.device import read_numbers
 from ray_ddp.engine.loss import StepOutput
 from ray_ddp.errors import InputError, suggestion
 
@@ -47,9 +50,12 @@ class MetricAccumulator:
     def take(self) -> list[Entry]:
         """Returns this rank's entries since the last call."""
         entries, self._entries = self._entries, []
+        elsewhere = [each for entry in entries for each in entry[2:] if _is_on_device(each)]
+        read = dict(zip(map(id, elsewhere), read_numbers(elsewhere), strict=True))
         taken = []
         for step, name, weight, value in entries:
             try:
+                weight, value = read.get(id(weight), weight), read.get(id(value), value)
                 taken.append((step, name, float(weight), float(value)))
             except (TypeError, ValueError, RuntimeError):
                 raise InputError(
@@ -60,6 +66,10 @@ class MetricAccumulator:
     def discard_after(self, step: int) -> None:
         self._entries = [entry for entry in self._entries if entry[0] <= step]
         self.pooled = [entry for entry in self.pooled if entry[0] <= step]
+
+
+def _is_on_device(value: object) -> TypeGuard[Tensor]:
+    return isinstance(value, Tensor) and not value.is_cpu and value.numel() == 1
 
 
 def added(sums: Sums, entries: Sequence[Entry]) -> Sums:

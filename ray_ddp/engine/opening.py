@@ -13,6 +13,7 @@ from ray_ddp.checkpoint.preparation import prepare_folder
 from ray_ddp.checkpoint.weights import initial_weights, load_matching
 from ray_ddp.data.sampler import Batching
 from ray_ddp.distributed.communicator import Communicator
+from ray_ddp.engine.advice import advised
 from ray_ddp.engine.build import build_strategy, build_trainer
 from ray_ddp.engine.plan import make_plan
 from ray_ddp.engine.resume import plan_resume, stored_run
@@ -74,7 +75,8 @@ def open_run(
     strategy.broadcast_weights()
     sizes = len(workload.train), config.batch_size, resume.micro_batch_size
     batching = Batching(*sizes, workload.recipe.drop_last, consecutive=config.reproducible)
-    plan = make_plan(workload, batching, strategy, communicator)
+    with advised(batching.micro_batch_size):
+        plan = make_plan(workload, batching, strategy, communicator)
     # Runs that began with the norm statistics of rank 0 go on so.
     folds = communicator.broadcast(not stored or stored.get("folds_statistics", False))
     plan.folds_statistics = identity["folds_statistics"] = folds

@@ -6,21 +6,25 @@ from dataclasses import dataclass
 
 from torch import nn
 
+from ray_ddp.data.arrays import is_batched
 from ray_ddp.data.classes import class_conflict
-from ray_ddp.data.sampler import Batching, Lockstep, default_micro_batch_size
+from ray_ddp.data.sampler import Batching, default_micro_batch_size
+from ray_ddp.device import is_gpu
 from ray_ddp.distributed.communicator import Communicator
 from ray_ddp.distributed.strategy import Strategy
 from ray_ddp.engine.callbacks.users import HOOKS, overrides, unknown_hooks
 from ray_ddp.engine.dry_run import DryRun
 from ray_ddp.engine.evaluator import Validation
 from ray_ddp.engine.habits import Habits
-from ray_ddp.engine.loss import Objective, needs_whole_batch
+from ray_ddp.engine.loss import Objective, Supervised, needs_whole_batch
 from ray_ddp.engine.metrics import UnknownScore, chosen_score
 from ray_ddp.engine.modes import Modes
 from ray_ddp.engine.workload import Workload
 from ray_ddp.errors import InputError
-from ray_ddp.recipe import Recipe
+from ray_ddp.recipe import MapDataset, Recipe
 from ray_ddp.wording import count, some_of
+
+VALIDATION_FACTOR, SMALL_BYTES = 4, 1 << 20  # how far a pass of validation may grow on a GPU
 
 
 @dataclass
@@ -67,6 +71,10 @@ def make_plan(
                 dry.notes.append(f"Warning: unless a callback adds it, {error}")
 
     validation, scores = None, {}
+    dry.place_strays(workload.train, validation=False)
+    if val is not None and is_gpu(communicator.device):
+        with modes.evaluating():
+            dry.place_strays(val, validation=True)
     with dry.without_trace(workload.train, val):
         phases, habits = dry.training(workload.train, batching)
         plan = Plan(batching, phases, habits, modes, None, best, None, dry.notes)
@@ -78,6 +86,8 @@ def make_plan(
                     val, cut, plan.whole_batch_loss or recipe.whole_batch_loss
                 )
                 scores = dry.scores(val, validation, check_best)
+            if is_gpu(communicator.device) and not config.micro_batch_size:
+                validation = _in_larger_passes(validation, val)
     if best and (scores or may_add):
         direction: str | None = best.partition(":")[0]
     else:
@@ -94,12 +104,23 @@ def make_plan(
             f"forward changes the parameter {_listed(written)} by its samples, as max_norm does, "
             "so the workers would drift apart. Do that in model() or a callback, or use one worker."
         )
-    if config.sync_batchnorm:
-        habits.lockstep = Lockstep.FILLED
     notes = [*dry.notes, *_class_notes(workload, scores), *_notes(workload, plan, strategy)]
     notes += _worker_notes(workload.config.reproducible, plan, communicator.size)
     notes = list(dict.fromkeys(notes))
     return dataclasses.replace(plan, validation=validation, notes=notes)
+
+
+def _in_larger_passes(validation: Validation, val: MapDataset) -> Validation:
+    """A GPU takes a few small images no faster than many, and validation keeps no activations."""
+    cut, (objective, *_) = validation.batching, validation.phases.values()
+    is_classifier = isinstance(objective, Supervised) and objective.labels_all_count
+    if not (is_classifier and is_batched(val)) or validation.whole_set or validation.lockstep:
+        return validation
+    size = min(
+        VALIDATION_FACTOR * cut.micro_batch_size, SMALL_BYTES * len(val) // (val.nbytes or 1)
+    )
+    cut = dataclasses.replace(cut, micro_batch_size=max(size, cut.micro_batch_size))
+    return dataclasses.replace(validation, batching=cut)
 
 
 def _class_notes(workload: Workload, scores: Mapping[str, float]) -> list[str]:
@@ -171,7 +192,7 @@ def _notes(workload: Workload, plan: Plan, strategy: Strategy) -> list[str]:
             "values are scored and go into model.pt.",
         ),
         (
-            habits.lockstep in (Lockstep.SPLIT, Lockstep.EQUAL),
+            habits.lockstep,
             "Note: forward uses collectives, so the workers take their passes in step. Samples "
             "that cannot be shared out evenly are computed by each worker alone, in one pass.",
         ),

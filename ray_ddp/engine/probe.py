@@ -2,7 +2,7 @@
 
 import contextlib
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from typing import NamedTuple, TypeAlias, TypeVar
 
@@ -31,6 +31,7 @@ from ray_ddp.engine.loss import (
     output_of_step,
 )
 from ray_ddp.engine.trials import (
+    GPU_TOLERANCE,
     Measured,
     Trial,
     WarmedUp,
@@ -215,7 +216,8 @@ class Probe:
                 whole, again, *parts = measured
                 # With randomness from outside torch, there is nothing to compare.
                 if math.isclose(again.loss, whole.loss, rel_tol=0 if weights[0].is_cpu else 1e-6):
-                    trial = Trial(parts, whole, tolerance_of(weights))
+                    least = 0 if weights[0].is_cpu else GPU_TOLERANCE
+                    trial = Trial(parts, whole, max(tolerance_of(weights), least))
                     yield Recomputed(
                         trial, [cut, size - cut], pairs[2:], pairs[0] if pairs else None
                     )
@@ -296,11 +298,16 @@ class _NoLoss(Exception):
     """There is nothing to compare on this batch."""
 
 
-@contextlib.contextmanager
-def _without_noise(model: nn.Module) -> Iterator[None]:
+def _without_noise(model: nn.Module) -> contextlib.AbstractContextManager[None]:
     """Turns off dropout and batch statistics, but not the flags by which a model picks its path."""
     noisy = (NormLayer, nn.modules.dropout._DropoutNd, nn.MultiheadAttention, nn.RNNBase)
-    layers = [layer for layer in model.modules() if isinstance(layer, noisy) and layer.training]
+    return in_evaluation_mode(layer for layer in model.modules() if isinstance(layer, noisy))
+
+
+@contextlib.contextmanager
+def in_evaluation_mode(chosen: Iterable[nn.Module]) -> Iterator[None]:
+    """Sets the flag of these layers alone, and not of their children."""
+    layers = [layer for layer in chosen if layer.training]
     for layer in layers:
         layer.training = False
     try:

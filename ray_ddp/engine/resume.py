@@ -4,6 +4,7 @@ import logging
 from dataclasses import dataclass, field
 
 from ray_ddp.checkpoint.code import Code, edits, read_bundle
+from ray_ddp.checkpoint.formats.v1 import implied_options
 from ray_ddp.checkpoint.identity import refuse_changes
 from ray_ddp.checkpoint.manifest import Checkpoint, Checkpoints, Manifest, name_of
 from ray_ddp.checkpoint.result import archive_of, has_weights, kept_result, restore_result
@@ -40,13 +41,18 @@ class ResumePlan:
     notes: list[str] = field(default_factory=list)
 
 
-def inherited_settings(checkpoints: Checkpoints) -> dict[str, bool]:
-    """Returns what of a ResolvedConfig the folder decides, before the recipe's functions run."""
+def inherited_settings(checkpoints: Checkpoints, config: ResolvedConfig) -> dict[str, object]:
+    """Returns what of `config` the folder decides, before the recipe's functions run."""
     stored = read_config(checkpoints.folder) if checkpoints.any_written() else None
     if stored is None:
         return {}
-    is_reproducible = stored["settings"].get("reproducible")
-    return {"resumes": True} | ({"reproducible": True} if is_reproducible else {})
+    before, inherited = stored["settings"], dict[str, object](resumes=True)
+    if before.get("reproducible"):
+        inherited["reproducible"] = True
+    if before["use_gpu"] and before["precision"] == "fp32" and not config.precision_was_given:
+        inherited["precision"] = "fp32"
+    implied = {k: v for k, v in implied_options(stored).items() if k in config.options}
+    return inherited | ({"options": {**config.options, **implied}} if implied else {})
 
 
 def stored_run(checkpoints: Checkpoints, identity: Document) -> Document | None:
@@ -172,6 +178,8 @@ def plan_resume(
             f"Note: --micro-batch-size is now {plan.micro_batch_size}, not {before}. That changes "
             "dropout masks, batched augmentation, BatchNorm's groups and rounding from here on."
         )
+    if (precision := stored["settings"]["precision"]) != config.precision:
+        plan.notes.append(f"Note: --precision is now {config.precision}, not {precision}.")
     if read_summary(folder).get("status") == "finished" and not has_weights(folder):
         plan.notes.append(f"Note: {folder.path(WEIGHTS)} is missing or damaged, and is made again.")
     if checkpoints.has_lost_best(manifest):

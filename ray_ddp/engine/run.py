@@ -126,6 +126,10 @@ class CallbackList:
         for callback in self._callbacks:
             callback.after_sync(self._run, interval)
 
+    def between_syncs(self) -> None:
+        for callback in self._callbacks:
+            callback.between_syncs(self._run)
+
     def before_evaluation(self) -> None:
         for callback in self._callbacks:
             callback.before_evaluation(self._run)

@@ -7,7 +7,8 @@ from torch import Tensor, nn
 
 from ray_ddp.data import nested
 from ray_ddp.data.seeding import seed_all
-from ray_ddp.distributed.buffers import checksum, copies, put_back
+from ray_ddp.distributed.buffers import copies, put_back
+from ray_ddp.distributed.checksum import checksum
 from ray_ddp.distributed.trained import Trained
 from ray_ddp.engine.habits import Habits
 from ray_ddp.engine.inexact import CUT

@@ -3,7 +3,6 @@
 import functools
 import inspect
 import logging
-import time
 from collections.abc import Callable, Iterator, Mapping
 
 import torch
@@ -17,6 +16,7 @@ from ray_ddp.data.seeding import bookmark, seed_all
 from ray_ddp.data.source import StepBatches
 from ray_ddp.distributed.optimizers import parameters_of
 from ray_ddp.engine.gradients import Batches, Gradients, Result
+from ray_ddp.engine.kernels import Shapes
 from ray_ddp.engine.loss import Objective, needs_whole_batch
 from ray_ddp.engine.metrics import MetricAccumulator
 from ray_ddp.engine.schedule import LearningRates
@@ -25,8 +25,11 @@ from ray_ddp.errors import InputError
 from ray_ddp.monitor import WARM_UP_SECONDS
 from ray_ddp.recipe import Batch
 from ray_ddp.report.diagnosis import StepTimes
+from ray_ddp.stopwatch import Part
 
 logger = logging.getLogger(__name__)
+# A fused optimizer that has this drops an overflowed step on the device, so the host need not look.
+SKIPS_ITSELF = "_step_supports_amp_scaling"
 
 
 class TrainStep:
@@ -65,18 +68,17 @@ class TrainStep:
         self.updates_midway = len(phases) > 1 or bool(self._with_closure)
         self.updates = 0  # begun so far
         self._keeps_batches = self.updates_midway or needs_whole_batch(phases)
+        device = self._communicator.device
         if self.scaler.is_enabled():
             # Starts the scaler, since this rank may get no batch.
-            self.scaler.scale(torch.zeros((), device=self._communicator.device))
-            for optimizer in optimizers.values():
-                # Fused SGD leaves its momentum uninitialised when it skips its first step itself.
-                optimizer._step_supports_amp_scaling = False  # type: ignore[attr-defined]
+            self.scaler.scale(torch.zeros((), device=device))
+        self._can_skip = [o for o in optimizers.values() if getattr(o, SKIPS_ITSELF, False)]
         self.metrics = MetricAccumulator()
         self._norms: dict[str, Tensor] = {}  # of the last step's gradients, if it measured them
         self._awaits_gradient = set(phases)  # until a step has had one, or the user is warned
         self._sizes_seen: set[int] = set()
+        self._stopwatch, self._shapes = self._communicator.stopwatch, Shapes(device)
         self._samples = 0
-        self._seconds = self._data_seconds = 0.0
 
     def __call__(self, step: int, share: StepBatches, measure_norm: bool) -> None:
         """Takes the step that follows `step` steps. Every rank must call it."""
@@ -93,15 +95,15 @@ class TrainStep:
         return self._rates.used() | norms
 
     def times(self) -> StepTimes:
-        """Returns this rank's totals over all steps so far."""
-        sync = self._strategy.reducer.seconds + self._gradients.exchange_seconds
-        compute = self._seconds - self._data_seconds - sync
-        return StepTimes(self._samples, self._data_seconds, compute, sync)
+        """Returns this rank's totals over all steps so far. It waits for the device."""
+        seconds = self._stopwatch.read()
+        return StepTimes(self._samples, *(seconds[p] for p in (Part.DATA, Part.COMPUTE, Part.SYNC)))
 
     def _take(self, step: int, share: StepBatches, measure_norm: bool) -> None:
         self._strategy.follow_freezing()
         self._rates.before_step(step)
-        started, self._norms = time.perf_counter(), {}
+        self._stopwatch.mark(Part.OTHER)
+        self._norms = {}
         fetched = self._fetch(share)
         device = self._communicator.device
         kept = [(*each, bookmark(device)) for each in fetched] if self._keeps_batches else []
@@ -120,13 +122,15 @@ class TrainStep:
                 self._update(step, phase, result, again, measure_norm)
         self._rates.after_step()
         self._scored.after_step()
-        self._seconds += time.perf_counter() - started
+        self._stopwatch.mark(Part.COMPUTE)
 
     def _fetch(self, share: StepBatches) -> Iterator[tuple[MicroBatch, Batch]]:
-        for _ in range(share.length):
-            started = time.perf_counter()
+        for number in range(share.length):
+            if number:
+                self._stopwatch.mark(Part.COMPUTE)
             micro, batch = next(share.batches)
-            self._data_seconds += time.perf_counter() - started
+            self._stopwatch.mark(Part.DATA)
+            self._shapes.see(batch)
             self._samples += 0 if micro.filler else len(micro.indices)
             yield micro, batch
 
@@ -176,8 +180,10 @@ class TrainStep:
                 seed_all(self._seed, *position, device=self._communicator.device)
             if optimizer in self._with_closure:
                 optimizer.step(self._closure(optimizer, phase, result, again))
-            else:
-                self.scaler.step(optimizer)
+                continue
+            if self.scaler.is_enabled() and optimizer in self._can_skip:
+                setattr(optimizer, SKIPS_ITSELF, _may_skip_itself(optimizer))
+            self.scaler.step(optimizer)
         if optimizers:
             self.scaler.update()
 
@@ -214,7 +220,7 @@ class TrainStep:
                     self._clip(phase)
             ready.clear()
             ranks = self._communicator.all_gather_small([term.item() for term in result.terms])
-            loss = sum(sorted(term for rank in ranks for term in rank)) * result.factor
+            loss = sum(sorted(term for rank in ranks for term in rank)) * float(result.factor)
             return torch.tensor(loss, dtype=torch.float64)
 
         return closure  # type: ignore[return-value]
@@ -222,6 +228,19 @@ class TrainStep:
 
 def _has_gradients(optimizer: Optimizer) -> bool:
     return any(parameter.grad is not None for parameter in parameters_of(optimizer))
+
+
+def _may_skip_itself(optimizer: Optimizer) -> bool:
+    """Fused SGD would leave its momentum uninitialised if it skipped its first step."""
+    if not _is_torchs_own(optimizer) or _has_hooks(optimizer):  # they must see unscaled gradients
+        return False
+    return all(
+        optimizer.state.get(parameter, {}).get("momentum_buffer") is not None
+        for group in optimizer.param_groups
+        if group.get("momentum")
+        for parameter in group["params"]
+        if parameter.grad is not None
+    )
 
 
 def _is_torchs_own(optimizer: Optimizer) -> bool:

@@ -1,12 +1,14 @@
 """Sync points, where the ranks pool their metrics and agree on saving and stopping.
 
-They come a few times a second, so that an ordinary step pays for none of that.
+They come a few times a second, so that an ordinary step pays for none of that. Pooling waits for
+a GPU, so there it is left to the steps that log or save, and the others only ask whether to stop.
 """
 
 import time
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from ray_ddp.device import accelerator, is_gpu
 from ray_ddp.distributed.communicator import Communicator
 from ray_ddp.engine.cadence import Cadence
 from ray_ddp.engine.metrics import Entry
@@ -31,6 +33,7 @@ class Interval:
     is_writing: bool  # whether a save is not yet stored
     was_paused: bool  # as by Ctrl-Z, so that its times say nothing
     stop: StopReason | None
+    peak_memory: int = 0  # bytes, of the GPU that has needed most since the launch began
 
 
 class _Contribution(NamedTuple):
@@ -41,6 +44,7 @@ class _Contribution(NamedTuple):
     is_writing: bool
     was_paused: bool
     stop: StopReason | None
+    peak_memory: int
 
 
 class SyncPoints:
@@ -48,12 +52,27 @@ class SyncPoints:
         self._communicator, self._cadence, self._train_step = communicator, cadence, train_step
         self._steps_apart, self._steps_taken, self._pauses = 1, 0, 0
         self.last_step, self._last_time = 0, 0.0
+        self._on_gpu = is_gpu(communicator.device)
         self.next_step = 0  # after which `sync` is due; the same on every rank
 
     def start_interval(self, step: int) -> None:
         """Call whenever training goes on after something else, with the steps finished."""
         self.last_step, self._last_time = step, time.perf_counter()
-        self.next_step = min(step + self._steps_apart, self._cadence.next_action(step))
+        self._plan_next(step)
+
+    def can_put_off(self, step: int, seconds_since_save: float) -> bool:
+        """Tells whether the `sync` that is due can wait. It is a collective of the hosts alone."""
+        is_warm = self._steps_taken >= WARM_UP_STEPS
+        if not (self._on_gpu and is_warm) or step >= self._cadence.next_action(self.last_step):
+            return False
+        pace = (time.perf_counter() - self._last_time) / (step - self.last_step)
+        own = self._communicator.monitor.stop_request, seconds_since_save, pace
+        stops, since_save, paces = zip(*self._communicator.all_gather_small(own), strict=True)
+        if any(stops) or self._cadence.saves(step, since_save[0]):
+            return False
+        self._follow_pace(max(paces))
+        self._plan_next(step)
+        return True
 
     def sync(self, step: int, seconds_since_save: float, is_writing: bool) -> Interval:
         """Pools the interval that ends with `step`, and starts the next. It is a collective."""
@@ -68,13 +87,13 @@ class SyncPoints:
             is_writing=is_writing,
             was_paused=pauses != self._pauses,
             stop=self._communicator.monitor.stop_request,
+            peak_memory=accelerator().peak_memory(self._communicator.device) if self._on_gpu else 0,
         )
         ranks = self._communicator.all_gather_small(own)
         pooled, metrics.pooled = metrics.pooled, []
         self._steps_taken += len(steps)
         if self._steps_taken >= WARM_UP_STEPS:
-            fitting = int(TARGET_SECONDS / max(rank.step_seconds for rank in ranks))
-            self._steps_apart = max(1, min(fitting, 2 * self._steps_apart, MAX_STEPS_APART))
+            self._follow_pace(max(rank.step_seconds for rank in ranks))
         self.start_interval(step)
         return Interval(
             steps=steps,
@@ -85,7 +104,15 @@ class SyncPoints:
             is_writing=ranks[0].is_writing,
             was_paused=any(rank.was_paused for rank in ranks),
             stop=agreed_stop([rank.stop for rank in ranks]),
+            peak_memory=max(rank.peak_memory for rank in ranks),
         )
+
+    def _follow_pace(self, step_seconds: float) -> None:
+        fitting = int(TARGET_SECONDS / step_seconds)
+        self._steps_apart = max(1, min(fitting, 2 * self._steps_apart, MAX_STEPS_APART))
+
+    def _plan_next(self, step: int) -> None:
+        self.next_step = min(step + self._steps_apart, self._cadence.next_action(step))
 
 
 def agreed_stop(requests: list[StopReason | None]) -> StopReason | None:

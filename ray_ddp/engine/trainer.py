@@ -46,6 +46,7 @@ class Trainer:
     rollback: Rollback
     backlog: Backlog
     can_rescue: bool  # whether this rank alone holds all that the run needs to go on
+    micro_batch_size: int
     best: str | None  # None: the default score; "": no score
     stop: StopReason | None = None
     saved_step: int = 0
@@ -105,7 +106,8 @@ class Trainer:
     def _train(self) -> None:
         """Takes steps up to the next evaluation, stop or epoch."""
         run, progress = self.run, self.run.progress
-        self.sync_points.start_interval(progress.step)
+        if self.sync_points.last_step == progress.step:  # or else an epoch has ended midway
+            self.sync_points.start_interval(progress.step)
         for batches in self.source.steps_after(progress.step):
             self.rollback.begin(("before_step", "after_step"), updates=True)
             self.callbacks.before_step()
@@ -120,11 +122,15 @@ class Trainer:
                 self._sync()
                 if self.stop or run.stopping or run.evaluation_due:
                     return
-        if self.sync_points.last_step != progress.step:
+        if run.stopping and self.sync_points.last_step != progress.step:
             self._sync()
 
     def _sync(self) -> None:
         run, saves = self.run, self.checkpoints
+        if not run.stopping and self.sync_points.can_put_off(run.step, saves.seconds_since_save):
+            saves.check()
+            self.callbacks.between_syncs()
+            return
         interval = self.sync_points.sync(run.step, saves.seconds_since_save, saves.is_writing)
         saves.check()
         self.stop = interval.stop

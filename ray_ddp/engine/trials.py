@@ -22,7 +22,7 @@ from ray_ddp.recipe import Batch
 
 PRODUCTS = {torch.mul, Tensor.mul, Tensor.__mul__, Tensor.__rmul__}
 TOLERANCES = {8: 1e-9, 4: 2e-5, 2: 3e-2}  # relative, by the bytes of a float
-GPU_TOLERANCE = 2e-3  # TF32, and kernels that are chosen by the batch's size
+GPU_TOLERANCE = 2e-3  # of a model's float32 passes, whose kernels go by the batch's size
 
 
 class Measured(NamedTuple):
@@ -215,5 +215,4 @@ def refuse_one_class(tracer: Denominators, by_default: bool = False) -> None:
 
 def tolerance_of(tree: Batch) -> float:
     floats = [tensor for _, tensor in nested.tensors(tree) if tensor.is_floating_point()]
-    least = TOLERANCES.get(min((tensor.itemsize for tensor in floats), default=4), TOLERANCES[2])
-    return least if all(tensor.is_cpu for tensor in floats) else max(least, GPU_TOLERANCE)
+    return TOLERANCES.get(min((tensor.itemsize for tensor in floats), default=4), TOLERANCES[2])

@@ -13,7 +13,7 @@ from ray_ddp.checkpoint.identity import describe_model, describe_settings
 from ray_ddp.config import NEWER_SETTINGS, Config, Option, ResolvedConfig, parse_options
 from ray_ddp.data.describe import Fingerprint, Sets, check_sets, describe, fingerprint
 from ray_ddp.data.seeding import seed_all, seed_torch
-from ray_ddp.distributed.buffers import checksum
+from ray_ddp.distributed.checksum import checksum
 from ray_ddp.errors import InputError
 from ray_ddp.reachable import unchanged
 from ray_ddp.recipe import (
@@ -74,6 +74,9 @@ def resolve_config(config: Config, recipe: Recipe) -> ResolvedConfig:
     names += [] if callable(recipe.schedule) else ["schedule"]
     values |= {name: getattr(recipe, name) for name in names if values[name] is None}
     values["options"] = parse_options(given, recipe.options)
+    values["precision_was_given"] = config.precision is not None
+    if config.precision in (None, "tf32"):
+        values["precision"] = "tf32" if config.use_gpu else "fp32"
     resolved = ResolvedConfig(**values)
     if recipe.scheduler and (resolved.schedule != "constant" or resolved.warmup_steps):
         raise InputError(

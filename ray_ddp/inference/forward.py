@@ -40,6 +40,7 @@ def outputs_of(
     dry = DryRun(recipe, options, Trained(model, None), alone, settings["precision"], seed)
     micros = [micro for micro in evaluation_rounds(batching, 0, 1) if micro]
     parts, sizes = [], []
+    dry.place_strays(dataset, validation=True, only=objective.forward)
     with dry.without_trace(dataset):
         layout = dry.layout(objective, dataset, batching)
     collate = collate_of(recipe, options, validation=True)

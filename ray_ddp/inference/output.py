@@ -4,16 +4,19 @@ from pathlib import Path
 
 import torch
 
+from ray_ddp.device import accelerator
 from ray_ddp.errors import InputError, StorageError
-from ray_ddp.launch.machine import require_gpus
+from ray_ddp.launch.gpu import require_gpus, started_gpu
 from ray_ddp.store.folder import DiskFolder, Folder
 
 
 def choose_device(use_gpu: bool) -> torch.device:
+    """Starts the first GPU if one is asked for. Raises InputError if it does not work."""
     if not use_gpu:
         return torch.device("cpu")
     require_gpus(1)
-    return torch.device("cuda", 0)
+    with started_gpu(lambda: torch.device(accelerator().type, 0)) as device:
+        return device
 
 
 def write_output(given: str | None, folder: Folder, name: str, content: bytes) -> str:

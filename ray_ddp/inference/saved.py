@@ -9,12 +9,16 @@ import torch
 from torch import Tensor, nn
 
 from ray_ddp.checkpoint.code import CodeRecord, read_bundle
+from ray_ddp.checkpoint.formats.v1 import implied_options
 from ray_ddp.checkpoint.weights import make_room_for, run_weights
 from ray_ddp.config import Option
 from ray_ddp.data.images.decode import decode_new_files
 from ray_ddp.data.images.scale import GivenRange, parse_range
 from ray_ddp.data.seeding import preserved_generators
 from ray_ddp.data.transforms import Normalize
+from ray_ddp.engine.dry_run import functions_of
+from ray_ddp.engine.kernels import kernels_for
+from ray_ddp.engine.strays import returned_to_cpu
 from ray_ddp.engine.workload import build_model
 from ray_ddp.errors import InputError, StorageError, suggestion
 from ray_ddp.inference.forward import outputs_of
@@ -60,8 +64,12 @@ class SavedRun:
         those they need no target: a tensor of inputs will do.
         """
         try:
-            model = self.model.to(device)
-            return outputs_of(model, dataset, self.recipe, self.options, self.settings)
+            with (
+                returned_to_cpu([self.model, functions_of(self.recipe)]),
+                kernels_for(torch.device(device), self.settings["precision"]),
+            ):
+                model = self.model.to(device)
+                return outputs_of(model, dataset, self.recipe, self.options, self.settings)
         finally:
             self.model.cpu()
 
@@ -116,6 +124,7 @@ def load_run(
     except StorageError as error:
         raise InputError(str(error)) from None
     info, options = DataInfo.from_saved(config["info"]), {**found.options, **settings["options"]}
+    options |= implied_options(config)
     model = build_model(found, info, options, settings["seed"])
     try:
         make_room_for(model, state)

@@ -18,6 +18,7 @@ from ray_ddp.distributed.trained import Extras, Trained
 from ray_ddp.engine.callbacks.classification import Predictions
 from ray_ddp.engine.dry_run import DryRun, collate_of
 from ray_ddp.engine.evaluator import Evaluator
+from ray_ddp.engine.kernels import kernels_for
 from ray_ddp.engine.optimizer import build_optimizers
 from ray_ddp.engine.plan import uses_class_scores
 from ray_ddp.errors import InputError
@@ -52,12 +53,14 @@ def score(run: SavedRun, stored: Document, dataset: MapDataset, device: torch.de
     dry = DryRun(recipe, run.options, trained, alone, settings["precision"], settings["seed"])
     batching = Batching(len(dataset), settings["batch_size"], settings["micro_batch_size"])
     whole = stored.get("whole_batch_loss") or recipe.whole_batch_loss
+    dry.place_strays(dataset, validation=True)
     with dry.without_trace(dataset):
         validation = dry.validation(dataset, batching, whole)
     collate = collate_of(recipe, run.options, validation=True)
     load = functools.partial(Loader, dataset, seed=settings["seed"], device=device, collate=collate)
     predictions = Predictions()
-    scores = Evaluator(validation, load, alone).evaluate(run.model, predictions.add)
+    with kernels_for(device, settings["precision"]):
+        scores = Evaluator(validation, load, alone).evaluate(run.model, predictions.add)
     assert isinstance(scores, dict)  # nobody can ask for a stop
     if conflict := class_conflict(run.info.classes, dataset, "scored"):
         if uses_class_scores(recipe, scores):

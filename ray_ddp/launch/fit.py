@@ -28,8 +28,9 @@ _training_here = threading.RLock()  # runs in one process would share its random
 
 Location: TypeAlias = str | os.PathLike[str]
 Sync: TypeAlias = Literal[
-    "auto", "ddp", "all-reduce", "gather-scatter", "shared-memory", "fp16", "powersgd", "none"
-]
+    "auto", "buckets", "ddp", "all-reduce", "gather-scatter", "shared-memory", "fp16", "powersgd",
+    "none",
+]  # fmt: skip
 
 
 class _Unset:
@@ -83,11 +84,12 @@ def fit(
     clip_grad_norm: float | None = UNSET,
     ema: Option = UNSET,
     sync: Sync = UNSET,
-    precision: Literal["fp32", "bf16", "fp16"] = UNSET,
+    precision: Literal["fp32", "tf32", "bf16", "fp16"] | None = UNSET,
     compile: bool = UNSET,
     deterministic: bool = UNSET,
     reproducible: Option = UNSET,
     sync_batchnorm: bool = UNSET,
+    gpu_data_fraction: Option = UNSET,
     loader_workers: int = UNSET,
     storage_path: Location | None = UNSET,
     name: str | None = UNSET,

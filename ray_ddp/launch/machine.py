@@ -1,4 +1,4 @@
-"""Facts about this machine: its cores, GPUs and network interfaces."""
+"""Facts about this machine: its cores and network interfaces."""
 
 import contextlib
 import ctypes
@@ -9,8 +9,6 @@ import socket
 from pathlib import Path
 
 import psutil
-
-from ray_ddp.errors import InputError
 
 LOOPBACK = "127.0.0.1"
 M_TRIM_THRESHOLD, M_TOP_PAD, M_MMAP_THRESHOLD = -1, -2, -3  # from malloc.h
@@ -36,17 +34,6 @@ def keep_freed_memory() -> None:
         mallopt(M_MMAP_THRESHOLD, 32 << 20)  # the most that glibc allows
         mallopt(M_TRIM_THRESHOLD, 1 << 30)
         mallopt(M_TOP_PAD, 64 << 20)  # keeps the heaps of threads other than the main one
-
-
-def require_gpus(needed: int) -> None:
-    import torch
-
-    if (found := torch.cuda.device_count()) < needed:
-        fix = f"Use --num-workers {found}, or drop" if found else "Drop"
-        raise InputError(
-            f"--use-gpu needs one GPU a worker, {needed} in all, and this machine has {found}. "
-            f"{fix} --use-gpu."
-        )
 
 
 def is_loopback(address: str) -> bool:

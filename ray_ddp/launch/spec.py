@@ -128,7 +128,7 @@ def _new_name(spec: str, launcher: str) -> str:
 def check_before_start(spec: LaunchSpec, folder: Folder, data_is_here: bool) -> Summary | None:
     """Raises what the workers would raise. Returns the summary if the run is finished already."""
     checkpoints = Checkpoints(folder)
-    config = spec.inheriting(inherited_settings(checkpoints)).config
+    config = spec.inheriting(inherited_settings(checkpoints, spec.config)).config
     stored = stored_run(checkpoints, describe_settings(config) | {"best": spec.recipe.best})
     if data_is_here:
         stored = stored_run(checkpoints, load_workload(spec.recipe, config).identity())

@@ -21,7 +21,7 @@ from ray_ddp.launch.control.messages import Join, WorkersStarted
 from ray_ddp.launch.control.service import CoordinatorService
 from ray_ddp.launch.control.transport import Address
 from ray_ddp.launch.signals import Signals
-from ray_ddp.launch.spec import LaunchRequest
+from ray_ddp.launch.spec import LaunchRequest, LaunchSpec
 from ray_ddp.launch.worker import WorkerEnv, listening_store, run_worker
 from ray_ddp.report.terminal import Terminal
 from ray_ddp.store.lock import guard_by_token, locked
@@ -83,14 +83,18 @@ def _train(
 ) -> None:
     """Ends with a report to the coordinator, whatever is raised. The lock goes on `stack`."""
     alone = request.launcher == "inline"  # so each warning shows once as it is
+
+    def load() -> LaunchSpec:
+        spec = request.load()
+        token = stack.enter_context(locked(request.folder)) if client.rank == 0 else ""
+        token = client.all_gather("lock", token)[0]
+        if client.rank > 0:  # which writes only to save after a failure
+            guard_by_token(request.folder, token)
+        return spec
+
     try:
         with contextlib.nullcontext() if alone else notes_and_warnings_sent_to(client.emit):
-            spec = request.load()
-            token = stack.enter_context(locked(request.folder)) if client.rank == 0 else ""
-            token = client.all_gather("lock", token)[0]
-            if client.rank > 0:  # which writes only to save after a failure
-                guard_by_token(request.folder, token)
-            run_worker(client, spec, env, request.folder)
+            run_worker(client, request.config, load, env, request.folder)
     except BaseException as error:  # also sys.exit in a recipe
         client.send_report(report_of(error))
 

@@ -1,6 +1,7 @@
 """What every rank does under every launcher: preflight, join the process group, train."""
 
 import contextlib
+import dataclasses
 import datetime
 import gc
 import os
@@ -16,21 +17,25 @@ import torch.distributed as dist
 from threadpoolctl import threadpool_limits
 
 from ray_ddp.checkpoint.manifest import Checkpoints
-from ray_ddp.config import Config
-from ray_ddp.data.seeding import preserved_generators
+from ray_ddp.config import Config, ResolvedConfig
+from ray_ddp.device import accelerator
 from ray_ddp.distributed.communicator import Communicator
 from ray_ddp.distributed.interrupt import Connection, shut_down, tcp_connections
+from ray_ddp.distributed.reducers.base import has_sparse_gradients
+from ray_ddp.engine.kernels import kernels_for
 from ray_ddp.engine.lifecycle import train
 from ray_ddp.engine.resume import inherited_settings
 from ray_ddp.engine.workload import Workload, load_workload
-from ray_ddp.events import RunOutcome
-from ray_ddp.launch import machine, preflight
+from ray_ddp.errors import InputError
+from ray_ddp.events import Notice, RunOutcome
+from ray_ddp.launch import gpu, machine, preflight
 from ray_ddp.launch.control.client import CoordinatorClient, report_of
 from ray_ddp.launch.environment import environment_defaults
 from ray_ddp.launch.spec import LaunchSpec
 from ray_ddp.monitor import WARM_UP_SECONDS
 from ray_ddp.store.folder import Folder
 from ray_ddp.store.run import BUNDLE
+from ray_ddp.wording import count
 
 # Hangs are the coordinator's to notice, since it can name the rank. This is only the backstop.
 BACKSTOP_SECONDS = 2 * WARM_UP_SECONDS
@@ -54,15 +59,28 @@ class _Peer(NamedTuple):
     visible_gpus: str | None
 
 
-def run_worker(client: CoordinatorClient, spec: LaunchSpec, env: WorkerEnv, folder: Folder) -> None:
+def run_worker(
+    client: CoordinatorClient,
+    config: Config,
+    load: Callable[[], LaunchSpec],
+    env: WorkerEnv,
+    folder: Folder,
+) -> None:
     """Trains as one rank, and reports to the coordinator how that ended, whatever is raised.
 
+    `load` runs the recipe's file, and is called once the rank's own GPU is the default.
     Only rank 0 must reach the folder. The process's settings and groups are left as they were.
     """
     with contextlib.ExitStack() as stack:
         stack.enter_context(torch.inference_mode(False))  # which also turns gradients on
         try:
-            client.send_report(_run(client, spec, env, folder, stack))
+            own = _Peer(socket.gethostname(), env.address, os.environ.get("CUDA_VISIBLE_DEVICES"))
+            peers = [_Peer(*each) for each in client.all_gather("peers", own)]
+            device = torch.device("cpu")
+            if config.use_gpu:
+                find = env.gpu or _gpu_by_position(client, config, peers)
+                device = stack.enter_context(gpu.claimed_gpu(client, find))
+            client.send_report(_run(client, load(), env, folder, peers, device, stack))
         except BaseException as error:  # also sys.exit in a recipe
             # Before any socket closes: the coordinator must hear the cause ahead of its effects.
             client.send_report(report_of(error))
@@ -75,13 +93,13 @@ def _run(
     spec: LaunchSpec,
     env: WorkerEnv,
     folder: Folder,
+    peers: list[_Peer],
+    device: torch.device,
     stack: contextlib.ExitStack,
 ) -> RunOutcome:
-    inherited = inherited_settings(Checkpoints(folder)) if client.rank == 0 else {}
+    inherited = inherited_settings(Checkpoints(folder), spec.config) if client.rank == 0 else {}
     spec = spec.inheriting(client.all_gather("inherited", inherited)[0])
-    config, rank = spec.config, client.rank
-    own = _Peer(socket.gethostname(), env.address, os.environ.get("CUDA_VISIBLE_DEVICES"))
-    peers = [_Peer(*each) for each in client.all_gather("peers", own)]
+    config, rank, own = spec.config, client.rank, peers[client.rank]
     hosts = [peer.host for peer in peers]
     local_ranks = [number for number, peer in enumerate(peers) if peer[:2] == own[:2]]
     one_host = len(local_ranks) == len(peers)
@@ -91,15 +109,17 @@ def _run(
     torch.set_num_threads(1 if config.reproducible else machine.threads_for(cpus))
     if config.reproducible:  # kernels round by the number of threads, and so do numpy's
         stack.enter_context(threadpool_limits(1))
-    device = torch.device("cpu")
-    if config.use_gpu:
-        sharing = [number for number in local_ranks if peers[number] == own]
-        device = stack.enter_context(_gpu(config, env, sharing.index(rank), len(sharing)))
+    is_exact = config.deterministic or config.reproducible
+    if config.use_gpu and is_exact:
+        os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
+    stack.enter_context(kernels_for(device, config.precision, autotune=not is_exact))
     if not one_host:
         preflight.check_versions(client, hosts)
         preflight.check_reach(client, hosts, env.address)
     workload = _load(client, spec, goes_first=env.data_is_ready or rank == local_ranks[0])
     preflight.check_data(client, hosts, workload.fingerprints)
+    if config.uses_nccl and len(peers) > 1 and has_sparse_gradients(workload.model):
+        workload.config = config = _without_nccl(client, config)
 
     if config.launcher != "inline":  # where the process is the caller's, and lives on
         machine.keep_freed_memory()
@@ -112,6 +132,8 @@ def _run(
         connections = stack.enter_context(
             _process_group(client, config, env, len(peers), one_host, timeout)
         )
+    if config.use_gpu and len(peers) > 1:
+        gpu.check_link(client, device, one_host)
     communicator = Communicator(device, client, rank, len(peers), timeout)
     stack.callback(communicator.close)
     local = communicator.local
@@ -132,21 +154,29 @@ def _load(client: CoordinatorClient, spec: LaunchSpec, goes_first: bool) -> Work
     return workload or load_workload(spec.recipe, spec.config)
 
 
-@contextlib.contextmanager
-def _gpu(config: Config, env: WorkerEnv, position: int, sharing: int) -> Iterator[torch.device]:
-    if config.deterministic or config.reproducible:
-        os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
-    if env.gpu is None:
-        machine.require_gpus(sharing)
-    device = env.gpu() if env.gpu else torch.device("cuda", position)
-    before = torch.cuda.current_device() if torch.cuda.is_initialized() else device
-    torch.cuda.set_device(device)
-    torch.cuda.init()  # from now on there are GPU generators to preserve
-    try:
-        with preserved_generators():
-            yield device
-    finally:
-        torch.cuda.set_device(before)
+def _gpu_by_position(
+    client: CoordinatorClient, config: Config, peers: list[_Peer]
+) -> Callable[[], torch.device]:
+    """Ranks that see the same GPUs take them in turn. Over gloo, several may share one."""
+    sharing = [rank for rank, peer in enumerate(peers) if peer == peers[client.rank]]
+    gpu.require_gpus(len(sharing) if config.uses_nccl else 1)
+    if len(sharing) > (found := accelerator().count()):
+        note = f"Note: {len(sharing)} workers share {count(found, 'GPU')}, and gain no speed."
+        client.emit(Notice(note, once=True))
+    return lambda: torch.device(accelerator().type, sharing.index(client.rank) % found)
+
+
+def _without_nccl(client: CoordinatorClient, config: ResolvedConfig) -> ResolvedConfig:
+    if config.reproducible:  # which sums such gradients on the CPU
+        return config
+    if config.backend or (dist.is_initialized() and "nccl" in dist.get_backend()):
+        raise InputError(
+            "NCCL cannot sum the sparse gradients of this model. Use --backend gloo, or give its "
+            "embeddings sparse=False."
+        )
+    note = "Note: NCCL cannot sum sparse gradients, so this run uses gloo, which is slower."
+    client.emit(Notice(note, once=True))
+    return dataclasses.replace(config, backend="gloo")
 
 
 @contextlib.contextmanager
@@ -162,7 +192,7 @@ def _process_group(
     timeout = datetime.timedelta(seconds=seconds)
     nccl = config.uses_nccl
     # With gloo beside NCCL, a sync point does not wait for the GPU's queue.
-    backend = "cpu:gloo,cuda:nccl" if nccl else "gloo"
+    backend = f"cpu:gloo,{accelerator().type}:{accelerator().backend}" if nccl else "gloo"
     with contextlib.ExitStack() as stack:
         stack.enter_context(environment_defaults(machine.interface_variables(env.address)))
         stack.callback(setattr, sys, "excepthook", sys.excepthook)  # torch replaces it

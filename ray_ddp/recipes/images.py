@@ -9,6 +9,7 @@ import torchvision
 from torch import nn
 
 from ray_ddp.data.arrays import ArrayDataset
+from ray_ddp.data.download import socket_timeout
 from ray_ddp.data.images.sets import read_images
 from ray_ddp.data.transforms import Compose, Normalize, RandomCrop, RandomHorizontalFlip
 from ray_ddp.errors import InputError, suggestion
@@ -24,22 +25,28 @@ def data(
     flip: bool,
     skip_bad_images: bool,
     pixel_range: str | None = None,
+    pretrained: bool = False,
+    imagenet_statistics: bool = True,  # as for a stored recipe that has no such option
 ) -> tuple[ArrayDataset, ArrayDataset]:
     if path is None:
         raise InputError("the images recipe needs --data: class folders, a CSV or an .npz.")
-    normalize = normalization(model)  # first, so that a misspelt model costs no decoding
+    # First, so that a misspelt model costs no decoding.
+    normalize = normalization(model, of_weights=pretrained and not imagenet_statistics)
     crop, mirror = RandomCrop(image_size, image_size // 8), RandomHorizontalFlip(0.5 * flip)
     augment = Compose([crop, mirror, normalize])
     return read_images(path, image_size, augment, normalize, skip_bad_images, pixel_range)
 
 
-def normalization(model: str) -> Normalize:
+def normalization(model: str, of_weights: bool = False) -> Normalize:
     if not model.startswith("timm/"):
         known = torchvision.models.list_models(torchvision.models)
         if model not in known:
             hint = suggestion(model, known)
             raise InputError(f"--model {model} is not a torchvision classifier or timm/NAME.{hint}")
-        return IMAGENET
+        if not of_weights:
+            return IMAGENET
+        preset = torchvision.models.get_model_weights(model).DEFAULT.transforms()
+        return Normalize(preset.mean, preset.std)
     timm, name = import_timm(), model.removeprefix("timm/")
     try:
         settings = timm.get_pretrained_cfg(name) if timm.is_model(name) else None
@@ -62,7 +69,8 @@ def import_timm() -> ModuleType:
 def classifier(info: DataInfo, model: str, pretrained: bool, freeze_backbone: bool) -> nn.Module:
     build = from_timm if model.startswith("timm/") else from_torchvision
     try:
-        network, head = build(model.removeprefix("timm/"), info, pretrained)
+        with socket_timeout():
+            network, head = build(model.removeprefix("timm/"), info, pretrained)
     except (OSError, http.client.HTTPException) as error:
         raise InputError(
             f"cannot download the weights of {model}: {str(error).splitlines()[0]} "
@@ -78,9 +86,10 @@ def classifier(info: DataInfo, model: str, pretrained: bool, freeze_backbone: bo
         with torch.no_grad():
             network.eval()(torch.zeros(1, *info.input_shape))
     except (RuntimeError, AssertionError) as error:
+        own = getattr(network, "image_size", None)
         raise InputError(
             f"{model} cannot take --image-size {info.input_shape[-1]} ({error}). "
-            "Most models take 224."
+            + (f"It takes {own}." if own else "Most models take 224.")
         ) from None
     return network
 
@@ -99,9 +108,14 @@ def from_timm(name: str, info: DataInfo, pretrained: bool) -> tuple[nn.Module, n
 def from_torchvision(name: str, info: DataInfo, pretrained: bool) -> tuple[nn.Module, nn.Module]:
     weights = "DEFAULT" if pretrained and not info.restoring else None
     has_side_heads = name in ("googlenet", "inception_v3")
-    extra = (
+    extra: dict[str, int] = (
         {"init_weights": weights is None, "transform_input": pretrained} if has_side_heads else {}
     )
+    if name.startswith("vit_") and weights is None:  # or else the weights bring their own size
+        size, patch = info.input_shape[-1], int(name.rpartition("_")[2])
+        if size % patch:
+            raise InputError(f"{name} needs an --image-size that is a multiple of {patch}.")
+        extra = {"image_size": size}
     network = torchvision.models.get_model(name, weights=weights, **extra)
     if has_side_heads:
         network.aux_logits = False
@@ -127,6 +141,7 @@ recipe = Recipe(
     lr=1e-3,
     schedule="cosine",
     warmup_steps=20,
+    channels_last="gpu",
     options={
         "model": "resnet18",
         "image_size": 224,
@@ -135,5 +150,6 @@ recipe = Recipe(
         "flip": True,
         "skip_bad_images": False,
         "pixel_range": None,
+        "imagenet_statistics": False,
     },
 )

@@ -33,6 +33,7 @@ TAGS = {
     "data_ms": "speed/data_ms",
     "compute_ms": "speed/compute_ms",
     "sync_ms": "speed/sync_ms",
+    "peak_memory_gb": "speed/peak_memory_gb",
 }
 
 

@@ -44,16 +44,6 @@ def test_micro_batches_are_even_and_never_a_lone_sample(batching):
         assert least <= min(parts) <= max(parts) <= min(most, min(parts) + 1)
 
 
-@given(batchings, st.integers(1, 5))
-def test_fillers_give_every_rank_as_many_passes_and_add_no_weight(batching, workers):
-    filled = dealt(batching, workers, lockstep=Lockstep.FILLED)
-    assert [m for m in filled if not m[3]] == dealt(batching, workers)
-    passes = collections.Counter((step, rank) for step, _, _, _, rank in filled)
-    assert all(
-        passes[step, rank] == passes[step, 0] for step, _ in passes for rank in range(workers)
-    )
-
-
 def test_orders_differ_by_epoch_and_by_seed():
     batching = Batching(100, 10, 5)
     orders = {tuple(order(batching, 2, seed, epoch)) for seed in range(5) for epoch in range(5)}

@@ -30,6 +30,14 @@ def _whole_and_begun(cases):
     _train_all(cases, "-resumed", STOP)
 
 
+def resume_on_two_workers(folder, cases):
+    """Trains each case only with a resume, into `Trained.resumed`."""
+    with contextlib.chdir(folder):
+        for max_steps in (STOP, None):
+            run_ranks(2, cases, "-resumed", max_steps, target=_train_all)
+    return Trained(folder)
+
+
 def train_on_two_workers(folder, cases):
     """`cases()` gives {name: (recipe, settings)}. Each is trained whole, and with a resume."""
     with contextlib.chdir(folder):
@@ -45,12 +53,17 @@ class Trained:
     def output(self, name):
         return (self.folder / f"{name}.log").read_text()
 
+    def resumed(self, name):
+        resumed = self.folder / f"runs/{name}-resumed"
+        assert (resumed / "model.pt").exists(), self.output(name)
+        assert f"Resuming at step {STOP}" in self.output(name)
+        return resumed
+
     def run(self, name):
         """Returns the run's folder, once the resumed run is known to have the same bits."""
-        whole, resumed = self.folder / f"runs/{name}", self.folder / f"runs/{name}-resumed"
-        assert (whole / "model.pt").exists() and (resumed / "model.pt").exists(), self.output(name)
-        assert f"Resuming at step {STOP}" in self.output(name)
-        runs.assert_same_bits(whole, resumed)
+        whole = self.folder / f"runs/{name}"
+        assert (whole / "model.pt").exists(), self.output(name)
+        runs.assert_same_bits(whole, self.resumed(name))
         return whole
 
     def assert_gives(self, name, model):

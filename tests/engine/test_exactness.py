@@ -14,7 +14,7 @@ from tests.engine import workloads
 from tests.engine.workloads import awkward, plain_loop, points
 from tests.processes import run_ranks
 
-EXACT = ["ddp", "all-reduce", "gather-scatter", "shared-memory"]
+EXACT = ["buckets", "ddp", "all-reduce", "gather-scatter", "shared-memory"]
 
 
 def assert_close(run, model):

@@ -48,9 +48,9 @@ class Odd(nn.Sequential):
 
     def forward(self, inputs):
         if not hasattr(self, "mask"):
-            self.register_buffer("mask", torch.tensor([0, -torch.inf]))
+            self.register_buffer("mask", torch.tensor([0, -torch.inf], device=inputs.device))
         if len(self.cache) < len(inputs):
-            self.cache = torch.ones(len(inputs), 1)
+            self.cache = torch.ones(len(inputs), 1, device=inputs.device)
         return super().forward(inputs) * self.cache[: len(inputs)] + self.mask.max() + self.grid[1]
 
 
@@ -150,7 +150,7 @@ def two_views(model, batch):
 
 def simclr(outputs, _):
     one, other = outputs.chunk(2)
-    return F.cross_entropy(one @ other.T, torch.arange(len(one)))
+    return F.cross_entropy(one @ other.T, torch.arange(len(one), device=one.device))
 
 
 def hardest(outputs, labels):

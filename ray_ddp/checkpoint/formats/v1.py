@@ -4,7 +4,7 @@ from typing import Any
 
 from ray_ddp.checkpoint.manifest import Checkpoint
 from ray_ddp.checkpoint.serialization import load
-from ray_ddp.config import Config
+from ray_ddp.config import Config, Option
 from ray_ddp.hooks import StateDict
 from ray_ddp.recipe import DataInfo
 from ray_ddp.store.run import WEIGHTS, Document
@@ -60,6 +60,16 @@ def stored_info(info: DataInfo) -> Document:
     }
 
 
+def implied_options(stored: Document) -> dict[str, Option]:
+    """Returns the options that a run needs to go on as it began, given its config.json.
+
+    Earlier runs of the images recipe gave every torchvision model ImageNet's mean.
+    """
+    options, mean = stored["settings"]["options"], stored["info"].get("mean", [])
+    has_other_mean = options.get("model") == "efficientnet_v2_l" and options.get("pretrained")
+    return {"imagenet_statistics": True} if has_other_mean and mean[:1] == [0.485] else {}
+
+
 def stored_settings(config: Config) -> Document:
     """Returns `settings` of config.json."""
     return {
@@ -91,6 +101,7 @@ def stored_settings(config: Config) -> Document:
         "deterministic": config.deterministic,
         "reproducible": config.reproducible,
         "sync_batchnorm": config.sync_batchnorm,
+        "gpu_data_fraction": config.gpu_data_fraction,
         "loader_workers": config.loader_workers,
         "storage_path": config.storage_path,
         "name": config.name,

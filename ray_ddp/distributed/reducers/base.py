@@ -1,9 +1,11 @@
 """The interface of a reducer. The base class is the one that does not communicate."""
 
-from collections.abc import Callable
-from typing import TypeAlias
+from collections.abc import Callable, Iterable, Iterator
+from typing import NamedTuple, TypeAlias
 
+import torch
 from torch import Tensor, nn
+from torch.autograd.graph import Node
 
 from ray_ddp.distributed.communicator import Communicator
 from ray_ddp.hooks import StateDict
@@ -11,10 +13,25 @@ from ray_ddp.hooks import StateDict
 ComputeLoss: TypeAlias = Callable[[], Tensor | None]  # None: the micro-batch adds no gradient
 
 
+class Weights(NamedTuple):
+    """What this rank's micro-batches count for in the step's loss."""
+
+    own: list[float]
+    unexpected: bool | None  # None on all ranks if the step runs no code that could surprise
+    expected: float  # of all ranks together
+
+
+class Summed(NamedTuple):
+    """What a rank learns from the sum. It is the same on all."""
+
+    needs_exchange: bool  # whether the ranks must still tell each other their weights and freezing
+    weight: float | Tensor | None  # of all ranks, if that is known and may be unexpected
+
+
 class GradientReducer:
     """Sums gradients over the ranks.
 
-    A step calls `backward` at least once, then `finish`. After that each parameter's gradient is
+    A step calls `backward` at least once, then `sum`. After that each parameter's gradient is
     the sum over all ranks, or None if no rank used the parameter.
     """
 
@@ -25,7 +42,6 @@ class GradientReducer:
         self.communicator = communicator
         self.parameters = [p for p in model.parameters() if p.requires_grad]
         self.gradient_bytes = sum(p.nbytes for p in self.parameters)
-        self.seconds = 0.0  # spent communicating or waiting, and not hidden behind compute
 
     @property
     def communicates(self) -> bool:
@@ -39,6 +55,18 @@ class GradientReducer:
         loss = compute_loss()
         if loss is not None:
             loss.backward()
+
+    def sum(self, refrozen: bool, weights: Weights) -> Summed:
+        """Ends the step. `refrozen` tells whether its passes froze or unfroze a parameter."""
+        anywhere = self.finish(refrozen or bool(weights.unexpected))
+        if anywhere is None:
+            anywhere = refrozen or weights.unexpected is not None
+        return Summed(anywhere, None)
+
+    def scale(self, factor: float | Tensor) -> None:
+        """Multiplies the summed gradients."""
+        if gradients := [p.grad for p in self.parameters if p.grad is not None]:
+            torch._foreach_mul_(gradients, factor)
 
     def finish(self, flag: bool) -> bool | None:
         """Returns once the gradients are summed.
@@ -70,5 +98,18 @@ def ring_bytes(payload: float, ranks: int) -> int:
 def has_unusual_gradients(model: nn.Module) -> bool:
     """Tells whether they are sparse, complex or of mixed types, and so fit no flat buffer."""
     dtypes = {parameter.dtype for parameter in model.parameters() if parameter.requires_grad}
-    sparse = any(getattr(layer, "sparse", False) is True for layer in model.modules())
-    return sparse or len(dtypes) > 1 or any(dtype.is_complex for dtype in dtypes)
+    return has_sparse_gradients(model) or len(dtypes) > 1 or any(d.is_complex for d in dtypes)
+
+
+def has_sparse_gradients(model: nn.Module) -> bool:
+    return any(getattr(layer, "sparse", False) is True for layer in model.modules())
+
+
+def graph_of(outputs: Iterable[Tensor]) -> Iterator[Node]:
+    """Yields each node that a backward pass from the tensors would run."""
+    waiting, seen = [tensor.grad_fn for tensor in outputs], set()
+    while waiting:
+        if (node := waiting.pop()) is not None and node not in seen:
+            yield node
+            seen.add(node)
+            waiting += [earlier for earlier, _ in node.next_functions]

@@ -2,9 +2,15 @@
 
 from torch import nn
 
+from ray_ddp.device import is_gpu
 from ray_ddp.distributed.communicator import Communicator
 from ray_ddp.distributed.reducers.all_reduce import AllReduce
-from ray_ddp.distributed.reducers.base import GradientReducer, has_unusual_gradients
+from ray_ddp.distributed.reducers.base import (
+    GradientReducer,
+    has_sparse_gradients,
+    has_unusual_gradients,
+)
+from ray_ddp.distributed.reducers.buckets import Buckets
 from ray_ddp.distributed.reducers.ddp import CPU_BUCKET_MB, Ddp
 from ray_ddp.distributed.reducers.fp16 import Fp16
 from ray_ddp.distributed.reducers.gather_scatter import GatherScatter
@@ -25,14 +31,15 @@ def choose_reducer(name: str, model: nn.Module, communicator: Communicator) -> G
         return Tree(model, communicator)
     if communicator.size == 1 or name == "none":
         return GradientReducer(model, communicator)
+    is_default_of_gpus = name == "auto" and is_gpu(communicator.device)
+    if (name == Buckets.name or is_default_of_gpus) and not has_sparse_gradients(model):
+        return Buckets(model, communicator)
     if has_unusual_gradients(model):
         if name not in ("auto", "ddp"):
             raise InputError(f"--sync {name} cannot take sparse, complex or mixed-type gradients.")
         return Ddp(model, communicator)
     if name in REDUCERS:
         return REDUCERS[name](model, communicator)
-    if communicator.device.type == "cuda":
-        return Ddp(model, communicator)
     size = sum(p.nbytes for p in model.parameters() if p.requires_grad)
     if (communicator.local and size <= MAX_SHARED_BYTES) or name == SharedMemory.name:
         try:

@@ -3,7 +3,6 @@
 import contextlib
 import gc
 import inspect
-import time
 import weakref
 from typing import Any
 
@@ -13,8 +12,10 @@ from torch import Tensor, nn
 from torch.distributed.algorithms.ddp_comm_hooks import default_hooks
 from torch.futures import Future
 
+from ray_ddp.device import is_gpu
 from ray_ddp.distributed.communicator import Communicator
 from ray_ddp.distributed.reducers.base import ComputeLoss, GradientReducer, ring_bytes
+from ray_ddp.stopwatch import Part
 
 # The first layers' gradients come last, with no compute left to hide their bucket behind.
 FIRST_BUCKET_MB, CPU_BUCKET_MB = 1, 5
@@ -67,19 +68,18 @@ class Ddp(GradientReducer):
             and layer.sparse
             and layer.weight.requires_grad
         ]
-        self._last_bucket_at = 0.0
         reducer = weakref.proxy(self)  # C++ holds the hook, so a cycle would never be collected
 
         def hook(_state: None, bucket: dist.GradBucket) -> Future[Tensor]:
             if bucket.is_last():
-                reducer._last_bucket_at = time.perf_counter()
+                communicator.stopwatch.mark(Part.COMPUTE)
                 communicator.monitor.enter_collective()
             return reducer.average(bucket)
 
         self.wrapper.register_comm_hook(None, hook)
 
     def bucket_options(self) -> dict[str, object]:
-        if self.communicator.device.type == "cuda":
+        if is_gpu(self.communicator.device):
             return {}  # torch's default has a small first bucket, which any bucket_cap_mb loses
         if (
             "bucket_cap_mb_list"
@@ -99,7 +99,7 @@ class Ddp(GradientReducer):
         with contextlib.nullcontext() if last else self.wrapper.no_sync():
             (self.wrapper(compute_loss) * self.loss_factor).backward()
         if last:
-            self.seconds += time.perf_counter() - self._last_bucket_at
+            self.communicator.stopwatch.mark(Part.SYNC)
 
     def finish(self, flag: bool) -> None:
         for weight in self._sparse:

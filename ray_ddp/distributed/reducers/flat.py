@@ -1,7 +1,6 @@
 """Reducers that sum all gradients as one buffer, after the backward pass."""
 
 import abc
-import time
 
 import torch
 from torch import Tensor, nn
@@ -42,7 +41,7 @@ class FlatReducer(GradientReducer, abc.ABC):
     def sum_into_total(self) -> None: ...
 
     def finish(self, flag: bool) -> bool | None:
-        started, buffer = time.perf_counter(), self.outgoing()
+        buffer = self.outgoing()
         gradients = [p.grad for p in self.parameters if p.grad is not None]
         all_used = len(gradients) == len(self.parameters)
         if all_used:
@@ -61,7 +60,6 @@ class FlatReducer(GradientReducer, abc.ABC):
         used = None if all_used else self.total.used.tolist()
         for number, parameter in enumerate(self.parameters):
             parameter.grad = self.total.views[number] if used is None or used[number] else None
-        self.seconds += time.perf_counter() - started
         return bool(self.total.flag) if self.total.flag.is_cpu else None
 
 

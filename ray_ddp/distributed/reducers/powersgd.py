@@ -1,11 +1,11 @@
 """DDP with torch's PowerSGD hook: low-rank gradients, with what is lost fed into the next step."""
 
-import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 from torch.distributed.algorithms.ddp_comm_hooks.powerSGD_hook import PowerSGDState, powerSGD_hook
 from torch.futures import Future
 
+from ray_ddp.device import accelerator
 from ray_ddp.distributed.communicator import Communicator
 from ray_ddp.distributed.reducers.base import ring_bytes
 from ray_ddp.distributed.reducers.ddp import Ddp
@@ -24,7 +24,7 @@ class PowerSgd(Ddp):
         super().__init__(model, communicator)
         if any(parameter.ndim == 0 for parameter in self.parameters):
             raise InputError("--sync powersgd cannot take a scalar parameter. Give it shape (1,).")
-        if communicator.device.type == "cpu" and torch.cuda.is_available():
+        if communicator.device.type == "cpu" and accelerator().count():
             raise InputError(
                 "torch's PowerSGD fails on CPU workers that can see a GPU. "
                 "Add --use-gpu, or set CUDA_VISIBLE_DEVICES to nothing."

@@ -1,6 +1,5 @@
 """Sums the micro-batches' gradients in a fixed binary tree, whichever ranks computed them."""
 
-import time
 from collections.abc import Callable, Iterable
 from typing import Generic, NamedTuple, TypeAlias, TypeVar
 
@@ -78,7 +77,7 @@ class Tree(GradientReducer):
                 parameter.grad = None
 
     def finish(self, flag: bool) -> bool:
-        started, nodes, self._stack = time.perf_counter(), self._stack, []
+        nodes, self._stack = self._stack, []
         unused = {
             number
             for number in range(len(self.parameters))
@@ -99,7 +98,6 @@ class Tree(GradientReducer):
                 self._sum_rows(nodes, [each for each, _, _ in ranks])
         for number, parameter in enumerate(self.parameters):
             parameter.grad = None if number in unused else summed[number]
-        self.seconds += time.perf_counter() - started
         return any(each for _, _, each in ranks)
 
     def bytes_per_step(self) -> int:

@@ -13,6 +13,7 @@ from torch import Tensor
 from ray_ddp.data.describe import split_sample
 from ray_ddp.data.sampler import MicroBatch
 from ray_ddp.data.seeding import seed_all
+from ray_ddp.engine.evaluator import MAX_UNREAD
 from ray_ddp.engine.loss import StepOutput, is_classification
 from ray_ddp.engine.run import Run
 from ray_ddp.hooks import Callback
@@ -31,11 +32,13 @@ class Mistake(NamedTuple):
 
 
 class Predictions:
-    """Counts a classifier's answers. It keeps no tensor, which would pin freed memory around it."""
+    """Counts a classifier's answers. It keeps no CPU tensor, which would pin freed memory."""
 
     def __init__(self) -> None:
         self._confusion: collections.Counter[tuple[int, int]] = collections.Counter()
         self._worst: list[Mistake] = []
+        self._samples: list[int] = []
+        self._unread: list[Tensor] = []  # a row of margins, of labels and of predictions
 
     def add(self, micro: MicroBatch, output: StepOutput) -> None:
         """Takes one batch, and ignores it if it is no classification."""
@@ -45,20 +48,30 @@ class Predictions:
         top, predicted = scores.max(1)
         own = scores.gather(1, labels.long().clamp(0, scores.shape[1] - 1)[:, None])[:, 0]
         # A collate may drop or add rows, which then cannot be traced to their samples.
-        samples = (
-            micro.indices.tolist() if len(labels) == len(micro.indices) else [-1] * len(labels)
-        )
-        columns = (top - own).tolist(), samples, labels.long().tolist(), predicted.tolist()
-        rows = [
-            Mistake(*row) for row in zip(*columns, strict=True) if 0 <= row[2] < scores.shape[1]
-        ]
-        self._confusion.update((row.true, row.predicted) for row in rows)
-        wrong = (row for row in rows if row.predicted != row.true and row.sample >= 0)
-        self._worst = heapq.nlargest(SHOWN_MISTAKES, [*self._worst, *wrong])
+        is_traced = len(labels) == len(micro.indices)
+        self._samples += micro.indices.tolist() if is_traced else [-1] * len(labels)
+        known = labels.long().where(labels.long() < scores.shape[1], -1)
+        self._unread.append(torch.stack([row.double() for row in (top - own, known, predicted)]))
+        if scores.is_cpu or len(self._unread) >= MAX_UNREAD:
+            self._read()
 
     def summarize(self) -> tuple[collections.Counter[tuple[int, int]], list[Mistake]]:
         """Returns the count of each (true, predicted) pair, and the worst mistakes."""
+        if self._unread:
+            self._read()
         return self._confusion, self._worst
+
+    def _read(self) -> None:
+        columns = zip(self._samples, *torch.cat(self._unread, 1).tolist(), strict=True)
+        rows = [
+            Mistake(margin, sample, int(true), int(predicted))
+            for sample, margin, true, predicted in columns
+            if true >= 0
+        ]
+        self._samples, self._unread = [], []
+        self._confusion.update((row.true, row.predicted) for row in rows)
+        wrong = (row for row in rows if row.predicted != row.true and row.sample >= 0)
+        self._worst = heapq.nlargest(SHOWN_MISTAKES, [*self._worst, *wrong])
 
 
 class ClassificationPictures(Callback):

@@ -1,5 +1,6 @@
 """How fast a launch trains, and where each rank's time goes."""
 
+import dataclasses
 import math
 import operator
 import socket
@@ -46,6 +47,7 @@ class Throughput(Callback):
     def on_start(self, run: Run) -> None:
         nothing = Totals(0, 0.0, [StepTimes()] * run.communicator.size)
         self._now = self._warm = self._logged = nothing
+        self._memory: dict[str, float] = {}
 
     def after_sync(self, run: Run, interval: Interval) -> None:
         before = self._now
@@ -57,23 +59,28 @@ class Throughput(Callback):
             self._warm = self._now.since(before.since(self._warm))
             self._logged = self._now.since(before.since(self._logged))
         overall = self._overall()
-        event = StepsTaken(
+        self._event = StepsTaken(
             step=run.step,
             last_step=run.cadence.last_step,
             loss=means(added({}, interval.entries)).get("loss", math.nan),
             samples_per_second=self._now.since(before).figures()["samples_per_second"],
             step_seconds=overall.seconds / overall.steps,
         )
-        run.records.event(event)
+        run.records.event(self._event)
+        if interval.peak_memory:
+            self._memory = {"peak_memory_gb": interval.peak_memory / 1e9}
         if run.cadence.logs(run.step):
-            for name, value in self._now.since(self._logged).figures().items():
+            for name, value in (self._now.since(self._logged).figures() | self._memory).items():
                 run.log(name, value)
             self._logged = self._now
+
+    def between_syncs(self, run: Run) -> None:
+        run.records.event(dataclasses.replace(self._event, step=run.step))
 
     def on_end(self, run: Run) -> None:
         overall, hosts = self._overall(), run.communicator.all_gather_small(socket.gethostname())
         sync = run.strategy.reducer.name
-        run.summary |= overall.figures()
+        run.summary |= overall.figures() | self._memory
         run.summary["diagnosis"] = diagnose(
             overall.ranks, hosts, sync, self._sync_is_auto, self._data_is_batched
         )

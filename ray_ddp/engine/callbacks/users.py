@@ -10,7 +10,7 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_leaves
 
 from ray_ddp.data.seeding import seed_all
-from ray_ddp.distributed.buffers import checksum
+from ray_ddp.distributed.checksum import checksum
 from ray_ddp.engine.modes import Modes
 from ray_ddp.engine.run import Run
 from ray_ddp.errors import InputError, PeerLost

@@ -33,8 +33,13 @@ SUSPENDED_SECONDS = 0.5  # without an answer, after which the rank waits for one
 UNWIND_SECONDS = 3.0  # for the main thread to notice by itself that the attempt is over
 # What torch says when another process of the run has died.
 LOST_PEER = re.compile(
-    r"Connection (closed|reset) by peer|/gloo/|NCCL (error|communicator)|"
+    r"Connection (closed|reset) by peer|/gloo/|"
     r"DataLoader worker \(pid.*(killed by signal|exited unexpectedly)"
+)
+# NCCL's other errors are this rank's own, and would come again after a restart.
+LOST_NCCL_PEER = re.compile(
+    r"ncclRemoteError|remote process exited|communicator was aborted|timed out|[Tt]imeout|"
+    r"Connection (closed|reset|refused)|Broken pipe|No route to host"
 )
 
 Value = TypeVar("Value")
@@ -234,8 +239,12 @@ def report_of(error: BaseException) -> Report:
     """Tells an error of ours, a lost peer and a bug in the user's code apart."""
     if isinstance(error, RayDDPError):
         return Failure.of(error)
+    text = str(error).strip()
     from_torch = type(error).__module__.startswith("torch.distributed")
-    said = isinstance(error, RuntimeError) and LOST_PEER.search(str(error))
+    said = isinstance(error, RuntimeError) and LOST_PEER.search(text)
+    if isinstance(error, RuntimeError) and re.search("NCCL (error|communicator)", text):
+        # Its cause is in its last lines.
+        return LostContact(text) if LOST_NCCL_PEER.search(text) else Bug(users_traceback(error))
     if isinstance(error, PeerLost) or from_torch or said:
-        return LostContact(str(error).strip().partition("\n")[0][:200])
+        return LostContact(text.partition("\n")[0][:200])
     return Bug(users_traceback(error))

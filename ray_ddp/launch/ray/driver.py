@@ -17,6 +17,7 @@ from ray_ddp.launch.capture import notes_and_warnings_sent_to
 from ray_ddp.launch.control.client import UNWIND_SECONDS
 from ray_ddp.launch.control.coordinator import Coordinator, Policy
 from ray_ddp.launch.control.service import CoordinatorService
+from ray_ddp.launch.gpu import require_gpus
 from ray_ddp.launch.ray import _compat, local
 from ray_ddp.launch.ray.driver_process import DriverProcess
 from ray_ddp.launch.ray.log_capture import logging_to
@@ -164,7 +165,7 @@ def _local_share(config: Config, emit: Callable[[Event], None]) -> float:
     """Returns each worker's CPUs. Raises InputError if this machine cannot take the workers."""
     cores, (least, most) = machine.usable_cores(), config.workers
     if config.use_gpu:
-        machine.require_gpus(least)
+        require_gpus(least)
     cpus = config.cpus_per_worker or cores / most
     if cpus * least > cores + 1e-6:
         raise InputError(

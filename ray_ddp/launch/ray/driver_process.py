@@ -12,6 +12,9 @@ from ray_ddp.launch.capture import portable_warning_filters
 from ray_ddp.launch.environment import update_environment
 from ray_ddp.launch.ray import local
 
+# These also reach a cluster that was started elsewhere.
+FORWARDED = ("NCCL_", "TORCH_", "PYTORCH_", "CUBLAS_", "CUDA_LAUNCH_BLOCKING")
+
 
 @dataclass(frozen=True, kw_only=True)
 class DriverProcess:
@@ -35,7 +38,7 @@ class DriverProcess:
             argv=list(sys.argv),
             directory=os.getcwd(),
             import_path=_import_path(),
-            variables=local.variables_changed_since_start(),
+            variables={**_for_libraries(), **local.variables_changed_since_start()},
             warning_filters=portable_warning_filters(),
             log_levels=_log_levels(),
             has_log_handler=logging.root.hasHandlers(),
@@ -67,6 +70,10 @@ class DriverProcess:
             logging.basicConfig()
         for name, level in self.log_levels.items():
             logging.getLogger(name).setLevel(level)
+
+
+def _for_libraries() -> dict[str, str]:
+    return {name: value for name, value in os.environ.items() if name.startswith(FORWARDED)}
 
 
 def _import_path() -> list[str]:

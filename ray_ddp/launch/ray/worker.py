@@ -1,10 +1,12 @@
 """The function that Ray Train runs on each worker."""
 
+import contextlib
 import faulthandler
 import os
 import signal
 import socket
 import sys
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 import ray
@@ -97,13 +99,14 @@ class WorkerTask:
             LOCAL_RANK=str(context.get_local_rank()),
             LOCAL_WORLD_SIZE=str(context.get_local_world_size()),
         )
-        try:
+        with _modules_required():
             with collector_paused(for_good=True):
                 self.driver.imitate()
 
-                import torch._dynamo  # noqa: F401  (every optimizer imports it)
+                import torch._dynamo  # every optimizer imports it
                 from ray.train.torch import get_device
 
+                from ray_ddp.device import accelerator
                 from ray_ddp.launch.preflight import check_storage
                 from ray_ddp.launch.spec import LaunchSpec
                 from ray_ddp.launch.worker import WorkerEnv, run_worker
@@ -117,17 +120,27 @@ class WorkerTask:
             if context.get_local_rank() == 0:
                 check_storage(folder, self.lock_token)
             guard_by_token(folder, self.lock_token)
-            spec = LaunchSpec(self.config, open_bundle(self.recipe), self.stored_recipe)
-        except ModuleNotFoundError as error:
-            raise InputError(
-                f"host {socket.gethostname()} has no module {error.name!r}. Install it on every "
-                "node, for example in the cluster file's setup_commands."
-            ) from None
+
+        def load() -> LaunchSpec:
+            with _modules_required():
+                return LaunchSpec(self.config, open_bundle(self.recipe), self.stored_recipe)
+
         env = WorkerEnv(
             address=ray.util.get_node_ip_address(),
             cpus=self.cpus,
-            gpu=get_device,
+            gpu=lambda: torch.device(accelerator().type, get_device().index),
             data_is_ready=self.data_is_ready,
             scratch=self.scratch,
         )
-        run_worker(client, spec, env, folder)
+        run_worker(client, self.config, load, env, folder)
+
+
+@contextlib.contextmanager
+def _modules_required() -> Iterator[None]:
+    try:
+        yield
+    except ModuleNotFoundError as error:
+        raise InputError(
+            f"host {socket.gethostname()} has no module {error.name!r}. Install it on every "
+            "node, for example in the cluster file's setup_commands."
+        ) from None

@@ -1,0 +1,77 @@
+"""Brings an ArrayDataset's samples to a GPU: once if they fit, and else ahead of each step."""
+
+import collections
+import itertools
+from collections.abc import Iterable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from ray_ddp.data.arrays import ArrayDataset
+from ray_ddp.data.sampler import MicroBatch
+from ray_ddp.device import accelerator, is_gpu, send
+
+READERS = ("batch", "raw", "inputs_at", "targets_at")
+AHEAD = 2  # micro-batches, for each thread
+
+
+@dataclass
+class Room:
+    """The bytes of a GPU's memory that data sets may still take."""
+
+    left: float = 0
+
+    @classmethod
+    def on(cls, device: torch.device, fraction: float) -> "Room":
+        return cls(fraction * accelerator().free_memory(device) if is_gpu(device) else 0)
+
+    def take(self, size: int) -> bool:
+        fits = size <= self.left
+        self.left -= size if fits else 0
+        return fits
+
+
+class ArrayFeed:
+    """Yields (micro-batch, (inputs, targets)) on the device, before the set's transform."""
+
+    def __init__(
+        self, dataset: ArrayDataset, device: torch.device, room: Room, threads: int
+    ) -> None:
+        self._dataset, self._device, self._threads = dataset, device, max(1, threads)
+        self._resident: ArrayDataset | None = None
+        is_narrow = dataset.targets.dtype == np.uint8  # masks, which are widened batch by batch
+        targets = dataset.targets[:1] if is_narrow else dataset.targets_at(np.arange(1))
+        if room.take(dataset.nbytes + len(dataset) * targets.nbytes):
+            self._resident = dataset.resident_on(device)
+            self._resident.transform = None
+
+    def __call__(
+        self, micros: Iterable[MicroBatch]
+    ) -> Iterator[tuple[MicroBatch, tuple[Tensor, Tensor]]]:
+        if self._resident is None:
+            return self._prefetched(iter(micros))
+        return ((micro, self._resident.batch(micro.indices)) for micro in micros)
+
+    def _prefetched(
+        self, micros: Iterator[MicroBatch]
+    ) -> Iterator[tuple[MicroBatch, tuple[Tensor, Tensor]]]:
+        def read(micro: MicroBatch) -> tuple[MicroBatch, list[Tensor]]:
+            parts = self._dataset.raw(micro.indices)
+            return micro, [accelerator().pinned(torch.from_numpy(part)) for part in parts]
+
+        select = accelerator().select  # or else pinning on a new thread would start GPU 0
+        with ThreadPoolExecutor(self._threads, "prefetch", select, (self._device,)) as pool:
+            first = itertools.islice(micros, AHEAD * self._threads)
+            waiting = collections.deque(pool.submit(read, micro) for micro in first)
+            while waiting:
+                micro, (inputs, targets) = waiting.popleft().result()
+                waiting.extend(pool.submit(read, each) for each in itertools.islice(micros, 1))
+                yield micro, (send(inputs, self._device), send(targets, self._device))
+
+
+def reads_plainly(dataset: ArrayDataset) -> bool:
+    """Is false for a subclass with its own way to read, which may draw or change with the step."""
+    return all(getattr(type(dataset), name) is getattr(ArrayDataset, name) for name in READERS)

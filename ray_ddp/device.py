@@ -1,0 +1,145 @@
+"""All that depends on the kind of GPU. Tests put a stand-in in CUDA's place."""
+
+from collections.abc import Sequence
+from typing import Protocol, Self
+
+import torch
+from torch import Tensor
+
+LEAST_DRIVER = {"12": 525, "13": 580}  # by CUDA's major version
+
+
+class Event(Protocol):
+    """A point in a device's queue of work."""
+
+    def record(self) -> None:
+        """Puts it after the work that is queued so far."""
+
+    def synchronize(self) -> None:
+        """Waits until the device has got there."""
+
+    def elapsed_time(self, later: Self, /) -> float:
+        """Returns the milliseconds between two events that the device has passed."""
+
+
+class Accelerator(Protocol):
+    """A kind of device that works through a queue while the host goes on. No method waits."""
+
+    type: str  # as in torch.device
+    backend: str  # of torch.distributed, for its tensors
+
+    def count(self) -> int:
+        """Returns how many this process can see, without starting any."""
+
+    def build(self) -> str | None:
+        """Says which of them this torch is built for and what it needs, or None if for none."""
+
+    def select(self, device: torch.device) -> torch.device:
+        """Starts the device and makes it this thread's default. Returns the one to go back to."""
+
+    def generators(self) -> Sequence[torch.Generator]:
+        """Returns each device's global generator; none until one is started."""
+
+    def pinned(self, tensor: Tensor) -> Tensor:
+        """Returns a CPU tensor in memory from which a device can copy while the host goes on."""
+
+    def event(self) -> Event:
+        """Returns a new event of the default device."""
+
+    def free_memory(self, device: torch.device) -> int:
+        """Returns bytes."""
+
+    def peak_memory(self, device: torch.device) -> int:
+        """Returns the most bytes that tensors have taken at once since `reset_peak_memory`."""
+
+    def reset_peak_memory(self, device: torch.device) -> None:
+        """Call once the device is started."""
+
+
+class Cuda:
+    type, backend = "cuda", "nccl"
+
+    def count(self) -> int:
+        return torch.cuda.device_count()
+
+    def build(self) -> str | None:
+        if not torch.backends.cuda.is_built():
+            return None
+        driver = LEAST_DRIVER.get((torch.version.cuda or "").partition(".")[0])
+        kinds = ", ".join(torch.cuda.get_arch_list())  # none without a driver that works
+        text = f"torch {torch.__version__} is built for CUDA {torch.version.cuda}"
+        text += f" and the GPUs {kinds}" if kinds else ""
+        return text + (f", and needs NVIDIA driver {driver} or later" if driver else "")
+
+    def select(self, device: torch.device) -> torch.device:
+        before = torch.cuda.current_device() if torch.cuda.is_initialized() else device.index
+        torch.cuda.set_device(device)
+        torch.cuda.init()
+        return torch.device(self.type, before)
+
+    def generators(self) -> Sequence[torch.Generator]:
+        return torch.cuda.default_generators if torch.cuda.is_initialized() else ()
+
+    def pinned(self, tensor: Tensor) -> Tensor:
+        return tensor.pin_memory()
+
+    def event(self) -> Event:
+        return torch.cuda.Event(enable_timing=True)
+
+    def free_memory(self, device: torch.device) -> int:
+        return torch.cuda.mem_get_info(device)[0]
+
+    def peak_memory(self, device: torch.device) -> int:
+        return torch.cuda.max_memory_allocated(device)
+
+    def reset_peak_memory(self, device: torch.device) -> None:
+        torch.cuda.reset_peak_memory_stats(device)
+
+
+_accelerator: Accelerator = Cuda()
+
+
+def accelerator() -> Accelerator:
+    """Returns what --use-gpu uses."""
+    return _accelerator
+
+
+def set_accelerator(other: Accelerator) -> None:
+    global _accelerator
+    _accelerator = other
+
+
+def is_gpu(device: torch.device) -> bool:
+    return device.type == _accelerator.type
+
+
+def generator_of(device: torch.device | None) -> torch.Generator | None:
+    """Returns the global generator of a GPU that is started, and None for any other device."""
+    return _accelerator.generators()[device.index] if device and is_gpu(device) else None
+
+
+def can_pin(tensor: Tensor) -> bool:
+    """Is false for a subclass, which could lose its type, and for an expanded tensor."""
+    is_plain = type(tensor) is Tensor and tensor.layout is torch.strided and not tensor.is_nested
+    return is_plain and tensor.is_cpu and not tensor.is_quantized and 0 not in tensor.stride()
+
+
+def send(tensor: Tensor, device: torch.device | None) -> Tensor:
+    """Returns the tensor on the device, without waiting for the work that is queued there."""
+    if device is None or tensor.device == device:
+        return tensor
+    if is_gpu(device) and can_pin(tensor):
+        return _accelerator.pinned(tensor).to(device, non_blocking=True)
+    return tensor.to(device)
+
+
+def read_numbers(scalars: Sequence[Tensor]) -> list[float]:
+    """Returns each one's value, with one wait for each type and device among them."""
+    groups: dict[tuple[torch.dtype, torch.device], list[int]] = {}
+    for number, scalar in enumerate(scalars):
+        groups.setdefault((scalar.dtype, scalar.device), []).append(number)
+    values: dict[int, float] = {}
+    for numbers in groups.values():
+        flat = [scalars[n].reshape(()) if scalars[n].ndim else scalars[n] for n in numbers]
+        values.update(zip(numbers, torch.stack(flat).tolist(), strict=True))
+    return [values[number] for number in range(len(scalars))]

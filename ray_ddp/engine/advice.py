@@ -1,0 +1,51 @@
+"""Adds the fix to the errors that torch raises on a GPU."""
+
+import contextlib
+import re
+from collections.abc import Iterator
+
+import torch
+
+OUT_OF_MEMORY = re.compile(r"CUDA (error|failure).*out of memory|_STATUS_ALLOC_FAILED", re.I)
+MIXED_DEVICES = re.compile(
+    r"on the same device|Input type \(.*\) and weight type \(.*\) should be the same|"
+    r"indices should be either on cpu or"
+)
+PREFIX = "Fix: "
+
+
+@contextlib.contextmanager
+def advised(micro_batch_size: int | None) -> Iterator[None]:
+    """The error stays what it was, with a note. The size is None where no batch is in use yet."""
+    try:
+        yield
+    except Exception as error:
+        notes = getattr(error, "__notes__", ())
+        if (fix := advice_for(error, micro_batch_size)) and not any(PREFIX in n for n in notes):
+            error.add_note(PREFIX + fix)
+        raise
+
+
+def advice_for(error: BaseException, micro_batch_size: int | None) -> str | None:
+    text = str(error)
+    if isinstance(error, torch.OutOfMemoryError) or OUT_OF_MEMORY.search(text):
+        if micro_batch_size is None:
+            return "the model does not fit on this GPU. Look for other processes with nvidia-smi."
+        others = "--precision bf16 and --gpu-data-fraction 0 also free memory."
+        if micro_batch_size == 1:
+            return f"the GPU is out of memory even at --micro-batch-size 1. {others}"
+        return (
+            f"the GPU is out of memory at {micro_batch_size} samples a pass. Add "
+            f"--micro-batch-size {-(-micro_batch_size // 2)}, which keeps the batch size. {others}"
+        )
+    if "does not have a deterministic implementation" in text:
+        return (
+            "--deterministic and --reproducible allow only kernels that repeat, and torch has none "
+            "for this operation on a GPU. Start a run without them, or replace that layer."
+        )
+    if MIXED_DEVICES.search(text):
+        return (
+            "the model and the batch are on the GPU. Make other tensors there too, with "
+            "device=outputs.device, or device=run.device in a callback."
+        )
+    return None

@@ -1,0 +1,44 @@
+"""Which of a GPU's kernels a run may use: TF32, and those that cuDNN finds by timing them."""
+
+import contextlib
+from collections.abc import Iterator
+
+import torch
+
+from ray_ddp.data import nested
+from ray_ddp.device import is_gpu
+from ray_ddp.recipe import Batch
+from ray_ddp.torch_settings import get_torch_settings, set_torch_settings
+
+MAX_TUNED_SHAPES = 8
+
+
+@contextlib.contextmanager
+def kernels_for(device: torch.device, precision: str, autotune: bool = False) -> Iterator[None]:
+    """Sets torch's switches for the block. Under autocast, TF32 stays as torch has it."""
+    if not is_gpu(device):
+        yield
+        return
+    before, backends = get_torch_settings(), torch.backends
+    if precision in ("fp32", "tf32"):
+        backends.cuda.matmul.allow_tf32 = backends.cudnn.allow_tf32 = precision == "tf32"
+    is_exact = backends.cudnn.deterministic or torch.are_deterministic_algorithms_enabled()
+    backends.cudnn.benchmark = autotune and not is_exact
+    try:
+        yield
+    finally:
+        set_torch_settings(before)
+
+
+class Shapes:
+    """Turns autotuning off when batches keep changing shape, since each new one is timed anew."""
+
+    def __init__(self, device: torch.device) -> None:
+        self._watches = is_gpu(device) and torch.backends.cudnn.benchmark
+        self._seen: set[tuple[torch.Size, ...]] = set()
+
+    def see(self, batch: Batch) -> None:
+        if self._watches:
+            self._seen.add(tuple(tensor.shape for _, tensor in nested.tensors(batch)))
+            if len(self._seen) > MAX_TUNED_SHAPES:
+                torch.backends.cudnn.benchmark = self._watches = False

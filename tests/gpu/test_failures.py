@@ -1,0 +1,214 @@
+"""A machine that is set up wrongly, or a run that does not fit, gets a message with the fix."""
+
+import dataclasses
+import shutil
+import time
+from pathlib import Path
+
+import pytest
+import torch
+import torch.distributed as dist
+from torch import nn
+
+import ray_ddp
+from ray_ddp.launch import gpu as checks
+from ray_ddp.launch.control.client import report_of
+from ray_ddp.launch.control.messages import Bug, LostContact
+from tests import runs
+from tests.engine.test_exactness import sparse
+from tests.engine.workloads import awkward, points
+from tests.gpu import machine
+from tests.processes import run_as_main
+
+pytestmark = [pytest.mark.gpu, machine.stand_in_only]
+
+# In the form that torch gives NCCL's errors.
+NCCL = "NCCL error in: NCCLUtils.cpp:94, {}, NCCL version 2.28.9\n{}\nLast error:\n{}"
+NO_SHARED_MEMORY = NCCL.format(
+    "unhandled system error (run with NCCL_DEBUG=INFO for details)",
+    "ncclSystemError: System call (e.g. socket, malloc) or external library call failed.",
+    "Error while creating shared memory segment /dev/shm/nccl-Ab3 (size 9637888)",
+)
+NO_ROUTE = NCCL.format(
+    "remote process exited or there was a network error",
+    "ncclRemoteError: A call failed possibly due to a network error or a remote process exiting.",
+    "socketStartConnect: Connect to 172.17.0.1<40231> failed : No route to host",
+)
+OLD_DRIVER = NCCL.format(
+    "unhandled cuda error (run with NCCL_DEBUG=INFO for details)",
+    "ncclUnhandledCudaError: Call to CUDA function failed.",
+    "Cuda failure 'CUDA driver version is insufficient for CUDA runtime version'",
+)
+
+
+def with_a_bad_link(fault, free_shared=1 << 40):
+    all_reduce = dist.all_reduce
+
+    def broken(tensor, *rest, **options):
+        if fault == "hang" or (fault == NO_SHARED_MEMORY and dist.get_rank() == 0):
+            time.sleep(600)
+        if fault != "corrupt":
+            raise dist.DistBackendError(fault)
+        all_reduce(tensor, *rest, **options)
+        tensor[-1] = 0
+
+    dist.all_reduce, checks.CHECK_SECONDS = broken, 3
+    usage = shutil.disk_usage("/")._replace(free=free_shared)
+    shutil.disk_usage = lambda path: usage
+    run_as_main("ray_ddp.train", "--use-gpu", "--name", "run")
+
+
+@pytest.mark.parametrize(
+    ("fault", "free_shared", "said", "fix"),
+    [
+        (NO_SHARED_MEMORY, 1 << 40, NO_SHARED_MEMORY, "--shm-size"),
+        (NO_ROUTE, 1 << 40, NO_ROUTE, "NCCL_SOCKET_IFNAME"),
+        (OLD_DRIVER, 1 << 40, OLD_DRIVER, "likely cause is the driver"),
+        ("corrupt", 1 << 40, "1 of 1,048,576 sums came out wrong", "NCCL_P2P_DISABLE=1"),
+        ("hang", 1 << 40, "no answer in", "NCCL_P2P_DISABLE=1"),
+        ("hang", 64 << 20, "no answer in", "--shm-size"),
+    ],
+    ids=["shared memory", "interface", "driver", "corrupt", "hang", "hang in a container"],
+)
+def test_a_bad_link_ends_every_rank_before_step_1(fault, free_shared, said, fix):
+    shown = machine.run_ranks(2, with_a_bad_link, fault, free_shared, expected=2)
+    assert said in shown and fix in shown
+    assert not Path("runs/run/metrics.jsonl").exists()
+
+
+def with_a_bad_gpu(fault, *arguments):
+    def select(device):
+        if fault == "hang":
+            time.sleep(600)
+        raise RuntimeError(fault)
+
+    machine.plug_in().select, checks.CHECK_SECONDS = select, 1
+    run_as_main(*arguments, "--use-gpu")
+
+
+@pytest.mark.parametrize(
+    ("fault", "command"),
+    [
+        ("CUDA error: no kernel image is available", ["ray_ddp.train", "--launcher", "inline"]),
+        ("hang", ["ray_ddp.train", "--launcher", "inline"]),
+        ("The NVIDIA driver on your system is too old", ["ray_ddp.evaluate", "run"]),
+    ],
+)
+def test_a_gpu_that_runs_no_kernel_is_named_with_the_build(fault, command):
+    shown = machine.start(with_a_bad_gpu, fault, *command).wait(2)
+    assert fault.replace("hang", "no answer in 1 s") in shown
+    assert "the driver" in shown and "built for the stand-in" in shown
+
+
+def test_nccl_needs_a_gpu_for_each_rank():
+    shown = machine.run_ranks(2, "ray_ddp.train", "--use-gpu", expected=2, **machine.one_gpu())
+    assert "2 in all, and this machine has 1 with CUDA_VISIBLE_DEVICES='0'" in shown
+
+
+def test_in_training_only_a_remote_nccl_error_is_a_lost_peer_and_none_is_cut_short():
+    assert report_of(dist.DistBackendError(NO_ROUTE)) == LostContact(NO_ROUTE)
+    for own in (NO_SHARED_MEMORY, OLD_DRIVER):
+        report = report_of(dist.DistBackendError(own))
+        assert isinstance(report, Bug) and own in report.traceback
+
+
+def print_failures(cases):
+    for name, (recipe, settings) in cases().items():
+        try:
+            ray_ddp.fit(recipe, use_gpu=True, name=name, **settings)
+        except ray_ddp.RayDDPError as error:
+            print(f"<{name}: {type(error).__name__}: {error} />")
+
+
+def failure(shown, name):
+    return shown.partition(f"<{name}: ")[2].partition(" />")[0]
+
+
+class Gated(nn.BatchNorm1d):
+    def forward(self, inputs):
+        return super().forward(inputs).sigmoid()
+
+
+class Grows(ray_ddp.Callback):
+    def before_step(self, run):
+        if run.step == 2:
+            machine.plug_in().largest_tensor = 16 * 4000 * 4 - 1
+
+
+def mistakes():
+    def changed(**fields):
+        return dataclasses.replace(awkward, **fields)
+
+    def broad(info):
+        machine.plug_in().largest_tensor = limit
+        return nn.Sequential(nn.Linear(5, 4000), nn.Linear(4000, 3))
+
+    limit, shared = 1 << 20, torch.ones(3)
+    large = changed(model=broad, data=lambda path: (points(100), None), batch_size=100, epochs=1)
+    return {
+        "own-forward": (
+            changed(model=lambda info: nn.Sequential(nn.Linear(5, 3), Gated(3))),
+            {"sync_batchnorm": True},
+        ),
+        "histogram": (
+            changed(metrics={"fullest": lambda o, y: o.histc().max()}),
+            {"deterministic": True},
+        ),
+        "made-on-the-cpu": (changed(loss=lambda o, y: (o * torch.ones(3)).mean()), {}),
+        "used-on-both": (
+            changed(loss=lambda o, y: (o * shared).mean(), score=lambda o, y: {"s": o[0] @ shared}),
+            {},
+        ),
+        "memory": (large, {}),
+        "memory-mended": (large, {"micro_batch_size": 50}),
+        "memory-later": (changed(model=broad, callbacks=[Grows()]), {}),
+    }
+
+
+@pytest.fixture(scope="module")
+def shown(tmp_path_factory):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.chdir(tmp_path_factory.mktemp("mistakes"))
+        return machine.run_ranks(1, print_failures, mistakes)
+
+
+@pytest.mark.parametrize(
+    ("name", "words"),
+    [
+        ("own-forward", "InputError: --sync-batchnorm cannot convert 1, a Gated"),
+        ("histogram", "--deterministic and --reproducible allow only"),
+        ("made-on-the-cpu", "device=outputs.device"),
+        ("used-on-both", "InputError: a tensor of shape (3,) is used with the batch on the GPU"),
+        ("memory", "at 100 samples a pass. Add --micro-batch-size 50"),
+        ("memory-later", "Add --micro-batch-size 8"),
+        ("memory-later", "step, 2, is saved"),
+    ],
+)
+def test_a_failure_names_its_fix(shown, name, words):
+    assert words in failure(shown, name)
+
+
+def test_the_suggested_size_fits(shown):
+    assert "runs/memory-mended" in shown and not failure(shown, "memory-mended")
+
+
+def sparse_cases():
+    from ray_ddp.distributed.reducers import choice
+
+    def refuse(model, communicator):
+        raise ray_ddp.InputError(f"DDP over {dist.get_backend()}")
+
+    choice.Ddp = refuse  # which the stand-in cannot run
+    return {"chosen": (sparse, {}), "forced": (sparse, {"backend": "nccl"})}
+
+
+def test_sparse_gradients_never_reach_nccl():
+    shown = machine.run_ranks(2, print_failures, sparse_cases)
+    assert "this run uses gloo" in shown and failure(shown, "chosen").endswith("DDP over gloo")
+    assert "Use --backend gloo" in failure(shown, "forced")
+
+
+def test_without_a_gpu_the_flag_is_refused():
+    with pytest.raises(ray_ddp.InputError, match=r"this machine has 0|built for CUDA"):
+        ray_ddp.fit(awkward, launcher="inline", use_gpu=True, name="run")
+    assert not runs.checkpoints("run")

@@ -1,0 +1,77 @@
+"""--use-gpu through Ray Train, on a cluster that was started without the driver's variables."""
+
+import importlib.util
+import json
+import os
+import subprocess
+import sys
+import uuid
+from pathlib import Path
+
+import pytest
+import torch
+
+from tests import runs
+from tests.gpu import machine
+from tests.processes import ROOT
+
+pytestmark = [
+    pytest.mark.gpu,
+    pytest.mark.skipif(not importlib.util.find_spec("ray"), reason="needs Ray"),
+]
+WORKERS = min(machine.COUNT, 2)
+
+HEAD = f"""
+import sys, ray
+ray.init(num_cpus={WORKERS}, num_gpus={WORKERS}, include_dashboard=False)
+print(ray.get_runtime_context().gcs_address, flush=True)
+sys.stdin.read()
+"""
+# Puts the stand-in into each process that trains, before anything asks for a GPU.
+SITE = """
+import importlib.abc, sys
+
+class Finder(importlib.abc.MetaPathFinder):
+    def find_spec(self, name, *rest):
+        if name == "ray_ddp.launch.worker":
+            sys.meta_path.remove(self)
+            from tests.gpu import machine
+            machine.plug_in()
+
+sys.meta_path.insert(0, Finder())
+"""
+RECIPE = f"""
+import dataclasses, json, os, torch
+from ray_ddp.recipes.digits import recipe
+
+if "RANK" in os.environ:
+    seen = {{"device": str(torch.empty(1, device={machine.TYPE!r}).device)}}
+    seen |= {{n: os.environ.get(n) for n in ("NCCL_DEBUG", "TORCH_NCCL_TRACE_BUFFER_SIZE")}}
+    with open(f"rank-{{os.environ['RANK']}}.json", "w") as file:
+        json.dump(seen, file)
+"""
+
+
+@pytest.fixture
+def address(tmp_path, monkeypatch):
+    (tmp_path / "site").mkdir()
+    (tmp_path / "site/sitecustomize.py").write_text(SITE)
+    monkeypatch.setenv("RAY_AUTH_TOKEN", uuid.uuid4().hex)
+    path = os.pathsep.join([str(tmp_path / "site"), str(ROOT), os.environ.get("PYTHONPATH", "")])
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
+    variables = os.environ | {"PYTHONPATH": path}
+    with subprocess.Popen([sys.executable, "-c", HEAD], env=variables, **pipes) as head:
+        yield head.stdout.readline().strip()
+
+
+def test_each_worker_has_its_gpu_and_the_drivers_variables_before_the_recipe_runs(address):
+    Path("recipe.py").write_text(RECIPE)
+    flags = ["--recipe", "recipe.py", "--use-gpu", "--max-steps", 12, "--deterministic"]
+    variables = {"NCCL_DEBUG": "WARN", "TORCH_NCCL_TRACE_BUFFER_SIZE": "8"}
+    on_ray = ["--address", address, "--num-workers", WORKERS, "--name", "ray"]
+    machine.start("ray_ddp.train", *flags, *on_ray, **variables).wait()
+    seen = [json.loads(Path(f"rank-{rank}.json").read_text()) for rank in range(WORKERS)]
+    assert {each.pop("device") for each in seen} == {f"{machine.TYPE}:{n}" for n in range(WORKERS)}
+    assert seen == [variables] * WORKERS
+    machine.run_ranks(WORKERS, "ray_ddp.train", *flags, "--name", "by-hand")
+    torch.testing.assert_close(runs.weights("ray"), runs.weights("by-hand"))

@@ -1,0 +1,113 @@
+"""Between logging steps the host never waits for the GPU, and meets no other host needlessly."""
+
+import collections
+import dataclasses
+import json
+import os
+from pathlib import Path
+
+import pytest
+import torch
+from torch import nn
+from torch.nn import functional as F
+
+import ray_ddp
+from ray_ddp.distributed.communicator import Communicator
+from ray_ddp.engine import sync_point
+from ray_ddp.engine.step import TrainStep
+from tests import runs, synthetic
+from tests.engine.workloads import awkward, points, sentences, tied
+from tests.gpu import machine
+
+pytestmark = pytest.mark.gpu
+STEPS, LOG_EVERY = 11, 8  # the steps that follow an epoch's last are among the quiet ones
+QUIET = ["4", "5", "6", "7", "9", "10"]  # after the warm-up
+
+
+def cases():
+    small = {"batch_size": 8}
+    cifar = {"data": "../cifar10-jpeg", **small}
+    plain = dataclasses.replace(
+        awkward, data=lambda path: (list(points(48)), None), model=lambda info: nn.Linear(5, 3)
+    )
+
+    def next_token(model, batch):
+        return F.cross_entropy(model(batch["tokens"]).flatten(0, 1), batch["tokens"].view(-1))
+
+    def squares(model, batch):
+        return model(batch[0]).square().mean()
+
+    return {
+        "digits": ("digits", {}),
+        "mnist-mlp": ("mnist-mlp", {"data": ".."}),
+        "mnist-cnn": ("mnist-cnn", {"data": "..", **small}),
+        "cifar10-vgg11": ("cifar10-vgg11", cifar),
+        "images": ("images", cifar | {"image_size": 32, "model": "shufflenet_v2_x0_5"}),
+        "streamed": ("mnist-cnn", {"data": "..", "gpu_data_fraction": 0, **small}),
+        "accumulated": ("digits", {"micro_batch_size": 16, "clip_grad_norm": 1, "ema": 0.9}),
+        "bf16": ("digits", {"precision": "bf16"}),
+        "fp16": ("digits", {"precision": "fp16"}),
+        "ordinary-dataset": (plain, small),
+        "bare-step": (dataclasses.replace(plain, step=squares), small),
+        "language-model": (
+            dataclasses.replace(
+                plain, data=lambda path: (sentences(48), None), model=tied, step=next_token
+            ),
+            small,
+        ),
+    }
+
+
+def count_all():
+    """Notes each wait and each collective of the hosts, by the step that was last begun."""
+    begun, found, take = [0], {}, TrainStep.__call__
+    gather = Communicator.all_gather_small
+    sync_point.TARGET_SECONDS = 0  # so that each step is followed by a sync point
+
+    def step(self, number, *rest):
+        if not found[name]["steps"]:
+            machine.on_wait(lambda where: found[name]["waits"][begun[0]].append(where))
+        begun[0] = number + 1
+        found[name]["steps"] += 1
+        Communicator.all_gather_small = lambda *call: met.append(begun[0]) or gather(*call)
+        take(self, number, *rest)
+        Communicator.all_gather_small = gather
+
+    TrainStep.__call__ = step
+    for name, (recipe, settings) in cases().items():
+        begun[0], met = 0, []
+        found[name] = {"waits": collections.defaultdict(list), "steps": 0, "met": met}
+        schedule = {"steps": STEPS, "log_every": LOG_EVERY, "eval_every": STEPS}
+        ray_ddp.fit(recipe, name=name, use_gpu=True, **schedule, **settings)
+    Path(f"rank-{os.environ['RANK']}.json").write_text(json.dumps(found))
+
+
+@pytest.fixture(scope="module")
+def data(tmp_path_factory):
+    path = tmp_path_factory.mktemp("waits")
+    synthetic.write_mnist(path, 48, 10)
+    synthetic.write_cifar10(path, 40, 10)
+    return path
+
+
+@pytest.fixture(scope="module", params=[1, pytest.param(2, marks=machine.two_gpus)])
+def counted(data, request):
+    folder = data / f"on-{request.param}"
+    folder.mkdir()
+    with pytest.MonkeyPatch.context() as patch:
+        patch.chdir(folder)
+        machine.run_ranks(request.param, count_all)
+    return folder, [json.loads(file.read_text()) for file in folder.glob("rank-*.json")]
+
+
+@pytest.mark.parametrize("name", cases())
+def test_only_a_logging_step_waits(counted, name):
+    folder, ranks = counted
+    for rank in ranks:
+        waits = rank[name]["waits"]
+        assert {step: waits[step] for step in QUIET if step in waits} == {}
+        assert waits[str(LOG_EVERY)]
+        assert len(ranks) == 1 or rank[name]["met"] == []
+    rows = runs.metrics(folder / "runs" / name)
+    assert [row["step"] for row in rows] == [LOG_EVERY, STEPS]
+    assert all(torch.tensor(row["train_loss"]).isfinite() for row in rows)
