@@ -88,11 +88,36 @@ def worker_resources(config: Config, cpus: float) -> dict[str, float]:
     return {"CPU": reserved} | ({"GPU": 1} if config.use_gpu else {})
 
 
+def _machines_to_start() -> list[Resources]:
+    """Returns the resources of each kind of worker node that the autoscaler may start."""
+    launcher = _launcher_config()
+    return [
+        kind.get("resources") or {}
+        for name, kind in launcher.get("available_node_types", {}).items()
+        if name != launcher.get("head_node_type") and kind.get("max_workers") != 0
+    ]
+
+
 def even_share(config: Config) -> int:
-    """Returns the most CPUs each with which the free nodes take every worker; at least 1."""
+    """Returns the most CPUs each with which the free nodes take every worker; at least 1.
+
+    If they are too few, the fewest machines that the autoscaler must add count too. So a job gets
+    the same threads on a cold cluster as on the one it leaves, and rents nothing for threads alone.
+    """
     if not _compat.is_driver():
         return 1  # one of several trials, which all see the same free CPUs
-    nodes = free_resources()
+    nodes, least = free_resources(), worker_resources(config, 1)
+    missing = max(0, config.workers[1] - room_for(least, nodes))
+    outlooks = [
+        nodes + [machine] * math.ceil(missing / room)
+        for machine in _machines_to_start()
+        if (room := room_for(least, [machine]))
+    ]
+    # The least of them fits whichever kind the autoscaler picks.
+    return min(_share_of(config, each) for each in outlooks or [nodes])
+
+
+def _share_of(config: Config, nodes: list[Resources]) -> int:
     for cpus in range(int(max((node.get("CPU", 0) for node in nodes), default=0)), 1, -1):
         if room_for(worker_resources(config, cpus), nodes) >= config.workers[1]:
             return cpus
