@@ -3,6 +3,7 @@
 import functools
 import multiprocessing.util
 import os
+import signal
 import tempfile
 import traceback
 from collections.abc import Callable, Iterable, Iterator, Mapping
@@ -26,6 +27,7 @@ from ray_ddp.sockets import socket_folder
 from ray_ddp.torch_settings import get_torch_settings, set_torch_settings
 
 LISTENER_PATH = "/pymp-12345678/listener-12345678"  # what multiprocessing adds to TMPDIR
+LINGER_SECONDS = 180  # that a loader process lives on after a SIGTERM, unless its rank ends it
 
 Collate: TypeAlias = Callable[[list[Any]], Batch]
 
@@ -91,6 +93,8 @@ class Loader:
         """Ends the loader processes now, not when the garbage collector gets to them."""
         if self._arrays is None and self._loader._iterator is not None:
             self._loader._iterator._shutdown_workers()  # type: ignore[attr-defined]
+            for process in self._loader._iterator._workers:  # type: ignore[attr-defined]
+                process.kill()  # a stuck one outlives torch's SIGTERM
 
 
 class SeededBatches(Dataset):
@@ -174,6 +178,8 @@ def _prepare_loader_process(torch_settings: Mapping[str, object], _worker: int) 
     set_torch_settings(torch_settings)
     # Ctrl-C goes to the whole process group, but the rank needs its loaders to reach a save.
     os.setpgid(0, 0)
+    # SLURM and systemd may send SIGTERM to every process of the job, whatever its group.
+    signal.signal(signal.SIGTERM, lambda *_: signal.alarm(LINGER_SECONDS))
     # Tensors go to the rank through a Unix socket, in a folder that is chosen on first use.
     usual = tempfile.gettempdir()
     tempfile.tempdir = socket_folder(usual, LISTENER_PATH)
