@@ -1,6 +1,6 @@
 # A Ray cluster on AWS: a CPU head, and GPU workers that come and go with the jobs.
 # Run `ray up cluster.yaml` from this folder. docs/cluster.md has the role and bucket it needs.
-# Edit the three lines marked EDIT.
+# Edit the four lines marked EDIT.
 
 cluster_name: ray-ddp
 max_workers: 4 # EDIT: the most GPU machines that may run, and be billed, at once
@@ -8,6 +8,8 @@ max_workers: 4 # EDIT: the most GPU machines that may run, and be billed, at onc
 provider:
   type: aws
   region: us-west-2 # EDIT: the bucket's region
+  # One zone, since gradients that cross zones are billed, and can cost more than the GPUs.
+  availability_zone: us-west-2a # EDIT: a zone of that region that offers the workers' type
   cache_stopped_nodes: false # terminate nodes; stopped ones are still billed for their disks
 
 setup_commands:
@@ -16,17 +18,12 @@ setup_commands:
     echo 'export PATH=~/ray_ddp_env/bin:$PATH PYTHONPATH=~/ray_ddp_source
     RAY_USAGE_STATS_ENABLED=0' >> ~/ray_ddp.env
   - grep -q ray_ddp.env ~/.bashrc || echo 'source ~/ray_ddp.env' >> ~/.bashrc
-  - >-
-    test -d ~/ray_ddp_env || (sudo apt-get -o DPkg::Lock::Timeout=600 install -y python3-venv &&
-    python3 -m venv ~/uv && ~/uv/bin/pip install uv && ~/uv/bin/uv venv --seed -p 3.11 ~/ray_ddp_env)
-  # Add what your recipes import.
-  - >-
-    ~/ray_ddp_env/bin/pip install --quiet 'ray[train,default]==2.61.0' torch==2.14.1
-    torchvision==0.29.1 cloudpickle filelock matplotlib numpy pillow psutil pyarrow pyyaml rich
-    scikit-learn tensorboard threadpoolctl boto3
+  # Pins uv, Python and every package. Add what your recipes import to requirements.in beside it.
+  - bash ~/ray_ddp_source/node/install.sh
 
 file_mounts:
   ~/ray_ddp_source/ray_ddp: ./ray_ddp
+  ~/ray_ddp_source/node: ./examples/clusters/node
 rsync_exclude: ["**/__pycache__"]
 
 auth:
@@ -44,17 +41,20 @@ available_node_types:
       ImageId: &image resolve:ssm:/aws/service/deeplearning/ami/x86_64/base-oss-nvidia-driver-gpu-ubuntu-24.04/latest/ami-id
       # On workers too, which Ray would leave without one: rank 0 writes the checkpoints.
       IamInstanceProfile: &profile { Name: ray-ddp-node }
-      BlockDeviceMappings: &disk
+      BlockDeviceMappings:
         - DeviceName: /dev/sda1
           Ebs: { VolumeSize: 150, VolumeType: gp3, DeleteOnTermination: true }
   gpu_worker:
     min_workers: 0
-    resources: { CPU: 4, GPU: 1 }
+    resources: {} # Ray looks up the CPUs and GPUs of the instance type
     node_config:
       InstanceType: g5.xlarge
       ImageId: *image
       IamInstanceProfile: *profile
-      BlockDeviceMappings: *disk
+      BlockDeviceMappings:
+        - DeviceName: /dev/sda1
+          # In MiB/s. gp3's default is 125, and a g5.xlarge takes 417 in bursts.
+          Ebs: { VolumeSize: 150, VolumeType: gp3, Throughput: 400, DeleteOnTermination: true }
       # For spot prices, uncomment this line and train with --num-workers MIN:MAX.
       # InstanceMarketOptions: { MarketType: spot }
 

@@ -1,4 +1,4 @@
-# A Ray cluster on your own Linux machines. Each needs sshd, rsync and Python 3.11 with venv.
+# A Ray cluster on your own Linux machines. Each needs sshd, rsync and python3 with venv.
 # Run `ray up examples/clusters/ssh.yaml` from the repository's root. Edit the lines marked EDIT.
 
 cluster_name: ray-ddp-ssh
@@ -20,15 +20,12 @@ setup_commands:
     echo 'export PATH=~/ray_ddp_env/bin:$PATH PYTHONPATH=~/ray_ddp_source
     RAY_USAGE_STATS_ENABLED=0' >> ~/ray_ddp.env
   - grep -q ray_ddp.env ~/.bashrc || echo 'source ~/ray_ddp.env' >> ~/.bashrc
-  - test -d ~/ray_ddp_env || python3.11 -m venv ~/ray_ddp_env
-  # Add what your recipes import.
-  - >-
-    ~/ray_ddp_env/bin/pip install --quiet 'ray[train,default]==2.61.0' torch==2.14.1
-    torchvision==0.29.1 cloudpickle filelock matplotlib numpy pillow psutil pyarrow pyyaml rich
-    scikit-learn tensorboard threadpoolctl boto3
+  # Pins uv, Python and every package. Add what your recipes import to requirements.in beside it.
+  - bash ~/ray_ddp_source/node/install.sh
 
 file_mounts:
   ~/ray_ddp_source/ray_ddp: ./ray_ddp
+  ~/ray_ddp_source/node: ./examples/clusters/node
 rsync_exclude: ["**/__pycache__"]
 
 head_setup_commands: []

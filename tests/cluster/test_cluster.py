@@ -51,6 +51,8 @@ class Cluster:
             "192.0.2.11": self.worker.address,
             "YOUR-USER": "root",
             "~/.ssh/ray_ddp": str(lab.key),
+            # Tests download nothing, and the installer would replace the link to their Python.
+            "bash ~/ray_ddp_source/node/install.sh": "test -s ~/ray_ddp_source/node/install.sh",
             "/mnt/shared/runs": f"s3://training/runs?scheme=http&endpoint_override={self.s3}",
         }.items():
             assert placeholder in text
