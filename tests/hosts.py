@@ -115,6 +115,8 @@ class Host:
         self.run(f"$(command -v sshd) -f /dev/null {flags}")
 
     def crash(self):
+        if self._unshare.returncode is not None:
+            return
         with contextlib.suppress(subprocess.CalledProcessError):
             self.lab.ip("link", "delete", self.name)
         self._unshare.kill()  # which ends the first process, and with it the PID namespace
