@@ -53,10 +53,12 @@ def obstacle():
         return f"{sys.executable} has no torch. Name one that has: make gpu-check GPU_PYTHON=..."
     import torch
 
-    if torch.__version__ < "2.11":
+    if torch.__version__ < "2.11.dev0":
         return f"it needs torch 2.11 or later, and this is {torch.__version__}."
     if not torch.cuda.is_available():
         return f"torch {torch.__version__} finds no GPU that it can use. Check nvidia-smi."
+    if (numpy := importlib.metadata.version("numpy")).startswith("1."):
+        return f"it needs numpy 2, and this is {numpy}."
     if missing := [
         name for module, name in PACKAGES.items() if not importlib.util.find_spec(module)
     ]:
@@ -75,19 +77,20 @@ def run(command, deadline, **variables):
             output = process.communicate(timeout=deadline - time.monotonic())[0]
             return process.returncode, output
         except BaseException as error:
+            output = ""
             process.send_signal(signal.SIGINT)  # so that it ends its own children, and reports
             with contextlib.suppress(subprocess.TimeoutExpired):
-                process.communicate(timeout=GRACE_SECONDS)
+                output = process.communicate(timeout=GRACE_SECONDS)[0]
             with contextlib.suppress(ProcessLookupError):
                 os.killpg(process.pid, signal.SIGKILL)
             if not isinstance(error, subprocess.TimeoutExpired):
                 raise
-            return None, "The time ran out."
+            return None, f"{output}\nThe time ran out."
 
 
 def run_tests(paths, deadline, findings):
     record = Path("tests.xml").absolute()
-    command = [sys.executable, "-m", "pytest", *paths, "-p", "no:cacheprovider", "--tb=short"]
+    command = [sys.executable, "-m", "pytest", *paths, "-p", "no:cacheprovider", "--tb=short", "-v"]
     code, output = run([*command, f"--junitxml={record}"], deadline, TEST_GPU="cuda")
     for case in ElementTree.parse(record).iter("testcase") if record.exists() else ():
         if problems := [*case.iter("failure"), *case.iter("error")]:

@@ -12,7 +12,8 @@ from torch import Tensor
 
 from ray_ddp.data.arrays import ArrayDataset
 from ray_ddp.data.sampler import MicroBatch
-from ray_ddp.device import accelerator, is_gpu, send
+from ray_ddp.data.transfer import to_device
+from ray_ddp.device import accelerator, is_gpu
 
 READERS = ("batch", "raw", "inputs_at", "targets_at")
 AHEAD = 2  # micro-batches, for each thread
@@ -59,7 +60,7 @@ class ArrayFeed:
         self, micros: Iterator[MicroBatch]
     ) -> Iterator[tuple[MicroBatch, tuple[Tensor, Tensor]]]:
         def read(micro: MicroBatch) -> tuple[MicroBatch, list[Tensor]]:
-            parts = self._dataset.raw(micro.indices)
+            parts = map(np.ascontiguousarray, self._dataset.raw(micro.indices))  # as if resident
             return micro, [accelerator().pinned(torch.from_numpy(part)) for part in parts]
 
         select = accelerator().select  # or else pinning on a new thread would start GPU 0
@@ -69,7 +70,7 @@ class ArrayFeed:
             while waiting:
                 micro, (inputs, targets) = waiting.popleft().result()
                 waiting.extend(pool.submit(read, each) for each in itertools.islice(micros, 1))
-                yield micro, (send(inputs, self._device), send(targets, self._device))
+                yield micro, to_device((inputs, targets), self._device)
 
 
 def reads_plainly(dataset: ArrayDataset) -> bool:

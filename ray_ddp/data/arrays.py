@@ -10,7 +10,8 @@ from numpy.typing import ArrayLike
 from torch import Tensor
 from torch.utils.data import Dataset
 
-from ray_ddp.data.transforms import as_signed
+from ray_ddp.data.transfer import to_device, with_host_copy
+from ray_ddp.data.transforms import as_signed, typed_like
 from ray_ddp.device import send
 from ray_ddp.errors import InputError
 
@@ -77,10 +78,13 @@ class ArrayDataset(Dataset):
     ) -> tuple[Tensor, Tensor]:
         if self._resident:
             at = send(torch.from_numpy(indices), self._resident[0].device)
-            inputs, targets = (as_signed(each)[at].view(each.dtype) for each in self._resident)
+            inputs, targets = (typed_like(as_signed(each)[at], each) for each in self._resident)
             targets = targets.long() if self.targets.dtype.kind in "iu" else targets
+            if targets.ndim == 1 and targets.dtype is torch.int64:
+                targets = with_host_copy(targets, torch.from_numpy(self.targets_at(indices)))
         else:
-            inputs, targets = (send(torch.from_numpy(part), device) for part in self.raw(indices))
+            parts = [torch.from_numpy(part) for part in self.raw(indices)]
+            inputs, targets = to_device(parts, device) if device else parts
         return (self.transform(inputs) if self.transform else inputs), targets
 
     def resident_on(self, device: torch.device) -> "ArrayDataset":

@@ -7,19 +7,21 @@ import signal
 import tempfile
 import traceback
 from collections.abc import Callable, Iterable, Iterator, Mapping
+from dataclasses import dataclass
 from typing import Any, TypeAlias
 
 import cloudpickle
 import torch
 from torch.utils.data import DataLoader, Dataset, Subset, default_collate
 
+from ray_ddp.data import nested
 from ray_ddp.data.array_feed import ArrayFeed, Room, reads_plainly
 from ray_ddp.data.arrays import ArrayDataset, is_batched
 from ray_ddp.data.retry import retried
 from ray_ddp.data.sampler import MicroBatch
 from ray_ddp.data.seeding import seed_all, seed_generators
 from ray_ddp.data.transfer import to_device
-from ray_ddp.device import is_gpu
+from ray_ddp.device import accelerator, can_pin, is_gpu
 from ray_ddp.errors import InputError
 from ray_ddp.reachable import generators_of
 from ray_ddp.recipe import Batch, MapDataset
@@ -59,18 +61,19 @@ class Loader:
             if room and is_gpu(device) and reads_plainly(dataset):
                 self._feed = ArrayFeed(dataset, device, room, workers)
             return
+        pins = is_gpu(device) and workers > 0  # on a thread; else `to_device` does it
         self._loader = DataLoader(
             SeededBatches(dataset, seed, collate, retry_seconds),
             batch_size=None,
             sampler=sampler,
-            collate_fn=_unchanged,
+            collate_fn=_Pinnable if pins else _unchanged,
             num_workers=workers,
             persistent_workers=workers > 0,
             # Not fork: a child would inherit gloo's threads, CUDA and the sockets whose closing
             # tells the other processes that this one died.
             multiprocessing_context="spawn" if workers else None,
             worker_init_fn=functools.partial(_prepare_loader_process, get_torch_settings()),
-            pin_memory=is_gpu(device) and workers > 0,  # on a thread; else `to_device` does it
+            pin_memory=pins,
             generator=torch.Generator(),
         )
 
@@ -168,6 +171,16 @@ def _place(error: Exception) -> tuple[object, ...]:
 
 def _restore(pickled: bytes) -> SeededBatches:
     return SeededBatches(*cloudpickle.loads(pickled))
+
+
+@dataclass
+class _Pinnable:
+    """A DataLoader's own pinning changes a batch's types, and fails on an expanded tensor."""
+
+    item: Batch
+
+    def pin_memory(self) -> Batch:
+        return nested.map_tensors(lambda t: accelerator().pinned(t) if can_pin(t) else t, self.item)
 
 
 def _unchanged(item: Batch) -> Batch:

@@ -58,6 +58,13 @@ def to_device(batch: Batch, device: torch.device) -> Batch:
     return moved(batch, 0)
 
 
+def with_host_copy(labels: Tensor, original: Tensor) -> Tensor:
+    """Returns the labels, after noting that `original` has their values on the CPU."""
+    if labels.stride() == original.stride() and not labels.is_inference():
+        _labels[labels] = original, labels._version
+    return labels
+
+
 def host_copy(labels: Tensor) -> Tensor | None:
     """Returns the values of labels that `to_device` sent, or of a view of them, without a wait.
 
@@ -75,10 +82,7 @@ def _sent(tensor: Tensor, device: torch.device) -> Tensor:
     if not (tensor.dtype is torch.int64 and is_gpu(device) and can_pin(tensor)):
         return send(tensor, device)
     original = accelerator().pinned(tensor)
-    sent = send(original, device)
-    if sent.stride() == original.stride() and not sent.is_inference():
-        _labels[sent] = original, sent._version
-    return sent
+    return with_host_copy(send(original, device), original)
 
 
 def _attributes(value: object) -> dict:

@@ -61,9 +61,9 @@ class RandomCrop:
         top, left = (torch.randint(n, (count,)) for n in (tops, lefts))
         if images.is_cpu and self.size >= SLICED_FROM:
             corners = zip(windows, top.tolist(), left.tolist(), strict=True)
-            return _as(torch.stack([image[:, y, x] for image, y, x in corners]), images)
+            return typed_like(torch.stack([image[:, y, x] for image, y, x in corners]), images)
         rows, top, left = send(torch.stack([torch.arange(count), top, left]), images.device)
-        return _as(windows[rows, :, top, left], images)
+        return typed_like(windows[rows, :, top, left], images)
 
 
 @dataclass
@@ -75,7 +75,7 @@ class RandomHorizontalFlip:
         chosen = torch.arange(count) + count * (torch.rand(count) < self.p)
         # Copies whole images, where torch.where would go pixel by pixel.
         both = torch.cat([as_signed(images), as_signed(images).flip(-1)])
-        return _as(both.index_select(0, send(chosen, images.device)), images)
+        return typed_like(both.index_select(0, send(chosen, images.device)), images)
 
 
 def as_signed(tensor: Tensor) -> Tensor:
@@ -83,6 +83,6 @@ def as_signed(tensor: Tensor) -> Tensor:
     return tensor.view(SIGNED[tensor.dtype]) if tensor.dtype in SIGNED else tensor
 
 
-def _as(tensor: Tensor, like: Tensor) -> Tensor:
+def typed_like(tensor: Tensor, like: Tensor) -> Tensor:
     """Undoes `as_signed`. A needless view of another type would cut a gradient off."""
     return tensor if tensor.dtype == like.dtype else tensor.view(like.dtype)

@@ -33,7 +33,7 @@ class RunningStatistics:
         if list(map(id, _tensors(self._candidates))) != list(map(id, self._held)):
             self._lay_out()
         if self._held:
-            torch._foreach_copy_(self._start_views, self._data)
+            self._copy(self._start_views, self._data)
             self._changes = self._start.new_zeros(slots, len(self._start))
             if self._sets_momentum:
                 self._watching.close()
@@ -44,7 +44,7 @@ class RunningStatistics:
         """Call after a micro-batch's backward pass, which may have run its layers again."""
         if not self._held:
             return
-        torch._foreach_copy_(self._now_views, self._data)
+        self._copy(self._now_views, self._data)
         torch.sub(self._now, self._start, out=self._changes[slot])
         for number, layer in self._uncounted:
             self._changes[slot, self._width + number] = layer.training
@@ -53,7 +53,7 @@ class RunningStatistics:
             self._lost[slot] = 1 - self._lost.new_tensor(kept)
             for each in self._used.values():
                 each.clear()
-        torch._foreach_copy_(self._data, self._start_views)
+        self._copy(self._data, self._start_views)
 
     def fold(self) -> None:
         """Leaves every rank with the statistics after the whole batch."""
@@ -80,13 +80,20 @@ class RunningStatistics:
             total[number] = 0
         moved = (moves * shares.index_select(1, self._layer_of)).sum(0)
         torch.add(self._start, torch.cat([moved, total]), out=self._now)
-        torch._foreach_copy_(self._data, self._now_views)
+        self._copy(self._data, self._now_views)
+
+    def _copy(self, targets: list[Tensor], sources: list[Tensor]) -> None:
+        """Type by type, since a GPU copies a mixed list one tensor at a time."""
+        for group in self._by_type:
+            torch._foreach_copy_([targets[n] for n in group], [sources[n] for n in group])
 
     def _lay_out(self) -> None:
         """One row holds all means and variances, then each layer's count of passes."""
         self._layers = [layer for layer in self._candidates if layer.running_mean is not None]
         self._held, device = _tensors(self._layers), self._communicator.device
         self._data = [tensor.data for tensor in self._held]
+        types = dict.fromkeys(tensor.dtype for tensor in self._held)
+        self._by_type = [[n for n, t in enumerate(self._held) if t.dtype == d] for d in types]
         sizes = [tensor.numel() for tensor in self._held]
         self._width = sum(sizes) - len(self._layers)
         self._start, self._now = torch.zeros(2, sum(sizes), dtype=torch.float64, device=device)

@@ -21,7 +21,12 @@ def kernels_for(device: torch.device, precision: str, autotune: bool = False) ->
         return
     before, backends = get_torch_settings(), torch.backends
     if precision in ("fp32", "tf32"):
-        backends.cuda.matmul.allow_tf32 = backends.cudnn.allow_tf32 = precision == "tf32"
+        # Through torch's older and newer switches both, since it raises where they disagree.
+        is_tf32 = precision == "tf32"
+        torch.set_float32_matmul_precision("high" if is_tf32 else "highest")
+        backends.cudnn.allow_tf32 = is_tf32
+        newer = ("cudnn.conv.fp32_precision", "cudnn.rnn.fp32_precision")
+        set_torch_settings(dict.fromkeys(newer, "tf32" if is_tf32 else "ieee"))
     is_exact = backends.cudnn.deterministic or torch.are_deterministic_algorithms_enabled()
     backends.cudnn.benchmark = autotune and not is_exact
     try:

@@ -4,6 +4,7 @@ A failure here is an InputError, so it is not retried: a restart would meet the 
 """
 
 import contextlib
+import faulthandler
 import os
 import re
 import shutil
@@ -22,6 +23,7 @@ from ray_ddp.launch.control.client import CoordinatorClient, report_of
 from ray_ddp.launch.control.detector import SUSPICION_SECONDS
 
 CHECK_SECONDS, SECONDS_PER_RANK = 60.0, 0.25
+BACKSTOP_SECONDS = 20.0
 CHECKED_VALUES = 1 << 20  # enough that NCCL sets up the protocol that gradients will use
 LEAST_SHARED_BYTES = 1 << 30
 SEE_MORE = "Run again with NCCL_DEBUG=INFO and --verbose to see NCCL's own log."
@@ -124,13 +126,18 @@ def check_link(client: CoordinatorClient, device: torch.device, one_host: bool) 
 def _deadline(
     client: CoordinatorClient, seconds: float, message: Callable[[], str]
 ) -> Iterator[None]:
-    """A call into the driver cannot be interrupted. The report has the client end the process."""
+    """A call into the driver cannot be interrupted. The report has the client end the process.
+
+    One that holds the GIL stops the timer too, and faulthandler then ends it with a stack trace.
+    """
     timer = threading.Timer(seconds, lambda: client.send_report(report_of(InputError(message()))))
     timer.daemon = True
     timer.start()
+    faulthandler.dump_traceback_later(seconds + BACKSTOP_SECONDS, exit=True, file=2)
     try:
         yield
     finally:
+        faulthandler.cancel_dump_traceback_later()
         timer.cancel()
 
 
@@ -155,11 +162,10 @@ def _link_failure(text: str, one_host: bool) -> str:
 
 
 def _cause_in(text: str) -> str | None:
-    """Goes by NCCL's own last words, if any: torch's general ones before them name a network."""
-    own = text.rpartition("Last error:")[2]
-    fits = (
-        cause for part in (own, text) for words, cause in CAUSES if re.search(words, part, re.I)
-    )
+    """Goes by NCCL's own last words first. torch's line on any system error names a socket."""
+    text = re.sub("ncclSystemError: .*", "", text)
+    parts = text.rpartition("Last error:")[2], text
+    fits = (cause for part in parts for words, cause in CAUSES if re.search(words, part, re.I))
     return next(fits, None)
 
 

@@ -199,7 +199,10 @@ def _process_group(
         store = env.store
         if store is None and one_host:  # a file needs no port and makes no name lookup
             scratch = env.scratch if env.scratch and os.path.isdir(env.scratch) else None
-            folder = stack.enter_context(tempfile.TemporaryDirectory(dir=scratch))
+            if nccl:  # whose monitor would wait for the file, if rank 0 took its folder away first
+                folder = tempfile.mkdtemp(dir=scratch) if client.rank == 0 else ""
+            else:
+                folder = stack.enter_context(tempfile.TemporaryDirectory(dir=scratch))
             store = dist.FileStore(f"{client.all_gather('store', folder)[0]}/store", size)
             store.set_timeout(timeout)
         elif store is None:

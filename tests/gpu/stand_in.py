@@ -72,7 +72,9 @@ class StandIn:
     def pinned(self, tensor):
         if not is_pinned(tensor):
             self.pins[threading.current_thread().name] += 1
-            tensor = tensor.clone()
+            tensor = torch.empty_strided(tensor.shape, tensor.stride(), dtype=tensor.dtype).copy_(
+                tensor
+            )
             tensor.untyped_storage().is_page_locked = True
         return tensor
 

@@ -14,6 +14,7 @@ import ray_ddp
 from ray_ddp import ArrayDataset, Callback
 from ray_ddp.data.array_feed import ArrayFeed
 from ray_ddp.distributed.checksum import checksums
+from ray_ddp.engine.kernels import kernels_for
 from tests import runs
 from tests.engine.workloads import awkward, points
 from tests.gpu import machine
@@ -57,6 +58,10 @@ def check_switches():
     assert switches_of("strict") == [False, False, True]
     switches_of("moved", use_gpu=False, max_steps=2)
     assert switches_of("moved") == [True, True, True]
+    torch.backends.fp32_precision = "tf32"  # the newer of torch's two ways
+    with kernels_for(torch.device(machine.TYPE, 0), "fp32"):
+        assert torch.backends.cudnn.conv.fp32_precision == "ieee"
+        assert torch.get_float32_matmul_precision() == "highest"
 
 
 def test_kernels_follow_the_flags_the_batches_and_the_stored_run():

@@ -1,6 +1,7 @@
 """A machine that is set up wrongly, or a run that does not fit, gets a message with the fix."""
 
 import dataclasses
+import os
 import shutil
 import time
 from pathlib import Path
@@ -206,6 +207,35 @@ def test_sparse_gradients_never_reach_nccl():
     shown = machine.run_ranks(2, print_failures, sparse_cases)
     assert "this run uses gloo" in shown and failure(shown, "chosen").endswith("DDP over gloo")
     assert "Use --backend gloo" in failure(shown, "forced")
+
+
+def unfreezing_on(ranks):
+    def forward(model, batch):
+        if started and int(os.environ["RANK"]) in ranks:
+            model[0].requires_grad_(True)
+        return model(batch[0]), batch[1]
+
+    class Starts(ray_ddp.Callback):
+        def before_step(self, run):
+            started[:] = [True] * (run.step >= 2)
+
+    def model(info):
+        return nn.Sequential(nn.Linear(5, 4).requires_grad_(False), nn.Linear(4, 3))
+
+    started = []
+    return dataclasses.replace(awkward, model=model, forward=forward, callbacks=[Starts()]), {}
+
+
+def unfreezing():
+    return {"all": unfreezing_on((0, 1)), "some": unfreezing_on((1,))}
+
+
+def test_forward_may_unfreeze_on_all_ranks_and_is_told_so_if_on_some():
+    shown = machine.run_ranks(2, print_failures, unfreezing)
+    assert "on some workers and not on others" in failure(shown, "some")
+    recipe = unfreezing_on(())[0]
+    ray_ddp.fit(recipe, launcher="inline", name="frozen")
+    assert not runs.weights("all")["0.weight"].equal(runs.weights("frozen")["0.weight"])
 
 
 def test_without_a_gpu_the_flag_is_refused():

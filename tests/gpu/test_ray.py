@@ -1,6 +1,5 @@
 """--use-gpu through Ray Train, on a cluster that was started without the driver's variables."""
 
-import importlib.util
 import json
 import os
 import subprocess
@@ -15,10 +14,7 @@ from tests import runs
 from tests.gpu import machine
 from tests.processes import ROOT
 
-pytestmark = [
-    pytest.mark.gpu,
-    pytest.mark.skipif(not importlib.util.find_spec("ray"), reason="needs Ray"),
-]
+pytestmark = pytest.mark.gpu
 WORKERS = min(machine.COUNT, 2)
 
 HEAD = f"""
@@ -54,6 +50,7 @@ if "RANK" in os.environ:
 
 @pytest.fixture
 def address(tmp_path, monkeypatch):
+    pytest.importorskip("ray", minversion="2.55", reason="needs Ray")
     (tmp_path / "site").mkdir()
     (tmp_path / "site/sitecustomize.py").write_text(SITE)
     monkeypatch.setenv("RAY_AUTH_TOKEN", uuid.uuid4().hex)

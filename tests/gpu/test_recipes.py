@@ -152,6 +152,15 @@ class Relabels(Callback):
         self.labels[:] = (np.arange(len(self.labels)) + run.step) % 3
 
 
+def with_positions(samples):
+    return *default_collate(samples), torch.arange(5).expand(len(samples), 5)
+
+
+def by_position(model, batch):
+    assert type(batch) is tuple
+    return model(batch[0] + batch[2] / 5), batch[1]
+
+
 def as_on_the_cpu():
     """No plain loop draws as these do, so the engine on the CPU is the reference."""
 
@@ -177,6 +186,10 @@ def as_on_the_cpu():
             {"micro_batch_size": 1},
         ),
         "reproducible": (recipe(), {"reproducible": True}),
+        "expanded": (
+            recipe(collate=with_positions, forward=by_position, epochs=1),
+            {"loader_workers": 1},
+        ),
     }
 
 

@@ -15,6 +15,7 @@ import ray_ddp
 from ray_ddp.distributed.communicator import Communicator
 from ray_ddp.engine import sync_point
 from ray_ddp.engine.step import TrainStep
+from ray_ddp.recipes import digits
 from tests import runs, synthetic
 from tests.engine.workloads import awkward, points, sentences, tied
 from tests.gpu import machine
@@ -34,6 +35,9 @@ def cases():
     def next_token(model, batch):
         return F.cross_entropy(model(batch["tokens"]).flatten(0, 1), batch["tokens"].view(-1))
 
+    def smoothed(outputs, labels):
+        return F.cross_entropy(outputs, labels, label_smoothing=0.1)
+
     def squares(model, batch):
         return model(batch[0]).square().mean()
 
@@ -48,6 +52,11 @@ def cases():
         "bf16": ("digits", {"precision": "bf16"}),
         "fp16": ("digits", {"precision": "fp16"}),
         "ordinary-dataset": (plain, small),
+        "own-loss": (dataclasses.replace(digits.recipe, loss=smoothed), {}),
+        "own-loss-streamed": (
+            dataclasses.replace(digits.recipe, loss=smoothed),
+            {"gpu_data_fraction": 0},
+        ),
         "bare-step": (dataclasses.replace(plain, step=squares), small),
         "language-model": (
             dataclasses.replace(

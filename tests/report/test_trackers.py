@@ -161,7 +161,8 @@ def test_a_kill_a_stop_and_steps_that_are_taken_again(in_mlflow, online_wandb):
 
     def schedule(step, total):
         if step == 21:
-            os.kill(os.getpid(), signal.SIGTERM)
+            for process in (*client_processes(), psutil.Process()):  # as SLURM does
+                process.terminate()
         return troubled.schedule(step, total)
 
     stale = dict(column("run", "train_loss"))

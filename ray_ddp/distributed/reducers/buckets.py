@@ -28,7 +28,8 @@ from ray_ddp.errors import InputError
 # The first layers' gradients come last, with no compute left to hide their bucket behind.
 FIRST_BUCKET_BYTES, BUCKET_BYTES = 1 << 20, 25 << 20
 SINGLE_BUCKET_BYTES = 5 << 20  # less has too little to overlap
-FACTS = 3  # before the trailer's flag for each used parameter: refrozen, unexpected, and weight
+# The trailer's first places, before a flag for each parameter that was used.
+REFROZEN, UNEXPECTED, WEIGHT, NOT_READING, FACTS = range(5)
 
 
 class Bucket:
@@ -64,7 +65,8 @@ class Buckets(GradientReducer):
     """Every rank starts the buckets in the same order, so one that lacks a gradient only delays.
 
     The last bucket ends in a trailer that tells which parameters any rank used, and the step's
-    weight. A rank reads it, and so waits for its GPU, only if it lacks a gradient or a weight.
+    weight. A rank reads it, and so waits for its GPU, only if it lacks a gradient or a weight,
+    or has frozen or unfrozen a parameter.
     """
 
     name = "buckets"
@@ -109,21 +111,24 @@ class Buckets(GradientReducer):
     def sum(self, refrozen: bool, weights: Weights) -> Summed:
         buckets, own = (*self._early, self._last), math.fsum(weights.own)
         used = [parameter.grad is not None for each in buckets for parameter in each.parameters]
-        facts = [refrozen, bool(weights.unexpected), own / weights.expected]
+        weighs = bool(own) or weights.unexpected is None
+        reads = self._trailer.is_cpu or refrozen or not (all(used) and weighs)
+        facts = [refrozen, bool(weights.unexpected), own / weights.expected, not reads]
         trailer = torch.tensor([*facts, *used], dtype=self._trailer.dtype, device="cpu")
         self._trailer.copy_(send(trailer, self._trailer.device))
         self.communicator.monitor.enter_collective()
         started, self._started = [*self._started, self._last.start_sum()], []
         for work in started:
             work.wait()  # under NCCL it is the GPU that waits
-        weighs = own or weights.unexpected is None
-        if self._trailer.is_cpu or not (all(used) and weighs):
+        if reads:
             summed = self._trailer.tolist()
-            refrozen, weighs, flags = (
-                summed[0] > 0,
-                summed[2] or not summed[1],
-                iter(summed[FACTS:]),
-            )
+            refrozen, weighs = summed[REFROZEN] > 0, summed[WEIGHT] or not summed[UNEXPECTED]
+            if refrozen and summed[NOT_READING]:
+                raise InputError(
+                    "forward froze or unfroze a parameter on some workers and not on others. Do "
+                    "that in a callback's before_step."
+                )
+            flags = iter(summed[FACTS:])
             for bucket in buckets:
                 for parameter, view in zip(bucket.parameters, bucket.views, strict=True):
                     parameter.grad = view if next(flags) else None
@@ -131,7 +136,7 @@ class Buckets(GradientReducer):
             return Summed(refrozen, None)
         if not weighs:
             return Summed(False, 0.0)
-        share = self._trailer[2].where(self._trailer[1] > 0, 1.0)
+        share = self._trailer[WEIGHT].where(self._trailer[UNEXPECTED] > 0, 1.0)
         return Summed(False, share.double() * weights.expected)
 
     def scale(self, factor: float | Tensor) -> None:

@@ -25,6 +25,8 @@ from ray_ddp.store.run import Document
 def main(name: str, seconds: float) -> None:
     """Once the input has ended, the client has `seconds` left."""
     lines, replies = os.fdopen(os.dup(0), "rb"), os.dup(1)
+    # SLURM sends it to every process of a job, and rank 0 still has its last rows to give.
+    signal.signal(signal.SIGTERM, signal.SIG_IGN)
     for standard in (0, 1):  # clients print and prompt, and their helpers would hold the pipes
         os.dup2(os.open(os.devnull, os.O_RDWR), standard)
     messages: queue.SimpleQueue[Document] = queue.SimpleQueue()
