@@ -4,7 +4,6 @@ import collections
 import contextlib
 import functools
 import io
-import math
 import os
 import random
 import sys
@@ -14,7 +13,6 @@ from typing import Any, TypeAlias
 
 import numpy as np
 import torch
-from numpy.lib.array_utils import byte_bounds
 from torch import Tensor, nn
 from torch.utils.data import Dataset
 
@@ -42,23 +40,6 @@ def generators_of(*roots: object) -> list[Generator]:
     ]
 
 
-def objects_of(roots: Iterable[object]) -> list[object]:
-    """Returns what the roots can reach through the user's own code, but for numbers and arrays."""
-    return list(_walk(roots, into_libraries=False))
-
-
-def can_change(roots: Iterable[object], holder: object, arrays: Iterable[np.ndarray]) -> bool:
-    """Tells whether the roots can reach the object, or the memory of any of its arrays."""
-    reached = objects_of(roots)
-    found = [child for each in reached for child in _children(each)]
-    plain = [each for each in found if type(each) is Tensor and _is_plain_tensor(each, math.inf)]
-    spans = [byte_bounds(each) for each in found if isinstance(each, np.ndarray)]
-    spans += [(s.data_ptr(), s.data_ptr() + s.nbytes()) for s in map(Tensor.untyped_storage, plain)]
-    own = [byte_bounds(array) for array in arrays]
-    overlap = any(start < end and begin < stop for start, stop in spans for begin, end in own)
-    return overlap or any(each is holder for each in reached)
-
-
 def variables(
     roots: Iterable[object], skipped: Iterable[object]
 ) -> Iterator[tuple[Key, str, float | Tensor]]:
@@ -83,10 +64,10 @@ def variables(
                 yield (id(holder), place), name or "a variable", value
 
 
-def _is_plain_tensor(tensor: Tensor, most_bytes: float = MAX_LOOSE_BYTES) -> bool:
+def _is_plain_tensor(tensor: Tensor) -> bool:
     if tensor.layout != torch.strided or tensor.is_meta:
         return False
-    return isinstance(tensor, nn.Parameter) or tensor.nbytes <= most_bytes
+    return isinstance(tensor, nn.Parameter) or tensor.nbytes <= MAX_LOOSE_BYTES
 
 
 def _places(holder: object) -> Iterable[tuple[object, Any]]:

@@ -36,12 +36,17 @@ class Room:
 
 
 class ArrayFeed:
-    """Yields (micro-batch, (inputs, targets)) on the device, before the set's transform."""
+    """Yields (micro-batch, (inputs, targets)) on the device, before the set's transform.
+
+    It notices new arrays, and changes to the rows and labels, but none within inputs or masks.
+    """
 
     def __init__(
         self, dataset: ArrayDataset, device: torch.device, room: Room, threads: int
     ) -> None:
         self._dataset, self._device, self._threads = dataset, device, max(1, threads)
+        self._arrays, self._rows = (dataset.inputs, dataset.targets), dataset.rows.copy()
+        self._labels = dataset.targets_at(np.arange(len(dataset))) if _has_labels(dataset) else None
         self._resident: ArrayDataset | None = None
         is_narrow = dataset.targets.dtype == np.uint8  # masks, which are widened batch by batch
         targets = dataset.targets[:1] if is_narrow else dataset.targets_at(np.arange(1))
@@ -52,9 +57,25 @@ class ArrayFeed:
     def __call__(
         self, micros: Iterable[MicroBatch]
     ) -> Iterator[tuple[MicroBatch, tuple[Tensor, Tensor]]]:
-        if self._resident is None:
-            return self._prefetched(iter(micros))
-        return ((micro, self._resident.batch(micro.indices)) for micro in micros)
+        if (resident := self._resident) is None:
+            copies = self._prefetched(iter(micros))
+        else:
+            copies = ((micro, resident.batch(micro.indices)) for micro in micros)
+        for micro, pair in copies:
+            if not self._is_unchanged(micro.indices):
+                pair = to_device(
+                    tuple(map(torch.from_numpy, self._dataset.raw(micro.indices))), self._device
+                )
+            yield micro, pair
+
+    def _is_unchanged(self, indices: np.ndarray) -> bool:
+        now = self._dataset
+        if self._arrays[0] is not now.inputs or self._arrays[1] is not now.targets:
+            return False
+        if self._rows[indices].tobytes() != now.rows[indices].tobytes():
+            return False
+        labels = self._labels
+        return labels is None or labels[indices].tobytes() == now.targets_at(indices).tobytes()
 
     def _prefetched(
         self, micros: Iterator[MicroBatch]
@@ -71,6 +92,16 @@ class ArrayFeed:
                 micro, (inputs, targets) = waiting.popleft().result()
                 waiting.extend(pool.submit(read, each) for each in itertools.islice(micros, 1))
                 yield micro, to_device((inputs, targets), self._device)
+
+
+def is_read_only(dataset: ArrayDataset) -> bool:
+    """Tells whether the arrays in which a feed would miss a change are files that cannot change."""
+    large = [dataset.inputs] if _has_labels(dataset) else [dataset.inputs, dataset.targets]
+    return all(isinstance(array, np.memmap) and array.mode == "r" for array in large)
+
+
+def _has_labels(dataset: ArrayDataset) -> bool:
+    return dataset.targets.ndim == 1
 
 
 def reads_plainly(dataset: ArrayDataset) -> bool:

@@ -10,9 +10,10 @@ from numpy.typing import ArrayLike
 from torch import Tensor
 from torch.utils.data import Dataset
 
+from ray_ddp.data.strays import helped
 from ray_ddp.data.transfer import to_device, with_host_copy
-from ray_ddp.data.transforms import as_signed, typed_like
-from ray_ddp.device import send
+from ray_ddp.data.transforms import as_signed, is_built_in, typed_like
+from ray_ddp.device import is_gpu, send
 from ray_ddp.errors import InputError
 
 COPY_BYTES = 64 << 20
@@ -85,7 +86,7 @@ class ArrayDataset(Dataset):
         else:
             parts = [torch.from_numpy(part) for part in self.raw(indices)]
             inputs, targets = to_device(parts, device) if device else parts
-        return (self.transform(inputs) if self.transform else inputs), targets
+        return transformed(inputs, self.transform), targets
 
     def resident_on(self, device: torch.device) -> "ArrayDataset":
         """A copy whose samples live on the device."""
@@ -124,6 +125,15 @@ class ArrayDataset(Dataset):
 def is_batched(dataset: object) -> TypeGuard[ArrayDataset]:
     """Is false for a subclass with its own __getitem__, which `batch` would bypass."""
     return getattr(type(dataset), "__getitem__", None) is ArrayDataset.__getitem__
+
+
+def transformed(inputs: Tensor, transform: Callable[[Tensor], Tensor] | None) -> Tensor:
+    """On a GPU, the user's own transform may still use CPU tensors or numpy."""
+    if transform is None:
+        return inputs
+    if not is_gpu(inputs.device) or is_built_in(transform):
+        return transform(inputs)
+    return to_device(helped(transform, inputs), inputs.device)
 
 
 def _widened(targets: np.ndarray) -> np.ndarray:

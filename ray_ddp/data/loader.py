@@ -16,7 +16,7 @@ from torch.utils.data import DataLoader, Dataset, Subset, default_collate
 
 from ray_ddp.data import nested
 from ray_ddp.data.array_feed import ArrayFeed, Room, reads_plainly
-from ray_ddp.data.arrays import ArrayDataset, is_batched
+from ray_ddp.data.arrays import ArrayDataset, is_batched, transformed
 from ray_ddp.data.retry import retried
 from ray_ddp.data.sampler import MicroBatch
 from ray_ddp.data.seeding import seed_all, seed_generators
@@ -39,7 +39,7 @@ class Loader:
 
     The batch is None if the collate function has dropped all of its samples. Given `room`, an
     ArrayDataset is copied to the GPU if it fits there, and else read ahead. Later changes to its
-    arrays are then missed.
+    inputs or masks are then missed.
     """
 
     def __init__(
@@ -81,8 +81,7 @@ class Loader:
         if self._arrays is not None and self._feed:
             for micro, (inputs, targets) in self._feed(self.sampler):
                 seed_all(self.seed, "step", micro.step, micro.slot, device=self.device)
-                transform = self._arrays.transform
-                yield micro, (transform(inputs) if transform else inputs, targets)
+                yield micro, (transformed(inputs, self._arrays.transform), targets)
         elif self._arrays is not None:
             for micro in self.sampler:
                 seed_all(self.seed, "step", micro.step, micro.slot, device=self.device)

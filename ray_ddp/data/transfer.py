@@ -53,7 +53,11 @@ def to_device(batch: Batch, device: torch.device) -> Batch:
         before = _attributes(value) if members is None else members
         after = {key: moved(each, depth) for key, each in before.items()}
         is_same = all(after[key] is each for key, each in before.items())
-        return value if is_same else nested.rebuilt(value, after)
+        result = value if is_same else nested.rebuilt(value, after)
+        if isinstance(value, dict) and (attributes := _attributes(value)):  # as in `batch.image`
+            result = copy.copy(result)
+            vars(result).update({key: moved(each, depth) for key, each in attributes.items()})
+        return result
 
     return moved(batch, 0)
 

@@ -78,6 +78,12 @@ class RandomHorizontalFlip:
         return typed_like(both.index_select(0, send(chosen, images.device)), images)
 
 
+def is_built_in(transform: object) -> bool:
+    if type(transform) is Compose:
+        return all(map(is_built_in, transform.transforms))
+    return type(transform) in (Normalize, RandomCrop, RandomHorizontalFlip)
+
+
 def as_signed(tensor: Tensor) -> Tensor:
     """Returns the same bits in a type that torch can index, which uint16 and wider are not."""
     return tensor.view(SIGNED[tensor.dtype]) if tensor.dtype in SIGNED else tensor

@@ -79,7 +79,8 @@ class Replicated:
     ) -> None:
         if config.sync_batchnorm:
             synchronize_batch_norms(model)
-        self.model, self.trained = model, Trained(model, loss).to(communicator.device)
+        self.model, self.trained = model, Trained(model, loss)
+        self.trained.move_to(communicator.device)
         if is_gpu(communicator.device) if channels_last == "gpu" else channels_last:
             _use_channels_last(self.model)
         self.optimizers = build_optimizers(self.trained)

@@ -7,7 +7,21 @@ from torch import nn
 from ray_ddp.errors import InputError
 
 BatchNorm = nn.modules.batchnorm._BatchNorm
-TORCHS_OWN = (nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d)
+
+
+# They stay instances of their old classes, by which a callback finds the layers to freeze.
+class SyncBatchNorm1d(nn.BatchNorm1d, nn.SyncBatchNorm): ...
+
+
+class SyncBatchNorm2d(nn.BatchNorm2d, nn.SyncBatchNorm): ...
+
+
+class SyncBatchNorm3d(nn.BatchNorm3d, nn.SyncBatchNorm): ...
+
+
+TORCHS_OWN = {
+    kind.__bases__[0]: kind for kind in (SyncBatchNorm1d, SyncBatchNorm2d, SyncBatchNorm3d)
+}
 
 
 def synchronize_batch_norms(model: nn.Module) -> None:
@@ -23,12 +37,12 @@ def synchronize_batch_norms(model: nn.Module) -> None:
 
 def _counterpart(name: str, kind: type[BatchNorm]) -> type[nn.SyncBatchNorm]:
     if kind in TORCHS_OWN:
-        return nn.SyncBatchNorm
+        return TORCHS_OWN[kind]
     if kind.forward is BatchNorm.forward:
         return type(f"Sync{kind.__name__}", (kind, nn.SyncBatchNorm), {})
     timm = sys.modules.get("timm.layers")
     if timm and kind is timm.BatchNormAct2d:
-        return timm.SyncBatchNormAct
+        return type("SyncBatchNormAct2d", (timm.SyncBatchNormAct, kind), {})
     raise InputError(
         f"--sync-batchnorm cannot convert {name or 'the model'}, a {kind.__name__} with a forward "
         "of its own. Derive it from nn.SyncBatchNorm, or drop the flag."

@@ -7,6 +7,8 @@ from torch import Tensor, nn
 
 from ray_ddp.hooks import StateDict
 
+SMALL_BYTES = 1 << 20
+
 
 class Trained(nn.Module):
     """The model, a loss that is a Module, and any other tensors that an optimizer holds.
@@ -19,6 +21,18 @@ class Trained(nn.Module):
         self.model = model
         self.loss = loss if isinstance(loss, nn.Module) else None
         self.extras: list[Tensor] = []
+        self.left_behind: dict[str, Tensor] = {}  # small buffers, as they were on the CPU
+
+    def move_to(self, device: torch.device) -> None:
+        before = dict(self.named_buffers())
+        self.to(device)
+        self.left_behind = {
+            name: before[name]
+            for name, buffer in self.named_buffers()
+            if buffer.device != before.get(name, buffer).device
+            and buffer.layout is torch.strided
+            and buffer.nbytes <= SMALL_BYTES
+        }
 
     def adopt(self, held: Iterable[Tensor], device: torch.device) -> None:
         """Takes on those of the optimizers' tensors that are not the model's."""

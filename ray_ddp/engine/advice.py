@@ -45,7 +45,9 @@ def advice_for(error: BaseException, micro_batch_size: int | None) -> str | None
         )
     if MIXED_DEVICES.search(text):
         return (
-            "the model and the batch are on the GPU. Make other tensors there too, with "
-            "device=outputs.device, or device=run.device in a callback."
+            "the model and the batch are on the GPU. Move what meets them there too, with "
+            ".to(outputs.device), or .to(run.device) in a callback."
         )
+    if "Attempting to unscale FP16 gradients" in text:
+        return "--precision fp16 needs float32 parameters. Drop .half(), or use --precision bf16."
     return None

@@ -8,23 +8,23 @@ import torch
 from ray_ddp.checkpoint.code import Code
 from ray_ddp.checkpoint.manager import CheckpointManager
 from ray_ddp.config import Config
-from ray_ddp.data.array_feed import Room
+from ray_ddp.data.array_feed import Room, is_read_only
 from ray_ddp.data.arrays import is_batched
 from ray_ddp.data.loader import Loader
 from ray_ddp.data.sampler import MicroBatch, StepSampler
 from ray_ddp.data.seeding import seed_all
 from ray_ddp.data.source import MapSource
-from ray_ddp.device import is_gpu
 from ray_ddp.distributed.attributes import Attributes
 from ray_ddp.distributed.communicator import Communicator
 from ray_ddp.distributed.optimizers import Wrapped
 from ray_ddp.distributed.statistics import RunningStatistics, tracking_layers
 from ray_ddp.distributed.strategy import Replicated, Strategy
-from ray_ddp.distributed.trained import Extras
+from ray_ddp.distributed.trained import Extras, Trained
 from ray_ddp.engine.backlog import Backlog
 from ray_ddp.engine.cadence import Cadence
 from ray_ddp.engine.callbacks.classification import ClassificationPictures
 from ray_ddp.engine.callbacks.early_stopping import EarlyStopping
+from ray_ddp.engine.callbacks.left_behind import LeftBehind
 from ray_ddp.engine.callbacks.nan_guard import NanGuard
 from ray_ddp.engine.callbacks.profiler import Profiler
 from ray_ddp.engine.callbacks.recheck import Recheck
@@ -49,7 +49,6 @@ from ray_ddp.engine.sync_point import SyncPoints
 from ray_ddp.engine.trainer import Trainer
 from ray_ddp.engine.workload import Workload
 from ray_ddp.hooks import Callback, StateDict, Stateful
-from ray_ddp.reachable import can_change
 from ray_ddp.recipe import MapDataset, with_options
 from ray_ddp.store.background import BackgroundWriter
 
@@ -63,11 +62,14 @@ def build_strategy(workload: Workload, communicator: Communicator, trains_loss: 
     )
 
 
-def build_callbacks(workload: Workload, plan: Plan, users: UsersCallbacks) -> list[Callback]:
+def build_callbacks(
+    workload: Workload, plan: Plan, users: UsersCallbacks, trained: Trained
+) -> list[Callback]:
     """Returns the run's callbacks in the order in which they are called."""
     config = workload.config
     callbacks: list[Callback] = [
         ReplicaCheck(),
+        LeftBehind(trained.left_behind),
         NanGuard(overflows_are_skipped=config.precision == "fp16"),
         Throughput(config.sync == "auto", is_batched(workload.train)),
         NoCheckpoints() if config.timing_only else WeightStatistics(),
@@ -123,6 +125,7 @@ def build_trainer(
         seed=config.seed,
         once_a_step=habits.once_a_step,
         overlap=overlap,
+        in_step=bool(habits.lockstep),
         statistics=RunningStatistics(norms if folds else [], communicator, habits.sets_momentum),
         pools=size > 1 and is_shared,
     )
@@ -133,8 +136,10 @@ def build_trainer(
     def loader(dataset: MapDataset, validation: bool, sampler: Iterable[MicroBatch]) -> Loader:
         collate = collate_of(recipe, config.options, validation)
         workers, seconds = config.loader_workers, config.storage_timeout
-        arrays = (dataset.inputs, dataset.targets, dataset.rows) if is_batched(dataset) else ()
-        is_live = arrays and is_gpu(device) and can_change(recipe.callbacks, dataset, arrays)
+        # Such code may edit the arrays during the run, by ways that cannot be foreseen.
+        is_live = (
+            (recipe.callbacks or recipe.step) and is_batched(dataset) and not is_read_only(dataset)
+        )
         own_room = None if is_live else room
         return Loader(dataset, sampler, config.seed, device, collate, workers, own_room, seconds)
 
@@ -147,7 +152,7 @@ def build_trainer(
         evaluator = Evaluator(plan.validation, load, communicator)
 
     users = UsersCallbacks(recipe.callbacks, plan.modes, config.seed)
-    callbacks = build_callbacks(workload, plan, users)
+    callbacks = build_callbacks(workload, plan, users, strategy.trained)
     parts: dict[str, Stateful] = {
         "model": scored.view(strategy),
         "extras": scored.view(Extras(strategy.trained)),

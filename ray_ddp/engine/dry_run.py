@@ -18,6 +18,7 @@ from ray_ddp.data.arrays import is_batched
 from ray_ddp.data.loader import Collate, Loader
 from ray_ddp.data.sampler import Batching, Lockstep, MicroBatch
 from ray_ddp.data.seeding import derive, preserved_generators, seed_all
+from ray_ddp.data.strays import Strays
 from ray_ddp.device import is_gpu
 from ray_ddp.distributed.checksum import checksum
 from ray_ddp.distributed.communicator import Communicator
@@ -30,7 +31,6 @@ from ray_ddp.engine.inexact import CUT
 from ray_ddp.engine.kernels import kernels_for
 from ray_ddp.engine.loss import (
     Combine,
-    Forward,
     Objective,
     Supervised,
     Weighting,
@@ -40,7 +40,6 @@ from ray_ddp.engine.loss import (
 from ray_ddp.engine.metrics import MetricAccumulator
 from ray_ddp.engine.probe import Probe, in_evaluation_mode
 from ray_ddp.engine.side_effects import Pass, carried_state, gradient_effects
-from ray_ddp.engine.strays import Strays
 from ray_ddp.engine.whole_set import WholeSet
 from ray_ddp.errors import InputError, RayDDPError, users_traceback
 from ray_ddp.monitor import NullMonitor
@@ -76,6 +75,7 @@ class DryRun:
     precision: str
     seed: int
     notes: list[str] = field(default_factory=list)  # for the user
+    strays: Strays = field(default_factory=Strays)
 
     @contextlib.contextmanager
     def without_trace(self, *datasets: MapDataset | None) -> Iterator[None]:
@@ -89,34 +89,28 @@ class DryRun:
         ):
             yield
 
-    def place_strays(
-        self, dataset: MapDataset, validation: bool, only: Forward | None = None
-    ) -> None:
-        """Moves the recipe's tensors that a pass, or `only` that function, needs on the GPU.
-
-        Call it outside `without_trace`.
-        """
+    def place_strays(self, dataset: MapDataset, size: int, validation: bool) -> None:
+        """Finds what of the recipe is on the CPU and meets a batch. Call it before the others."""
         recipe, device = self.recipe, self.communicator.device
-        called = [self.trained, recipe.loss, recipe.step, recipe.forward, recipe.metrics]
-        if not (is_gpu(device) and (strays := Strays(called, device)).are_possible):
+        if not is_gpu(device):
             return
-        phases = objectives_of(recipe, self.options, self.precision, device)[validation]
         collate = collate_of(recipe, self.options, validation)
-        micro = MicroBatch(-1, -1, 0, np.arange(min(2, len(dataset))))
-        with self.without_trace(dataset), self.communicator.alone(), torch.no_grad():
-            for objective in [only] if only else phases.values():
-                with contextlib.suppress(Exception):  # the real trial raises it
-                    batch = next(iter(self._loader(dataset, collate, [micro])))[1]
-                    with strays:
-                        objective(self.trained.model, batch)
-        strays.move(used_on_cpu=[dataset, collate, recipe.score])
+        micro = MicroBatch(-1, -1, 0, np.arange(min(size, len(dataset))))
+        with self.strays.trial(), self.without_trace(dataset), self.communicator.alone():
+            phases = objectives_of(recipe, self.options, self.precision, device, self.strays)
+            for objective in phases[validation].values():
+                # The real trial raises it.
+                with contextlib.suppress(Exception), torch.set_grad_enabled(not validation):
+                    objective(
+                        self.trained.model, next(iter(self._loader(dataset, collate, [micro])))[1]
+                    )
 
     def training(
         self, train: MapDataset, batching: Batching
     ) -> tuple[dict[str, Objective], Habits]:
         """Returns the phases with their weighting, and the model's habits."""
         device = self.communicator.device
-        phases, _ = objectives_of(self.recipe, self.options, self.precision, device)
+        phases, _ = objectives_of(self.recipe, self.options, self.precision, device, self.strays)
         collate = collate_of(self.recipe, self.options, validation=False)
         probe = self._probe(train, collate, batching, epoch=0)
         size = batching.size(0) // batching.micro_batches(batching.size(0))
@@ -125,7 +119,11 @@ class DryRun:
         phases = self._weighted(phases, probe, whole, train, collate, bool(habits.lockstep))
         accumulates = batching.micro_batches(batching.size(0)) > self.communicator.size
         self._look_for_side_effects(phases, probe, size, accumulates, habits)
-        return phases, dataclasses.replace(habits, lockstep=self._lockstep(phases, probe, size))
+        lockstep = self._lockstep(phases, probe, size)
+        # Also for one in evaluation mode, which a callback may wake. It gathers only statistics.
+        if lockstep is None and self.communicator.size > 1 and self._synchronized():
+            lockstep = Lockstep.SPLIT
+        return phases, dataclasses.replace(habits, lockstep=lockstep)
 
     def later_check(
         self, phases: Mapping[str, Objective], habits: Habits, train: MapDataset, cut: Batching
@@ -151,7 +149,7 @@ class DryRun:
     def validation(self, val: MapDataset, batching: Batching, whole: bool | None) -> Validation:
         """Returns how to score the set. The model must be in evaluation mode."""
         device = self.communicator.device
-        phases = objectives_of(self.recipe, self.options, self.precision, device)[1]
+        phases = objectives_of(self.recipe, self.options, self.precision, device, self.strays)[1]
         collate = collate_of(self.recipe, self.options, validation=True)
         probe = self._probe(val, collate, batching, epoch=-1)
         size = min(batching.micro_batch_size, len(val))
@@ -236,15 +234,13 @@ class DryRun:
             return None
 
         passes = _passes(phases, probe.model)
-        # SyncBatchNorm gathers statistics, not samples, so the ranks need not have as many.
-        shared = [
-            m for m in self.trained.modules() if isinstance(m, nn.SyncBatchNorm) and m.training
-        ]
-        with in_evaluation_mode(shared):
-            found = lockstep_of(
+        with in_evaluation_mode(self._synchronized()):
+            return lockstep_of(
                 lambda: [run(nested.map_tensors(torch.clone, batch)) for run in passes]
             )
-        return found or (Lockstep.SPLIT if shared else None)
+
+    def _synchronized(self) -> list[nn.SyncBatchNorm]:
+        return [layer for layer in self.trained.modules() if isinstance(layer, nn.SyncBatchNorm)]
 
     def _look_for_side_effects(
         self,

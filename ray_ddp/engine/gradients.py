@@ -15,7 +15,7 @@ from ray_ddp.data.seeding import seed_all
 from ray_ddp.data.source import StepBatches
 from ray_ddp.distributed.buffers import copies, put_back, tensors_named
 from ray_ddp.distributed.communicator import Communicator
-from ray_ddp.distributed.reducers.base import Weights
+from ray_ddp.distributed.reducers.base import Weights, graph_of
 from ray_ddp.distributed.statistics import RunningStatistics
 from ray_ddp.distributed.strategy import Strategy
 from ray_ddp.engine.inexact import unjoinable_message
@@ -44,6 +44,7 @@ class Gradients:
     seed: int
     once_a_step: Collection[str]  # tensors that each forward pass advances, whatever its samples
     overlap: bool  # whether the sum may begin during the last backward pass
+    in_step: bool  # whether the passes have collectives, so that no rank may leave one out
     statistics: RunningStatistics
     pools: bool  # metrics and own buffers with each sum, so that none are lost with a rank
 
@@ -87,7 +88,7 @@ class Gradients:
             nonlocal unexpected
             output = NOTHING if batch is None else objective(self.strategy.model, batch)
             if micro.filler:
-                return None if output.loss is None else output.loss * 0
+                return _with_zero_gradient(output.loss)
             samples = len(micro.indices)
             output = as_part_of(output, weighting, samples, share.samples)
             own = samples if output.weight is None else float(output.weight)
@@ -96,7 +97,7 @@ class Gradients:
             unexpected = unexpected or own != weighting.unit * samples
             # A mean over nothing is 0/0, unless the loss guards against that.
             if output.loss is None or not (own or (is_counted and output.loss.isfinite())):
-                return None
+                return _with_zero_gradient(output.loss) if self.in_step else None
             part = output.loss * (own / expected)
             terms.append(part.detach())
             # It has no gradient if the batch met only frozen parameters.
@@ -253,6 +254,22 @@ class Gradients:
 
     def _world_of(self, micro: MicroBatch) -> contextlib.AbstractContextManager[None]:
         return self.communicator.alone() if micro.alone else contextlib.nullcontext()
+
+
+def _with_zero_gradient(loss: Tensor | None) -> Tensor | None:
+    """Returns what runs the loss's backward pass on zeros, also through a mean over nothing."""
+    if loss is None or not loss.requires_grad:
+        return None
+
+    def without_nan(gradients: tuple[Tensor | None, ...], _: object) -> tuple[Tensor | None, ...]:
+        return tuple(
+            g if g is None or g.is_sparse else g.masked_fill(g.isnan(), 0) for g in gradients
+        )
+
+    for node in graph_of([loss]):
+        if not hasattr(node, "variable"):  # a parameter's node outlives the pass
+            node.register_hook(without_nan)
+    return loss * 0
 
 
 def _slot(part: tuple[int, int, Batch, list[bool]]) -> int:

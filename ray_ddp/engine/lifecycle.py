@@ -6,13 +6,11 @@ from collections.abc import Iterator, Mapping
 import torch
 
 from ray_ddp.config import Config
-from ray_ddp.device import is_gpu
+from ray_ddp.data.strays import returned_to_cpu
 from ray_ddp.distributed.communicator import Communicator
 from ray_ddp.engine.advice import advised
-from ray_ddp.engine.dry_run import functions_of
 from ray_ddp.engine.opening import open_run
 from ray_ddp.engine.rescue import rescue
-from ray_ddp.engine.strays import returned_to_cpu
 from ray_ddp.engine.trainer import Trainer
 from ray_ddp.engine.workload import Workload
 from ray_ddp.errors import RunStopped
@@ -38,7 +36,7 @@ def train(
     # The recipe may be used again in this process, and its loss must then start afresh.
     recipe = workload.recipe
     with (
-        returned_to_cpu(functions_of(recipe) if is_gpu(communicator.device) else ()),
+        returned_to_cpu(),
         unchanged(recipe.loss if isinstance(recipe.loss, torch.nn.Module) else None),
         Trackers(workload.config, communicator.monitor) as trackers,
     ):

@@ -13,6 +13,7 @@ from torch import Tensor, nn
 from ray_ddp.config import Option
 from ray_ddp.data import nested
 from ray_ddp.data.describe import TARGET_KEYS, split_sample
+from ray_ddp.data.strays import Strays, is_helped
 from ray_ddp.engine.denominators import Denominators
 from ray_ddp.errors import InputError
 from ray_ddp.logs import warn_once
@@ -150,14 +151,22 @@ class Supervised(Objective):
     """
 
     def __init__(
-        self, recipe: Recipe, options: Mapping[str, Option], precision: str, device: torch.device
+        self,
+        recipe: Recipe,
+        options: Mapping[str, Option],
+        precision: str,
+        device: torch.device,
+        strays: Strays,
     ) -> None:
         super().__init__(precision, device)
-        self.run_model = forward_of(recipe, options)
+        self.run_model = strays.wrapped("forward", forward_of(recipe, options))
         default = _if_classification if recipe.step else nn.functional.cross_entropy
-        self.loss = with_options(recipe.loss, options) if recipe.loss is not None else default
+        self._own_loss = self.loss = default
+        if recipe.loss is not None:
+            self._own_loss = with_options(recipe.loss, options)
+            self.loss = strays.wrapped("loss", self._own_loss)
         self.metrics = {
-            name: with_options(metric, options)
+            name: strays.wrapped("metrics", with_options(metric, options))
             for name, metric in recipe.metrics.items()
             if not isinstance(metric, MetricObject)
         }
@@ -204,7 +213,7 @@ class Supervised(Objective):
             metrics: dict[str, tuple[SupportsFloat, Weight]] = {}
             if is_classification(outputs, targets):
                 ignored = (
-                    tracer.ignore_index if tracer else getattr(self.loss, "ignore_index", None)
+                    tracer.ignore_index if tracer else getattr(self._own_loss, "ignore_index", None)
                 )
                 metrics["accuracy"] = self._accuracy(outputs, targets, ignored)
             metrics |= {name: (each(outputs, targets), rows) for name, each in self.metrics.items()}
@@ -222,15 +231,19 @@ class Supervised(Objective):
 
 
 def objectives_of(
-    recipe: Recipe, options: Mapping[str, Option], precision: str, device: torch.device
+    recipe: Recipe,
+    options: Mapping[str, Option],
+    precision: str,
+    device: torch.device,
+    strays: Strays,
 ) -> tuple[dict[str, Objective], dict[str, Objective]]:
     """Returns the phases of training and those of validation. A lone one has the name ""."""
-    supervised: dict[str, Objective] = {"": Supervised(recipe, options, precision, device)}
+    supervised: dict[str, Objective] = {"": Supervised(recipe, options, precision, device, strays)}
     if not recipe.step:
         return supervised, supervised
     steps = recipe.step if isinstance(recipe.step, Mapping) else {"": recipe.step}
     phases: dict[str, Objective] = {
-        name: StepLoss(with_options(step, options), precision, device)
+        name: StepLoss(strays.wrapped("step", with_options(step, options)), precision, device)
         for name, step in steps.items()
     }
     return phases, supervised if recipe.forward else phases
@@ -259,6 +272,9 @@ def forward_of(recipe: Recipe, options: Mapping[str, Option]) -> Forward:
 
 
 def _compile(function: Callable[..., Batch]) -> Callable[..., Batch]:
+    if is_helped(function):
+        warn_once("Warning: --compile has no effect while the pass uses tensors on the CPU.")
+        return function
     # With eager's random numbers, dropout masks do not depend on --compile.
     return torch.compile(function, dynamic=False, options={"fallback_random": True})
 

@@ -71,10 +71,10 @@ def make_plan(
                 dry.notes.append(f"Warning: unless a callback adds it, {error}")
 
     validation, scores = None, {}
-    dry.place_strays(workload.train, validation=False)
+    dry.place_strays(workload.train, batching.micro_batch_size, validation=False)
     if val is not None and is_gpu(communicator.device):
         with modes.evaluating():
-            dry.place_strays(val, validation=True)
+            dry.place_strays(val, batching.micro_batch_size, validation=True)
     with dry.without_trace(workload.train, val):
         phases, habits = dry.training(workload.train, batching)
         plan = Plan(batching, phases, habits, modes, None, best, None, dry.notes)
@@ -105,6 +105,11 @@ def make_plan(
             "so the workers would drift apart. Do that in model() or a callback, or use one worker."
         )
     notes = [*dry.notes, *_class_notes(workload, scores), *_notes(workload, plan, strategy)]
+    if needy := some_of(dry.strays.needy):
+        notes.append(
+            f"Note: tensors are copied between the CPU and the GPU at each use in {needy}. It is "
+            "faster to make them on the batch's device, or to keep them as a Module's buffers."
+        )
     notes += _worker_notes(workload.config.reproducible, plan, communicator.size)
     notes = list(dict.fromkeys(notes))
     return dataclasses.replace(plan, validation=validation, notes=notes)

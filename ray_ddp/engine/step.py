@@ -180,10 +180,12 @@ class TrainStep:
                 seed_all(self._seed, *position, device=self._communicator.device)
             if optimizer in self._with_closure:
                 optimizer.step(self._closure(optimizer, phase, result, again))
-                continue
-            if self.scaler.is_enabled() and optimizer in self._can_skip:
-                setattr(optimizer, SKIPS_ITSELF, _may_skip_itself(optimizer))
-            self.scaler.step(optimizer)
+            else:
+                if self.scaler.is_enabled() and optimizer in self._can_skip:
+                    setattr(optimizer, SKIPS_ITSELF, _may_skip_itself(optimizer))
+                self.scaler.step(optimizer)
+            if not _is_torchs_own(optimizer) and self._strategy.reducer.communicates:
+                _copy_kept_gradients(optimizer)
         if optimizers:
             self.scaler.update()
 
@@ -228,6 +230,17 @@ class TrainStep:
 
 def _has_gradients(optimizer: Optimizer) -> bool:
     return any(parameter.grad is not None for parameter in parameters_of(optimizer))
+
+
+def _copy_kept_gradients(optimizer: Optimizer) -> None:
+    """A summed gradient lies in a buffer that the next step overwrites."""
+    for parameter, state in optimizer.state.items():
+        gradient = getattr(parameter, "grad", None)
+        if gradient is not None and not gradient.is_sparse and isinstance(state, dict):
+            for key, value in state.items():
+                is_dense = isinstance(value, Tensor) and not value.is_sparse
+                if is_dense and value.data_ptr() == gradient.data_ptr():
+                    state[key] = value.clone()
 
 
 def _may_skip_itself(optimizer: Optimizer) -> bool:

@@ -1,5 +1,6 @@
 """Runs a saved model over a data set."""
 
+import functools
 from collections.abc import Mapping
 
 import torch
@@ -10,6 +11,8 @@ from ray_ddp.data import nested
 from ray_ddp.data.describe import split_sample
 from ray_ddp.data.loader import Loader
 from ray_ddp.data.sampler import Batching, evaluation_rounds
+from ray_ddp.data.strays import Strays, helped
+from ray_ddp.device import is_gpu
 from ray_ddp.distributed.communicator import Communicator
 from ray_ddp.distributed.trained import Trained
 from ray_ddp.engine.dry_run import DryRun, collate_of
@@ -32,15 +35,16 @@ def outputs_of(
     if not (hasattr(dataset, "__getitem__") and hasattr(dataset, "__len__") and len(dataset)):
         raise InputError("predict needs a map-style Dataset or a tensor, with at least one sample.")
     device, seed = next(model.parameters()).device, settings["seed"]
-    objective = Supervised(recipe, options, settings["precision"], device)
+    objective = Supervised(recipe, options, settings["precision"], device, Strays())
     if recipe.forward is None:
         objective.run_model = _without_targets
+    if is_gpu(device):
+        objective.run_model = functools.partial(helped, objective.run_model)
     batching = Batching(len(dataset), len(dataset), settings["micro_batch_size"])
     alone = Communicator(device, NullMonitor())
     dry = DryRun(recipe, options, Trained(model, None), alone, settings["precision"], seed)
     micros = [micro for micro in evaluation_rounds(batching, 0, 1) if micro]
     parts, sizes = [], []
-    dry.place_strays(dataset, validation=True, only=objective.forward)
     with dry.without_trace(dataset):
         layout = dry.layout(objective, dataset, batching)
     collate = collate_of(recipe, options, validation=True)

@@ -1,6 +1,6 @@
 """Classifies files with a saved run."""
 
-import contextlib
+import functools
 import itertools
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
@@ -9,10 +9,10 @@ from typing import NamedTuple
 import torch
 
 from ray_ddp.data.images.folders import images_under
+from ray_ddp.data.strays import helped
 from ray_ddp.device import is_gpu
 from ray_ddp.engine.kernels import kernels_for
 from ray_ddp.engine.loss import forward_of
-from ray_ddp.engine.strays import Strays
 from ray_ddp.errors import InputError, users_traceback
 from ray_ddp.inference.saved import SavedRun
 from ray_ddp.report.pictures import class_name
@@ -43,16 +43,15 @@ def predict(
 ) -> Iterator[Prediction]:
     """Files that cannot be read go into `unreadable`, with the reason."""
     run.model.to(device)
-    strays = Strays([run.model, run.recipe.forward], device)
-    watching = strays if is_gpu(device) and strays.are_possible else contextlib.nullcontext()
+    score = functools.partial(helped, _scores) if is_gpu(device) else _scores
     pending = zip(files, run.read_files(files), strict=True)
     while chunk := list(itertools.islice(pending, run.settings["micro_batch_size"])):
         unreadable.update((path, read) for path, read in chunk if isinstance(read, str))
         good = [(path, read) for path, read in chunk if not isinstance(read, str)]
         if not good:
             continue
-        with torch.no_grad(), kernels_for(device, run.settings["precision"]), watching:
-            scores = _scores(run, torch.stack([read for _, read in good]).to(device))
+        with torch.no_grad(), kernels_for(device, run.settings["precision"]):
+            scores = score(run, torch.stack([read for _, read in good]).to(device))
         if not isinstance(scores, torch.Tensor) or scores.ndim != 2 or scores.shape[1] < 2:
             raise InputError(
                 "predict is for classifiers. For this model, use load_run(RUN).predict."

@@ -15,10 +15,9 @@ from ray_ddp.config import Option
 from ray_ddp.data.images.decode import decode_new_files
 from ray_ddp.data.images.scale import GivenRange, parse_range
 from ray_ddp.data.seeding import preserved_generators
+from ray_ddp.data.strays import returned_to_cpu
 from ray_ddp.data.transforms import Normalize
-from ray_ddp.engine.dry_run import functions_of
 from ray_ddp.engine.kernels import kernels_for
-from ray_ddp.engine.strays import returned_to_cpu
 from ray_ddp.engine.workload import build_model
 from ray_ddp.errors import InputError, StorageError, suggestion
 from ray_ddp.inference.forward import outputs_of
@@ -65,7 +64,7 @@ class SavedRun:
         """
         try:
             with (
-                returned_to_cpu([self.model, functions_of(self.recipe)]),
+                returned_to_cpu(),
                 kernels_for(torch.device(device), self.settings["precision"]),
             ):
                 model = self.model.to(device)

@@ -53,7 +53,7 @@ def score(run: SavedRun, stored: Document, dataset: MapDataset, device: torch.de
     dry = DryRun(recipe, run.options, trained, alone, settings["precision"], settings["seed"])
     batching = Batching(len(dataset), settings["batch_size"], settings["micro_batch_size"])
     whole = stored.get("whole_batch_loss") or recipe.whole_batch_loss
-    dry.place_strays(dataset, validation=True)
+    dry.place_strays(dataset, batching.micro_batch_size, validation=True)
     with dry.without_trace(dataset):
         validation = dry.validation(dataset, batching, whole)
     collate = collate_of(recipe, run.options, validation=True)

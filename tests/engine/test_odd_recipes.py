@@ -38,6 +38,20 @@ class Langevin(torch.optim.SGD):
             parameter += 0.01 * torch.randn_like(parameter)
 
 
+class Optimistic(torch.optim.Optimizer):
+    """Keeps the last gradient without a copy, which a plain loop allows."""
+
+    def __init__(self, parameters, lr):
+        super().__init__(parameters, {"lr": lr})
+
+    @torch.no_grad()
+    def step(self):
+        for parameter in self.param_groups[0]["params"]:
+            before = self.state[parameter].get("before", 0)
+            parameter -= self.param_groups[0]["lr"] * (2 * parameter.grad - before)
+            self.state[parameter]["before"] = parameter.grad
+
+
 class Odd(nn.Sequential):
     """Has an expanded buffer, a mask of -inf that is made late, and a cache as long as a batch."""
 
@@ -212,6 +226,7 @@ def rare_class(path):
 def exact():
     return {
         "no-rate": (recipe(optimizer=NoRate), {}),
+        "kept-gradient": (recipe(optimizer=Optimistic), {}),
         "odd-buffers": (recipe(model=lambda info: Odd()), {}),
         "collective": (recipe(model=lambda info: Centred()), {}),
         "getitems": (

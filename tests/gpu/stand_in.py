@@ -159,11 +159,6 @@ class OnGpu(torch.Tensor):
         gpu.wait("tolist")
         return self.held.tolist()
 
-    def numpy(self, force=False):
-        if not force:
-            raise TypeError(f"can't convert {self.device} device type tensor to numpy.")
-        return self.detach().cpu().numpy()
-
     def new_tensor(self, values, **options):
         return torch.tensor(values, **{"dtype": self.dtype, "device": self.device} | options)
 

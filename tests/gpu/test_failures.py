@@ -136,6 +136,30 @@ class Grows(ray_ddp.Callback):
             machine.plug_in().largest_tensor = 16 * 4000 * 4 - 1
 
 
+class Scales(ray_ddp.Callback):
+    def after_step(self, run):
+        run.model.output.bias.data.mul_(torch.ones(3))
+
+
+class Reweighs(ray_ddp.Callback):
+    def __init__(self, weights):
+        self.weights = weights
+
+    def after_step(self, run):
+        self.weights[0] += 1
+
+
+class Spoils(ray_ddp.Callback):
+    term = 0.0
+
+    def before_step(self, run):
+        Spoils.term = torch.nan if 5 <= run.step < 30 else 0.0
+
+
+def spoilt(outputs, labels):
+    return nn.functional.cross_entropy(outputs, labels) + Spoils.term
+
+
 def mistakes():
     def changed(**fields):
         return dataclasses.replace(awkward, **fields)
@@ -155,10 +179,15 @@ def mistakes():
             changed(metrics={"fullest": lambda o, y: o.histc().max()}),
             {"deterministic": True},
         ),
-        "made-on-the-cpu": (changed(loss=lambda o, y: (o * torch.ones(3)).mean()), {}),
-        "used-on-both": (
-            changed(loss=lambda o, y: (o * shared).mean(), score=lambda o, y: {"s": o[0] @ shared}),
+        "in-a-callback": (changed(callbacks=[Scales()]), {}),
+        "left-behind": (
+            changed(loss=nn.CrossEntropyLoss(shared), callbacks=[Reweighs(shared)]),
             {},
+        ),
+        "half": (changed(model=lambda info: nn.Linear(5, 3).half()), {"precision": "fp16"}),
+        "nan-for-a-while": (
+            changed(loss=spoilt, callbacks=[Spoils()], steps=40, eval_every=40),
+            {"log_every": 40},
         ),
         "memory": (large, {}),
         "memory-mended": (large, {"micro_batch_size": 50}),
@@ -178,8 +207,10 @@ def shown(tmp_path_factory):
     [
         ("own-forward", "InputError: --sync-batchnorm cannot convert 1, a Gated"),
         ("histogram", "--deterministic and --reproducible allow only"),
-        ("made-on-the-cpu", "device=outputs.device"),
-        ("used-on-both", "InputError: a tensor of shape (3,) is used with the batch on the GPU"),
+        ("in-a-callback", ".to(run.device)"),
+        ("left-behind", "InputError: the tensor that loss.weight was made from has changed"),
+        ("half", "Drop .half()"),
+        ("nan-for-a-while", "Diverged: the loss has been non-finite since step 6"),
         ("memory", "at 100 samples a pass. Add --micro-batch-size 50"),
         ("memory-later", "Add --micro-batch-size 8"),
         ("memory-later", "step, 2, is saved"),
@@ -211,7 +242,7 @@ def test_sparse_gradients_never_reach_nccl():
 
 def unfreezing_on(ranks):
     def forward(model, batch):
-        if started and int(os.environ["RANK"]) in ranks:
+        if started and int(os.environ.get("RANK", 0)) in ranks:
             model[0].requires_grad_(True)
         return model(batch[0]), batch[1]
 

@@ -3,6 +3,7 @@
 import collections
 import dataclasses
 import functools
+import os
 import sys
 import types
 
@@ -64,14 +65,15 @@ def of_every_kind(samples):
     slotted.inputs, slotted.parent = inputs, slotted
     queue, packed = collections.deque([inputs]), pack_sequence(list(inputs[:, None]))
     kinds = Frozen(inputs), slotted, Graph(inputs), Encoding(x=inputs), queue, packed
+    kinds += (Attributes(x=inputs),)
     return types.SimpleNamespace(kinds=kinds, labels=labels, text="as it is")
 
 
 def from_every_kind(model, batch):
-    frozen, slotted, graph, encoding, queue, packed = batch.kinds
+    frozen, slotted, graph, encoding, queue, packed, named = batch.kinds
     assert packed.batch_sizes.is_cpu and batch.text == "as it is"
     each = frozen.inputs, slotted.inputs, graph._store["x"], encoding.x, queue[0], packed.data
-    return model(torch.stack(each).mean(0)), batch.labels
+    return model(torch.stack([*each, named.x]).mean(0)), batch.labels
 
 
 class Distance(nn.Module):
@@ -99,6 +101,40 @@ def sometimes_nothing(model, batch):
     return model(batch[0]).square().mean() if batch[1].item() else None
 
 
+@functools.cache
+def teacher():
+    with torch.random.fork_rng([]):
+        torch.default_generator.manual_seed(7)
+        return nn.Sequential(nn.BatchNorm1d(5), parts.mlp()).double().eval()
+
+
+def adversarial(model, batch):
+    with torch.enable_grad():
+        inputs = batch[0].clone().requires_grad_()
+        (slope,) = torch.autograd.grad(model(inputs).sum(), inputs)
+    shift = torch.zeros(len(inputs), 5, dtype=torch.float64)
+    shift[:, :2] = 0.1 * slope[:, :2]
+    shift += 0.01 * slope
+    return F.cross_entropy(model(batch[0] + shift), batch[1], SCALES)
+
+
+def reweighted():
+    array = np.ones((2, 3))
+    weights = torch.from_numpy(array)[1]
+
+    class Reweighs(Callback):
+        def before_step(self, run):
+            array[1, 0] = 1 + run.step
+
+    return recipe(loss=lambda o, y: F.cross_entropy(o, y, weights), callbacks=[Reweighs()])
+
+
+class Attributes(dict):
+    def __init__(self, **items):
+        super().__init__(**items)
+        self.__dict__ = self
+
+
 def with_tensors():
     return {
         "any-batch": recipe(collate=of_every_kind, forward=from_every_kind),
@@ -108,6 +144,10 @@ def with_tensors():
         "metric-module": recipe(metrics={"distance": Distance()}),
         "meant-for-the-cpu": recipe(metrics={"cost": lambda o, y: ON_CPU[y.cpu()].numpy().mean()}),
         "attribute": recipe(model=masked),
+        "teacher": recipe(step=lambda m, b: F.mse_loss(m(b[0]), teacher()(b[0]).detach())),
+        "made-in-the-pass": recipe(step=adversarial),
+        "numpy": recipe(metrics={"top": lambda o, y: np.max(np.asarray(o), 1).mean()}),
+        "shared-with-numpy": reweighted(),
     }
 
 
@@ -145,9 +185,6 @@ def augmented(dtype):
 
 
 class Relabels(Callback):
-    def __init__(self, labels):
-        self.labels = labels
-
     def before_step(self, run):
         self.labels[:] = (np.arange(len(self.labels)) + run.step) % 3
 
@@ -169,14 +206,32 @@ def as_on_the_cpu():
         return recipe(data=lambda path: augmented(dtype), model=convolution), settings
 
     inputs, labels = (each.numpy() for each in parts.data(None)[0].tensors)
-    live = recipe(
-        data=lambda path: (ArrayDataset(inputs, labels), None), callbacks=[Relabels(labels)]
-    )
+
+    def mapped(_path):
+        np.save(name := f"inputs-{os.getpid()}.npy", inputs)
+        dataset = ArrayDataset(np.load(name, mmap_mode="r"), labels)
+        live.callbacks[0].labels = dataset.targets
+        return dataset, None
+
+    def centred(batch):
+        return torch.from_numpy(np.tanh((batch - SCALES[[0, 1, 2, 0, 1]]).numpy()))
+
+    def in_memory(_path):
+        dataset = ArrayDataset(inputs, labels)
+        live.callbacks[0].labels = dataset.targets
+        return dataset, None
+
+    live = recipe(data=in_memory, callbacks=[Relabels()])
     return {
         "resident": pixelwise(np.uint8),
         "uint16": pixelwise(np.uint16),
         "prefetched": pixelwise(np.uint32, gpu_data_fraction=0, loader_workers=2),
         "relabelled": (live, {}),
+        "relabelled-beside-a-file": (dataclasses.replace(live, data=mapped), {}),
+        "own-transform": (
+            recipe(data=lambda path: [ArrayDataset(inputs, labels, centred)] * 2),
+            {},
+        ),
         "dropout": (
             recipe(model=test_odd_recipes.with_dropout, loss=parts.dice),
             {"micro_batch_size": 4},

@@ -1,14 +1,17 @@
 """Precisions, resumes and several ranks, against a plain loop on the CPU."""
 
 import dataclasses
+import importlib.util
 import signal
 
 import pytest
 import torch
 from torch import nn
+from torch.utils.data import TensorDataset
 
 import ray_ddp
 from tests import runs, troubled
+from tests.engine.plain import Plain
 from tests.engine.test_exactness import assert_close, sparse, tokens
 from tests.engine.workloads import Awkward, awkward, plain_loop, points
 from tests.gpu import machine
@@ -172,16 +175,45 @@ def plainly_normed(_info):
     return nn.Sequential(nn.Linear(5, 8), nn.BatchNorm1d(8), nn.Tanh(), nn.Linear(8, 3))
 
 
-def fit_normed(model):
-    ray_ddp.fit(normed(model), use_gpu=True, sync_batchnorm=True, backend="gloo", name="run")
+class Wakes(ray_ddp.Callback):
+    def before_step(self, run):
+        for layer in run.model.modules():
+            if isinstance(layer, nn.BatchNorm1d):
+                layer.train(run.step >= 2)
 
 
-@pytest.mark.parametrize("model", [plainly_normed, with_norms])
-def test_sync_batchnorm_gives_the_whole_batchs_run_also_when_that_is_short(model):
-    if model is with_norms:
-        pytest.importorskip("timm")
-    machine.run_ranks(2, fit_normed, model, **one_gpu())
-    assert_close("run", plain_loop(normed(model)))
+def normed_cases():
+    inputs, labels = points(51, dtype=torch.float64).tensors
+    half_ignored = TensorDataset(inputs, labels.where(torch.arange(51) % 16 < 8, -100))
+
+    def masked_mean(outputs, labels):
+        each = nn.functional.cross_entropy(outputs, labels, reduction="none")
+        return each.sum() / (labels >= 0).sum()
+
+    def asleep(info):
+        model = plainly_normed(info)
+        model[1].eval()
+        return model
+
+    plain = normed(plainly_normed)
+    ignoring = dataclasses.replace(plain, data=lambda path: (half_ignored, None), shuffle=False)
+    cases = {
+        "plain": plain,
+        "ignored": ignoring,
+        "masked": dataclasses.replace(ignoring, loss=masked_mean),
+    }
+    cases["woken"] = dataclasses.replace(normed(asleep), callbacks=[Wakes()])
+    if importlib.util.find_spec("timm"):
+        cases["timm"] = normed(with_norms)
+    return {
+        name: (each, {"sync_batchnorm": True, "backend": "gloo"}) for name, each in cases.items()
+    }
+
+
+def test_sync_batchnorm_gives_the_whole_batchs_run_also_where_a_rank_has_nothing_to_count():
+    machine.run_ranks(2, fit_each, normed_cases, **one_gpu())
+    for name, (recipe, _) in normed_cases().items():
+        assert_close(name, Plain(recipe).fit().model)
 
 
 @pytest.mark.parametrize("precision", ["tf32", "fp16"])

@@ -32,9 +32,9 @@ class NanGuard(Callback):
         bad_steps = non_finite_steps(interval.entries)
         for step in interval.steps if bad_steps else interval.steps[-1:]:
             self._since = (self._since or step) if step in bad_steps else None
-        if self._since:
-            if run.step - self._since >= TOLERATED_STEPS:
+            if self._since and step - self._since >= TOLERATED_STEPS:
                 raise self._error(run)
+        if self._since:
             self._check_weights(run)
 
     def before_evaluation(self, run: Run) -> None:
