@@ -6,6 +6,7 @@ from typing import Protocol, Self
 import torch
 from torch import Tensor
 
+CPU = torch.device("cpu")
 LEAST_DRIVER = {"12": 525, "13": 580}  # by CUDA's major version
 
 
@@ -110,7 +111,7 @@ def set_accelerator(other: Accelerator) -> None:
 
 
 def is_gpu(device: torch.device) -> bool:
-    return device.type == _accelerator.type
+    return device != CPU and device.type == _accelerator.type  # reading `type` takes microseconds
 
 
 def generator_of(device: torch.device | None) -> torch.Generator | None:

@@ -8,7 +8,7 @@ import torch
 from ray_ddp.device import Event, accelerator, is_gpu
 
 
-class Part(enum.Enum):
+class Part(enum.IntEnum):
     """What the time since the mark before was spent on."""
 
     DATA = enum.auto()

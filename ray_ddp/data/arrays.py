@@ -13,7 +13,7 @@ from torch.utils.data import Dataset
 from ray_ddp.data.strays import helped
 from ray_ddp.data.transfer import to_device, with_host_copy
 from ray_ddp.data.transforms import as_signed, is_built_in, typed_like
-from ray_ddp.device import is_gpu, send
+from ray_ddp.device import send
 from ray_ddp.errors import InputError
 
 COPY_BYTES = 64 << 20
@@ -131,7 +131,7 @@ def transformed(inputs: Tensor, transform: Callable[[Tensor], Tensor] | None) ->
     """On a GPU, the user's own transform may still use CPU tensors or numpy."""
     if transform is None:
         return inputs
-    if not is_gpu(inputs.device) or is_built_in(transform):
+    if inputs.is_cpu or is_built_in(transform):
         return transform(inputs)
     return to_device(helped(transform, inputs), inputs.device)
 

@@ -11,7 +11,7 @@ from torch.nn.utils.rnn import PackedSequence
 from torch.utils.weak import WeakTensorKeyDictionary
 
 from ray_ddp.data import nested
-from ray_ddp.device import accelerator, can_pin, is_gpu, send
+from ray_ddp.device import CPU, accelerator, can_pin, is_gpu, send
 from ray_ddp.recipe import Batch
 
 MAX_DEPTH = 32  # of containers and objects; what lies deeper stays where it is
@@ -26,7 +26,7 @@ def to_device(batch: Batch, device: torch.device) -> Batch:
 
     It goes into mappings, sequences and objects' attributes. An object with a `to` moves itself.
     """
-    if device.type == "cpu":
+    if device == CPU:
         return batch
     done: dict[int, tuple[Batch, Batch]] = {}  # holds each original, so that its id stays its own
 

@@ -45,6 +45,7 @@ def test_the_loss_scaler_skips_overflows_and_is_resumed():
     assert saved["scaler"]["scale"] < 2**16
 
 
+@pytest.mark.slow
 def test_compiling_keeps_the_run():
     recipe = dataclasses.replace(
         awkward,

@@ -66,6 +66,7 @@ def over_gloo(name):
         print(error)
 
 
+@pytest.mark.slow
 def test_a_rank_that_waits_in_gloo_for_a_frozen_one_saves():
     troubled.order("freeze-1-7")
     first, _ = start_ranks(2, "run", target=over_gloo)

@@ -24,8 +24,9 @@ def in_parts(strategies):
             ray_ddp.fit(troubled.FILE, name=f"{sync}-parts", max_steps=stop, **settings)
 
 
+@pytest.mark.slow
 def test_every_strategy_resumes_bit_for_bit_on_three_workers():
-    strategies = ["auto", "ddp", "all-reduce", "gather-scatter", "fp16", "powersgd"]
+    strategies = ["auto", "buckets", "ddp", "all-reduce", "gather-scatter", "fp16", "powersgd"]
     run_ranks(3, strategies, target=in_parts)
     for sync in strategies:
         runs.assert_same_bits(f"{sync}-whole", f"{sync}-parts")

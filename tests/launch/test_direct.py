@@ -15,6 +15,7 @@ from tests.processes import is_gone, run_ranks, start_ranks, train, wait_for
 HOST = os.uname().nodename
 
 
+@pytest.mark.slow
 def test_torchrun_restarts_a_killed_rank_and_the_run_is_the_same():
     run_ranks(2, *troubled.flags("whole"))
     troubled.order("kill-1-15")
