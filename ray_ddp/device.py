@@ -125,9 +125,9 @@ def can_pin(tensor: Tensor) -> bool:
     return is_plain and tensor.is_cpu and not tensor.is_quantized and 0 not in tensor.stride()
 
 
-def send(tensor: Tensor, device: torch.device | None) -> Tensor:
+def send(tensor: Tensor, device: torch.device) -> Tensor:
     """Returns the tensor on the device, without waiting for the work that is queued there."""
-    if device is None or tensor.device == device:
+    if tensor.device == device:
         return tensor
     if is_gpu(device) and can_pin(tensor):
         return _accelerator.pinned(tensor).to(device, non_blocking=True)

@@ -62,6 +62,11 @@ def helped(
         return function(*arguments)
 
 
+def helped_on(device: torch.device, function: Callable[..., Value]) -> Callable[..., Value]:
+    """Returns the function, with help if the device is a GPU. It suits calls outside the steps."""
+    return functools.partial(helped, function) if is_gpu(device) else function
+
+
 def is_helped(function: object) -> bool:
     return isinstance(function, functools.partial) and function.func is helped
 

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 
 import torch
 
+from ray_ddp.config import FULL_PRECISIONS
 from ray_ddp.data import nested
 from ray_ddp.device import is_gpu
 from ray_ddp.recipe import Batch
@@ -20,7 +21,7 @@ def kernels_for(device: torch.device, precision: str, autotune: bool = False) ->
         yield
         return
     before, backends = get_torch_settings(), torch.backends
-    if precision in ("fp32", "tf32"):
+    if precision in FULL_PRECISIONS:
         # Through torch's older and newer switches both, since it raises where they disagree.
         is_tf32 = precision == "tf32"
         torch.set_float32_matmul_precision("high" if is_tf32 else "highest")

@@ -1,7 +1,6 @@
 """Scores that are no mean over samples, from outputs that arrive in order in one place."""
 
 import copy
-import functools
 from collections.abc import Mapping
 from typing import NamedTuple
 
@@ -12,8 +11,7 @@ from torch import Tensor, nn
 from ray_ddp.config import Option
 from ray_ddp.data import nested
 from ray_ddp.data.seeding import seed_all
-from ray_ddp.data.strays import helped
-from ray_ddp.device import is_gpu
+from ray_ddp.data.strays import helped_on
 from ray_ddp.engine.inexact import unjoinable_message
 from ray_ddp.engine.loss import Combine, Supervised
 from ray_ddp.engine.metrics import Entry, MetricAccumulator
@@ -81,9 +79,7 @@ class WholeSet:
         self._take_batch()
         scores: dict[str, float] = {}
         for name, metric in self._metrics.items():
-            scores |= _numbers(
-                name, helped(metric.compute) if is_gpu(self._device) else metric.compute()
-            )
+            scores |= _numbers(name, helped_on(self._device, metric.compute)())
         if self._score and self._kept:
             seed_all("score")
             returned = self._score(*nested.widened(self._joined(self._kept, ragged=True)))
@@ -108,12 +104,10 @@ class WholeSet:
             if self._couples:
                 raise InputError(unjoinable_message(reason)) from None
             pairs = [part.pair for part in parts]
-        on_gpu = is_gpu(self._device)
         for pair in pairs:
             pair = nested.map_tensors(lambda tensor: tensor.to(self._device), pair)
             for metric in self._metrics.values():
-                update = functools.partial(helped, metric.update) if on_gpu else metric.update
-                update(*nested.widened(pair))
+                helped_on(self._device, metric.update)(*nested.widened(pair))
             if self._couples:
                 seed_all("loss", -1, parts[0].batch, device=self._device)
                 measured = MetricAccumulator()

@@ -1,6 +1,5 @@
 """Runs a saved model over a data set."""
 
-import functools
 from collections.abc import Mapping
 
 import torch
@@ -11,8 +10,7 @@ from ray_ddp.data import nested
 from ray_ddp.data.describe import split_sample
 from ray_ddp.data.loader import Loader
 from ray_ddp.data.sampler import Batching, evaluation_rounds
-from ray_ddp.data.strays import Strays, helped
-from ray_ddp.device import is_gpu
+from ray_ddp.data.strays import Strays, helped_on
 from ray_ddp.distributed.communicator import Communicator
 from ray_ddp.distributed.trained import Trained
 from ray_ddp.engine.dry_run import DryRun, collate_of
@@ -38,8 +36,7 @@ def outputs_of(
     objective = Supervised(recipe, options, settings["precision"], device, Strays())
     if recipe.forward is None:
         objective.run_model = _without_targets
-    if is_gpu(device):
-        objective.run_model = functools.partial(helped, objective.run_model)
+    objective.run_model = helped_on(device, objective.run_model)
     batching = Batching(len(dataset), len(dataset), settings["micro_batch_size"])
     alone = Communicator(device, NullMonitor())
     dry = DryRun(recipe, options, Trained(model, None), alone, settings["precision"], seed)

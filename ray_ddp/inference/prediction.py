@@ -1,6 +1,5 @@
 """Classifies files with a saved run."""
 
-import functools
 import itertools
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
@@ -9,8 +8,7 @@ from typing import NamedTuple
 import torch
 
 from ray_ddp.data.images.folders import images_under
-from ray_ddp.data.strays import helped
-from ray_ddp.device import is_gpu
+from ray_ddp.data.strays import helped_on
 from ray_ddp.engine.kernels import kernels_for
 from ray_ddp.engine.loss import forward_of
 from ray_ddp.errors import InputError, users_traceback
@@ -43,7 +41,7 @@ def predict(
 ) -> Iterator[Prediction]:
     """Files that cannot be read go into `unreadable`, with the reason."""
     run.model.to(device)
-    score = functools.partial(helped, _scores) if is_gpu(device) else _scores
+    score = helped_on(device, _scores)
     pending = zip(files, run.read_files(files), strict=True)
     while chunk := list(itertools.islice(pending, run.settings["micro_batch_size"])):
         unreadable.update((path, read) for path, read in chunk if isinstance(read, str))

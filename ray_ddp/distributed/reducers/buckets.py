@@ -163,11 +163,7 @@ class Buckets(GradientReducer):
                 "the backward pass. Give torch's checkpoint use_reentrant=False."
             )
         self._early[number].awaited -= 1
-        with torch.no_grad():
-            for bucket in self._early[len(self._started) :] if number == len(self._started) else ():
-                if bucket.awaited > 0:
-                    break
-                self._started.append(bucket.start_sum())
+        self._start_complete_buckets()
 
     def _await_gradients_of(self, loss: Tensor) -> None:
         """Searches the graph only once a pass has left a parameter out, which cost the overlap."""
@@ -175,8 +171,11 @@ class Buckets(GradientReducer):
         for bucket in self._early:
             held = bucket.parameters
             bucket.awaited = len(held if reached is None else reached.intersection(map(id, held)))
-        for bucket in self._early:
-            if bucket.awaited:
+        self._start_complete_buckets()
+
+    def _start_complete_buckets(self) -> None:
+        for bucket in self._early[len(self._started) :]:
+            if bucket.awaited > 0:
                 break
             with torch.no_grad():
                 self._started.append(bucket.start_sum())
