@@ -1,6 +1,7 @@
 """Precisions, resumes and several ranks, against a plain loop on the CPU."""
 
 import dataclasses
+import functools
 import importlib.util
 import signal
 
@@ -38,9 +39,7 @@ def overflowing(**options):
 
 
 def on_one_gpu():
-    cases = {
-        name: ("digits", {"precision": name, "epochs": 3}) for name in ("tf32", "bf16", "fp16")
-    }
+    cases = {name: ("digits", {"precision": name}) for name in ("tf32", "bf16", "fp16")}
     cases["fp32"] = awkward, {"precision": "fp32", "micro_batch_size": 5}
     for fused in (False, True):
         sgd = overflowing(kind=torch.optim.SGD, momentum=0.9, fused=fused)
@@ -68,7 +67,7 @@ def test_fp32_gives_the_plain_loops_weights(folder):
 @pytest.mark.parametrize("precision", ["tf32", "bf16", "fp16"])
 def test_digits_are_learnt_and_the_peak_memory_is_logged(folder, precision):
     summary = runs.summary(folder / precision)
-    assert summary["val_accuracy"] > 0.9
+    assert summary["val_accuracy"] > 0.96
     logged = runs.events(folder / precision).Scalars("speed/peak_memory_gb")
     assert logged[-1].value == pytest.approx(summary["peak_memory_gb"])
     assert summary["peak_memory_gb"] * 1e9 > 64 * 16 * 8 * 8 * 2  # the first layer's output
@@ -88,8 +87,9 @@ def test_a_compiled_model_learns():
     assert runs.summary("run")["val_accuracy"] > 0.96
 
 
-def test_a_deterministic_run_resumes_bit_for_bit():
-    flags = ["--launcher", "inline", "--use-gpu", "--deterministic"]
+@pytest.mark.parametrize("exact", ["--deterministic", "--reproducible"])
+def test_an_exact_run_resumes_bit_for_bit(exact):
+    flags = ["--launcher", "inline", "--use-gpu", exact]
     machine.start(TRAIN, *troubled.flags("whole", *flags)).wait()
     troubled.order("bug-0-13")
     assert "step, 13, is saved" in machine.start(TRAIN, *troubled.flags("parts", *flags)).wait(1)
@@ -182,7 +182,7 @@ class Wakes(ray_ddp.Callback):
                 layer.train(run.step >= 2)
 
 
-def normed_cases():
+def normed_cases(backend):
     inputs, labels = points(51, dtype=torch.float64).tensors
     half_ignored = TensorDataset(inputs, labels.where(torch.arange(51) % 16 < 8, -100))
 
@@ -206,13 +206,15 @@ def normed_cases():
     if importlib.util.find_spec("timm"):
         cases["timm"] = normed(with_norms)
     return {
-        name: (each, {"sync_batchnorm": True, "backend": "gloo"}) for name, each in cases.items()
+        name: (each, {"sync_batchnorm": True, "backend": backend}) for name, each in cases.items()
     }
 
 
-def test_sync_batchnorm_gives_the_whole_batchs_run_also_where_a_rank_has_nothing_to_count():
-    machine.run_ranks(2, fit_each, normed_cases, **one_gpu())
-    for name, (recipe, _) in normed_cases().items():
+@pytest.mark.parametrize("backend", ["gloo", pytest.param("nccl", marks=[real_only, two_gpus])])
+def test_sync_batchnorm_gives_the_whole_batchs_run_also_where_a_rank_counts_nothing(backend):
+    cases = functools.partial(normed_cases, backend)
+    machine.run_ranks(2, fit_each, cases, **(one_gpu() if backend == "gloo" else {}))
+    for name, (recipe, _) in cases().items():
         assert_close(name, Plain(recipe).fit().model)
 
 
@@ -221,10 +223,11 @@ def test_ranks_that_share_a_gpu_die_change_in_number_and_end_in_the_same_bits(pr
     more = ["--recipe", f"{troubled.FILE}:exposed", "--reproducible", "--clip-grad-norm", 1]
     more += ["--precision", precision, "--log-every", 3, "--use-gpu", "--backend", "gloo"]
     machine.run_ranks(1, TRAIN, *troubled.flags("whole", *more), **one_gpu())
-    troubled.order("forward-0-7")
-    ranks = machine.start_ranks(3, TRAIN, *troubled.flags("run", *more), **one_gpu())
-    ranks.pop(0).wait(-signal.SIGKILL)
-    assert "step, 7, is saved" in "".join(rank.wait(1) for rank in ranks)
+    for workers, place, dead, step in [(3, "forward", 0, 7), (4, "backward", 2, 14)]:
+        troubled.order(f"{place}-{dead}-{step}")
+        ranks = machine.start_ranks(workers, TRAIN, *troubled.flags("run", *more), **one_gpu())
+        ranks.pop(dead).wait(-signal.SIGKILL)
+        assert f"step, {step}, is saved" in "".join(rank.wait(1) for rank in ranks)
     machine.run_ranks(2, TRAIN, *troubled.flags("run", *more), **one_gpu())
     runs.assert_same_run("run", "whole")
 
