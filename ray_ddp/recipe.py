@@ -4,7 +4,16 @@ import inspect
 import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, field
-from typing import Any, Literal, Protocol, SupportsFloat, TypeAlias, TypeVar, runtime_checkable
+from typing import (
+    Any,
+    Literal,
+    Protocol,
+    SupportsFloat,
+    SupportsIndex,
+    TypeAlias,
+    TypeVar,
+    runtime_checkable,
+)
 
 from numpy.typing import ArrayLike
 from torch import Tensor, nn
@@ -19,7 +28,7 @@ DEFAULTED_SETTINGS = ("epochs", "batch_size", "lr", "warmup_steps", "seed")
 OPTIONAL_SETTINGS = ("steps", "eval_every", "ema")
 FUNCTIONS = (
     "data", "model", "optimizer", "loss", "step", "collate", "read_file", "forward", "score",
-    "scheduler", "val_collate", "sample_weights",
+    "scheduler", "val_collate", "sample_weights", "length",
 )  # fmt: skip
 # Everyday names for options, which torch's losses take for something else.
 LOSS_PARAMETERS = ("weight", "reduction", "reduce")
@@ -110,6 +119,7 @@ class Recipe:
         shuffle, drop_last: As in a DataLoader, for the training set.
         sample_weights: `train ->` a weight for each sample. Epochs are drawn with replacement.
         whole_batch_loss: Whether `loss` couples the samples. By default a probe finds out.
+        length: `sample ->` its length. A step's samples are then grouped so that they pad less.
 
     Raises:
         InputError: If a field has the wrong form.
@@ -145,6 +155,7 @@ class Recipe:
     drop_last: bool = False
     sample_weights: Callable[..., Tensor | ArrayLike] | None = None
     whole_batch_loss: bool | None = None
+    length: Callable[..., SupportsIndex] | None = None
 
     def __post_init__(self) -> None:
         for name in FUNCTIONS:

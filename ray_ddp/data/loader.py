@@ -19,8 +19,9 @@ from ray_ddp.data.array_feed import ArrayFeed, Room, reads_plainly
 from ray_ddp.data.arrays import ArrayDataset, is_batched, transformed
 from ray_ddp.data.retry import retried
 from ray_ddp.data.sampler import MicroBatch
-from ray_ddp.data.seeding import seed_all, seed_generators
+from ray_ddp.data.seeding import seed_all, seed_cpu_torch, seed_generators, watch_draws
 from ray_ddp.data.transfer import to_device
+from ray_ddp.data.vision import deferred
 from ray_ddp.device import accelerator, can_pin, is_gpu
 from ray_ddp.errors import InputError
 from ray_ddp.reachable import generators_of
@@ -111,6 +112,7 @@ class SeededBatches(Dataset):
         while isinstance(dataset, Subset) and type(dataset).__getitems__ is Subset.__getitems__:
             dataset = dataset.dataset  # type: ignore[assignment]
         self._reads_batches = getattr(dataset, "__getitems__", None) is not None
+        self._draws_outside_torch = False  # until a sample is seen to
 
     def __getitem__(self, micro: MicroBatch) -> tuple[MicroBatch, Batch]:
         return micro, retried(functools.partial(self._read, micro), self.retry_seconds)
@@ -120,12 +122,33 @@ class SeededBatches(Dataset):
         if self._reads_batches:
             self._seed("samples", micro.epoch, micro.step, indices[0])
             return self._collated(self.dataset.__getitems__(indices))  # type: ignore[attr-defined]
+        keys = indices
+        if micro.draw is not None:  # a sample that is drawn twice is augmented in two ways
+            places = range(len(indices)) if micro.places is None else micro.places.tolist()
+            keys = [micro.draw + place for place in places]
+        if self.collate is default_collate and (batched := deferred(self.dataset)):
+            return batched[1](self._samples(batched[0], indices, micro.epoch, keys))
+        return self._collated(self._samples(self.dataset, indices, micro.epoch, keys))
+
+    def _samples(
+        self, dataset: MapDataset, indices: list[int], epoch: int, keys: list[int]
+    ) -> list[Batch]:
+        """Returns what seeding all generators for each sample gives, and leaves them as it would.
+
+        numpy and `random` are slow to seed, so that is left out until a sample draws from them.
+        """
         samples = []
-        for place, index in enumerate(indices):
-            # A sample that is drawn twice is augmented in two ways.
-            self._seed("sample", micro.epoch, index if micro.draw is None else micro.draw + place)
-            samples.append(self.dataset[index])
-        return self._collated(samples)
+        if len(indices) > 2 and not (self._draws_outside_torch or self._generators):
+            were_used = watch_draws(self.seed, "sample", epoch, keys[0])
+            for index, key in zip(indices[:-1], keys, strict=False):
+                seed_cpu_torch(self.seed, "sample", epoch, key)
+                samples.append(dataset[index])
+            if were_used():
+                self._draws_outside_torch, samples = True, []
+        for index, key in zip(indices[len(samples) :], keys[len(samples) :], strict=True):
+            self._seed("sample", epoch, key)
+            samples.append(dataset[index])
+        return samples
 
     def _seed(self, *position: int | str) -> None:
         seed_all(self.seed, *position)

@@ -12,9 +12,11 @@ import torch
 from torch import Tensor
 from torch.utils.data import DistributedSampler
 
+from ray_ddp.data.lengths import Lengths, dealt
 from ray_ddp.data.seeding import derive
 
 REPRODUCIBLE_WORKERS = 4  # that a --reproducible run keeps busy by default
+KEPT_CUTS = 64
 
 
 class MicroBatch(NamedTuple):
@@ -24,7 +26,8 @@ class MicroBatch(NamedTuple):
     indices: np.ndarray
     filler: bool = False  # repeats another rank's samples and has no weight
     alone: bool = False  # every rank computes these samples, as if it were the only one
-    draw: int | None = None  # the first sample's place in an epoch that may repeat samples
+    draw: int | None = None  # where its places begin, in an epoch that may repeat samples
+    places: np.ndarray | None = None  # if grouped by length, each one's place, counted from `draw`
 
 
 class Lockstep(enum.Enum):
@@ -42,6 +45,14 @@ class Share(NamedTuple):
     stop: int
     filler: bool = False
     alone: bool = False
+
+
+class Cut(NamedTuple):
+    """A rank's view of how one step is cut."""
+
+    slots: int  # micro-batches, on all ranks
+    shares: list[Share]
+    places: np.ndarray | None = None  # of the step's samples, in the order that the shares slice
 
 
 @dataclass(frozen=True)
@@ -79,9 +90,7 @@ class Batching:
         """Returns a rank's forward passes in a batch of `size` samples."""
         count = self.micro_batches(size)
         if lockstep is None:
-            slots = range(rank, count, ranks)
-            if self.consecutive:
-                slots = range(-(-rank * count // ranks), -(-(rank + 1) * count // ranks))
+            slots = _run_of(rank, ranks, count) if self.consecutive else range(rank, count, ranks)
             return [Share(n, n * size // count, (n + 1) * size // count) for n in slots]
         each, shares = size // ranks, []
         rounds = max(1, min(-(-count // ranks), each))
@@ -97,6 +106,10 @@ class Batching:
         return shares
 
 
+def _run_of(rank: int, ranks: int, count: int) -> range:
+    return range(-(-rank * count // ranks), -(-(rank + 1) * count // ranks))
+
+
 def default_micro_batch_size(batch_size: int, workers: int) -> int:
     return min(batch_size, max(2, -(-batch_size // workers)))
 
@@ -104,7 +117,8 @@ def default_micro_batch_size(batch_size: int, workers: int) -> int:
 class StepSampler(DistributedSampler):
     """Yields this rank's micro-batches of one epoch. No sample is padded or repeated.
 
-    With `weights`, an epoch is as many samples as the set has, drawn with replacement.
+    With `weights`, an epoch is as many samples as the set has, drawn with replacement. Once it
+    has `lengths`, a step's samples are grouped by those.
     """
 
     def __init__(
@@ -120,7 +134,10 @@ class StepSampler(DistributedSampler):
         super().__init__(range(batching.samples), world_size, rank, shuffle, seed)  # type: ignore[arg-type]
         self.batching, self.lockstep, self.weights = batching, lockstep, weights
         self.first_step = 0
-        self._shares: dict[int, list[Share]] = {}
+        self.lengths: Lengths | None = None
+        self._by_size: dict[int, Cut] = {}
+        self._by_step: dict[int, Cut] = {}  # the latest few, for a loader that reads ahead
+        self._order: tuple[int, np.ndarray] | None = None
 
     def set_epoch(self, epoch: int) -> None:
         self.start_at(epoch * self.batching.steps_per_epoch)
@@ -129,12 +146,37 @@ class StepSampler(DistributedSampler):
         self.epoch = step // self.batching.steps_per_epoch
         self.first_step = step
 
-    def shares(self, size: int) -> list[Share]:
-        """This rank's part of a step of `size` samples."""
-        if size not in self._shares:
-            ranks = self.num_replicas
-            self._shares[size] = self.batching.shares(size, self.rank, ranks, self.lockstep)
-        return self._shares[size]
+    def cut(self, step: int) -> Cut:
+        """Returns this rank's part of a step of the epoch."""
+        if self.lengths:
+            if step not in self._by_step:
+                if len(self._by_step) >= KEPT_CUTS:
+                    del self._by_step[next(iter(self._by_step))]
+                self._by_step[step] = self._by_length(step, self.lengths)
+            return self._by_step[step]
+        if (size := self.batching.size(step)) not in self._by_size:
+            shares = self.batching.shares(size, self.rank, self.num_replicas, self.lockstep)
+            self._by_size[size] = Cut(self.batching.micro_batches(size), shares)
+        return self._by_size[size]
+
+    def _by_length(self, step: int, lengths: Lengths) -> Cut:
+        batching, rank, ranks = self.batching, self.rank, self.num_replicas
+        indices = self.order()[slice(*batching.span(step))]
+        places, lanes = lengths.longest_first(indices), batching.micro_batches(len(indices))
+        groups = lengths.groups(indices[places], batching.micro_batch_size, lanes)
+        in_a_row = _run_of(rank, ranks, len(groups))
+        slots = in_a_row if batching.consecutive else dealt(groups, ranks)[rank]
+        return Cut(len(groups), [Share(n, groups[n].start, groups[n].stop) for n in slots], places)
+
+    def samples_between(self, first: int, last: int) -> np.ndarray:
+        """Returns, in order, at least the samples that take a run from one step to the other."""
+        if last - first >= self.batching.steps_per_epoch:
+            return np.arange(self.batching.samples)
+        is_used = np.zeros(self.batching.samples, bool)
+        for step in range(first, last):
+            self.start_at(step)
+            is_used[self.order()[slice(*self.batching.span(step))]] = True
+        return is_used.nonzero()[0]
 
     def steps(self) -> range:
         """The steps that are left of the epoch, each as the number taken before it."""
@@ -142,6 +184,11 @@ class StepSampler(DistributedSampler):
 
     def order(self) -> np.ndarray:
         """The epoch's samples."""
+        if self._order is None or self._order[0] != self.epoch:
+            self._order = self.epoch, self._drawn()
+        return self._order[1]
+
+    def _drawn(self) -> np.ndarray:
         # Seed 0 gives DistributedSampler's own order, so a ported script keeps its batches. Other
         # seeds are scattered: in its seed + epoch, seed 1 would replay seed 0 one epoch early.
         offset, samples = self.seed and derive(self.seed, "order"), self.batching.samples
@@ -155,22 +202,31 @@ class StepSampler(DistributedSampler):
     def __iter__(self) -> Iterator[MicroBatch]:
         order = self.order()
         for step in self.steps():
-            first, last = self.batching.span(step)
-            for slot, start, stop, filler, alone in self.shares(last - first):
-                draw = None if self.weights is None else first + start
-                indices = order[first + start : first + stop]
-                yield MicroBatch(self.epoch, step, slot, indices, filler, alone, draw)
+            first, cut = self.batching.span(step)[0], self.cut(step)
+            for slot, start, stop, filler, alone in cut.shares:
+                if cut.places is None:
+                    draw, places, indices = first + start, None, order[first + start : first + stop]
+                else:
+                    draw, places = first, cut.places[start:stop]
+                    indices = order[first + places]
+                repeats = None if self.weights is None else draw
+                yield MicroBatch(self.epoch, step, slot, indices, filler, alone, repeats, places)
 
     def __len__(self) -> int:
-        return sum(len(self.shares(self.batching.size(step))) for step in self.steps())
+        return sum(len(self.cut(step).shares) for step in self.steps())
 
 
 def evaluation_rounds(
-    batching: Batching, rank: int, ranks: int, lockstep: Lockstep | None = None
+    batching: Batching,
+    rank: int,
+    ranks: int,
+    lockstep: Lockstep | None = None,
+    lengths: Lengths | None = None,
 ) -> list[MicroBatch | None]:
     """Returns this rank's micro-batch of a validation set in each round, or None if it sits out.
 
-    Round by round and rank by rank they are the set in order. None spans two batches.
+    Round by round and rank by rank they are the set in order, or with `lengths` each of its batches
+    from the longest sample on. None spans two batches.
     """
     samples, size = batching.samples, batching.micro_batch_size
     starts = range(0, samples, batching.batch_size)
@@ -191,7 +247,13 @@ def evaluation_rounds(
         if size > 1 and len(edges) > 2 and stop - edges[-2] == 1:  # as in training, no lone sample
             edges[-2:-1] = [stop - 2] if size > 2 else []
         cuts += itertools.pairwise(edges)
-    return [
-        MicroBatch(-1, -1, slot, np.arange(*cuts[slot])) if slot < len(cuts) else None
-        for slot in range(rank, len(cuts) + -len(cuts) % ranks, ranks)
-    ]
+    order = np.arange(samples)
+    if lengths:
+        order = np.concat([a + lengths.longest_first(order[a:b]) for a, b in batches])
+
+    def micro_batch(slot: int) -> MicroBatch:
+        indices = order[slice(*cuts[slot])]
+        return MicroBatch(-1, -1, slot, indices, places=indices if lengths else None)
+
+    slots = range(rank, len(cuts) + -len(cuts) % ranks, ranks)
+    return [micro_batch(slot) if slot < len(cuts) else None for slot in slots]

@@ -27,6 +27,23 @@ def seed_all(*parts: int | str, device: torch.device | None = None) -> None:
         own.manual_seed(seed)
 
 
+def seed_cpu_torch(*parts: int | str) -> None:
+    """Is the part of `seed_all` that seeds torch on the CPU."""
+    torch.default_generator.manual_seed(derive(*parts))
+
+
+def watch_draws(*parts: int | str) -> Callable[[], bool]:
+    """Is `seed_all`. Call the result, once, to learn if numpy or `random` has been used since."""
+
+    def were_used() -> bool:
+        following = np.random.random(), random.random()
+        seed_all(*parts)
+        return following != (np.random.random(), random.random())
+
+    seed_all(*parts)
+    return were_used
+
+
 def seed_generators(generators: Iterable[Generator], *parts: int | str) -> None:
     """Seeds generators that a user's objects keep, each in its own way."""
     for number, generator in enumerate(generators):

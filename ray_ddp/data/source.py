@@ -38,8 +38,8 @@ class MapSource:
         batches = iter(self._loader)
         for taken in self._sampler.steps():
             samples = self._sampler.batching.size(taken)
-            length = len(self._sampler.shares(samples))
-            slots = self._sampler.batching.micro_batches(samples)
+            slots, shares, _ = self._sampler.cut(taken)
+            length = len(shares)
             some_sit_out = slots < self._sampler.num_replicas and not self._sampler.lockstep
             own = itertools.islice(batches, length)
             yield StepBatches(samples, slots, length, some_sit_out, own)

@@ -20,6 +20,8 @@ from ray_ddp.distributed.sync_batchnorm import synchronize_batch_norms
 from ray_ddp.distributed.trained import Trained
 from ray_ddp.hooks import StateDict
 
+NORM_ROW = 4096
+
 
 class Strategy(Protocol):
     """How the model is held by the ranks. Every rank calls each method at the same point."""
@@ -66,7 +68,10 @@ class Strategy(Protocol):
 
 
 class Replicated:
-    """Each rank holds the whole model and optimizer, and a reducer sums the gradients."""
+    """Each rank holds the whole model and optimizer, and a reducer sums the gradients.
+
+    Unless `tuned`, it rounds as release 8e2e648 did.
+    """
 
     def __init__(
         self,
@@ -76,7 +81,9 @@ class Replicated:
         config: Config,
         channels_last: bool | Literal["gpu"],
         communicator: Communicator,
+        tuned: bool = True,
     ) -> None:
+        self._tuned = tuned
         if config.sync_batchnorm:
             synchronize_batch_norms(model)
         self.model, self.trained = model, Trained(model, loss)
@@ -129,6 +136,10 @@ class Replicated:
         self.reducer.scale(factor)
 
     def clip_grad_norm(self, parameters: Sequence[Tensor], max_norm: float | None) -> Tensor:
+        is_all = self._tuned and parameters is self.reducer.parameters
+        flat = self.reducer.flat_gradients() if is_all else None
+        if flat is not None and flat.itemsize >= 4:
+            return _clip_flat(flat, max_norm)
         dense = [g.coalesce().values() if g.is_sparse else g for g in _gradients(parameters)]
         norm = nn.utils.get_total_norm(dense)
         if max_norm:
@@ -177,6 +188,18 @@ class Replicated:
         for parameter, flag in zip(self._parameters, flags, strict=True):
             parameter.requires_grad_(flag)  # a rank without samples has not seen it
         self.follow_freezing()
+
+
+def _clip_flat(gradients: Tensor, max_norm: float | None) -> Tensor:
+    """Is torch's clip_grad_norm_. It goes row by row, since one long float32 sum loses digits."""
+    whole = len(gradients) - len(gradients) % NORM_ROW
+    rows = torch.linalg.vector_norm(gradients[:whole].view(-1, NORM_ROW), dim=1)
+    norm = torch.linalg.vector_norm(torch.cat([rows, gradients[whole:]]))
+    if max_norm:
+        factor = (max_norm / (norm + 1e-6)).clamp(max=1.0)
+        if not (factor.is_cpu and factor == 1):
+            gradients.mul_(factor)
+    return norm
 
 
 def _gradients(parameters: Iterable[Tensor]) -> list[Tensor]:

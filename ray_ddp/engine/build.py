@@ -32,12 +32,14 @@ from ray_ddp.engine.callbacks.replica_check import ReplicaCheck
 from ray_ddp.engine.callbacks.throughput import NoCheckpoints, Throughput
 from ray_ddp.engine.callbacks.users import UsersCallbacks, overrides
 from ray_ddp.engine.callbacks.weights import WeightStatistics
+from ray_ddp.engine.compiling import compiled_phases
 from ray_ddp.engine.dry_run import collate_of, functions_of
 from ray_ddp.engine.evaluator import Evaluator
 from ray_ddp.engine.gradients import Gradients
 from ray_ddp.engine.habits import Habits
 from ray_ddp.engine.modes import Freezing
 from ray_ddp.engine.optimizer import build_optimizers
+from ray_ddp.engine.padding import measure_lengths
 from ray_ddp.engine.plan import Plan
 from ray_ddp.engine.rollback import Rollback
 from ray_ddp.engine.run import CallbackList, Run
@@ -53,12 +55,14 @@ from ray_ddp.recipe import MapDataset, with_options
 from ray_ddp.store.background import BackgroundWriter
 
 
-def build_strategy(workload: Workload, communicator: Communicator, trains_loss: bool) -> Strategy:
+def build_strategy(
+    workload: Workload, communicator: Communicator, trains_loss: bool, tuned: bool
+) -> Strategy:
     """Hands the workload's model to a strategy. Every rank must call it."""
     recipe, config = workload.recipe, workload.config
     build = functools.partial(build_optimizers, recipe, config.options, config.lr, trains_loss)
     return Replicated(
-        workload.model, recipe.loss, build, config, recipe.channels_last, communicator
+        workload.model, recipe.loss, build, config, recipe.channels_last, communicator, tuned
     )
 
 
@@ -92,12 +96,13 @@ def build_trainer(
     workload: Workload,
     plan: Plan,
     stored_total: int,
+    first_step: int,
     strategy: Strategy,
     communicator: Communicator,
     code: Code,
     writer: BackgroundWriter,
 ) -> Trainer:
-    """Returns a trainer at step 0.
+    """Returns a trainer at step 0, for a launch that will begin at `first_step`.
 
     A longer run stretches the stored schedule. A shorter one only stops sooner.
     """
@@ -118,6 +123,9 @@ def build_trainer(
     is_shared = _state_is_shared(config, habits, strategy, size)
     strategy.buffers.copied = habits.own_buffers if is_shared and size > 1 else ()
     can_rescue = is_shared and (rank == 0 or folds or not norms)
+    phases, graph = (
+        compiled_phases(workload, plan, strategy) if config.compile else (plan.phases, None)
+    )
     gradients = Gradients(
         strategy=strategy,
         communicator=communicator,
@@ -128,8 +136,9 @@ def build_trainer(
         in_step=bool(habits.lockstep),
         statistics=RunningStatistics(norms if folds else [], communicator, habits.sets_momentum),
         pools=size > 1 and is_shared,
+        graph=graph,
     )
-    train_step = TrainStep(plan.phases, gradients, rates, scored, config)
+    train_step = TrainStep(phases, gradients, rates, scored, config, plan.tuned)
 
     room = Room.on(device, config.gpu_data_fraction)
 
@@ -145,6 +154,9 @@ def build_trainer(
 
     order = (habits.lockstep, recipe.shuffle, workload.sample_weights)
     sampler = StepSampler(plan.batching, rank, size, config.seed, *order)
+    if plan.groups_by_length:
+        wanted = sampler.samples_between(first_step, cadence.last_step)
+        sampler.lengths = measure_lengths(workload, workload.train, wanted, communicator)
     source = MapSource(sampler, loader(workload.train, False, sampler))  # first, to get the room
     evaluator = None
     if plan.validation and workload.val is not None:

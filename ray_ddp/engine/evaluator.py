@@ -10,6 +10,7 @@ import torch
 from torch import nn
 
 from ray_ddp.data import nested
+from ray_ddp.data.lengths import Lengths
 from ray_ddp.data.loader import Loader
 from ray_ddp.data.sampler import Batching, Lockstep, MicroBatch, evaluation_rounds
 from ray_ddp.device import is_gpu
@@ -35,6 +36,7 @@ class Validation:
     whole_set: WholeSet | None  # set if anything needs the outputs in one place
     batching: Batching
     lockstep: Lockstep | None = None
+    lengths: Lengths | None = None
 
 
 class Evaluator:
@@ -53,7 +55,9 @@ class Evaluator:
             batching = dataclasses.replace(batching, batch_size=batching.samples)
         self._batching = batching
         rank, size = communicator.rank, communicator.size
-        self._rounds = evaluation_rounds(batching, rank, size, validation.lockstep)
+        self._rounds = evaluation_rounds(
+            batching, rank, size, validation.lockstep, validation.lengths
+        )
         self._in_step = bool(self._whole_set or validation.lockstep)
         self._loader = load([micro for micro in self._rounds if micro])
         self._extra_seconds, self._shapes = WARM_UP_SECONDS, Shapes(communicator.device)
@@ -134,7 +138,7 @@ class Evaluator:
             observe(micro, output)
         if self._whole_set is None or micro.filler or batch is None:
             return None
-        return Part(number, samples, nested.to_cpu((output.outputs, output.targets)))
+        return Part(number, samples, nested.to_cpu((output.outputs, output.targets)), micro.places)
 
 
 def _output(objective: Objective, model: nn.Module, batch: Batch) -> StepOutput:

@@ -6,10 +6,12 @@ from collections.abc import Callable, Collection, Iterable, Iterator
 from dataclasses import dataclass
 from typing import NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from ray_ddp.data import nested
+from ray_ddp.data.reorder import in_order
 from ray_ddp.data.sampler import MicroBatch
 from ray_ddp.data.seeding import seed_all
 from ray_ddp.data.source import StepBatches
@@ -18,6 +20,7 @@ from ray_ddp.distributed.communicator import Communicator
 from ray_ddp.distributed.reducers.base import Weights, graph_of
 from ray_ddp.distributed.statistics import RunningStatistics
 from ray_ddp.distributed.strategy import Strategy
+from ray_ddp.engine.graph import Passed, StepGraph, handed_over
 from ray_ddp.engine.inexact import unjoinable_message
 from ray_ddp.engine.loss import NOTHING, Combine, Objective, StepOutput, Supervised, as_part_of
 from ray_ddp.engine.metrics import MetricAccumulator
@@ -30,8 +33,19 @@ Batches = Callable[[], Iterable[tuple[MicroBatch, Batch]]]
 
 class Result(NamedTuple):
     weighs: bool  # is false if no sample counted, so that there is nothing to update
-    terms: list[Tensor]  # this rank's; times `factor` and over all ranks they add up to the loss
+    # This rank's losses and their shares. Times `factor`, all ranks' add up to the loss.
+    terms: list[tuple[Tensor, float]]
     factor: float | Tensor = 1.0
+
+
+class _Part(NamedTuple):
+    """A micro-batch's forward pass, for a loss on the whole batch."""
+
+    slot: int
+    samples: int
+    places: np.ndarray | None
+    pair: Batch  # (outputs, targets) on the CPU
+    flags: list[bool]  # which of its tensors want a gradient
 
 
 @dataclass
@@ -47,6 +61,7 @@ class Gradients:
     in_step: bool  # whether the passes have collectives, so that no rank may leave one out
     statistics: RunningStatistics
     pools: bool  # metrics and own buffers with each sum, so that none are lost with a rank
+    graph: StepGraph | None = None
 
     def __call__(
         self,
@@ -86,10 +101,10 @@ class Gradients:
 
         def term(micro: MicroBatch, batch: Batch) -> Tensor | None:
             nonlocal unexpected
-            output = NOTHING if batch is None else objective(self.strategy.model, batch)
+            samples = len(micro.indices)
+            output, gradients = self._forward(objective, batch, samples, share.samples)
             if micro.filler:
                 return _with_zero_gradient(output.loss)
-            samples = len(micro.indices)
             output = as_part_of(output, weighting, samples, share.samples)
             own = samples if output.weight is None else float(output.weight)
             metrics.add(step + 1, output, samples, phase, own)
@@ -98,8 +113,11 @@ class Gradients:
             # A mean over nothing is 0/0, unless the loss guards against that.
             if output.loss is None or not (own or (is_counted and output.loss.isfinite())):
                 return _with_zero_gradient(output.loss) if self.in_step else None
+            terms.append((output.loss.detach(), own / expected))
+            if gradients is not None:
+                reducer = self.strategy.reducer
+                return handed_over(gradients, reducer.parameters, reducer.works_by_hooks)
             part = output.loss * (own / expected)
-            terms.append(part.detach())
             # It has no gradient if the batch met only frozen parameters.
             return self.scaler.scale(part) if part.requires_grad else None
 
@@ -117,6 +135,17 @@ class Gradients:
             return Result(is_counted and has_zeros, terms)
         self.strategy.scale_gradients(expected / total)
         return Result(True, terms, expected / total)
+
+    def _forward(self, objective: Objective, batch: Batch, samples: int, total: int) -> Passed:
+        """Runs a micro-batch, and with a graph its backward pass too."""
+        if batch is None:
+            return Passed(NOTHING)
+        model, graph = self.strategy.model, self.graph
+        if graph and (
+            passed := graph(model, batch, self.strategy.reducer.parameters, samples, total)
+        ):
+            return passed
+        return Passed(objective(model, batch))
 
     def _of_whole(
         self,
@@ -136,23 +165,27 @@ class Gradients:
                     pair = objective.forward(model, batch)
                 flags = [tensor.requires_grad for _, tensor in nested.tensors(pair)]
                 if not micro.filler:
-                    own.append((micro.slot, len(micro.indices), nested.to_cpu(pair), flags))
+                    own.append(
+                        _Part(
+                            micro.slot, len(micro.indices), micro.places, nested.to_cpu(pair), flags
+                        )
+                    )
                 pairs[micro.slot] = None if replays else pair
                 del pair  # and with it the graph, if the pass is replayed
             self.communicator.monitor.advance()
         put_back(trained, before, resize=False)
         self.communicator.stopwatch.mark(Part.COMPUTE)
-        parts = sorted((p for rank in self.communicator.all_gather(own) for p in rank), key=_slot)
+        ranks = self.communicator.all_gather(own)
+        parts = sorted((part for rank in ranks for part in rank), key=lambda part: part.slot)
         self.communicator.stopwatch.mark(Part.SYNC)
-        leaves = {slot: self._leaves(pair, flags) for slot, _, pair, flags in parts}
+        leaves = {part.slot: self._leaves(part.pair, part.flags) for part in parts}
         loss = None
         if parts:
-            sizes = [samples for _, samples, _, _ in parts]
-            output = self._measure(objective, list(leaves.values()), sizes, step)
+            output = self._measure(objective, list(leaves.values()), parts, step)
             if self.communicator.rank == 0:
-                metrics.add(step + 1, output, sum(sizes))
+                metrics.add(step + 1, output, sum(part.samples for part in parts))
             loss = output.loss
-        slots = [slot for slot, *_ in own]
+        slots = [part.slot for part in own]
         gradients, direct = self._differentiate(loss, [leaves[slot] for slot in slots])
         gradients_of = dict(zip(slots, gradients, strict=True))
 
@@ -172,7 +205,7 @@ class Gradients:
         self._reduce(metrics, Weights([], False, 1.0))
         if loss is None:
             return Result(False, [])
-        return Result(True, [loss.detach()] if self.communicator.rank == 0 else [])
+        return Result(True, [(loss.detach(), 1.0)] if self.communicator.rank == 0 else [])
 
     def _reduce(self, metrics: MetricAccumulator, weights: Weights) -> float | Tensor | None:
         """Is the strategy's `reduce_gradients`, with the other exchanges of a batch."""
@@ -192,10 +225,12 @@ class Gradients:
         return total
 
     def _measure(
-        self, objective: Supervised, parts: list[Batch], sizes: list[int], step: int
+        self, objective: Supervised, pairs: list[Batch], parts: list[_Part], step: int
     ) -> StepOutput:
+        layout = objective.weighting.layout
         try:
-            whole = nested.join(parts, sizes, objective.weighting.layout)
+            whole = nested.join(pairs, [part.samples for part in parts], layout)
+            whole = in_order(whole, [part.places for part in parts], layout)
         except nested.Unjoinable as reason:
             raise InputError(unjoinable_message(reason)) from None
         seed_all(self.seed, "loss", step, device=self.communicator.device)
@@ -270,7 +305,3 @@ def _with_zero_gradient(loss: Tensor | None) -> Tensor | None:
         if not hasattr(node, "variable"):  # a parameter's node outlives the pass
             node.register_hook(without_nan)
     return loss * 0
-
-
-def _slot(part: tuple[int, int, Batch, list[bool]]) -> int:
-    return part[0]

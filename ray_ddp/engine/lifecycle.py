@@ -94,6 +94,7 @@ def _while_training(trainer: Trainer, deterministic: bool) -> Iterator[None]:
     """Undoes its setting afterwards, since an inline run shares its process with the caller."""
     with contextlib.ExitStack() as stack:
         stack.enter_context(advised(trainer.micro_batch_size))
+        stack.enter_context(trainer.train_step.compile_clock.running())
         stack.callback(trainer.run.records.flush)
         stack.callback(trainer.source.close)
         if trainer.evaluator:

@@ -21,6 +21,8 @@ from ray_ddp.recipe import Batch, MetricObject, Recipe, StepFunction, with_optio
 
 HALF_TYPES = {"bf16": torch.bfloat16, "fp16": torch.float16}
 NO_LABEL = -100  # torch's default ignore_index
+# With eager's random numbers, dropout masks do not depend on --compile.
+COMPILE_OPTIONS: dict[str, str | int | bool | Callable] = {"fallback_random": True}
 
 Weight: TypeAlias = SupportsFloat | None  # None means the number of samples
 Forward: TypeAlias = Callable[[nn.Module, Batch], tuple[Batch, Batch]]
@@ -90,7 +92,7 @@ class Objective:
             return contextlib.nullcontext()
         return torch.autocast(self._device.type, self._half)
 
-    def compiled(self) -> Self:
+    def compiled(self, dynamic: bool) -> Self:
         """Returns it with the user's function that runs the model under torch.compile."""
         raise NotImplementedError
 
@@ -138,9 +140,9 @@ class StepLoss(Objective):
             return StepOutput(loss, self._counted(tracer, returned, rows) if tracer else rows, {})
         return output_of_step(returned)
 
-    def compiled(self) -> Self:
+    def compiled(self, dynamic: bool) -> Self:
         other = copy.copy(self)
-        other.step = _compile(self.step)
+        other.step = _compile(self.step, dynamic)
         return other
 
 
@@ -182,9 +184,9 @@ class Supervised(Objective):
     def __call__(self, model: nn.Module, batch: Batch) -> StepOutput:
         return self.measure(*self.forward(model, batch))
 
-    def compiled(self) -> Self:
+    def compiled(self, dynamic: bool) -> Self:
         other = copy.copy(self)
-        other.run_model = _compile(self.run_model)
+        other.run_model = _compile(self.run_model, dynamic)
         return other
 
     def forward(self, model: nn.Module, batch: Batch) -> tuple[Batch, Batch]:
@@ -271,12 +273,11 @@ def forward_of(recipe: Recipe, options: Mapping[str, Option]) -> Forward:
     return forward
 
 
-def _compile(function: Callable[..., Batch]) -> Callable[..., Batch]:
+def _compile(function: Callable[..., Batch], dynamic: bool) -> Callable[..., Batch]:
     if is_helped(function):
         warn_once("Warning: --compile has no effect while the pass uses tensors on the CPU.")
         return function
-    # With eager's random numbers, dropout masks do not depend on --compile.
-    return torch.compile(function, dynamic=False, options={"fallback_random": True})
+    return torch.compile(function, dynamic=dynamic, options=COMPILE_OPTIONS)
 
 
 def _default_forward(model: nn.Module, batch: Batch) -> tuple[Batch, Batch]:

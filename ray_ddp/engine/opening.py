@@ -55,9 +55,10 @@ def open_run(
     config, identity = workload.config, workload.identity()
     code, checkpoints = Code(config.recipe, files[BUNDLE]), Checkpoints(folder) if folder else None
     stored = read_config(checkpoints.folder) if checkpoints and checkpoints.any_written() else None
-    # Release 8e2e648 trained no weights of a loss, and its runs go on as they began.
+    # Release 8e2e648 trained no weights of a loss and tuned nothing. Its runs go on as they began.
     identity["trains_loss"] = communicator.broadcast(not stored or stored.get("trains_loss", False))
-    strategy = build_strategy(workload, communicator, identity["trains_loss"])
+    identity["tuned"] = communicator.broadcast(not stored or stored.get("tuned", False))
+    strategy = build_strategy(workload, communicator, identity["trains_loss"], identity["tuned"])
     identity["optimizer"] = describe_optimizers(strategy.optimizers.named)
     own_resume, checkpoint = None, None
     if checkpoints:
@@ -80,14 +81,22 @@ def open_run(
     # Runs that began with the norm statistics of rank 0 go on so.
     folds = communicator.broadcast(not stored or stored.get("folds_statistics", False))
     plan.folds_statistics = identity["folds_statistics"] = folds
+    plan.tuned = identity["tuned"]
     identity["whole_batch_loss"] = plan.whole_batch_loss
+    identity["groups_by_length"] = plan.groups_by_length
+    if stored and stored.get("groups_by_length", False) != plan.groups_by_length:
+        resume.notes.append(
+            f"Note: samples are {'now' if plan.groups_by_length else 'no longer'} grouped by "
+            "`length`. That changes dropout masks and rounding from here on."
+        )
     if config.init_from and not resume.resumes:
         if communicator.rank == 0:
             weights, origin = initial_weights(config.init_from), str(open_folder(config.init_from))
             resume.notes.append(load_matching(strategy.model, weights, origin))
         strategy.broadcast_weights()
+    first_step = communicator.broadcast(checkpoint.manifest["step"] if checkpoint else 0)
     trainer = build_trainer(
-        workload, plan, resume.total_steps, strategy, communicator, code, writer
+        workload, plan, resume.total_steps, first_step, strategy, communicator, code, writer
     )
     run = trainer.run
     if resume.resumes:

@@ -1,24 +1,28 @@
 """What the dry run settles for a launch, and what the user is told of it."""
 
 import dataclasses
+import functools
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 
+import numpy as np
 from torch import nn
 
 from ray_ddp.data.arrays import is_batched
 from ray_ddp.data.classes import class_conflict
+from ray_ddp.data.loader import Loader
 from ray_ddp.data.sampler import Batching, default_micro_batch_size
 from ray_ddp.device import is_gpu
 from ray_ddp.distributed.communicator import Communicator
 from ray_ddp.distributed.strategy import Strategy
 from ray_ddp.engine.callbacks.users import HOOKS, overrides, unknown_hooks
-from ray_ddp.engine.dry_run import DryRun
+from ray_ddp.engine.dry_run import DryRun, collate_of
 from ray_ddp.engine.evaluator import Validation
 from ray_ddp.engine.habits import Habits
 from ray_ddp.engine.loss import Objective, Supervised, needs_whole_batch
 from ray_ddp.engine.metrics import UnknownScore, chosen_score
 from ray_ddp.engine.modes import Modes
+from ray_ddp.engine.padding import keeps_rows, measure_lengths, padding_note
 from ray_ddp.engine.workload import Workload
 from ray_ddp.errors import InputError
 from ray_ddp.recipe import MapDataset, Recipe
@@ -39,6 +43,8 @@ class Plan:
     notes: list[str]
     still_fits: Callable[[], bool] | None = None  # probes the loss again; all ranks must call it
     folds_statistics: bool = True  # false in a run that began with rank 0's norm statistics
+    groups_by_length: bool = False  # in training
+    tuned: bool = True  # false in a run that began without fused updates and the step's graph
 
     @property
     def whole_batch_loss(self) -> bool:
@@ -88,6 +94,7 @@ def make_plan(
                 scores = dry.scores(val, validation, check_best)
             if is_gpu(communicator.device) and not config.micro_batch_size:
                 validation = _in_larger_passes(validation, val)
+        validation = _against_padding(workload, plan, validation, dry)
     if best and (scores or may_add):
         direction: str | None = best.partition(":")[0]
     else:
@@ -113,6 +120,45 @@ def make_plan(
     notes += _worker_notes(workload.config.reproducible, plan, communicator.size)
     notes = list(dict.fromkeys(notes))
     return dataclasses.replace(plan, validation=validation, notes=notes)
+
+
+def _against_padding(
+    workload: Workload, plan: Plan, validation: Validation | None, dry: DryRun
+) -> Validation | None:
+    """Settles where the samples are grouped by length, and returns the validation."""
+    recipe, val, communicator = workload.recipe, workload.val, dry.communicator
+    if recipe.length is None:
+        collate = collate_of(recipe, dry.options, validation=False)
+        note = padding_note(workload.train, collate, plan.batching.micro_batch_size)
+        dry.notes += [note] if note and not plan.habits.lockstep else []
+        return validation
+
+    def can_group(phases: Mapping[str, Objective], dataset: MapDataset, validates: bool) -> bool:
+        (objective, *_), collate = phases.values(), collate_of(recipe, dry.options, validates)
+        assert isinstance(objective, Supervised)
+        load = functools.partial(
+            Loader, dataset, seed=dry.seed, device=communicator.device, collate=collate
+        )
+        with communicator.alone():
+            found = keeps_rows(objective, dry.trained.model, load, len(dataset))
+        return communicator.broadcast(found)
+
+    unused = "Note: `length` is not used in {}, since {}."
+    no_rows = "the outputs must stay in order, and have no row for each sample"
+    if plan.habits.lockstep:
+        dry.notes.append(unused.format("training", "the workers take their passes in step"))
+    elif plan.whole_batch_loss and not can_group(plan.phases, workload.train, False):
+        dry.notes.append(unused.format("training", no_rows))
+    else:
+        plan.groups_by_length = True
+    if validation is None or val is None or validation.lockstep:
+        return validation
+    with plan.modes.evaluating():
+        if validation.whole_set and not can_group(validation.phases, val, True):
+            dry.notes.append(unused.format("validation", no_rows))
+            return validation
+    lengths = measure_lengths(workload, val, np.arange(len(val)), communicator)
+    return dataclasses.replace(validation, lengths=lengths)
 
 
 def _in_larger_passes(validation: Validation, val: MapDataset) -> Validation:
@@ -152,7 +198,8 @@ def _notes(workload: Workload, plan: Plan, strategy: Strategy) -> list[str]:
     is_embedding = any(not each.weighting.scores_classes for each in plan.phases.values())
     recipe, cut = workload.recipe, plan.batching
     parts = cut.micro_batches(cut.size(0))
-    norms = (m for m in strategy.model.modules() if isinstance(m, nn.modules.batchnorm._BatchNorm))
+    norms = [m for m in strategy.model.modules() if isinstance(m, nn.modules.batchnorm._BatchNorm)]
+    normalises = not workload.config.sync_batchnorm and any(m.training for m in norms)
     unknown = [name for callback in recipe.callbacks for name in unknown_hooks(callback)]
     cases = [
         (
@@ -165,7 +212,12 @@ def _notes(workload: Workload, plan: Plan, strategy: Strategy) -> list[str]:
             "Warning: there is no validation set for `best` to score, so the last weights count.",
         ),
         (
-            parts > 1 and not workload.config.sync_batchnorm and any(m.training for m in norms),
+            normalises and plan.groups_by_length,
+            "Warning: with `length`, BatchNorm normalises samples of like length together, which "
+            "changes what the model learns. Drop `length`, or use LayerNorm or GroupNorm.",
+        ),
+        (
+            normalises and parts > 1 and not plan.groups_by_length,
             f"Note: BatchNorm normalises each of a batch's {parts} micro-batches by itself.",
         ),
         (

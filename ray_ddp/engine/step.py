@@ -1,5 +1,6 @@
 """One optimisation step: each phase's gradients, and its update."""
 
+import contextlib
 import functools
 import inspect
 import logging
@@ -15,6 +16,8 @@ from ray_ddp.data.sampler import MicroBatch
 from ray_ddp.data.seeding import bookmark, seed_all
 from ray_ddp.data.source import StepBatches
 from ray_ddp.distributed.optimizers import parameters_of
+from ray_ddp.engine.compile_clock import CompileClock
+from ray_ddp.engine.fused import DirectSgd, fusing
 from ray_ddp.engine.gradients import Batches, Gradients, Result
 from ray_ddp.engine.kernels import Shapes
 from ray_ddp.engine.loss import Objective, needs_whole_batch
@@ -42,10 +45,10 @@ class TrainStep:
         rates: LearningRates,
         scored: ScoredWeights,
         config: ResolvedConfig,
+        fuses: bool,
     ) -> None:
-        self._phases = {
-            n: each.compiled() if config.compile else each for n, each in phases.items()
-        }
+        self._phases, self._fuses = phases, fuses
+        self.compile_clock = CompileClock()
         self._gradients, self._rates, self._scored = gradients, rates, scored
         self._strategy, self._communicator = gradients.strategy, gradients.communicator
         self._max_norm, self._seed, self.scaler = (
@@ -58,6 +61,7 @@ class TrainStep:
             phase: [optimizers[phase]] if phase in optimizers else list(optimizers.values())
             for phase in phases
         }
+        self._direct = {each: DirectSgd(each, fuses) for each in optimizers.values()}
         self._with_closure = {
             optimizer
             for group in self._optimizers.values()
@@ -175,6 +179,8 @@ class TrainStep:
                 self.scaler.unscale_(optimizer)
             self._norms[phase] = self._clip(phase)
         for number, optimizer in enumerate(optimizers):
+            if not self.scaler.is_enabled() and self._direct[optimizer].step():
+                continue
             if not _is_torchs_own(optimizer) or _has_hooks(optimizer):  # it may draw noise
                 position = ("update", step, phase, number)
                 seed_all(self._seed, *position, device=self._communicator.device)
@@ -183,7 +189,8 @@ class TrainStep:
             else:
                 if self.scaler.is_enabled() and optimizer in self._can_skip:
                     setattr(optimizer, SKIPS_ITSELF, _may_skip_itself(optimizer))
-                self.scaler.step(optimizer)
+                with fusing(optimizer) if self._fuses else contextlib.nullcontext():
+                    self.scaler.step(optimizer)
             if not _is_torchs_own(optimizer) and self._strategy.reducer.communicates:
                 _copy_kept_gradients(optimizer)
         if optimizers:
@@ -221,7 +228,9 @@ class TrainStep:
                 if self._max_norm:
                     self._clip(phase)
             ready.clear()
-            ranks = self._communicator.all_gather_small([term.item() for term in result.terms])
+            ranks = self._communicator.all_gather_small(
+                [(t * share).item() for t, share in result.terms]
+            )
             loss = sum(sorted(term for rank in ranks for term in rank)) * float(result.factor)
             return torch.tensor(loss, dtype=torch.float64)
 

@@ -34,6 +34,7 @@ class Interval:
     was_paused: bool  # as by Ctrl-Z, so that its times say nothing
     stop: StopReason | None
     peak_memory: int = 0  # bytes, of the GPU that has needed most since the launch began
+    compile_seconds: float = 0.0  # of the mean rank, since the launch began
 
 
 class _Contribution(NamedTuple):
@@ -45,6 +46,7 @@ class _Contribution(NamedTuple):
     was_paused: bool
     stop: StopReason | None
     peak_memory: int
+    compile_seconds: float
 
 
 class SyncPoints:
@@ -88,6 +90,7 @@ class SyncPoints:
             was_paused=pauses != self._pauses,
             stop=self._communicator.monitor.stop_request,
             peak_memory=accelerator().peak_memory(self._communicator.device) if self._on_gpu else 0,
+            compile_seconds=self._train_step.compile_clock.seconds,
         )
         ranks = self._communicator.all_gather_small(own)
         pooled, metrics.pooled = metrics.pooled, []
@@ -105,6 +108,7 @@ class SyncPoints:
             was_paused=any(rank.was_paused for rank in ranks),
             stop=agreed_stop([rank.stop for rank in ranks]),
             peak_memory=max(rank.peak_memory for rank in ranks),
+            compile_seconds=sum(rank.compile_seconds for rank in ranks) / len(ranks),
         )
 
     def _follow_pace(self, step_seconds: float) -> None:

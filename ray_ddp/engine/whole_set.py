@@ -10,6 +10,7 @@ from torch import Tensor, nn
 
 from ray_ddp.config import Option
 from ray_ddp.data import nested
+from ray_ddp.data.reorder import in_order
 from ray_ddp.data.seeding import seed_all
 from ray_ddp.data.strays import helped_on
 from ray_ddp.engine.inexact import unjoinable_message
@@ -25,6 +26,7 @@ class Part(NamedTuple):
     batch: int  # which one of the validation set's it belongs to
     samples: int
     pair: Batch  # (outputs, targets) on the CPU
+    places: np.ndarray | None = None  # in the set, if its samples were grouped by length
 
 
 class WholeSet:
@@ -82,7 +84,11 @@ class WholeSet:
             scores |= _numbers(name, helped_on(self._device, metric.compute)())
         if self._score and self._kept:
             seed_all("score")
-            returned = self._score(*nested.widened(self._joined(self._kept, ragged=True)))
+            try:
+                whole = self._joined(self._kept, ragged=True)
+            except nested.Unjoinable as reason:
+                raise InputError(f"`score` needs the whole set's outputs, but {reason}.") from None
+            returned = self._score(*nested.widened(whole))
             if not isinstance(returned, Mapping):
                 raise InputError(
                     f"the recipe's score must return {{name: number}}, not a "
@@ -116,7 +122,8 @@ class WholeSet:
 
     def _joined(self, parts: list[Part], ragged: bool = False) -> Batch:
         pairs, sizes = [part.pair for part in parts], [part.samples for part in parts]
-        return nested.join(pairs, sizes, self._layout, ragged)
+        whole = nested.join(pairs, sizes, self._layout, ragged)
+        return in_order(whole, [part.places for part in parts], self._layout)
 
 
 def _numbers(name: str, value: object, inside: bool = False) -> dict[str, float]:

@@ -85,6 +85,8 @@ def finished_line(summary: Summary) -> str:
 def result_lines(summary: Summary, folder: Folder) -> Iterator[str]:
     if peak := summary.get("peak_memory_gb"):
         yield _field("Memory", f"{peak:.2f} GB of tensors at most, on the fullest GPU")
+    if seconds := summary.get("compile_seconds"):
+        yield _field("Compiling", f"{seconds:.1f} s, which the speed leaves out")
     if summary.get("diagnosis"):
         yield _field("Diagnosis", summary["diagnosis"])
     yield _field("Results", str(folder))

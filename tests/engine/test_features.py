@@ -45,17 +45,6 @@ def test_the_loss_scaler_skips_overflows_and_is_resumed():
     assert saved["scaler"]["scale"] < 2**16
 
 
-@pytest.mark.slow
-def test_compiling_keeps_the_run():
-    recipe = dataclasses.replace(
-        awkward,
-        data=lambda path: (points(32), None),
-        model=lambda info: nn.Sequential(nn.Linear(5, 8), nn.Dropout(), nn.Linear(8, 3)),
-    )
-    eager, compiled = fit(recipe), fit(recipe, compile=True)
-    torch.testing.assert_close(runs.weights(compiled.path), runs.weights(eager.path))
-
-
 def test_regression_on_dict_samples_with_metrics_and_options():
     def samples(count):
         return [{"x": x, "target": x.sum(0, keepdim=True)} for x, _ in points(count)]

@@ -37,6 +37,7 @@ class GradientReducer:
 
     name = "none"
     loss_factor = 1  # by which `backward` multiplies the loss
+    works_by_hooks = False  # whether it would miss a gradient that no backward pass has made
 
     def __init__(self, model: nn.Module, communicator: Communicator) -> None:
         self.communicator = communicator
@@ -67,6 +68,10 @@ class GradientReducer:
         """Multiplies the summed gradients."""
         if gradients := [p.grad for p in self.parameters if p.grad is not None]:
             torch._foreach_mul_(gradients, factor)
+
+    def flat_gradients(self) -> Tensor | None:
+        """Returns one tensor that holds all the summed gradients and nothing else, if any does."""
+        return None
 
     def finish(self, flag: bool) -> bool | None:
         """Returns once the gradients are summed.

@@ -48,6 +48,7 @@ def _no_rows(weight: Tensor) -> Tensor:
 
 class Ddp(GradientReducer):
     name = "ddp"
+    works_by_hooks = True
 
     def __init__(self, model: nn.Module, communicator: Communicator) -> None:
         super().__init__(model, communicator)

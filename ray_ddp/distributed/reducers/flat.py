@@ -14,7 +14,7 @@ class FlatBuffer:
 
     def __init__(self, values: Tensor, parameters: list[nn.Parameter]) -> None:
         self.values, self.used = values, values[-len(parameters) - 1 : -1]
-        self.flag = values[-1]
+        self.gradients, self.flag = values[: -len(parameters) - 1], values[-1]
         self.views = gradient_views(values, parameters)
 
 
@@ -36,6 +36,10 @@ class FlatReducer(GradientReducer, abc.ABC):
 
     def outgoing(self) -> FlatBuffer:
         return self.total
+
+    def flat_gradients(self) -> Tensor | None:
+        pairs = zip(self.parameters, self.total.views, strict=True)
+        return self.total.gradients if all(p.grad is view for p, view in pairs) else None
 
     @abc.abstractmethod
     def sum_into_total(self) -> None: ...

@@ -48,14 +48,17 @@ class Throughput(Callback):
         nothing = Totals(0, 0.0, [StepTimes()] * run.communicator.size)
         self._now = self._warm = self._logged = nothing
         self._memory: dict[str, float] = {}
+        self._compile_seconds = 0.0
 
     def after_sync(self, run: Run, interval: Interval) -> None:
         before = self._now
         steps, seconds = before.steps + len(interval.steps), before.seconds + interval.seconds
         self._now = Totals(steps, seconds, interval.times)
+        has_compiled = interval.compile_seconds != self._compile_seconds
+        self._compile_seconds = interval.compile_seconds
         if steps <= WARM_UP_STEPS:
             self._warm = self._now
-        elif interval.was_paused:  # moving a start on by the interval leaves that out
+        elif interval.was_paused or has_compiled:  # moving a start on leaves the interval out
             self._warm = self._now.since(before.since(self._warm))
             self._logged = self._now.since(before.since(self._logged))
         overall = self._overall()
@@ -81,6 +84,8 @@ class Throughput(Callback):
         overall, hosts = self._overall(), run.communicator.all_gather_small(socket.gethostname())
         sync = run.strategy.reducer.name
         run.summary |= overall.figures() | self._memory
+        if self._compile_seconds:
+            run.summary["compile_seconds"] = self._compile_seconds
         run.summary["diagnosis"] = diagnose(
             overall.ranks, hosts, sync, self._sync_is_auto, self._data_is_batched
         )

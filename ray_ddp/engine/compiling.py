@@ -1,0 +1,75 @@
+"""What --compile makes of a recipe: one graph for the step, or else a compiled forward pass."""
+
+import contextlib
+from collections.abc import Mapping
+
+import numpy as np
+import torch
+
+from ray_ddp.data import nested
+from ray_ddp.data.loader import Loader
+from ray_ddp.data.sampler import MicroBatch
+from ray_ddp.data.seeding import derive, preserved_generators
+from ray_ddp.device import CPU
+from ray_ddp.distributed.strategy import Strategy
+from ray_ddp.engine.dry_run import collate_of, functions_of
+from ray_ddp.engine.graph import StepGraph, announce_fallback
+from ray_ddp.engine.loss import Objective
+from ray_ddp.engine.plan import Plan
+from ray_ddp.engine.workload import Workload
+from ray_ddp.errors import InputError
+from ray_ddp.reachable import unchanged
+
+COMPARED_BATCHES = 4
+
+
+def compiled_phases(
+    workload: Workload, plan: Plan, strategy: Strategy
+) -> tuple[Mapping[str, Objective], StepGraph | None]:
+    """Returns the phases with their forward passes compiled, and the graph to try first."""
+    if next(strategy.model.parameters()).is_cpu:
+        _require_compiler()
+    varies = plan.tuned and (plan.groups_by_length or _shapes_vary(workload, plan))
+    phases = {name: each.compiled(dynamic=varies) for name, each in plan.phases.items()}
+    habits, precision = plan.habits, workload.config.precision
+    obstacles = {
+        "the run began without that": not plan.tuned,
+        "the batches' shapes vary": varies,
+        "the step has phases": len(phases) > 1,
+        "the loss needs the whole batch": plan.whole_batch_loss,
+        "forward uses collectives": habits.lockstep,
+        "it has reentrant checkpoints": habits.reentrant,
+        "forward sets a norm layer's momentum": habits.sets_momentum,
+        "fp16 scales the loss": precision == "fp16",
+    }
+    if cause := next((text for text, applies in obstacles.items() if applies), None):
+        announce_fallback(cause)
+        return phases, None
+    roots = [strategy.trained, functions_of(workload.recipe)]
+    (objective,) = plan.phases.values()
+    return phases, StepGraph(objective, roots, plan.batching.size(0), precision == "bf16")
+
+
+def _require_compiler() -> None:
+    from torch._inductor.cpp_builder import get_cpp_compiler
+
+    try:
+        get_cpp_compiler()
+    except RuntimeError:
+        raise InputError(
+            "--compile needs a C++ compiler on CPUs. Install g++ on every node, or drop the flag."
+        ) from None
+
+
+def _shapes_vary(workload: Workload, plan: Plan) -> bool:
+    train, config = workload.train, workload.config
+    size = COMPARED_BATCHES, plan.batching.micro_batch_size
+    drawn = np.random.default_rng(derive("probe")).integers(len(train), size=size)
+    micros = [MicroBatch(0, -1, slot, indices) for slot, indices in enumerate(drawn)]
+    collate = collate_of(workload.recipe, config.options, validation=False)
+    shapes: set[tuple[torch.Size, ...]] = set()
+    left_to_the_run = contextlib.suppress(Exception)
+    with preserved_generators(), unchanged(train, collate, tensors=False), left_to_the_run:
+        for _, batch in Loader(train, micros, config.seed, CPU, collate):
+            shapes.add(tuple(tensor.shape for _, tensor in nested.tensors(batch)))
+    return len(shapes) > 1

@@ -1,0 +1,118 @@
+"""Steps torch's own optimizers with their fused kernels, where those compute the same.
+
+It is decided anew at each step, and leaves no mark on the optimizer's settings or its checkpoint.
+"""
+
+import contextlib
+from collections.abc import Iterator
+from typing import Any, TypeAlias
+
+import torch
+from torch import Tensor, nn
+from torch.optim import SGD, Adagrad, Adam, AdamW, Optimizer
+from torch.optim.optimizer import _global_optimizer_post_hooks, _global_optimizer_pre_hooks
+
+from ray_ddp.device import is_gpu
+
+# In narrower types the fused kernels round less often, which is a visible change.
+WIDE_TYPES = (torch.float32, torch.float64)
+SGD_SETTINGS = ("lr", "weight_decay", "momentum", "dampening", "nesterov", "maximize")
+
+Group: TypeAlias = dict[str, Any]  # as torch declares it
+
+
+def has_hooks(optimizer: Optimizer) -> bool:
+    own = optimizer._optimizer_step_pre_hooks or optimizer._optimizer_step_post_hooks
+    return bool(own or _global_optimizer_pre_hooks or _global_optimizer_post_hooks)
+
+
+@contextlib.contextmanager
+def fusing(optimizer: Optimizer) -> Iterator[None]:
+    """Sets `fused` in the groups that have not chosen, and whose present gradients allow it."""
+    groups = []
+    if type(optimizer) in (SGD, Adam, AdamW, Adagrad) and not has_hooks(optimizer):
+        groups = [g for g in optimizer.param_groups if _is_open(g) and _fits(optimizer, g)]
+    for group in groups:
+        group["fused"] = True
+        for parameter in group["params"]:
+            state = optimizer.state.get(parameter, {})
+            if "step" in state:  # loading leaves it on the CPU
+                state["step"] = state["step"].to(parameter.device, torch.float32)
+    try:
+        yield
+    finally:
+        for group in groups:
+            group["fused"] = None
+
+
+class DirectSgd:
+    """Calls SGD's fused kernel as `step` would, which takes a small model twice as long.
+
+    With `fuses`, also for groups that have not asked for that kernel.
+    """
+
+    def __init__(self, optimizer: Optimizer, fuses: bool) -> None:
+        self._optimizer, self._fuses = optimizer, fuses
+        self._checked: list[Tensor] = []  # gradients, while they are the same views of a buffer
+
+    def step(self) -> bool:
+        """Returns False, having changed nothing, if the optimizer must take this step itself."""
+        optimizer, calls = self._optimizer, []
+        if type(optimizer) is not SGD or "step" in vars(optimizer) or has_hooks(optimizer):
+            return False
+        for group in optimizer.param_groups:
+            if not (group["fused"] or (self._fuses and _is_open(group))):
+                return False
+            parameters, state = group["params"], optimizer.state
+            gradients = [g for p in parameters if (g := p.grad) is not None]
+            moving = parameters if group["momentum"] else ()
+            found = (state[p].get("momentum_buffer") for p in moving if p in state)
+            momenta = [each for each in found if each is not None]
+            if not parameters or (len(gradients), len(momenta)) != (len(parameters), len(moving)):
+                return False
+            calls.append((group, gradients, momenta))
+        held = [t for group, grads, momenta in calls for t in (*group["params"], *grads, *momenta)]
+        if list(map(id, held)) != list(map(id, self._checked)):
+            if not all(g["params"][0].is_cpu and _fits(optimizer, g) for g, _, _ in calls):
+                return False
+            self._checked = held if calls[0][1][0]._base is not None else []
+        with torch.no_grad():
+            for group, gradients, momenta in calls:
+                settings = {name: group[name] for name in SGD_SETTINGS}
+                torch._fused_sgd_(
+                    group["params"], gradients, momenta, is_first_step=False, **settings
+                )
+        return True
+
+
+def _is_open(group: Group) -> bool:
+    """Tells whether the user has left the kernel to torch."""
+    chosen = group.get("fused") is not None or group.get("foreach") is not None
+    return not (chosen or group.get("capturable") or group.get("differentiable"))
+
+
+def _fits(optimizer: Optimizer, group: Group) -> bool:
+    """A fused kernel runs through memory, and would pair the wrong elements of other layouts."""
+    if any(isinstance(each, Tensor) for each in (group["lr"], *group.get("betas", ()))):
+        return False
+    started = set()
+    for parameter in group["params"]:
+        if (gradient := parameter.grad) is None:
+            continue
+        on_gpu = is_gpu(parameter.device) and not isinstance(optimizer, Adagrad)
+        is_plain = type(parameter) is nn.Parameter and parameter.dtype in WIDE_TYPES
+        if not (is_plain and (parameter.is_cpu or on_gpu)):
+            return False
+        state = optimizer.state.get(parameter, {})
+        started.add(state.get("momentum_buffer") is not None)
+        others = [v for key, v in state.items() if key != "step" and isinstance(v, Tensor)]
+        if not _lie_alike(parameter, gradient, *others):
+            return False
+    return len(started) == 1  # fused SGD starts all of a group's momenta at once, or none
+
+
+def _lie_alike(*tensors: Tensor) -> bool:
+    if any(each.layout is not torch.strided or each.dtype != tensors[0].dtype for each in tensors):
+        return False
+    form = torch.contiguous_format if tensors[0].is_contiguous() else torch.channels_last
+    return all(each.is_contiguous(memory_format=form) for each in tensors)

@@ -1,0 +1,134 @@
+"""Recipe.length changes the padding, and nothing else."""
+
+import dataclasses
+
+import pytest
+import torch
+from torch import nn
+from torch.nn.functional import cross_entropy
+from torch.nn.utils.rnn import pad_sequence
+
+import ray_ddp
+from ray_ddp import InputError, Recipe
+from tests import runs
+from tests.engine.groups import train_on_two_workers
+from tests.engine.plain import Plain
+
+
+def sentences(count, seed):
+    generator = torch.Generator().manual_seed(seed)
+    lengths = (torch.rand(count, generator=generator) ** 4 * 200).long() + 1
+    return [(torch.randint(1, 9, (n,), generator=generator), int(n) % 3) for n in lengths]
+
+
+def padded(samples):
+    tokens, labels = zip(*samples, strict=True)
+    return pad_sequence(tokens, batch_first=True), torch.tensor(labels)
+
+
+class Bag(nn.Module):
+    def __init__(self, dropout=0.0):
+        super().__init__()
+        self.words, self.head = nn.Embedding(9, 4).double(), nn.Linear(4, 3).double()
+        self.dropout = nn.Dropout(dropout)
+
+    def forward(self, tokens):
+        real = (tokens > 0)[..., None]
+        return self.head((self.dropout(self.words(tokens)) * real).sum(1) / real.sum(1))
+
+
+def by_token(model, batch):
+    tokens = batch[0]
+    return model.head(model.words(tokens)).flatten(0, 1), (tokens % 3).where(
+        tokens > 0, -100
+    ).flatten()
+
+
+def of_neighbours(outputs, targets):
+    return cross_entropy(outputs - outputs.roll(1, 0) / 2, targets)
+
+
+def by_place(outputs, targets):
+    return {"placed": (outputs[:, 0] + targets) @ torch.arange(len(targets)).double()}
+
+
+base = Recipe(
+    data=lambda path: (sentences(70, 0), sentences(32, 1)),
+    model=lambda info: Bag(),
+    collate=padded,
+    length=lambda sample: len(sample[0]),
+    epochs=2,
+    batch_size=32,
+    lr=0.3,
+)
+EXACT = {
+    "classes": base,
+    "tokens": dataclasses.replace(base, forward=by_token),
+    "ordered-loss": dataclasses.replace(base, loss=of_neighbours),
+    "ordered-score": dataclasses.replace(base, score=by_place, batch_size=20),
+    "flat-score": dataclasses.replace(
+        base, forward=by_token, score=lambda _, targets: {"first": targets[0]}
+    ),
+    "drawn": dataclasses.replace(base, sample_weights=lambda train: torch.arange(len(train))),
+}
+dropping = dataclasses.replace(base, model=lambda info: Bag(0.3))
+
+
+def cases():
+    found = {name: (recipe, {}) for name, recipe in EXACT.items()}
+    return found | {
+        "dropout": (dropping, {"micro_batch_size": 16}),
+        "bits": (dropping, {"reproducible": True}),
+        "without": (dataclasses.replace(base, length=None), {}),
+    }
+
+
+@pytest.fixture(scope="module")
+def trained(tmp_path_factory):
+    return train_on_two_workers(tmp_path_factory.mktemp("length"), cases)
+
+
+@pytest.mark.parametrize("name", EXACT)
+def test_steps_and_scores_are_a_plain_loops(trained, name):
+    plain = Plain(EXACT[name]).fit()
+    trained.assert_gives(name, plain.model)
+    summary = runs.summary(trained.run(name))
+    assert {key: summary[key] for key in plain.scores} == pytest.approx(plain.scores, rel=1e-7)
+    assert ("`length` is not used" in trained.output(name)) == (name == "flat-score")
+
+
+def test_dropout_does_not_depend_on_the_workers(trained):
+    ray_ddp.fit(dropping, launcher="inline", micro_batch_size=16, name="dropout")
+    torch.testing.assert_close(runs.weights("dropout"), runs.weights(trained.run("dropout")))
+    ray_ddp.fit(dropping, launcher="inline", reproducible=True, name="bits")
+    runs.assert_same_bits("bits", trained.run("bits"))
+
+
+def test_only_a_run_without_length_is_told_of_its_padding(trained):
+    assert "of each micro-batch is padding" in trained.output("without")
+    assert "is padding" not in trained.output("classes")
+
+
+def test_training_and_validation_pad_less():
+    def tokens(recipe):
+        seen = {True: 0, False: 0}
+
+        class Counter(ray_ddp.Callback):
+            def on_start(self, run):
+                run.model.register_forward_pre_hook(count)
+
+        def count(model, inputs):
+            seen[model.training] += inputs[0].numel()
+
+        recipe = dataclasses.replace(recipe, callbacks=[Counter()])
+        ray_ddp.fit(recipe, launcher="inline", micro_batch_size=8)
+        return seen
+
+    grouped, plain = tokens(base), tokens(dataclasses.replace(base, length=None))
+    assert all(0 < grouped[training] < 0.6 * plain[training] for training in (True, False))
+
+
+@pytest.mark.parametrize("length", [lambda s: s[0], lambda s: -1, lambda s: 1.5, lambda s: None])
+def test_a_length_that_is_no_whole_number_is_refused(length):
+    with pytest.raises(InputError, match="length must give a whole number"):
+        ray_ddp.fit(dataclasses.replace(base, length=length), launcher="inline")
