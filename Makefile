@@ -9,7 +9,7 @@ GPU_PYTHON ?= $(or $(wildcard $(BIN)/python),$(PYTHON))
 OLDEST_RAY := 2.55.0
 OLDEST_RAY_DIR := $(abspath $(VENV))/ray-$(OLDEST_RAY)
 
-.PHONY: train test test-slow test-gpu gpu-check test-ray test-oldest-ray test-cluster lint bench chaos up dashboard submit tensorboard down
+.PHONY: train test test-slow test-gpu gpu-check test-ray test-oldest-ray test-cluster lint bench bench-trainers chaos up dashboard submit tensorboard down
 
 train: $(VENV)/.has-tested
 	$(BIN)/python -m ray_ddp.train $(ARGS)
@@ -42,6 +42,9 @@ lint: $(VENV)/.has-dev
 	$(BIN)/lint-imports
 
 bench: $(VENV)/.has-dev $(VENV)/.has-bench
+	$(BIN)/python -m benchmarks.real "$(DATA)" $(BENCH_ARGS)
+
+bench-trainers: $(VENV)/.has-dev $(VENV)/.has-bench
 	$(BIN)/python -m benchmarks.compare "$(DATA)" $(BENCH_ARGS)
 
 chaos: $(VENV)/.has-dev

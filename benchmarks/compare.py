@@ -43,16 +43,6 @@ def contenders(workload, data, steps, gpu):
     }
 
 
-def measure(workload, data, steps, rounds, gpu):
-    results, runners = collections.defaultdict(list), contenders(workload, data, steps, gpu)
-    for number in range(rounds):
-        for name in reversed(runners) if number % 2 else runners:
-            results[name].append(runners[name]())
-            rate = results[name][-1]["samples_per_second"]
-            print(f"{workload}, {name}: {rate:,.0f}", file=sys.stderr, flush=True)
-    return results
-
-
 def report(workload, results):
     rates = {name: [r["samples_per_second"] for r in each] for name, each in results.items()}
     median = {name: statistics.median(values) for name, values in rates.items()}
@@ -136,7 +126,8 @@ def main():
                 steps *= 10 if args.gpu else 1
                 # Only as many as the steps need: a yardstick decodes them all at each start.
                 data = harness.cifar_slice(data, folder / "slice", 140 * steps, 200).parent
-            results = measure(workload, data, steps, args.rounds, args.gpu)
+            runners = contenders(workload, data, steps, args.gpu)
+            results = harness.alternate(workload, runners, args.rounds)
             rates[workload], accurate[workload] = report(workload, results)
             draw(rates, args.chart)
         if "start-up" in args.only:

@@ -1,6 +1,7 @@
 """What the benchmarks share: a scratch folder with no way out to the network, and commands."""
 
 import argparse
+import collections
 import contextlib
 import json
 import shutil
@@ -66,6 +67,17 @@ def train(*flags, program=(sys.executable,)):
     name = uuid.uuid4().hex
     run(*program, *TRAIN, *flags, "--name", name)
     return json.loads(Path("runs", name, "summary.json").read_text())
+
+
+def alternate(title, runners, rounds):
+    """Returns each runner's results. Every other round goes backwards."""
+    results = collections.defaultdict(list)
+    for number in range(rounds):
+        for name in reversed(runners) if number % 2 else runners:
+            results[name].append(runners[name]())
+            rate = results[name][-1]["samples_per_second"]
+            print(f"{title}, {name}: {rate:,.1f}", file=sys.stderr, flush=True)
+    return results
 
 
 def spread(values, form=",.0f"):

@@ -94,11 +94,15 @@ def gather_scatter(model):
         dist.scatter(parameter.grad, [sum(parts) / size] * size if root else None)
 
 
-def accuracy(model, data):
+@torch.no_grad()
+def scores(model, data):
     model.eval()
-    with torch.no_grad():
-        hits = sum((model(x).argmax(1) == y).sum().item() for x, y in DataLoader(data, 256))
-    return hits / len(data)
+    pairs = [(model(x), y) for x, y in DataLoader(data, 256)]
+    outputs, labels = map(torch.cat, zip(*pairs, strict=True))
+    return {
+        "val_loss": nn.functional.cross_entropy(outputs, labels).item(),
+        "accuracy": (outputs.argmax(1) == labels).double().mean().item(),
+    }
 
 
 def now():
@@ -133,7 +137,7 @@ def train(args):
     if dist.get_rank() == 0:
         result = {"workload": args.workload, "steps": step, "samples_per_second": round(rate, 1)}
         if args.evaluate:
-            result["accuracy"] = accuracy(bare.cpu(), make_data(args.data, False))
+            result |= scores(bare.cpu(), make_data(args.data, False))
         print(json.dumps(result), flush=True)
 
 

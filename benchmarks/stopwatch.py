@@ -31,6 +31,9 @@ class Stopwatch:
         if self.steps == WARM_UP:
             self.first = self.last
 
-    def report(self, samples_a_step):
+    def figures(self, samples_a_step):
         rate = (self.steps - WARM_UP) * samples_a_step / (self.last - self.first)
-        print("\n" + json.dumps({"steps": self.steps, "samples_per_second": rate}), flush=True)
+        return {"steps": self.steps, "samples_per_second": rate}
+
+    def report(self, samples_a_step):
+        print("\n" + json.dumps(self.figures(samples_a_step)), flush=True)

@@ -11,6 +11,8 @@ from torch.overrides import TorchFunctionMode
 from ray_ddp.data.transfer import host_copy
 
 CLASS_LOSSES = {functional.cross_entropy, functional.nll_loss}
+CLASS_ARGUMENTS = "input", "target", "weight", "size_average", "ignore_index", "reduce", "reduction"
+CLASS_DEFAULTS: dict[str, object] = {"weight": None, "ignore_index": -100, "reduction": "mean"}
 ELEMENTWISE_LOSSES = {
     functional.mse_loss, functional.l1_loss, functional.smooth_l1_loss, functional.huber_loss,
     functional.binary_cross_entropy, functional.binary_cross_entropy_with_logits,
@@ -43,7 +45,7 @@ class Denominators(TorchFunctionMode):
 
     def __init__(self, quotients: bool, sees_all: bool = False) -> None:
         super().__init__()
-        self._trusts_versions = sees_all
+        self._trusts_versions = sees_all and not torch.compiler.is_compiling()
         self._quotients = quotients
         self._scalars: dict[int, Call] = {}
         self.class_losses: list[Call] = []
@@ -61,6 +63,10 @@ class Denominators(TorchFunctionMode):
         if isinstance(result, Tensor):
             call = Call(func, args, kwargs or {}, result)
             if func in CLASS_LOSSES:
+                # torch.compile passes the arguments on as they were written.
+                named = CLASS_DEFAULTS | dict(zip(CLASS_ARGUMENTS, args, strict=False))
+                named |= call.kwargs
+                call = Call(func, (named["input"], named["target"]), named, result)
                 self.class_losses.append(call)
             if result.ndim == 0 and args:
                 if result is not args[0]:

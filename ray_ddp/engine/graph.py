@@ -62,6 +62,9 @@ class StepGraph:
         """
         if self._has_failed:
             return None
+        if any(parameter._backward_hooks for parameter in parameters):
+            announce_fallback("a parameter has a hook")
+            return None
         if total != self._batch_size:
             return Passed(self._objective(model, batch))
         arguments = self._objective, model, batch, parameters, (samples, total)
@@ -170,7 +173,7 @@ def handed_over(
     The latter serves a reducer that works `by_hooks`, and the user's own hooks.
     """
     pairs = [(p, g) for p, g in zip(parameters, gradients, strict=True) if g is not None]
-    if by_hooks or any(p._backward_hooks or p._post_accumulate_grad_hooks for p, _ in pairs):
+    if by_hooks or any(p._post_accumulate_grad_hooks for p, _ in pairs):
         return _Given.apply([g for _, g in pairs], *(p for p, _ in pairs)) if pairs else None
     seen: set[int] = set()
     for parameter, gradient in pairs:
