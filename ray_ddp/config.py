@@ -152,7 +152,7 @@ class Config:
         SPEED, None, one_of(*FULL_PRECISIONS, "bf16", "fp16"), "fp32|tf32|bf16|fp16",
         "fp16 scales the loss (default: fp32 on CPUs, tf32 on GPUs)",
     )  # fmt: skip
-    compile: bool = _switch(SPEED, "compile the forward pass, loss and backward pass")
+    compile: bool = _switch(SPEED, "make the forward pass, loss and backward pass one graph")
     deterministic: bool = _switch(SPEED, "use only repeatable kernels (matters on GPUs)")
     reproducible: bool = _switch(SPEED, "the same bits on any number of workers")
     sync_batchnorm: bool = _switch(SPEED, "share BatchNorm statistics between GPUs")

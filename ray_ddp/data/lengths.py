@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-PASS_SAMPLES = 4  # a pass costs as much as this many samples of the batch's mean length, by itself
+PASS_SAMPLES = 5  # a pass costs as much as this many samples of the batch's mean length, by itself
 GPU_PASS_LENGTH = 2048  # and on a GPU, which launching kernels holds up, at least this many tokens
 BUDGETS = 64  # that are tried for a batch
 
