@@ -19,6 +19,7 @@ def main(arguments: list[str]) -> None:
     parser.add_argument("--use-gpu", action="store_true", help="compute on the first GPU")
     given = parser.parse_args(arguments)
 
+    from ray_ddp.inference.forward import scoring_recipe
     from ray_ddp.inference.output import choose_device, write_output
     from ray_ddp.inference.saved import load_run
     from ray_ddp.inference.scoring import per_class, score
@@ -31,6 +32,9 @@ def main(arguments: list[str]) -> None:
     saved = load_run(given.run, given.weights, given.recipe).with_pixel_range(given.pixel_range)
     stored = read_config(saved.folder) or {}
     chosen = select(saved, stored, given.data, given.split, given.skip_bad_images)
+    saved.recipe = scoring_recipe(
+        saved.model, chosen.dataset, saved.recipe, saved.options, saved.settings, device
+    )
     result, classes = score(saved, stored, chosen.dataset, device), saved.info.classes
     print(f"Weights: {saved.weights_file}")
     print(f"{result.scores['val_samples']:,} samples: {scores(result.scores, 'val_', None)}")

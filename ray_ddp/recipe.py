@@ -115,7 +115,7 @@ class Recipe:
         InputError: If a field has the wrong form.
     """
 
-    data: Callable[..., Sequence[Indexable | None]]
+    data: Callable[..., Sequence[Indexable | None] | Mapping[str, Indexable]]
     model: Callable[..., nn.Module]
     optimizer: Callable[..., Optimizer | Mapping[str, Optimizer]] | None = None
     loss: Callable[..., Tensor] | None = None

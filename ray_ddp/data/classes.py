@@ -50,10 +50,24 @@ def _parts(dataset: object) -> Iterator[object]:
 
 def _names(dataset: object) -> tuple[str, ...]:
     names = getattr(dataset, "classes", None)
+    if names is None and (column := _label_column(dataset)):
+        feature = column[1]
+        names = getattr(getattr(feature, "feature", feature), "names", None)  # a list's, or its own
     return tuple(str(name) for name in names) if isinstance(names, Sized) else ()  # type: ignore[attr-defined]
 
 
+def _label_column(dataset: object) -> tuple[str, object] | None:
+    """Returns the name and the feature of a `datasets.Dataset`'s labels."""
+    features = getattr(dataset, "features", None)
+    if not (isinstance(features, Mapping) and hasattr(dataset, "column_names")):
+        return None
+    return next(((name, features[name]) for name in ("labels", "label") if name in features), None)
+
+
 def _top_label(dataset: object) -> int:
+    if (column := _label_column(dataset)) and "int" in getattr(column[1], "dtype", ""):
+        found = dataset.unique(column[0])  # type: ignore[attr-defined]
+        return max((label for label in found if label is not None), default=-1)
     held = dataset.tensors[-1] if isinstance(dataset, TensorDataset) else None
     targets = getattr(dataset, "targets", held)
     if isinstance(targets, list) and all(isinstance(target, int) for target in targets):

@@ -21,6 +21,7 @@ from ray_ddp.recipe import DataInfo, MapDataset
 HASHED_BYTES = 256 << 20  # of an ArrayDataset's inputs; a larger one is sampled evenly
 PROBED_SAMPLES = 32  # of an ordinary Dataset, whose samples may be slow to make
 TARGET_KEYS = ("label", "labels", "target", "targets", "y")
+VALIDATION_NAMES = ("validation", "val", "valid", "dev")
 
 
 class Fingerprint(TypedDict):
@@ -40,6 +41,8 @@ class Sets(NamedTuple):
 
 def check_sets(returned: object) -> Sets:
     """Returns the sets out of what a recipe's `data` returned. An empty one becomes None."""
+    if isinstance(returned, Mapping):
+        returned = _named_sets(returned)
     if not isinstance(returned, tuple | list) or len(returned) not in (2, 3):
         raise InputError(
             "the recipe's data() must return (train_set, val_set) or (train_set, val_set, "
@@ -62,6 +65,17 @@ def check_sets(returned: object) -> Sets:
     if len(train) == 0:
         raise InputError("the training set is empty. Check --data.")
     return Sets(train, *(each if each is not None and len(each) else None for each in (val, test)))
+
+
+def _named_sets(named: Mapping[str, object]) -> list[object]:
+    """Takes a DatasetDict's splits. With no other to validate on, "test" is the one."""
+    held_out = [name for name in VALIDATION_NAMES if name in named][:1]
+    if "train" not in named or not (held_out or set(named) <= {"train", "test"}):
+        raise InputError(
+            f"the recipe's data() returned a {type(named).__name__} of {', '.join(map(str, named))}"
+            ", which does not name a 'train' and a 'validation' set. Return (train_set, val_set)."
+        )
+    return [named.get(name) for name in ("train", *held_out, "test")]
 
 
 def split_sample(sample: Any) -> tuple[Any, Any]:

@@ -29,15 +29,19 @@ from ray_ddp.engine.evaluator import Evaluator, Validation
 from ray_ddp.engine.habits import Habits, changes_to, is_reentrant, lockstep_of
 from ray_ddp.engine.inexact import CUT
 from ray_ddp.engine.kernels import kernels_for
+from ray_ddp.engine.keywords import OwnLossForward, targets_of
 from ray_ddp.engine.loss import (
+    NO_LABEL,
     Combine,
     Objective,
+    OwnLoss,
     Supervised,
     Weighting,
     needs_whole_batch,
     objectives_of,
 )
 from ray_ddp.engine.metrics import MetricAccumulator
+from ray_ddp.engine.own_loss_probe import OwnLossProbe
 from ray_ddp.engine.probe import Probe, in_evaluation_mode
 from ray_ddp.engine.side_effects import Pass, carried_state, gradient_effects
 from ray_ddp.engine.whole_set import WholeSet
@@ -132,6 +136,8 @@ class DryRun:
         loss = self.recipe.loss
         home = getattr(loss, "__module__", "")
         torchs_own = not self.recipe.step and (loss is None or home.startswith("torch.nn"))
+        if isinstance(self.recipe.forward, OwnLossForward):
+            torchs_own = all(each.weighting.count for each in phases.values())
         whole = needs_whole_batch(phases)
         settled = whole or self.recipe.whole_batch_loss is not None or habits.lockstep
         warned = self.communicator.broadcast(any(CUT in note for note in self.notes))
@@ -141,7 +147,12 @@ class DryRun:
 
         def still_fits() -> bool:
             with self.without_trace(train), self.communicator.alone():
-                fits = all(map(probe.still_fits, phases.values()))
+                fits = all(
+                    OwnLossProbe(probe).still_fits(each)
+                    if isinstance(each, OwnLoss)
+                    else probe.still_fits(each)
+                    for each in phases.values()
+                )
             return self.communicator.broadcast(fits)
 
         return still_fits
@@ -157,7 +168,7 @@ class DryRun:
             collective = bool(self._lockstep(phases, probe, size))
             phases = self._weighted(phases, probe, whole, val, collate, collective)
             lockstep = self._lockstep(phases, probe, size) if collective else None
-        if probe.random_collate and not self.recipe.val_collate:
+        if probe.random_collate and not (self.recipe.val_collate or _masks_tokens(probe)):
             self.notes.append(
                 "Warning: collate draws random numbers, as mixup does, and validation uses it too. "
                 "Give the recipe a val_collate, such as torch.utils.data.default_collate."
@@ -270,7 +281,10 @@ class DryRun:
         found = {}
         for name, objective in phases.items():
             with self.communicator.alone():
-                weighting, notes = probe.weigh(objective, whole)
+                if isinstance(objective, OwnLoss):
+                    weighting, notes = OwnLossProbe(probe).weigh(objective, whole)
+                else:
+                    weighting, notes = probe.weigh(objective, whole)
             weighting, notes = self.communicator.broadcast((weighting, notes))
             # With collectives, the user has taken the coupling of samples in hand.
             said = {note[:SAME_START] for note in self.notes if CUT in note}
@@ -331,6 +345,15 @@ def _is_random(collate: Collate, dataset: MapDataset) -> bool:
     return len({samples for samples, _ in marks}) == 1 and len(marks) > 1
 
 
+def _masks_tokens(probe: Probe) -> bool:
+    """Tells whether the collate function's draws set the task, as for a masked language model."""
+    batch = probe.read(0, 2)
+    labels = targets_of(batch) if isinstance(batch, Mapping) else None
+    if not isinstance(labels, torch.Tensor) or labels.is_floating_point():
+        return False
+    return labels.ndim > 1 and bool((labels == NO_LABEL).any())
+
+
 @torch.no_grad()
 def _nudge_weights(trained: Trained) -> None:
     """A copy that follows the weights, as MoCo's does, shows no change while it equals them."""
@@ -352,6 +375,8 @@ def _passes(phases: Mapping[str, Objective], model: nn.Module) -> list[Pass]:
 
 def _pass(objective: Objective, model: nn.Module, batch: Batch) -> Batch:
     """Leaves out a `loss`, which may need more samples than a micro-batch has."""
+    if isinstance(objective, OwnLoss):
+        return objective.forward(model, batch)[0].loss
     if isinstance(objective, Supervised):
         return objective.forward(model, batch)
     output, metrics = objective(model, batch), MetricAccumulator()

@@ -1,13 +1,11 @@
 """The wording of what a probe finds to be inexact."""
 
-import math
-
 from ray_ddp.engine.loss import (
     Combine,
     Objective,
     StepLoss,
 )
-from ray_ddp.engine.trials import TOLERANCES, Trial
+from ray_ddp.engine.trials import Trial, metric_fits
 
 CUT = "so its result depends on the workers and --micro-batch-size"
 UNLIKE_WHOLE = (
@@ -18,6 +16,23 @@ UNLIKE_WHOLE = (
 UNCHECKED = (
     "Note: the loss is taken for a mean over samples. Its random draws, such as mixup's, span a "
     "micro-batch and keep that from being checked. If it is none, write it as forward= and loss=."
+)
+OWN_LOSS = (
+    f"Warning: the model's loss on a batch is not the mean of that on its parts, {CUT}. If it "
+    "compares samples or adds unlike means, write it as forward= and loss=, which is exact. Else "
+    "mask the padding, in attention_mask and the labels, and put it on the right."
+)
+PADDED_SPANS = (
+    f"Warning: the loss of an answer's span runs over the padding too, {CUT}. Pad every sample to "
+    "one length, with tokenizer(..., padding='max_length')."
+)
+BALANCED = (
+    f"Warning: the experts' load-balancing loss is taken over each micro-batch, {CUT}. The rest of "
+    "the loss is exact. Fix --micro-batch-size to get one run on any number of workers."
+)
+OWN_LOSS_UNCHECKED = (
+    "Note: the model's loss is taken for a mean, which could not be checked on parts of a batch. "
+    "If it is none, write it as forward= and loss=."
 )
 
 
@@ -48,18 +63,20 @@ def metric_warnings(
     trials: list[Trial], combine: Combine, rows_count: bool, of_step: bool
 ) -> list[str]:
     by = combine if of_step else Combine.ROWS if rows_count else Combine.SAMPLES
-    names: dict[str, None] = {}
-    for trial in trials:
-        weights = [part.weights.get(by, 0.0) for part in trial.parts]
-        shares = [weight / (sum(weights) or 1) for weight in weights]
-        loose = trial._replace(tolerance=max(trial.tolerance, TOLERANCES[4]))  # for `.float()`
-        for name, whole in trial.whole.metrics.items():
-            values = [part.metrics.get(name, math.nan) for part in trial.parts]
-            if math.isfinite(whole) and not loose.adds_up(shares, values, whole):
-                names[name] = None
-    return [
+    names = (n for trial in trials for n in trial.whole.metrics if not metric_fits(trial, n, by))
+    return [metric_warning(name, of_step) for name in dict.fromkeys(names)]
+
+
+def metric_warning(name: str, of_step: bool) -> str:
+    return (
         f"Warning: the metric {name!r} on a batch is not the mean of its values on the parts, so "
         "what is logged is not its value on the whole set. Compute it in score=, or make it a "
         "torchmetrics object" + (", beside a forward function." if of_step else ".")
-        for name in names
-    ]
+    )
+
+
+def metric_guess(name: str) -> str:
+    return (
+        f"Note: the metric {name!r} is taken for a mean over the labels that count in the loss. If "
+        "it is one over samples, compute it in score=."
+    )

@@ -15,6 +15,8 @@ from ray_ddp.data import nested
 from ray_ddp.data.describe import TARGET_KEYS, split_sample
 from ray_ddp.data.strays import Strays, is_helped
 from ray_ddp.engine.denominators import Denominators
+from ray_ddp.engine.keywords import OwnLossForward
+from ray_ddp.engine.label_count import LabelCount, ModelDenominators
 from ray_ddp.errors import InputError
 from ray_ddp.logs import warn_once
 from ray_ddp.recipe import Batch, MetricObject, Recipe, StepFunction, with_options
@@ -47,6 +49,8 @@ class Weighting:
     watched: bool = False  # whether ignored labels, which the probe did not meet, would skew it
     scores_classes: bool = True  # false if outputs that look like class scores are embeddings
     layout: nested.Layout = field(default_factory=dict)  # of (outputs, targets)
+    count: LabelCount | None = None  # gives a COUNTED weight without watching the pass
+    weighted_metrics: frozenset[str] = frozenset()  # those that have the loss's weight
 
 
 class StepOutput(NamedTuple):
@@ -101,7 +105,8 @@ class Objective:
 
     @property
     def traces(self) -> bool:
-        return self.weighting.combine is Combine.COUNTED or self.weighting.watched
+        is_counted = self.weighting.combine is Combine.COUNTED
+        return (is_counted and self.weighting.count is None) or self.weighting.watched
 
     def _counted(self, tracer: Denominators, loss: Tensor, rows: int | None) -> Weight:
         if self.weighting.watched:
@@ -195,8 +200,8 @@ class Supervised(Objective):
         if self.loss is nn.functional.cross_entropy and not isinstance(outputs, Tensor):
             raise InputError(
                 f"cross-entropy needs a tensor, and the model returns a {type(outputs).__name__}. "
-                "Give the recipe a loss that takes it. If the model computes its own, as Hugging "
-                "Face's do, write step=lambda model, batch: model(**batch).loss."
+                "Give the recipe a loss that takes it. A model's own `loss` is used if the batches "
+                "are dicts of its keywords; for others, return it from the recipe's step."
             )
         rows = nested.rows((targets, outputs)) if self.weighting.rows_count else None
         weight: Weight = rows if self.weighting.combine is Combine.ROWS else None
@@ -230,6 +235,31 @@ class Supervised(Objective):
         return (right & counted).sum() / count, count
 
 
+class OwnLoss(Supervised):
+    """A model that returns its loss beside its logits. Metrics get (logits, labels)."""
+
+    def __call__(self, model: nn.Module, batch: Batch) -> StepOutput:
+        rows, weighting = nested.rows(batch), self.weighting
+        tracer = ModelDenominators() if self.traces else None
+        with tracer or contextlib.nullcontext():
+            answer, labels = self.forward(model, batch)
+        logits = nested.map_tensors(Tensor.detach, answer.logits)
+        weight: Weight = rows if weighting.combine is Combine.ROWS else None
+        if weighting.count:
+            weight = weighting.count(logits, labels)
+        elif tracer:
+            weight = self._counted(tracer, answer.loss, rows)
+        metrics: dict[str, tuple[SupportsFloat, Weight]] = {}
+        if is_classification(logits, labels):
+            ignored = tracer.ignore_index if tracer else getattr(weighting.count, "ignored", None)
+            metrics["accuracy"] = self._accuracy(logits, labels, ignored)
+        with self.autocast():
+            for name, metric in self.metrics.items():
+                own = weight if name in weighting.weighted_metrics else rows
+                metrics[name] = metric(logits, labels), own
+        return StepOutput(single(answer.loss), weight, metrics, logits, labels)
+
+
 def objectives_of(
     recipe: Recipe,
     options: Mapping[str, Option],
@@ -238,7 +268,8 @@ def objectives_of(
     strays: Strays,
 ) -> tuple[dict[str, Objective], dict[str, Objective]]:
     """Returns the phases of training and those of validation. A lone one has the name ""."""
-    supervised: dict[str, Objective] = {"": Supervised(recipe, options, precision, device, strays)}
+    kind = OwnLoss if isinstance(recipe.forward, OwnLossForward) else Supervised
+    supervised: dict[str, Objective] = {"": kind(recipe, options, precision, device, strays)}
     if not recipe.step:
         return supervised, supervised
     steps = recipe.step if isinstance(recipe.step, Mapping) else {"": recipe.step}

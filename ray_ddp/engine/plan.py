@@ -15,6 +15,7 @@ from ray_ddp.distributed.strategy import Strategy
 from ray_ddp.engine.callbacks.users import HOOKS, overrides, unknown_hooks
 from ray_ddp.engine.dry_run import DryRun
 from ray_ddp.engine.evaluator import Validation
+from ray_ddp.engine.fitting import for_training
 from ray_ddp.engine.habits import Habits
 from ray_ddp.engine.loss import Objective, Supervised, needs_whole_batch
 from ray_ddp.engine.metrics import UnknownScore, chosen_score
@@ -50,6 +51,7 @@ def make_plan(
 ) -> Plan:
     """Runs the dry run. Call it on the recipe's own weights, so that a resume plans the same.
 
+    It gives the workload's recipe any `collate` and `forward` that its dict batches need.
     Every rank must call it. Raises InputError for a recipe that cannot be trained or scored.
     """
     recipe, config, val = workload.recipe, workload.config, workload.val
@@ -71,6 +73,7 @@ def make_plan(
                 dry.notes.append(f"Warning: unless a callback adds it, {error}")
 
     validation, scores = None, {}
+    workload.recipe = dry.recipe = for_training(dry, workload.train, val, batching.micro_batch_size)
     dry.place_strays(workload.train, batching.micro_batch_size, validation=False)
     if val is not None and is_gpu(communicator.device):
         with modes.evaluating():

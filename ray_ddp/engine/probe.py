@@ -115,7 +115,7 @@ class Probe:
                 trials, combine, rows_count, isinstance(objective, StepLoss)
             )
         by_class = all(trial.whole.favours_labels > 0.75 for trial in joined[:1])
-        unit = _unit(parts, combine)
+        unit = unit_of(parts, combine)
         return Weighting(combine, unit, rows_count, watched, by_class, layout), warnings
 
     def still_fits(self, objective: Objective) -> bool:
@@ -161,7 +161,7 @@ class Probe:
             with contextlib.suppress(Exception):  # a model may take only batches of one size
                 if (batch := self.read(start, start + count)) is not None:
                     if isinstance(objective, Supervised):
-                        batch = self._run(objective.forward, batch)
+                        batch = self.run(objective.forward, batch)
                         batch = nested.map_tensors(lambda t: t.detach().clone(), batch)
                     sizes.append(count)
                     found.append(batch)
@@ -208,7 +208,7 @@ class Probe:
                     seed_all("probe", seed, device=weights[0].device)
                     if isinstance(objective, Supervised):
                         with mode:
-                            pairs.append(self._run(objective.forward, batch))
+                            pairs.append(self.run(objective.forward, batch))
                         measured.append(_measure_alone(objective, pairs[-1], b - a, bool(seed > 1)))
                     else:
                         with mode:
@@ -226,7 +226,7 @@ class Probe:
         assert isinstance(objective, StepLoss)
         rows, tracer = nested.rows(batch), Denominators(quotients=False)
         with tracer:
-            returned = self._run(objective.step, batch)
+            returned = self.run(objective.step, batch)
         refuse_one_class(tracer)
         output = output_of_step(returned)
         weights = {Combine.SAMPLES: size, Combine.ROWS: rows, Combine.GIVEN: output.weight}
@@ -242,7 +242,7 @@ class Probe:
             tolerance=tolerance_of(output.loss),
         )
 
-    def _run(self, function: Callable[[nn.Module, Batch], Value], batch: Batch) -> Value:
+    def run(self, function: Callable[[nn.Module, Batch], Value], batch: Batch) -> Value:
         """Starts each pass from the same buffers, and spares the memory of a graph if it can."""
         before = copies(self.model, dict(self.model.named_buffers()))
         try:
@@ -333,7 +333,7 @@ def _ratios(parts: list[Measured], combine: Combine) -> set[float]:
     return {weights[combine] / weights[Combine.SAMPLES] for weights in known}
 
 
-def _unit(parts: list[Measured], combine: Combine) -> float:
+def unit_of(parts: list[Measured], combine: Combine) -> float:
     """Returns a sample's weight if it is constant, else a power of two, which scales exactly."""
     ratios = _ratios(parts, combine)
     top = max(filter(math.isfinite, ratios), default=0.0)

@@ -69,6 +69,16 @@ class Trial(NamedTuple):
         return abs(sum(terms) - whole) <= tolerance * sum(map(abs, terms)) + 1e-12
 
 
+def metric_fits(trial: Trial, name: str, by: Combine) -> bool:
+    """Tells whether the metric of the whole is the mean of the parts' with those weights."""
+    weights = [part.weights.get(by, 0.0) for part in trial.parts]
+    shares = [weight / (sum(weights) or 1) for weight in weights]
+    loose = trial._replace(tolerance=max(trial.tolerance, TOLERANCES[4]))  # for `.float()`
+    values = [part.metrics.get(name, math.nan) for part in trial.parts]
+    whole = trial.whole.metrics[name]
+    return not math.isfinite(whole) or loose.adds_up(shares, values, whole)
+
+
 class _Refusal(InputError):
     """The one kind of error that a probe does not swallow."""
 

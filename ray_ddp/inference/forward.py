@@ -1,5 +1,6 @@
 """Runs a saved model over a data set."""
 
+import functools
 from collections.abc import Mapping
 
 import torch
@@ -14,6 +15,14 @@ from ray_ddp.data.strays import Strays, helped_on
 from ray_ddp.distributed.communicator import Communicator
 from ray_ddp.distributed.trained import Trained
 from ray_ddp.engine.dry_run import DryRun, collate_of
+from ray_ddp.engine.fitting import Fitting, for_scoring
+from ray_ddp.engine.keywords import (
+    KeywordForward,
+    LabelledForward,
+    keywords_of,
+    logits_of,
+    pretrained_in,
+)
 from ray_ddp.engine.loss import Supervised
 from ray_ddp.errors import InputError
 from ray_ddp.monitor import NullMonitor
@@ -33,17 +42,31 @@ def outputs_of(
     if not (hasattr(dataset, "__getitem__") and hasattr(dataset, "__len__") and len(dataset)):
         raise InputError("predict needs a map-style Dataset or a tensor, with at least one sample.")
     device, seed = next(model.parameters()).device, settings["seed"]
-    objective = Supervised(recipe, options, settings["precision"], device, Strays())
-    if recipe.forward is None:
-        objective.run_model = _without_targets
-    objective.run_model = helped_on(device, objective.run_model)
+    keywords, is_pretrained = KeywordForward(keywords_of(model)), bool([*pretrained_in(model)])
+
+    def objective_of(recipe: Recipe) -> Supervised:
+        objective = Supervised(recipe, options, settings["precision"], device, Strays())
+        if recipe.forward is None:
+            objective.run_model = functools.partial(_without_targets, recipe, keywords)
+        objective.run_model = helped_on(device, objective.run_model)
+        return objective
+
+    def works(recipe: Recipe, batch: Batch) -> bool:
+        return objective_of(recipe).forward(model, batch)[0] is not None
+
     batching = Batching(len(dataset), len(dataset), settings["micro_batch_size"])
-    alone = Communicator(device, NullMonitor())
-    dry = DryRun(recipe, options, Trained(model, None), alone, settings["precision"], seed)
+    dry = _dry_run(model, recipe, options, settings, device)
+    has_rows = is_pretrained and not (recipe.forward or recipe.loss or recipe.step)
+    forwards = [] if recipe.forward else [keywords, LabelledForward(keywords.names)]
+    fitting = Fitting(dry, dataset, dataset, batching.micro_batch_size, validation=True)
+    dry.recipe = recipe = fitting.first(works, [None, *forwards])
+    objective = objective_of(recipe)
     micros = [micro for micro in evaluation_rounds(batching, 0, 1) if micro]
     parts, sizes = [], []
-    with dry.without_trace(dataset):
-        layout = dry.layout(objective, dataset, batching)
+    layout: nested.Layout = {}
+    if not has_rows:  # the probe would keep the logits of 50 samples
+        with dry.without_trace(dataset):
+            layout = dry.layout(objective, dataset, batching)
     collate = collate_of(recipe, options, validation=True)
     for micro, batch in Loader(dataset, micros, seed, device, collate):
         if batch is not None:
@@ -54,6 +77,37 @@ def outputs_of(
     return nested.widened(nested.join(parts, sizes, layout, ragged=True)[0])
 
 
-def _without_targets(model: nn.Module, batch: Batch) -> tuple[Batch, None]:
+def scoring_recipe(
+    model: nn.Module,
+    dataset: MapDataset,
+    recipe: Recipe,
+    options: Mapping[str, Option],
+    settings: Document,
+    device: torch.device,
+) -> Recipe:
+    """Returns the recipe with any `collate` and `forward` that training filled in."""
+    dry = _dry_run(model.to(device), recipe, options, settings, device)
+    return for_scoring(dry, dataset, settings["micro_batch_size"])
+
+
+def _dry_run(
+    model: nn.Module,
+    recipe: Recipe,
+    options: Mapping[str, Option],
+    settings: Document,
+    device: torch.device,
+) -> DryRun:
+    alone, trained = Communicator(device, NullMonitor()), Trained(model, None)
+    return DryRun(recipe, options, trained, alone, settings["precision"], settings["seed"])
+
+
+def _without_targets(
+    recipe: Recipe, keywords: KeywordForward, model: nn.Module, batch: Batch
+) -> tuple[Batch, None]:
+    # These two change the logits, so such a model is called as it is in validation.
+    if isinstance(batch, Mapping) and keywords.names & {"decoder_input_ids", "use_cache"}:
+        return keywords(model, batch)[0], None
     inputs = batch if isinstance(batch, list) and len(batch) == 1 else split_sample(batch)[0]
-    return model(**inputs) if isinstance(inputs, dict) else model(*inputs), None
+    output = model(**inputs) if isinstance(inputs, dict) else model(*inputs)
+    is_librarys = hasattr(output, "to_tuple")  # with a cache, which is of no use here
+    return logits_of(output) if is_librarys or not (recipe.loss or recipe.step) else output, None
