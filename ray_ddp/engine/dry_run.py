@@ -29,7 +29,7 @@ from ray_ddp.engine.evaluator import Evaluator, Validation
 from ray_ddp.engine.habits import Habits, changes_to, is_reentrant, lockstep_of
 from ray_ddp.engine.inexact import CUT
 from ray_ddp.engine.kernels import kernels_for
-from ray_ddp.engine.keywords import OwnLossForward, targets_of
+from ray_ddp.engine.keywords import OwnLossForward, pretrained_in, targets_of
 from ray_ddp.engine.loss import (
     NO_LABEL,
     Combine,
@@ -168,7 +168,12 @@ class DryRun:
             collective = bool(self._lockstep(phases, probe, size))
             phases = self._weighted(phases, probe, whole, val, collate, collective)
             lockstep = self._lockstep(phases, probe, size) if collective else None
-        if probe.random_collate and not (self.recipe.val_collate or _masks_tokens(probe)):
+        if probe.random_collate and _masks_tokens(probe):
+            self.notes.append(
+                "Note: collate masks tokens at random, so the masks go by --micro-batch-size, as "
+                "dropout's do. Those of validation are the same at each evaluation."
+            )
+        elif probe.random_collate and not self.recipe.val_collate:
             self.notes.append(
                 "Warning: collate draws random numbers, as mixup does, and validation uses it too. "
                 "Give the recipe a val_collate, such as torch.utils.data.default_collate."
@@ -262,6 +267,8 @@ class DryRun:
         habits: Habits,
     ) -> None:
         """Takes the loss on a real micro-batch too, so that an error in it is raised as it is."""
+        if isinstance(self.recipe.forward, OwnLossForward) and [*pretrained_in(probe.model)]:
+            size = min(size, 2)  # these take any size, and five passes of theirs take long
         read = [probe.read(n * size, (n + 1) * size) for n in range(1 + accumulates)]
         if batches := [batch for batch in read if batch is not None]:
             passes, roots = _passes(phases, probe.model), [self.trained, functions_of(self.recipe)]

@@ -157,6 +157,8 @@ def _notes(workload: Workload, plan: Plan, strategy: Strategy) -> list[str]:
     parts = cut.micro_batches(cut.size(0))
     norms = (m for m in strategy.model.modules() if isinstance(m, nn.modules.batchnorm._BatchNorm))
     unknown = [name for callback in recipe.callbacks for name in unknown_hooks(callback)]
+    # peft puts each frozen linear layer into a new one, which starts in training mode.
+    kept = [name for name in plan.modes.kept if not name.endswith(".base_layer")]
     cases = [
         (
             unknown,
@@ -189,9 +191,8 @@ def _notes(workload: Workload, plan: Plan, strategy: Strategy) -> list[str]:
             f"Note: {count(extras, 'weight')} outside the model will be trained and saved too.",
         ),
         (
-            plan.modes.kept,
-            "Note: these layers stay in evaluation mode, as model() left them: "
-            f"{_listed(plan.modes.kept)}.",
+            kept,
+            f"Note: these layers stay in evaluation mode, as model() left them: {_listed(kept)}.",
         ),
         (
             habits.own_buffers,

@@ -10,6 +10,7 @@ import torch
 from ray_ddp.data.images.folders import images_under
 from ray_ddp.data.strays import helped_on
 from ray_ddp.engine.kernels import kernels_for
+from ray_ddp.engine.keywords import logits_of
 from ray_ddp.engine.loss import forward_of
 from ray_ddp.errors import InputError, users_traceback
 from ray_ddp.inference.saved import SavedRun
@@ -61,7 +62,7 @@ def predict(
 
 def _scores(run: SavedRun, inputs: torch.Tensor) -> object:
     if run.recipe.forward is None:
-        return run.model(inputs)
+        return logits_of(run.model(inputs))
     labels = torch.zeros(len(inputs), dtype=torch.long, device=inputs.device)
     try:
         return forward_of(run.recipe, run.options)(run.model, [inputs, labels])[0]

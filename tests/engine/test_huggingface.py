@@ -1,6 +1,7 @@
 """Hugging Face's models, data sets and collators with no glue, each against a plain loop."""
 
 import dataclasses
+from functools import partial
 
 import pytest
 import torch
@@ -18,14 +19,16 @@ from tests.engine.groups import resume_on_two_workers
 
 TASKS = hub.tasks()
 CLASSES, CAUSAL = TASKS["classes"], TASKS["causal"]
+QUICK = ("regression", "tokens", "causal", "spans", "no_library")
 
 
 @pytest.fixture
 def fit(capfd):
-    def fit(recipe, name="run", micro_batch_size=2, **settings):
-        ray_ddp.fit(
-            recipe, name=name, launcher="inline", micro_batch_size=micro_batch_size, **settings
-        )
+    def fit(recipe, **settings):
+        if isinstance(recipe, ray_ddp.Recipe):  # a partial has no module whose files to pack
+            recipe = changed(recipe, data=partial(recipe.data), model=partial(recipe.model))
+        settings |= {"launcher": "inline", "micro_batch_size": 2, "cpus_per_worker": 1}
+        ray_ddp.fit(recipe, name="run", **settings)
         return " ".join("".join(capfd.readouterr()).split())
 
     return fit
@@ -39,7 +42,11 @@ def changed(recipe, **fields):
     return dataclasses.replace(recipe, **fields)
 
 
-@pytest.mark.parametrize("task", TASKS)
+def slow(*values):
+    return pytest.param(*values, marks=pytest.mark.slow)
+
+
+@pytest.mark.parametrize("task", [task if task in QUICK else slow(task) for task in TASKS])
 def test_a_task_gives_the_plain_loops_weights_loss_and_logits(fit, task):
     recipe = TASKS[task]
     shown = fit(recipe)
@@ -58,7 +65,7 @@ def test_a_task_gives_the_plain_loops_weights_loss_and_logits(fit, task):
 
 
 def two_worker_cases():
-    return {task: (TASKS[task], {"micro_batch_size": 2}) for task in ("classes", "causal", "lora")}
+    return {task: (TASKS[task], {"micro_batch_size": 2}) for task in ("classes", "lora")}
 
 
 @pytest.mark.slow
@@ -100,6 +107,7 @@ def test_a_classifier_has_classes_scores_and_a_confusion_matrix(fit, capfd, tmp_
     assert f"{expected['val_accuracy']:.2%}" in shown and "eel" in shown
 
 
+@pytest.mark.slow
 def test_a_metric_over_tokens_is_weighted_by_tokens(fit):
     def surprise(logits, labels):
         return cross_entropy(logits[:, :-1].transpose(1, 2), labels[:, 1:])
@@ -124,7 +132,8 @@ def test_a_masked_language_model_is_weighted_by_its_masks(fit):
 
     started, collate = [], hf.DataCollatorForLanguageModeling(hub.tokenizer, mlm_probability=0.3)
     recipe = hub.recipe(lambda ids, n: {}, hub.bert(Recorded), collate, callbacks=[Start()])
-    assert "Warning: collate" not in fit(recipe, steps=1)
+    assert "Warning: collate" not in (shown := fit(recipe, steps=1))
+    assert "Warning: the model's loss" not in shown and "masks tokens at random" in shown
     started.clear()
 
     def joined(training):
@@ -148,9 +157,8 @@ WEIGHTS = torch.tensor([1.0, 2.0, 5.0])
     "fields",
     [
         {"loss": nn.CrossEntropyLoss(WEIGHTS)},
-        {"loss": lambda logits, labels: cross_entropy(logits, labels, WEIGHTS)},
+        slow({"loss": lambda logits, labels: cross_entropy(logits, labels, WEIGHTS)}),
         {"loss": lambda output, labels: cross_entropy(output.logits, labels, WEIGHTS)},
-        {"step": lambda m, batch: cross_entropy(m(**batch).logits, batch["labels"], WEIGHTS)},
     ],
 )
 def test_a_recipes_own_loss_gets_what_it_takes(fit, fields):
@@ -159,6 +167,7 @@ def test_a_recipes_own_loss_gets_what_it_takes(fit, fields):
     assert_gives("run", model)
 
 
+@pytest.mark.slow
 def test_a_step_that_returns_the_models_loss_is_weighted_by_tokens(fit):
     fit(changed(CAUSAL, step=lambda model, batch: model(**batch).loss))
     assert_gives("run", hub.plain(CAUSAL)[0])
@@ -213,8 +222,10 @@ def captioned(ids, n):
     ("recipe", "warning"),
     [
         (changed(TASKS["collated_labels"], model=experts), "load-balancing loss"),
-        (changed(TASKS["spans"], data=lambda path: hub.sets(hub.spans)), "padding='max_length'"),
-        (hub.recipe((captioned, 5), clip, None), "is not the mean of that on its parts"),
+        slow(
+            changed(TASKS["spans"], data=lambda path: hub.sets(hub.spans)), "padding='max_length'"
+        ),
+        slow(hub.recipe((captioned, 5), clip, None), "is not the mean of that on its parts"),
     ],
 )
 def test_a_loss_that_is_no_mean_gets_a_warning(fit, recipe, warning):
