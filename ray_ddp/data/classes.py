@@ -66,7 +66,9 @@ def _label_column(dataset: object) -> tuple[str, object] | None:
 
 def _top_label(dataset: object) -> int:
     if (column := _label_column(dataset)) and "int" in getattr(column[1], "dtype", ""):
-        found = dataset.unique(column[0])  # type: ignore[attr-defined]
+        # The set's own `unique` would first write out a copy of a selection from it.
+        table = dataset.select_columns(column[0]).with_format("arrow")[:]  # type: ignore[attr-defined]
+        found = table.column(0).unique().to_pylist()
         return max((label for label in found if label is not None), default=-1)
     held = dataset.tensors[-1] if isinstance(dataset, TensorDataset) else None
     targets = getattr(dataset, "targets", held)

@@ -27,8 +27,8 @@ PADDED_SPANS = (
     "one length, with tokenizer(..., padding='max_length')."
 )
 BALANCED = (
-    f"Warning: the experts' load-balancing loss is taken over each micro-batch, {CUT}. The rest of "
-    "the loss is exact. Fix --micro-batch-size to get one run on any number of workers."
+    f"Warning: the experts' load-balancing loss is taken over each micro-batch, {CUT}. Set "
+    "--micro-batch-size to get one run on any number of workers."
 )
 OWN_LOSS_UNCHECKED = (
     "Note: the model's loss is taken for a mean, which could not be checked on parts of a batch. "

@@ -35,6 +35,7 @@ from ray_ddp.errors import InputError
 from ray_ddp.recipe import Batch
 
 TRIALS = 2
+COMPARED_SAMPLES = 32  # by their lengths alone
 MIN_SAMPLES, MAX_SAMPLES = 3, 6  # of a trial, which takes them in one pass
 
 
@@ -64,9 +65,12 @@ class OwnLossProbe:
         fitting = next((c for c in candidates if all(trial.fits(c) for trial in trials)), None)
         combine, notes = fitting or candidates[0], []
         # A balancing loss has so small a factor that rounding may hide it from a trial.
-        if whole is None and (balances or fitting is None):
-            unlike = PADDED_SPANS if isinstance(count, SpanCount) else OWN_LOSS
-            notes.append(BALANCED if balances else unlike)
+        if whole is None and balances:
+            notes.append(BALANCED)
+        elif whole is None and isinstance(count, SpanCount) and self._has_unequal_lengths():
+            notes.append(PADDED_SPANS)
+        elif whole is None and fitting is None:
+            notes.append(OWN_LOSS)
         elif whole is None and not trials:
             notes.append(OWN_LOSS_UNCHECKED)
         like_loss, of_metrics = _metric_weights(objective, trials, combine)
@@ -89,6 +93,11 @@ class OwnLossProbe:
     @property
     def _size(self) -> int:
         return min(max(self.probe.batching.micro_batch_size, MIN_SAMPLES), MAX_SAMPLES)
+
+    def _has_unequal_lengths(self) -> bool:
+        """A trial misses that if each of its parts has a sample of the greatest length."""
+        alone = (self.probe.read(n, n + 1) for n in range(COMPARED_SAMPLES))
+        return len({tuple(t.shape for _, t in nested.tensors(batch)) for batch in alone}) > 1
 
     def _watch(self, objective: OwnLoss) -> tuple[list[Measured], LabelCount | None, bool]:
         """Returns a small pass, the rule that gives its denominator, and its `balances`."""

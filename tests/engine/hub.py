@@ -6,7 +6,7 @@ import functools
 import torch
 import transformers as hf
 from datasets import ClassLabel, Dataset
-from tokenizers import Tokenizer, models
+from tokenizers import Tokenizer, models, pre_tokenizers
 from torch import nn
 from torch.utils.data import DataLoader
 
@@ -27,6 +27,7 @@ tokenizer = hf.PreTrainedTokenizerFast(
     unk_token="[UNK]",
     mask_token="[MASK]",
 )
+tokenizer.backend_tokenizer.pre_tokenizer = pre_tokenizers.Whitespace()
 padding = hf.DataCollatorWithPadding(tokenizer)
 
 

@@ -12,10 +12,12 @@ from torch.nn.functional import cross_entropy
 
 import ray_ddp
 from ray_ddp import InputError, evaluate
+from ray_ddp.data.classes import class_names
 from ray_ddp.engine.label_count import ModelDenominators
 from tests import runs
 from tests.engine import hub
 from tests.engine.groups import resume_on_two_workers
+from tests.processes import ROOT
 
 TASKS = hub.tasks()
 CLASSES, CAUSAL = TASKS["classes"], TASKS["causal"]
@@ -232,6 +234,11 @@ def test_a_loss_that_is_no_mean_gets_a_warning(fit, recipe, warning):
     assert warning in fit(recipe, steps=1)
 
 
+def test_integer_labels_give_the_number_of_classes():
+    train, val = hub.sets(lambda ids, n: {"label": n % 4})
+    assert class_names(train.select([0, 2]), val.select([2])) == ("0", "1", "2")
+
+
 def test_a_dataset_dict_is_taken_by_its_names(fit):
     train, val = hub.named_classes(None)
     fit(changed(CLASSES, data=lambda path: DatasetDict(test=val, train=train)), steps=1)
@@ -251,3 +258,18 @@ def test_a_dataset_dict_is_taken_by_its_names(fit):
 def test_a_mistake_is_named(fit, recipe, message):
     with pytest.raises(InputError, match=message):
         fit(recipe)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["text_classifier", "lora"])
+def test_an_example_trains_a_local_model(fit, tmp_path, name):
+    hub.tokenizer.save_pretrained("tiny")
+    (hub.llama if name == "lora" else hub.bert(hf.BertModel))(None).save_pretrained("tiny")
+    for file, dataset in zip(("train", "test"), hub.named_classes(None), strict=True):
+        lines = [f"{row['text']},{hub.CLASSES[row['label']]}" for row in dataset]
+        (tmp_path / f"{file}.csv").write_text("\n".join(["text,category", *lines]))
+    (tmp_path / "book.txt").write_text(" ".join(hub.WORDS[4:] * 60))
+    data = tmp_path / "book.txt" if name == "lora" else tmp_path
+    settings = {"data": data, "pretrained": str(tmp_path / "tiny"), "steps": 2}
+    assert "Warning:" not in fit(ROOT / f"examples/{name}.py", **settings)
+    assert ("val_loss" if name == "lora" else "val_accuracy") in runs.summary("run")
