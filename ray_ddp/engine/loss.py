@@ -200,8 +200,8 @@ class Supervised(Objective):
         if self.loss is nn.functional.cross_entropy and not isinstance(outputs, Tensor):
             raise InputError(
                 f"cross-entropy needs a tensor, and the model returns a {type(outputs).__name__}. "
-                "Give the recipe a loss that takes it. A model's own `loss` is used if the batches "
-                "are dicts of its keywords; for others, return it from the recipe's step."
+                "Give the recipe a loss that takes it. If the model computes its own, give it dict "
+                "batches with `labels`, so that model(**batch).loss is that, or write a step."
             )
         rows = nested.rows((targets, outputs)) if self.weighting.rows_count else None
         weight: Weight = rows if self.weighting.combine is Combine.ROWS else None

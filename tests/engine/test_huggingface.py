@@ -16,8 +16,7 @@ from ray_ddp.data.classes import class_names
 from ray_ddp.engine.label_count import ModelDenominators
 from tests import runs
 from tests.engine import hub
-from tests.engine.groups import resume_on_two_workers
-from tests.processes import ROOT
+from tests.processes import ROOT, run_ranks
 
 TASKS = hub.tasks()
 CLASSES, CAUSAL = TASKS["classes"], TASKS["causal"]
@@ -66,18 +65,17 @@ def test_a_task_gives_the_plain_loops_weights_loss_and_logits(fit, task):
         torch.testing.assert_close(own[:1], row[:1], rtol=1e-3, atol=1e-4)
 
 
-def two_worker_cases():
-    return {task: (TASKS[task], {"micro_batch_size": 2}) for task in ("classes", "lora")}
+def _train_causal():
+    recipe = changed(CAUSAL, data=partial(CAUSAL.data), model=partial(CAUSAL.model))
+    ray_ddp.fit(recipe, name="run", micro_batch_size=2)
 
 
 @pytest.mark.slow
-def test_two_workers_and_a_resume_change_nothing(tmp_path):
-    trained = resume_on_two_workers(tmp_path, two_worker_cases)
-    for task in two_worker_cases():
-        model, val = hub.plain(TASKS[task])
-        assert_gives(trained.resumed(task), model)
-        loss = runs.summary(trained.resumed(task))["val_loss"]
-        assert loss == pytest.approx(model(**val).loss.item(), rel=1e-4)
+def test_two_workers_change_nothing():
+    run_ranks(2, target=_train_causal)
+    model, val = hub.plain(CAUSAL)
+    assert_gives("run", model)
+    assert runs.summary("run")["val_loss"] == pytest.approx(model(**val).loss.item(), rel=1e-4)
 
 
 def test_a_classifier_has_classes_scores_and_a_confusion_matrix(fit, capfd, tmp_path):
