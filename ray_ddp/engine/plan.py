@@ -18,6 +18,7 @@ from ray_ddp.distributed.strategy import Strategy
 from ray_ddp.engine.callbacks.users import HOOKS, overrides, unknown_hooks
 from ray_ddp.engine.dry_run import DryRun, collate_of
 from ray_ddp.engine.evaluator import Validation
+from ray_ddp.engine.fitting import for_training
 from ray_ddp.engine.habits import Habits
 from ray_ddp.engine.loss import Objective, Supervised, needs_whole_batch
 from ray_ddp.engine.metrics import UnknownScore, chosen_score
@@ -56,6 +57,7 @@ def make_plan(
 ) -> Plan:
     """Runs the dry run. Call it on the recipe's own weights, so that a resume plans the same.
 
+    It gives the workload's recipe any `collate` and `forward` that its dict batches need.
     Every rank must call it. Raises InputError for a recipe that cannot be trained or scored.
     """
     recipe, config, val = workload.recipe, workload.config, workload.val
@@ -77,6 +79,7 @@ def make_plan(
                 dry.notes.append(f"Warning: unless a callback adds it, {error}")
 
     validation, scores = None, {}
+    workload.recipe = dry.recipe = for_training(dry, workload.train, val, batching.micro_batch_size)
     dry.place_strays(workload.train, batching.micro_batch_size, validation=False)
     if val is not None and is_gpu(communicator.device):
         with modes.evaluating():
@@ -201,6 +204,8 @@ def _notes(workload: Workload, plan: Plan, strategy: Strategy) -> list[str]:
     norms = [m for m in strategy.model.modules() if isinstance(m, nn.modules.batchnorm._BatchNorm)]
     normalises = not workload.config.sync_batchnorm and any(m.training for m in norms)
     unknown = [name for callback in recipe.callbacks for name in unknown_hooks(callback)]
+    # peft puts each frozen linear layer into a new one, which starts in training mode.
+    kept = [name for name in plan.modes.kept if not name.endswith(".base_layer")]
     cases = [
         (
             unknown,
@@ -238,9 +243,8 @@ def _notes(workload: Workload, plan: Plan, strategy: Strategy) -> list[str]:
             f"Note: {count(extras, 'weight')} outside the model will be trained and saved too.",
         ),
         (
-            plan.modes.kept,
-            "Note: these layers stay in evaluation mode, as model() left them: "
-            f"{_listed(plan.modes.kept)}.",
+            kept,
+            f"Note: these layers stay in evaluation mode, as model() left them: {_listed(kept)}.",
         ),
         (
             habits.own_buffers,
