@@ -37,6 +37,7 @@ recipe = Recipe(
     data=data,
     model=model,
     collate=lambda samples, pretrained: DataCollatorWithPadding(tokenizer_of(pretrained))(samples),
+    length=lambda sample: len(sample["input_ids"]),
     optimizer=lambda params, lr: torch.optim.AdamW(params, lr),
     schedule="linear",
     warmup_steps=30,

@@ -131,7 +131,7 @@ class Evaluator:
         for phase, objective in self._phases.items():
             own = nested.map_tensors(torch.clone, batch) if len(self._phases) > 1 else batch
             with self._communicator.alone() if micro.alone else contextlib.nullcontext():
-                output = _output(objective, model, own)
+                output = output_of(objective, model, own)
             if micro.filler:
                 continue
             metrics.add(0, as_part_of(output, objective.weighting, samples, total), samples, phase)
@@ -141,7 +141,8 @@ class Evaluator:
         return Part(number, samples, nested.to_cpu((output.outputs, output.targets)), micro.places)
 
 
-def _output(objective: Objective, model: nn.Module, batch: Batch) -> StepOutput:
+def output_of(objective: Objective, model: nn.Module, batch: Batch) -> StepOutput:
+    """Runs a micro-batch, but for a loss that needs the whole batch."""
     if batch is None:
         return NOTHING
     if isinstance(objective, Supervised) and objective.weighting.combine is Combine.WHOLE:

@@ -18,7 +18,8 @@ from ray_ddp.data.sampler import MicroBatch
 from ray_ddp.data.seeding import derive, preserved_generators, seed_all, seed_generators
 from ray_ddp.device import is_gpu
 from ray_ddp.distributed.communicator import Communicator
-from ray_ddp.engine.loss import Supervised
+from ray_ddp.engine.evaluator import output_of
+from ray_ddp.engine.loss import Objective
 from ray_ddp.engine.workload import Workload
 from ray_ddp.errors import InputError
 from ray_ddp.reachable import generators_of, unchanged
@@ -64,7 +65,7 @@ def _checked(length: Batch, index: int) -> int:
 
 
 def keeps_rows(
-    objective: Supervised,
+    objective: Objective,
     model: torch.nn.Module,
     load: Callable[[list[MicroBatch]], Loader],
     samples: int,
@@ -73,7 +74,9 @@ def keeps_rows(
     parts = [np.arange(start, start + size) % samples for start, size in ((0, 3), (3, 5))]
     try:
         for micro, batch in load([MicroBatch(-1, -1, 0, part) for part in parts]):
-            in_order(objective.forward(model, batch), [micro.indices], objective.weighting.layout)
+            with torch.no_grad():
+                output = output_of(objective, model, batch)
+            in_order((output.outputs, output.targets), [micro.indices], objective.weighting.layout)
     except Exception:  # also of a model that takes batches of only one size
         return False
     return True

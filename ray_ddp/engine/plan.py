@@ -138,7 +138,6 @@ def _against_padding(
 
     def can_group(phases: Mapping[str, Objective], dataset: MapDataset, validates: bool) -> bool:
         (objective, *_), collate = phases.values(), collate_of(recipe, dry.options, validates)
-        assert isinstance(objective, Supervised)
         load = functools.partial(
             Loader, dataset, seed=dry.seed, device=communicator.device, collate=collate
         )
