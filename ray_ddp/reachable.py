@@ -9,7 +9,7 @@ import random
 import sys
 import types
 from collections.abc import Callable, Container, Iterable, Iterator
-from typing import Any, TypeAlias
+from typing import Any, TypeAlias, TypeVar
 
 import numpy as np
 import torch
@@ -28,6 +28,7 @@ PLAIN = (str, bytes, int, float, type(None), types.ModuleType, np.ndarray, np.ge
 Generator: TypeAlias = np.random.Generator | np.random.RandomState | random.Random | torch.Generator
 Key: TypeAlias = tuple[int, object]  # the id of what holds a variable, and its place in that
 Undo: TypeAlias = Callable[[], object]
+Kind = TypeVar("Kind")
 
 
 def generators_of(*roots: object) -> list[Generator]:
@@ -38,6 +39,18 @@ def generators_of(*roots: object) -> list[Generator]:
         for each in found
         if each is not torch.default_generator and not isinstance(each, random.SystemRandom)
     ]
+
+
+def instances_of(kinds: tuple[type[Kind], ...], *roots: object) -> list[Kind]:
+    """Returns what the objects keep of these kinds, in libraries' objects too, nearest first."""
+    return [each for each in _walk(roots, into_libraries=True) if isinstance(each, kinds)]
+
+
+def array_sizes(root: object) -> set[int]:
+    """Returns the number of elements of each tensor and numpy array that the object keeps."""
+    held = (child for each in _walk([root], into_libraries=True) for child in _children(each))
+    arrays = (each for each in held if isinstance(each, Tensor | np.ndarray))
+    return {each.numel() if isinstance(each, Tensor) else each.size for each in arrays}
 
 
 def variables(

@@ -14,7 +14,7 @@ from ray_ddp.data.describe import Fingerprint, same_data
 from ray_ddp.errors import InputError
 from ray_ddp.parsers import real
 from ray_ddp.store.folder import Folder
-from ray_ddp.store.run import FORMAT_VERSION, Document
+from ray_ddp.store.run import FIRST_FORMAT, Document
 from ray_ddp.version import VERSION
 
 DEFINING_SETTINGS = (
@@ -46,7 +46,7 @@ def versions() -> dict[str, str]:
 def describe_settings(config: Config) -> Document:
     """Returns the sections that need no data, which is all that a driver on a cluster has."""
     return {
-        "format_version": FORMAT_VERSION,
+        "format_version": FIRST_FORMAT,
         "settings": stored_settings(config),
         "versions": versions(),
     }

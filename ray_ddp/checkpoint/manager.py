@@ -2,12 +2,13 @@
 
 import functools
 import time
-from collections.abc import Callable
-from typing import Protocol
+from typing import Protocol, TypeVar
 
-from ray_ddp.checkpoint import serialization
+from torch import nn
+
+from ray_ddp.checkpoint import frozen, serialization
 from ray_ddp.checkpoint.code import Code
-from ray_ddp.checkpoint.formats import v1
+from ray_ddp.checkpoint.formats import v1, v2
 from ray_ddp.checkpoint.manifest import Checkpoint, Checkpoints, Score, best_first
 from ray_ddp.checkpoint.pending import PendingSaves, Save
 from ray_ddp.checkpoint.result import kept_step, retire_result
@@ -16,12 +17,18 @@ from ray_ddp.store.background import BackgroundWriter
 from ray_ddp.store.folder import Folder
 from ray_ddp.store.run import BUNDLE, WEIGHTS
 
+Value = TypeVar("Value")
+
 
 class Snapshottable(Protocol):
     """All that saving and restoring know of a run. `TrainState` implements it."""
 
     def snapshot(self, only: str | None = None, live: bool = False) -> v1.States: ...
     def restore(self, states: v1.States) -> None: ...
+
+
+class Broadcast(Protocol):
+    def __call__(self, value: Value, /) -> Value: ...
 
 
 class _Destination:
@@ -38,7 +45,9 @@ class _Destination:
         with self._folder.as_series():
             for upload in list(self._folder.unsent.values()):
                 upload()  # a resume must find every row up to this step
-            self._checkpoints.save(save.step, save.files, save.position, save.score, self._record)
+            self._checkpoints.save(
+                save.step, save.files, save.position, save.score, self._record, save.frozen
+            )
             self._checkpoints.prune(self._keep, self._finished_step)
 
     def finish(self, weights: object) -> None:
@@ -47,6 +56,7 @@ class _Destination:
         if self._folder.read(BUNDLE) != self._code.bundle:
             self._folder.write(BUNDLE, self._code.bundle)
         self._checkpoints.prune(self._keep, None)
+        self._checkpoints.sweep_frozen()
 
 
 class CheckpointManager:
@@ -62,11 +72,12 @@ class CheckpointManager:
         writer: BackgroundWriter,
         monitor: Monitor,
         keep: int,
-        broadcast: Callable[[bool], bool],
+        broadcast: Broadcast,
     ) -> None:
         self._state, self._code, self._keep = state, code, keep
         self._writer, self._monitor, self._broadcast = writer, monitor, broadcast
         self._destination: _Destination | None = None
+        self._frozen: v2.FrozenRecord | None = None
         self._saved_at = time.monotonic()
 
     @property
@@ -81,6 +92,26 @@ class CheckpointManager:
     def take_over(self, folder: Folder) -> None:
         """Makes this rank the one that writes, unless it is. Only this rank calls it."""
         self._destination = self._destination or _Destination(folder, self._keep, self._code)
+
+    def store_frozen(self, model: nn.Module, checkpoints: Checkpoints | None) -> None:
+        """Has the saves from now on leave out the frozen weights. Rank 0 gives its `checkpoints`.
+
+        It returns once those are stored, so that whichever rank saves can count on the file. A run
+        keeps its file for as long as a checkpoint needs it.
+        """
+        record = None
+        if checkpoints:
+            known = checkpoints.known
+            if any("frozen" in manifest for manifest in known.values()):
+                record = known[max(known)].get("frozen")  # which the resume has checked
+            elif tensors := frozen.frozen_tensors(model):
+                record = frozen.store(checkpoints.folder, tensors)
+            checkpoints.sweep_frozen(record)
+        self._frozen = self._broadcast(record)
+
+    def snapshot(self, step: int, score: Score | None) -> Save:
+        """Returns this rank's state for a later `write`. Call it with the communicator isolated."""
+        return Save(step, self._state.snapshot(live=True), score, self._frozen)
 
     def check(self) -> None:
         """Raises the error of a background write that has failed, usually StorageError."""
@@ -98,7 +129,7 @@ class CheckpointManager:
                 return False
             states = self._state.snapshot(live=True)
             if self._destination:
-                self.write(Save(step, states, score))
+                self.write(Save(step, states, score, self._frozen))
         self._saved_at = time.monotonic()
         return True
 
@@ -121,7 +152,10 @@ class CheckpointManager:
 
     def restore(self, checkpoint: Checkpoint | None) -> None:
         """Loads rank 0's checkpoint on every rank, so only rank 0 needs to reach the storage."""
-        self._state.restore(v1.decode(checkpoint) if checkpoint else {})
+        states = v1.decode(checkpoint) if checkpoint else {}
+        if checkpoint and checkpoint.frozen:
+            v2.complete(states["model"], serialization.load(checkpoint.frozen))
+        self._state.restore(states)
 
     def _admits(self, score: Score | None, skippable: bool) -> bool:
         destination = self._destination

@@ -8,8 +8,9 @@ from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from typing import IO, NotRequired, TypeAlias, TypedDict
 
-from ray_ddp.checkpoint import serialization
+from ray_ddp.checkpoint import frozen, serialization
 from ray_ddp.checkpoint.code import CodeRecord
+from ray_ddp.checkpoint.formats import v2
 from ray_ddp.checkpoint.serialization import FileRecord
 from ray_ddp.errors import InputError
 from ray_ddp.store.folder import PARTIAL, Folder
@@ -17,7 +18,7 @@ from ray_ddp.store.run import (
     BACKUP,
     CHECKPOINTS,
     CONFIG_COPY,
-    FORMAT_VERSION,
+    FIRST_FORMAT,
     MANIFEST,
     WEIGHTS,
     Document,
@@ -39,6 +40,7 @@ class Manifest(TypedDict):
     position: Document
     files: dict[str, FileRecord]
     code: NotRequired[CodeRecord]
+    frozen: NotRequired[v2.FrozenRecord]
     sha256: NotRequired[str]
 
 
@@ -50,9 +52,10 @@ class Damaged(Exception):
 class Checkpoint:
     manifest: Manifest
     files: dict[str, IO[bytes]]  # checked, and open
+    frozen: IO[bytes] | None = None  # likewise
 
     def close(self) -> None:
-        for file in self.files.values():
+        for file in filter(None, (*self.files.values(), self.frozen)):
             file.close()
 
 
@@ -109,8 +112,9 @@ class Checkpoints:
         position: Document,
         score: Score | None,
         code: CodeRecord,
+        frozen_record: v2.FrozenRecord | None = None,
     ) -> None:
-        """Writes the files and then the manifest.
+        """Writes the files and then the manifest. The frozen weights' file must be there already.
 
         A whole checkpoint of this step stays whole at every instant. It is left as it is unless the
         step has been evaluated since, and then only gains files.
@@ -127,13 +131,15 @@ class Checkpoints:
             else:
                 files[name] = self._write(step, name, state)
         manifest: Manifest = {
-            "format_version": FORMAT_VERSION,
+            "format_version": v2.VERSION if frozen_record else FIRST_FORMAT,
             "step": step,
             "score": score,
             "position": position,
             "files": files,
             "code": code,
         }
+        if frozen_record:
+            manifest["frozen"] = frozen_record
         manifest["sha256"] = _seal(manifest)
         self.folder.write(f"{name_of(step)}/{MANIFEST}", json.dumps(manifest, indent=1).encode())
         self.known[step] = manifest
@@ -187,7 +193,7 @@ class Checkpoints:
     def newest_good(self) -> tuple[Checkpoint, list[str]]:
         """Returns the checkpoint to resume from, and what is wrong with each newer one.
 
-        Raises InputError if there is none.
+        Raises InputError if there is none, or if its frozen weights are lost.
         """
         complaints: list[str] = []
         for step in reversed(self.steps()):
@@ -209,7 +215,9 @@ class Checkpoints:
             for name in manifest["files"]:
                 if not name.startswith(EVALUATED):
                     checkpoint.files[name] = self.open(manifest, name)
-        except Damaged:
+            if "frozen" in manifest:
+                checkpoint.frozen = frozen.open_stored(self.folder, manifest["frozen"])
+        except (Damaged, InputError):
             checkpoint.close()
             raise
         return checkpoint
@@ -240,6 +248,12 @@ class Checkpoints:
             kept |= {finished_step, *_best_step(up_to(known, finished_step), regular=True)}
         for step in sorted(known.keys() - kept):
             self._remove(step)
+
+    def sweep_frozen(self, in_use: v2.FrozenRecord | None = None) -> None:
+        """Removes the frozen weights that no checkpoint needs, as far as that can be told."""
+        if self.known.keys() >= set(self.steps()):
+            records = [in_use, *(manifest.get("frozen") for manifest in self.known.values())]
+            frozen.remove_all_but(self.folder, {each["file"] for each in records if each})
 
     def _remove(self, step: int) -> None:
         """Removes only our files. A folder with other files and no manifest is the user's."""

@@ -6,6 +6,8 @@ import time
 from collections.abc import Callable
 
 from ray_ddp.checkpoint.formats import v1
+from ray_ddp.checkpoint.formats.v2 import FrozenRecord
+from ray_ddp.checkpoint.frozen import leave_out
 from ray_ddp.checkpoint.manifest import Score
 from ray_ddp.checkpoint.serialization import Spooled, check_loadable, copy_to_cpu, tensors_in
 from ray_ddp.logs import warn_once
@@ -21,9 +23,17 @@ SKIPPED = (
 
 
 class Save:
-    """A checkpoint's files, not yet stored. It copies the states, so that training can go on."""
+    """A checkpoint's files, not yet stored. It copies the states, so that training can go on.
 
-    def __init__(self, step: int, states: v1.States, score: Score | None) -> None:
+    It does not copy the weights that the `frozen` file holds.
+    """
+
+    def __init__(
+        self, step: int, states: v1.States, score: Score | None, frozen: FrozenRecord | None = None
+    ) -> None:
+        rest = leave_out(states["model"], frozen) if frozen else None
+        self.frozen = frozen if rest else None
+        states = states | {"model": rest} if rest else states
         for name, state in states.items():  # it may hold more than before step 1
             check_loadable(name, state)
         tensors = tensors_in(states)

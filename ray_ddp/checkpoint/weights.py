@@ -2,13 +2,16 @@
 
 import logging
 import pickle
+import re
 from collections.abc import Mapping
 from typing import IO, NamedTuple
 
 import torch
 from torch import nn
 
+from ray_ddp.checkpoint.formats import v2
 from ray_ddp.checkpoint.formats.v1 import OTHER_PARTS, States
+from ray_ddp.checkpoint.frozen import FrozenWeightsLost, open_stored
 from ray_ddp.checkpoint.manifest import (
     Checkpoints,
     Damaged,
@@ -23,7 +26,7 @@ from ray_ddp.checkpoint.serialization import load
 from ray_ddp.errors import InputError
 from ray_ddp.store.folder import Folder, open_folder
 from ray_ddp.store.ownership import is_run
-from ray_ddp.store.run import WEIGHTS, is_result, read_summary
+from ray_ddp.store.run import CHECKPOINTS, WEIGHTS, is_result, read_summary
 
 logger = logging.getLogger(__name__)
 
@@ -38,7 +41,10 @@ class RunWeights(NamedTuple):
 
 
 def run_weights(folder: Folder, which: str = "best") -> RunWeights:
-    """Returns the best or the last weights of a run, and where they came from."""
+    """Returns the best or the last weights of a run, and where they came from.
+
+    Raises InputError if it has none, or if the frozen weights that they need are lost.
+    """
     if which not in ("best", "last"):
         raise InputError(f"weights must be 'best' or 'last', not {which!r}.")
     checkpoints, summary = Checkpoints(folder), read_summary(folder)
@@ -54,14 +60,28 @@ def run_weights(folder: Folder, which: str = "best") -> RunWeights:
         path = _weights_file(folder, manifest)
         try:
             if manifest:
-                return RunWeights(load(checkpoints.open(manifest, WEIGHTS)), path, manifest)
+                return RunWeights(_whole_weights(checkpoints, manifest), path, manifest)
             if has_weights(folder) and (found := folder.open(WEIGHTS)):
                 return RunWeights(_state_dict(found.file, path), path, None)
             if WEIGHTS in folder.names():
                 raise Damaged
         except Damaged:
             logger.warning("Note: %s is damaged; trying the next weights.", path)
+        except FrozenWeightsLost as lost:
+            # Only a finished run's model.pt holds the very weights that were asked for.
+            if not (
+                which == "last" and manifest and manifest["step"] == end and has_weights(folder)
+            ):
+                raise
+            logger.warning("Note: %s", lost)
     raise InputError(f"{folder} has no saved weights yet.")
+
+
+def _whole_weights(checkpoints: Checkpoints, manifest: Manifest) -> Weights:
+    weights = load(checkpoints.open(manifest, WEIGHTS))
+    if "frozen" in manifest:
+        v2.complete(weights, load(open_stored(checkpoints.folder, manifest["frozen"])))
+    return weights
 
 
 def _weights_file(folder: Folder, manifest: Manifest | None) -> str:
@@ -95,7 +115,18 @@ def initial_weights(location: str) -> Weights:
     found = None if folder.names() else open_folder(f"{parent}/{mark}{query}").open(name)
     if found is None:
         raise InputError(f"--init-from {folder} is neither a run folder nor a file.")
-    return _state_dict(found.file, str(folder))
+    weights = _state_dict(found.file, str(folder))
+    if not v2.left_out(weights):
+        return weights
+    if place := re.fullmatch(rf"(.*)/{CHECKPOINTS}/step-(\d+)", parent):
+        checkpoints = Checkpoints(open_folder(f"{place[1]}{mark}{query}"))
+        if record := (manifest := checkpoints.known.get(int(place[2]))) and manifest.get("frozen"):
+            v2.complete(weights, load(open_stored(checkpoints.folder, record)))
+            return weights
+    raise InputError(
+        f"--init-from {folder} is from a checkpoint that leaves out its run's frozen weights. Give "
+        "the run folder, or the file in its place there."
+    )
 
 
 def _state_dict(file: IO[bytes], where: str) -> Weights:
@@ -112,6 +143,18 @@ def _state_dict(file: IO[bytes], where: str) -> Weights:
             "Save it with torch.save(model.state_dict(), path)."
         )
     return dict(state)
+
+
+def differing(one: Weights, other: Weights) -> list[str]:
+    """Returns the names that only one has, or whose values differ. A NaN equals a NaN."""
+
+    def is_same(a: torch.Tensor, b: torch.Tensor) -> bool:
+        if a.shape != b.shape:
+            return False
+        return torch.equal(a, b) or bool(((a == b) | (a.isnan() & b.isnan())).all())
+
+    both = one.keys() & other.keys()
+    return [name for name in one | other if name not in both or not is_same(one[name], other[name])]
 
 
 def make_room_for(model: nn.Module, weights: Mapping[str, object]) -> None:

@@ -1,16 +1,16 @@
 """What rank 0 may not have stored yet, kept by the ranks that could survive it."""
 
+from ray_ddp.checkpoint.manager import CheckpointManager
 from ray_ddp.checkpoint.manifest import Score
 from ray_ddp.checkpoint.pending import Save
 from ray_ddp.engine.run import Run
-from ray_ddp.engine.state import TrainState
 
 
 class Backlog:
     """Logged rows, and a checkpoint that may be the best, which later weights cannot replace."""
 
-    def __init__(self, state: TrainState, run: Run, is_kept: bool) -> None:
-        self._state, self._run, self._is_kept = state, run, is_kept
+    def __init__(self, checkpoints: CheckpointManager, run: Run, is_kept: bool) -> None:
+        self._checkpoints, self._run, self._is_kept = checkpoints, run, is_kept
         self.rows: list[dict[str, float]] = []
         self.best: Save | None = None  # on rank 1 alone, to spare the others' memory
         self.is_complete = True  # whether this rank could store all of it
@@ -27,7 +27,7 @@ class Backlog:
             buffers = self._run.strategy.buffers
             if self._run.rank == 1 and buffers.knows_all_ranks():
                 with self._run.communicator.isolated(), buffers.standing_in():
-                    self.best = Save(step, self._state.snapshot(live=True), score)
+                    self.best = self._checkpoints.snapshot(step, score)
             self.is_complete = self.best is not None
 
     def forget_up_to(self, step: int) -> None:

@@ -175,6 +175,9 @@ def build_trainer(
     attributes = Attributes(strategy.trained)
     state.add("attributes", attributes, Ranks.EACH_OR_FIRST)
     keep, written = config.keep_checkpoints, habits.once_a_step | habits.own_buffers
+    saves = CheckpointManager(
+        state, code, writer, communicator.monitor, keep, communicator.broadcast
+    )
     return Trainer(
         run=run,
         source=source,
@@ -184,14 +187,12 @@ def build_trainer(
         sync_points=SyncPoints(communicator, cadence, train_step),
         evaluator=evaluator,
         state=state,
-        checkpoints=CheckpointManager(
-            state, code, writer, communicator.monitor, keep, communicator.broadcast
-        ),
+        checkpoints=saves,
         callbacks=CallbackList(callbacks, run),
         rollback=Rollback(
             run, train_step, users, written, attributes, scored.averages, (rates, scaler)
         ),
-        backlog=Backlog(state, run, is_kept=can_rescue and rank > 0),
+        backlog=Backlog(saves, run, is_kept=can_rescue and rank > 0),
         can_rescue=can_rescue,
         micro_batch_size=plan.batching.micro_batch_size,
         best=plan.best,

@@ -15,6 +15,7 @@ from ray_ddp.data.sampler import Batching
 from ray_ddp.distributed.communicator import Communicator
 from ray_ddp.engine.advice import advised
 from ray_ddp.engine.build import build_strategy, build_trainer
+from ray_ddp.engine.frozen_origin import origin_of, refuse_other_origin
 from ray_ddp.engine.plan import make_plan
 from ray_ddp.engine.resume import plan_resume, stored_run
 from ray_ddp.engine.run import Run
@@ -55,6 +56,7 @@ def open_run(
     config, identity = workload.config, workload.identity()
     code, checkpoints = Code(config.recipe, files[BUNDLE]), Checkpoints(folder) if folder else None
     stored = read_config(checkpoints.folder) if checkpoints and checkpoints.any_written() else None
+    frozen = origin_of(workload.model) if checkpoints else None
     # Release 8e2e648 trained no weights of a loss, and its runs go on as they began.
     identity["trains_loss"] = communicator.broadcast(not stored or stored.get("trains_loss", False))
     strategy = build_strategy(workload, communicator, identity["trains_loss"])
@@ -62,6 +64,8 @@ def open_run(
     own_resume, checkpoint = None, None
     if checkpoints:
         stored = stored_run(checkpoints, identity)
+        identity["frozen"] = stored.get("frozen") if stored else frozen
+        refuse_other_origin(str(folder), identity["frozen"], workload.built, frozen)
         has_schedule = config.schedule != "constant" or workload.recipe.scheduler is not None
         own_resume, checkpoint = plan_resume(
             checkpoints, config, stored, code, communicator.size, has_schedule
@@ -104,6 +108,8 @@ def open_run(
         run.records.event(_started(run, workload, batching, checkpoints.folder, places))
         for note in (*resume.notes, *plan.notes):
             logger.log(logging.WARNING if note.startswith("Warning") else logging.INFO, "%s", note)
+    if not config.timing_only:
+        trainer.checkpoints.store_frozen(strategy.model, checkpoints)
     return trainer
 
 

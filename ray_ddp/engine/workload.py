@@ -14,6 +14,7 @@ from ray_ddp.config import NEWER_SETTINGS, Config, Option, ResolvedConfig, parse
 from ray_ddp.data.describe import Fingerprint, Sets, check_sets, describe, fingerprint
 from ray_ddp.data.seeding import seed_all, seed_torch
 from ray_ddp.distributed.checksum import checksum
+from ray_ddp.engine.frozen_origin import Built, WatchedInfo, stop_watching
 from ray_ddp.errors import InputError
 from ray_ddp.reachable import unchanged
 from ray_ddp.recipe import (
@@ -37,9 +38,13 @@ class Workload:
     train: MapDataset
     val: MapDataset | None
     info: DataInfo
-    model: nn.Module
+    built: Built
     fingerprints: dict[str, Fingerprint | None]  # of "train" and "val"
     sample_weights: Tensor | None
+
+    @property
+    def model(self) -> nn.Module:
+        return self.built.model
 
     def identity(self) -> Document:
         """Returns config.json but for the optimizer. Call it before a strategy takes the model."""
@@ -98,14 +103,14 @@ def load_workload(recipe: Recipe, config: ResolvedConfig) -> Workload:
     val = None if config.timing_only else val
     prints = {"train": fingerprint(train, config.seed), "val": fingerprint(val, config.seed)}
     weights = _sample_weights(recipe, config, train)
-    model = build_model(
+    built = build_model(
         recipe, dataclasses.replace(info, restoring=config.resumes), config.options, config.seed
     )
-    if not any(parameter.requires_grad for parameter in model.parameters()):
+    if not any(parameter.requires_grad for parameter in built.model.parameters()):
         raise InputError("the model has no trainable parameters. Unfreeze at least one.")
     if val is None and config.early_stop_patience and not recipe.callbacks:
         raise InputError("--early-stop-patience needs a validation set, and the recipe has none.")
-    return Workload(recipe, config, train, val, info, model, prints, weights)
+    return Workload(recipe, config, train, val, info, built, prints, weights)
 
 
 def data_path(data: str | None) -> Path | str | None:
@@ -139,10 +144,19 @@ def _sample_weights(recipe: Recipe, config: ResolvedConfig, train: MapDataset) -
     return weights
 
 
-def build_model(
-    recipe: Recipe, info: DataInfo, options: Mapping[str, Option], seed: int
-) -> nn.Module:
+def build_model(recipe: Recipe, info: DataInfo, options: Mapping[str, Option], seed: int) -> Built:
     """Calls the recipe's `model`. It reseeds the global generators."""
+    watched = WatchedInfo.of(info)
+    model = _model(recipe, watched, options, seed)
+    return Built(
+        model,
+        recipe.model,
+        read_restoring=stop_watching(watched),
+        again=lambda other: _model(recipe, info, options, seed ^ 1 if other else seed),
+    )
+
+
+def _model(recipe: Recipe, info: DataInfo, options: Mapping[str, Option], seed: int) -> nn.Module:
     seed_all(seed, "model")
     seed_torch(seed)  # the weights that a script gets when it seeds and then builds its model
     model = with_options(recipe.model, options)(info)

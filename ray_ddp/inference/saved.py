@@ -17,6 +17,7 @@ from ray_ddp.data.images.scale import GivenRange, parse_range
 from ray_ddp.data.seeding import preserved_generators
 from ray_ddp.data.strays import returned_to_cpu
 from ray_ddp.data.transforms import Normalize
+from ray_ddp.engine.frozen_origin import origin_of, refuse_other_origin
 from ray_ddp.engine.kernels import kernels_for
 from ray_ddp.engine.workload import build_model
 from ray_ddp.errors import InputError, StorageError, suggestion
@@ -108,7 +109,8 @@ def load_run(
         recipe: A recipe to use in place of the stored one.
 
     Raises:
-        InputError: If there is no such run, or its weights do not fit the recipe.
+        InputError: If there is no such run, its weights do not fit the recipe, or its frozen
+            weights have changed.
     """
     folder = open_folder(run)
     try:
@@ -124,7 +126,10 @@ def load_run(
         raise InputError(str(error)) from None
     info, options = DataInfo.from_saved(config["info"]), {**found.options, **settings["options"]}
     options |= implied_options(config)
-    model = build_model(found, info, options, settings["seed"])
+    built = build_model(found, info, options, settings["seed"])
+    model = built.model
+    if config.get("frozen"):
+        refuse_other_origin(str(folder), config["frozen"], built, origin_of(model))
     try:
         make_room_for(model, state)
         model.load_state_dict(state)

@@ -1,0 +1,126 @@
+"""Stores a model's frozen weights once, and leaves those that have not changed out of checkpoints.
+
+`requires_grad` only picks the candidates. Each save compares their bits, since an averaged teacher
+or a callback changes weights that have no gradient.
+"""
+
+import hashlib
+from collections.abc import Collection, Iterable, Mapping
+from concurrent.futures import ThreadPoolExecutor
+from typing import IO
+
+import torch
+from torch import Tensor, nn
+
+from ray_ddp.checkpoint import serialization
+from ray_ddp.checkpoint.formats import v2
+from ray_ddp.checkpoint.formats.v2 import FROZEN, FrozenRecord
+from ray_ddp.errors import InputError
+from ray_ddp.hooks import StateDict
+from ray_ddp.store.folder import PARTIAL, Folder
+
+MIN_BYTES, MIN_SHARE = 64 << 10, 0.1  # less is not worth a checkpoint that cannot stand alone
+
+
+class FrozenWeightsLost(InputError):
+    """The stored frozen weights are missing or fail their checksum."""
+
+
+def frozen_tensors(model: nn.Module) -> dict[str, Tensor]:
+    """Returns the frozen parameters by their names in the state_dict, or none if they are few."""
+    if all(parameter.requires_grad for parameter in model.parameters()):
+        return {}
+    state = model.state_dict(keep_vars=True)
+    frozen = {
+        name: value
+        for name, value in state.items()
+        if isinstance(value, nn.Parameter) and not value.requires_grad and _is_plain(value)
+    }
+    return frozen if _is_much(frozen.values(), state.values()) else {}
+
+
+def store(folder: Folder, tensors: Mapping[str, Tensor]) -> FrozenRecord:
+    """Writes the tensors to their file, and returns once it is stored."""
+    distinct = {id(each): each for each in tensors.values()}
+    plain = {key: each.detach().cpu().contiguous() for key, each in distinct.items()}
+    state = {name: plain[id(each)] for name, each in tensors.items()}
+    digests, attempts = _digests(state), list[serialization.FileRecord]()
+    file = v2.file_for(digests)
+    folder.write(file, lambda into: attempts.append(serialization.save(state, into)))
+    size, sha256 = attempts[-1]["bytes"], attempts[-1]["sha256"]
+    return {"file": file, "bytes": size, "sha256": sha256, "tensors": digests}
+
+
+def leave_out(weights: StateDict, record: FrozenRecord) -> StateDict | None:
+    """Returns the weights without those that the record's file holds. None if they are few."""
+    stored = record["tensors"]
+    now = _digests({name: weights[name] for name in stored if _is_plain(weights.get(name))})
+    same = [name for name, digest in now.items() if digest == stored[name]]
+    if not _is_much((weights[name] for name in same), weights.values()):
+        return None
+    return v2.without(weights, same, record["file"])
+
+
+def open_stored(folder: Folder, record: FrozenRecord) -> IO[bytes]:
+    """Returns the record's file, whose checksum is right. Raises FrozenWeightsLost."""
+    found = folder.open(record["file"])
+    if found and found.sha256 == record["sha256"]:
+        return found.file
+    if found:
+        found.file.close()
+    fault = "has changed since it was saved" if found else "is missing"
+    raise FrozenWeightsLost(
+        f"{folder.path(record['file'])}, the frozen weights that the run's checkpoints need, "
+        f"{fault}. The run was left as it is. Restore that file from a copy of the run, or train "
+        "under another --name. A finished run's model.pt is whole: --weights last and --init-from "
+        "RUN/model.pt use it."
+    )
+
+
+def remove_all_but(folder: Folder, needed: Collection[str]) -> None:
+    """Removes the other files of frozen weights, half-written ones too, and none of the user's."""
+    names, unused = folder.names(FROZEN), []
+    for name in names:
+        partial = PARTIAL.fullmatch(name)
+        is_ours = v2.FILE.fullmatch(f"{FROZEN}/{partial[1] if partial else name}")
+        if is_ours and f"{FROZEN}/{name}" not in needed:
+            unused.append(name)
+    if unused and unused == names:
+        folder.remove_files(FROZEN, unused)
+    else:  # one by one, since that would cut a link to the folder
+        for name in unused:
+            folder.remove(f"{FROZEN}/{name}")
+
+
+def _is_plain(value: object) -> bool:
+    """A subclass, such as a quantized weight, may hold more than its bits."""
+    if not isinstance(value, Tensor) or type(value) not in (Tensor, nn.Parameter):
+        return False
+    return value.layout == torch.strided and not (value.is_quantized or value.is_meta)
+
+
+def _is_much(part: Iterable[object], whole: Iterable[object]) -> bool:
+    return _bytes(part) >= max(MIN_BYTES, MIN_SHARE * _bytes(whole))
+
+
+def _bytes(values: Iterable[object]) -> int:
+    tensors = serialization.tensors_in(list(values))
+    return sum(each.numel() * each.element_size() for each in tensors)
+
+
+def _digests(tensors: Mapping[str, Tensor]) -> dict[str, str]:
+    distinct = {id(each): each for each in tensors.values()}
+    if all(each.is_cpu for each in distinct.values()):
+        with ThreadPoolExecutor(torch.get_num_threads()) as pool:  # hashlib releases the GIL
+            found = list(pool.map(_digest, distinct.values()))
+    else:  # another thread would not wait for this one's stream
+        found = [_digest(each) for each in distinct.values()]
+    by_id = dict(zip(distinct, found, strict=True))
+    return {name: by_id[id(each)] for name, each in tensors.items()}
+
+
+def _digest(tensor: Tensor) -> str:
+    digest = hashlib.sha256(f"{tensor.dtype} {list(tensor.shape)}".encode())
+    dense = tensor.detach().cpu().resolve_conj().resolve_neg().contiguous()
+    digest.update(dense.as_strided((dense.numel(),), (1,)).view(torch.uint8).numpy().data)
+    return digest.hexdigest()[:32]
