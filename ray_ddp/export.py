@@ -1,26 +1,80 @@
-"""Export a run for deployment: any batch size, with class names and normalisation included."""
+"""Export a run for deployment: as a graph, as bare weights, or as a Hugging Face folder."""
+
+import argparse
+import os
+import tempfile
+from pathlib import Path
+from typing import TYPE_CHECKING
 
 from ray_ddp.cli import Parser, run
+from ray_ddp.errors import InputError
+
+if TYPE_CHECKING:
+    from ray_ddp.inference.saved import SavedRun
 
 
 def main(arguments: list[str]) -> None:
+    writers = {"onnx": _graph, "pt2": _graph, "safetensors": _safetensors, "hf": _pretrained}
     parser = Parser("export", __doc__)
-    parser.add_saved_run("default: RUN/model.onnx or RUN/model.pt2")
-    parser.add_argument("--format", choices=("onnx", "pt2"), default="onnx", help="default: onnx")
+    parser.add_saved_run("default: RUN/model.FORMAT, or for hf the folder RUN/hf")
+    parser.add_argument("--format", choices=writers, default="onnx", help="default: onnx")
+    parser.add_argument(
+        "--tokenizer",
+        metavar="NAME",
+        help="for hf: a folder or a model's name (default: the run's)",
+    )
     given = parser.parse_args(arguments)
+    if given.tokenizer and given.format != "hf":
+        raise InputError("--tokenizer is only for --format hf.")
 
-    from ray_ddp.inference.exporting import export
-    from ray_ddp.inference.output import write_output
     from ray_ddp.inference.saved import load_run
 
     saved = load_run(given.run, given.weights, given.recipe)
+    lines = {"Weights": saved.weights_file} | writers[given.format](saved, given)
+    for title, text in lines.items():
+        print(f"{title + ':':8} {text}")
+
+
+def _graph(saved: "SavedRun", given: argparse.Namespace) -> dict[str, str]:
+    from ray_ddp.inference.exporting import export
+    from ray_ddp.inference.output import write_output
+
     content, difference = export(saved, given.format)
-    where = write_output(given.output, saved.folder, f"model.{given.format}", content)
     kind = "uint8" if saved.normalize else saved.info.input_dtype
-    print(f"Weights: {saved.weights_file}")
-    print(f"Input:   {kind}, {' x '.join(map(str, ('batch', *saved.info.input_shape)))}")
-    print(f"Checked: within {difference:.1e} of PyTorch's output")
-    print(f"Wrote:   {where}")
+    return {
+        "Input": f"{kind}, {' x '.join(map(str, ('batch', *saved.info.input_shape)))}",
+        "Checked": f"within {difference:.1e} of PyTorch's output",
+        "Wrote": write_output(given.output, saved.folder, f"model.{given.format}", content),
+    }
+
+
+def _safetensors(saved: "SavedRun", given: argparse.Namespace) -> dict[str, str]:
+    from ray_ddp.inference.output import copy_of, write_output
+    from ray_ddp.inference.safetensors_file import export_safetensors
+
+    with tempfile.TemporaryDirectory() as staging:
+        export_safetensors(saved, file := Path(staging, "model.safetensors"))
+        where = write_output(given.output, saved.folder, file.name, copy_of(file))
+    return {"Checked": "loads back to the same weights", "Wrote": where}
+
+
+def _pretrained(saved: "SavedRun", given: argparse.Namespace) -> dict[str, str]:
+    from ray_ddp.inference.exported_folder import publish
+    from ray_ddp.inference.pretrained import export_pretrained
+    from ray_ddp.store.folder import open_folder
+
+    folder = open_folder(given.output) if given.output else saved.folder.child("hf")
+    if os.path.isfile(str(folder)):
+        raise InputError(f"{folder} is a file, and --format hf writes a folder. Change --output.")
+    with tempfile.TemporaryDirectory() as staging:
+        exported = export_pretrained(saved, Path(staging), str(folder), given.tokenizer)
+        publish(Path(staging), folder)
+    return {
+        "Model": exported.model,
+        "Inputs": exported.tokenizer or "no tokenizer or processor",
+        "Checked": "from_pretrained gives the same weights",
+        "Wrote": str(folder),
+    }
 
 
 if __name__ == "__main__":

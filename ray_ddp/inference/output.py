@@ -1,13 +1,15 @@
 """Where the commands that use a run compute, and where they put their files."""
 
+import shutil
 from pathlib import Path
+from typing import IO
 
 import torch
 
 from ray_ddp.device import accelerator
 from ray_ddp.errors import InputError, StorageError
 from ray_ddp.launch.gpu import require_gpus, started_gpu
-from ray_ddp.store.folder import DiskFolder, Folder
+from ray_ddp.store.folder import Content, DiskFolder, Folder, open_folder
 
 
 def choose_device(use_gpu: bool) -> torch.device:
@@ -19,9 +21,23 @@ def choose_device(use_gpu: bool) -> torch.device:
         return device
 
 
-def write_output(given: str | None, folder: Folder, name: str, content: bytes) -> str:
-    """To the path given, else as `name` in the run folder. Returns where it went."""
-    if given:
+def copy_of(path: Path) -> Content:
+    """Returns a file as what to write, without reading it into memory."""
+
+    def copy(into: IO[bytes]) -> None:
+        with path.open("rb") as file:
+            shutil.copyfileobj(file, into, 1 << 20)
+
+    return copy
+
+
+def write_output(given: str | None, folder: Folder, name: str, content: Content) -> str:
+    """To the path or address given, else as `name` in the run folder. Returns where it went."""
+    if given and given.startswith("s3://"):
+        address, mark, query = given.partition("?")
+        parent, _, last = (address if address.count("/") > 2 else f"{address}/").rpartition("/")
+        folder, name = open_folder(f"{parent}{mark}{query}"), last or name
+    elif given:
         path = Path(given).expanduser().absolute()
         folder, name = (
             (DiskFolder(path), name) if path.is_dir() else (DiskFolder(path.parent), path.name)

@@ -1,0 +1,100 @@
+"""Finds the tokenizer or processor that belongs to an exported transformers model."""
+
+import contextlib
+import logging
+from pathlib import Path
+from typing import TYPE_CHECKING, Protocol
+
+from ray_ddp.errors import InputError
+from ray_ddp.inference.saved import SavedRun
+from ray_ddp.reachable import instances_of
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedModel
+
+logger = logging.getLogger(__name__)
+
+
+class Preprocessor(Protocol):
+    def save_pretrained(self, save_directory: Path, /) -> object: ...
+
+
+def save_tokenizer(
+    run: SavedRun, model: "PreTrainedModel", given: str | None, folder: Path
+) -> str | None:
+    """Saves the one that is `given`, else the recipe's, else that of the model's name.
+
+    Returns where it is from, or warns and returns None if there is none.
+    """
+    if given:
+        found, origin = _load(given), given
+        if not found:
+            raise InputError(
+                f"--tokenizer {given} has no tokenizer or processor that transformers can load. "
+                "Give a folder that save_pretrained wrote, or a model's name."
+            )
+    elif found := _held(run):
+        origin = "the recipe"
+    else:
+        found, origin = _load(model.name_or_path), model.name_or_path
+    if not found:
+        logger.warning(
+            "Warning: the export has no tokenizer or processor, since the recipe holds none and "
+            "none comes with the model. Name one with --tokenizer."
+        )
+        return None
+    for each in found:
+        each.save_pretrained(folder)
+        _compare_sizes(each, model, is_guess=not given and origin == model.name_or_path)
+    return f"{' and '.join(type(each).__name__ for each in found)}, from {origin}"
+
+
+def _held(run: SavedRun) -> list[Preprocessor]:
+    """Returns those nearest to the batches, since they have the tokens that the recipe added."""
+    from transformers import (
+        FeatureExtractionMixin,
+        ImageProcessingMixin,
+        PreTrainedTokenizerBase,
+        ProcessorMixin,
+    )
+
+    recipe = run.recipe
+    holders = (recipe.collate, recipe.val_collate, recipe.forward, recipe.step, recipe.data)
+    for holder in (*holders, recipe.read_file, recipe.model, run.model):
+        if processors := instances_of((ProcessorMixin,), holder):
+            return [processors[0]]  # which saves its parts
+        found: list[Preprocessor] = [
+            *instances_of((PreTrainedTokenizerBase,), holder)[:1],
+            *instances_of((ImageProcessingMixin, FeatureExtractionMixin), holder)[:1],
+        ]
+        if found:
+            return found
+    return []
+
+
+def _load(name: str) -> list[Preprocessor]:
+    from transformers import AutoProcessor, AutoTokenizer, PreTrainedTokenizerBase
+
+    for kind in (AutoProcessor, AutoTokenizer) if name else ():
+        with contextlib.suppress(Exception):  # a missing file comes as one of many kinds
+            found = kind.from_pretrained(name, trust_remote_code=False)
+            # For a folder with only a model, transformers makes one up that knows no words.
+            is_text = isinstance(found, PreTrainedTokenizerBase)
+            if not is_text or len(found) > len(found.all_special_tokens) + 1:
+                return [found]
+    return []
+
+
+def _compare_sizes(found: Preprocessor, model: "PreTrainedModel", is_guess: bool) -> None:
+    from transformers import PreTrainedTokenizerBase
+
+    tokenizer = getattr(found, "tokenizer", found)
+    rows = getattr(model.config.get_text_config(), "vocab_size", None)
+    if not rows or not isinstance(tokenizer, PreTrainedTokenizerBase):
+        return
+    if len(tokenizer) > rows or (len(tokenizer) < rows and is_guess):
+        logger.warning(
+            "Warning: the tokenizer has %d tokens, and the model %d. If the run used another, as "
+            "with added tokens, name that one with --tokenizer.",
+            *(len(tokenizer), rows),
+        )
