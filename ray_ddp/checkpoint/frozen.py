@@ -31,7 +31,7 @@ def frozen_tensors(model: nn.Module) -> dict[str, Tensor]:
     if all(parameter.requires_grad for parameter in model.parameters()):
         return {}
     state = model.state_dict(keep_vars=True)
-    frozen = {
+    frozen: dict[str, Tensor] = {
         name: value
         for name, value in state.items()
         if isinstance(value, nn.Parameter) and not value.requires_grad and _is_plain(value)
@@ -75,6 +75,10 @@ def open_stored(folder: Folder, record: FrozenRecord) -> IO[bytes]:
         "under another --name. A finished run's model.pt is whole: --weights last and --init-from "
         "RUN/model.pt use it."
     )
+
+
+def is_there(folder: Folder, record: FrozenRecord) -> bool:
+    return record["file"].removeprefix(f"{FROZEN}/") in folder.names(FROZEN)
 
 
 def remove_all_but(folder: Folder, needed: Collection[str]) -> None:

@@ -12,6 +12,7 @@ from ray_ddp.checkpoint.formats import v1, v2
 from ray_ddp.checkpoint.manifest import Checkpoint, Checkpoints, Score, best_first
 from ray_ddp.checkpoint.pending import PendingSaves, Save
 from ray_ddp.checkpoint.result import kept_step, retire_result
+from ray_ddp.logs import warn_once
 from ray_ddp.monitor import Monitor
 from ray_ddp.store.background import BackgroundWriter
 from ray_ddp.store.folder import Folder
@@ -32,7 +33,7 @@ class Broadcast(Protocol):
 
 
 class _Destination:
-    """The writing rank's side. After it is made, only the writer's thread calls its methods."""
+    """The writing rank's side. After `take_over`, only the writer's thread calls its methods."""
 
     def __init__(self, folder: Folder, keep: int, code: Code) -> None:
         self._folder, self._keep, self._code, self._record = folder, keep, code, code.record
@@ -40,8 +41,18 @@ class _Destination:
         self._finished_step = kept_step(folder)
         best = best_first(self._checkpoints.known, regular=True)
         self.pending = PendingSaves(folder, keep, best[0]["score"] if best else None)
+        self.has_lost_frozen = False
+
+    def look_for(self, record: v2.FrozenRecord | None) -> None:
+        if record and not frozen.is_there(self._folder, record):
+            self.has_lost_frozen = True
+            warn_once(
+                f"Warning: {self._folder.path(record['file'])} is gone, and the checkpoints so far "
+                "need it. Later ones hold the frozen weights themselves."
+            )
 
     def write(self, save: Save) -> None:
+        self.look_for(save.frozen)
         with self._folder.as_series():
             for upload in list(self._folder.unsent.values()):
                 upload()  # a resume must find every row up to this step
@@ -91,7 +102,9 @@ class CheckpointManager:
 
     def take_over(self, folder: Folder) -> None:
         """Makes this rank the one that writes, unless it is. Only this rank calls it."""
-        self._destination = self._destination or _Destination(folder, self._keep, self._code)
+        if self._destination is None:
+            self._destination = _Destination(folder, self._keep, self._code)
+            self._destination.look_for(self._frozen)
 
     def store_frozen(self, model: nn.Module, checkpoints: Checkpoints | None) -> None:
         """Has the saves from now on leave out the frozen weights. Rank 0 gives its `checkpoints`.
@@ -128,8 +141,9 @@ class CheckpointManager:
             if skippable and not self._broadcast(admitted):
                 return False
             states = self._state.snapshot(live=True)
-            if self._destination:
-                self.write(Save(step, states, score, self._frozen))
+            if destination := self._destination:
+                record = None if destination.has_lost_frozen else self._frozen
+                self.write(Save(step, states, score, record))
         self._saved_at = time.monotonic()
         return True
 

@@ -97,7 +97,9 @@ def refuse_other_origin(where: str, first: Origin | None, built: Built, now: Ori
         changed = [
             name
             for name in changed
-            if name in second and _is_near(now["tensors"][name], _sketch(second[name]), state[name])
+            if name in second
+            and second[name].data_ptr() != state[name].data_ptr()  # as from a cache
+            and _is_near(now["tensors"][name], _sketch(second[name]), state[name])
         ]
     if changed:
         raise InputError(
@@ -107,8 +109,8 @@ def refuse_other_origin(where: str, first: Origin | None, built: Built, now: Ori
             "run's own copy of them, have model() read info.restoring."
         )
     logger.warning(
-        "Note: model() now gives other frozen weights (%s), which it does not derive from the "
-        "run's seed alone. Those that the run has saved are used.",
+        "Note: model() now gives other frozen weights (%s), which may be random ones. Those "
+        "that the run has saved are used.",
         some_of(differing),
     )
 

@@ -128,7 +128,7 @@ def load_run(
     options |= implied_options(config)
     built = build_model(found, info, options, settings["seed"])
     model = built.model
-    if config.get("frozen"):
+    if config.get("frozen") and not built.read_restoring:
         refuse_other_origin(str(folder), config["frozen"], built, origin_of(model))
     try:
         make_room_for(model, state)

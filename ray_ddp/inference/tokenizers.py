@@ -36,7 +36,8 @@ def save_tokenizer(
     elif found := _held(run):
         origin = "the recipe"
     else:
-        found, origin = _load(model.name_or_path), model.name_or_path
+        origin = model.name_or_path or ""
+        found = _load(origin)
     if not found:
         logger.warning(
             "Warning: the export has no tokenizer or processor, since the recipe holds none and "

@@ -58,7 +58,7 @@ def fit(model, **fields):
         batch_size=4,
         lr=0.5,
     )
-    small.fit(recipe=dataclasses.replace(recipe, **fields))
+    small.fit_quickly("run", dataclasses.replace(recipe, **fields))
 
 
 def hf(*flags):
@@ -242,7 +242,7 @@ def test_safetensors_loads_into_a_fresh_model():
     from safetensors import safe_open
     from safetensors.torch import load_model
 
-    small.fit(recipe=dataclasses.replace(small.recipe, model=lambda _: Awkward()), epochs=1)
+    small.fit_quickly("run", dataclasses.replace(small.recipe, model=lambda _: Awkward()), epochs=1)
     export.main(["runs/run", "--format", "safetensors"])
     load_model(fresh := Awkward(), "runs/run/model.safetensors")
     same_bits(fresh.state_dict(), runs.weights("run"))
@@ -264,6 +264,6 @@ class Halves(nn.Module):
 def test_safetensors_has_every_name_of_a_model_that_load_model_refuses():
     from safetensors.torch import load_file
 
-    small.fit(recipe=dataclasses.replace(small.recipe, model=lambda _: Halves()), epochs=1)
+    small.fit_quickly("run", dataclasses.replace(small.recipe, model=lambda _: Halves()), epochs=1)
     export.main(["runs/run", "--format", "safetensors", "--output", "w.safetensors"])
     same_bits(load_file("w.safetensors"), dict(runs.weights("run")))

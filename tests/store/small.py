@@ -1,6 +1,7 @@
 """A recipe that trains in no time. An epoch has 4 steps, and the run 12."""
 
 import dataclasses
+import functools
 
 import torch
 from torch import nn
@@ -46,3 +47,9 @@ def fit(name="run", recipe=recipe, **settings):
     if fields := {key: settings.pop(key) for key in ("callbacks", "best") if key in settings}:
         recipe = dataclasses.replace(recipe, **fields)
     return ray_ddp.fit(recipe, launcher="inline", name=name, **settings)
+
+
+def fit_quickly(name, recipe, **settings):
+    """Is `fit` on one thread. The partials spare it the packing of all the tests' modules."""
+    hidden = {key: functools.partial(getattr(recipe, key)) for key in ("data", "model")}
+    return fit(name, dataclasses.replace(recipe, **hidden), cpus_per_worker=1, **settings)

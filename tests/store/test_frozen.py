@@ -24,7 +24,7 @@ same_bits = functools.partial(torch.testing.assert_close, rtol=0, atol=0)
 
 
 def fit(name="run", model=backbone.model, **settings):
-    return small.fit(name, dataclasses.replace(backbone.recipe, model=model), **settings)
+    return small.fit_quickly(name, dataclasses.replace(backbone.recipe, model=model), **settings)
 
 
 def stored():
@@ -49,7 +49,7 @@ class Keeps(ray_ddp.Callback):
         torch.save(run.model.state_dict(), f"seen-{run.step}.pt")
 
 
-@pytest.mark.parametrize("ema", [None, 0.5])
+@pytest.mark.parametrize("ema", [None, pytest.param(0.5, marks=pytest.mark.slow)])
 def test_checkpoints_are_small_and_resume_and_load(ema, capsys):
     fit("whole", ema=ema, callbacks=[Keeps()])
     fit(max_steps=6, ema=ema)
@@ -68,10 +68,9 @@ def test_checkpoints_are_small_and_resume_and_load(ema, capsys):
     saved = ray_ddp.load_run("runs/run")
     step = int(Path(saved.weights_file).parent.name[5:])
     same_bits(saved.model.state_dict(), torch.load(f"seen-{step}.pt"))
+    capsys.readouterr()
     evaluate.main(["runs/run", "--weights", "last"])
-    assert (
-        f"{runs.summary('run')['val_loss']:.4f}" in capsys.readouterr().out.rpartition("Data:")[2]
-    )
+    assert f"loss {runs.summary('run')['val_loss']:.4f}" in capsys.readouterr().out
 
 
 def test_little_that_is_frozen_stays_in_format_1():
@@ -132,6 +131,13 @@ def test_a_lost_copy_is_refused(fault):
     same_bits(ray_ddp.load_model("runs/run", "last").state_dict(), runs.weights("run"))
     file.write_bytes(content)
     fit()
+
+
+def test_a_copy_that_is_removed_under_a_live_run_does_not_end_it():
+    removal = small.At(2, lambda _: shutil.rmtree("runs/run/frozen"))
+    fit(max_steps=8, callbacks=[removal])
+    assert "frozen" not in manifest(8)
+    fit(max_steps=9)
 
 
 def test_a_replaced_base_model_is_refused_and_rounding_is_not():
@@ -224,12 +230,18 @@ def test_on_s3(s3):
     same_bits(loaded.state_dict(), runs.weights("whole"))
 
 
+@pytest.mark.slow
 def test_a_survivor_saves_a_small_checkpoint():
     flags = ["--recipe", backbone.FILE, "--micro-batch-size", 4, "--name"]
     first, second = start_ranks(2, *flags, "run", DIE_AT=6)
     first.wait(-signal.SIGKILL)
     second.wait(1)
     assert "frozen" in manifest(6)
+    torch.save(nn.Linear(176, 176).state_dict(), "base.pt")
+    before = runs.contents("run")
+    assert "frozen weights" in run_ranks(2, *flags, "run", expected=2)
+    assert runs.contents("run") == before
+    Path("base.pt").unlink()
     for name in ("run", "whole"):
         run_ranks(2, *flags, name)
     runs.assert_same_bits("run", "whole")
