@@ -91,7 +91,7 @@ def test_a_model_comes_with_the_tokenizer_of_its_collate():
     assert AutoTokenizer.from_pretrained("runs/run/hf")("w3 added").input_ids == [3, 16]
 
 
-@pytest.mark.parametrize("name", ["default", "mine"])
+@pytest.mark.parametrize("name", ["default", pytest.param("mine", marks=pytest.mark.slow)])
 def test_an_adapter_names_its_base_and_has_its_tokenizer(name):
     from peft import PeftModel
     from transformers import AutoTokenizer

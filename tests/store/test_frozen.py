@@ -92,7 +92,7 @@ class Changes(ray_ddp.Callback):
             getattr(run.model, self.how).weight.data[0, 0] += 1e-3
 
 
-@pytest.mark.parametrize("how", ["thaws", "first", "middle"])
+@pytest.mark.parametrize("how", ["thaws", "first", pytest.param("middle", marks=pytest.mark.slow)])
 def test_a_change_without_a_gradient_is_kept(how):
     fit("whole", callbacks=[Changes(how), Keeps()])
     fit(max_steps=8, callbacks=[Changes(how)])
@@ -238,9 +238,9 @@ def test_a_survivor_saves_a_small_checkpoint():
     second.wait(1)
     assert "frozen" in manifest(6)
     torch.save(nn.Linear(176, 176).state_dict(), "base.pt")
-    before = runs.contents("run")
+    before = runs.contents("run")  # with the dead rank's lock, which the next launch removes
     assert "frozen weights" in run_ranks(2, *flags, "run", expected=2)
-    assert runs.contents("run") == before
+    assert runs.contents("run") == {k: v for k, v in before.items() if "lock" not in k.name}
     Path("base.pt").unlink()
     for name in ("run", "whole"):
         run_ranks(2, *flags, name)
