@@ -1,4 +1,4 @@
-"""Brings an ArrayDataset's samples to a GPU: once if they fit, and else ahead of each step."""
+"""Reads an ArrayDataset ahead of the steps: onto a GPU, or on CPUs many small batches at once."""
 
 import collections
 import itertools
@@ -13,10 +13,12 @@ from torch import Tensor
 from ray_ddp.data.arrays import ArrayDataset
 from ray_ddp.data.sampler import MicroBatch
 from ray_ddp.data.transfer import to_device
+from ray_ddp.data.transforms import Compose, Normalize
 from ray_ddp.device import accelerator, is_gpu
 
 READERS = ("batch", "raw", "inputs_at", "targets_at")
 AHEAD = 2  # micro-batches, for each thread
+MAX_STRETCH, STRETCH_BYTES = 32, 128 << 10  # micro-batches, and their bytes before the transform
 
 
 @dataclass
@@ -92,6 +94,32 @@ class ArrayFeed:
                 micro, (inputs, targets) = waiting.popleft().result()
                 waiting.extend(pool.submit(read, each) for each in itertools.islice(micros, 1))
                 yield micro, to_device((inputs, targets), self._device)
+
+
+def in_stretches(
+    dataset: ArrayDataset, micros: Iterable[MicroBatch]
+) -> Iterator[tuple[MicroBatch, tuple[Tensor, Tensor]]]:
+    """Yields each micro-batch's samples, of a set that `is_elementwise`.
+
+    For a small batch the calls take longer than the work, so it reads many with one.
+    """
+    waiting, sample_bytes = iter(micros), dataset.inputs[:1].nbytes + dataset.targets[:1].nbytes
+    for first in waiting:
+        more = min(MAX_STRETCH, STRETCH_BYTES // (len(first.indices) * sample_bytes or 1))
+        stretch = [first, *itertools.islice(waiting, more)]
+        whole = dataset.batch(np.concat([micro.indices for micro in stretch]))
+        sizes = [len(micro.indices) for micro in stretch]
+        # Copies, since kernels round by where their input lies, and a model may change it.
+        inputs, targets = (torch.split_with_sizes_copy(each, sizes) for each in whole)
+        yield from zip(stretch, zip(inputs, targets, strict=True), strict=True)
+
+
+def is_elementwise(dataset: ArrayDataset) -> bool:
+    """Tells whether a sample comes out the same in any batch, and in the usual layout."""
+    transform = dataset.transform
+    steps = transform.transforms if type(transform) is Compose else filter(None, [transform])
+    is_plain = reads_plainly(dataset) and all(type(each) is Normalize for each in steps)
+    return is_plain and dataset.inputs.flags.c_contiguous and dataset.targets.flags.c_contiguous
 
 
 def is_read_only(dataset: ArrayDataset) -> bool:

@@ -15,14 +15,14 @@ import torch
 from torch.utils.data import DataLoader, Dataset, Subset, default_collate
 
 from ray_ddp.data import nested
-from ray_ddp.data.array_feed import ArrayFeed, Room, reads_plainly
+from ray_ddp.data.array_feed import ArrayFeed, Room, in_stretches, is_elementwise, reads_plainly
 from ray_ddp.data.arrays import ArrayDataset, is_batched, transformed
 from ray_ddp.data.retry import retried
 from ray_ddp.data.sampler import MicroBatch
 from ray_ddp.data.seeding import seed_all, seed_cpu_torch, seed_generators, watch_draws
 from ray_ddp.data.transfer import to_device
 from ray_ddp.data.vision import deferred
-from ray_ddp.device import accelerator, can_pin, is_gpu
+from ray_ddp.device import CPU, accelerator, can_pin, is_gpu
 from ray_ddp.errors import InputError
 from ray_ddp.reachable import generators_of
 from ray_ddp.recipe import Batch, MapDataset
@@ -40,7 +40,7 @@ class Loader:
 
     The batch is None if the collate function has dropped all of its samples. Given `room`, an
     ArrayDataset is copied to the GPU if it fits there, and else read ahead. Later changes to its
-    inputs or masks are then missed.
+    inputs or masks are then missed. On CPUs it is read ahead if it `is_fixed`: no code changes it.
     """
 
     def __init__(
@@ -53,7 +53,9 @@ class Loader:
         workers: int = 0,
         room: Room | None = None,
         retry_seconds: float = 0.0,
+        is_fixed: bool = False,
     ) -> None:
+        self._is_fixed = is_fixed and device == CPU
         self.sampler, self.seed, self.device = sampler, seed, device
         self._arrays: ArrayDataset | None = None
         self._feed: ArrayFeed | None = None
@@ -83,6 +85,10 @@ class Loader:
             for micro, (inputs, targets) in self._feed(self.sampler):
                 seed_all(self.seed, "step", micro.step, micro.slot, device=self.device)
                 yield micro, (transformed(inputs, self._arrays.transform), targets)
+        elif self._arrays is not None and self._is_fixed and is_elementwise(self._arrays):
+            for micro, pair in in_stretches(self._arrays, self.sampler):
+                seed_all(self.seed, "step", micro.step, micro.slot)
+                yield micro, pair
         elif self._arrays is not None:
             for micro in self.sampler:
                 seed_all(self.seed, "step", micro.step, micro.slot, device=self.device)

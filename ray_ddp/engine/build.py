@@ -150,7 +150,10 @@ def build_trainer(
             (recipe.callbacks or recipe.step) and is_batched(dataset) and not is_read_only(dataset)
         )
         own_room = None if is_live else room
-        return Loader(dataset, sampler, config.seed, device, collate, workers, own_room, seconds)
+        is_fixed = not (recipe.callbacks or recipe.step)
+        return Loader(
+            dataset, sampler, config.seed, device, collate, workers, own_room, seconds, is_fixed
+        )
 
     order = (habits.lockstep, recipe.shuffle, workload.sample_weights)
     sampler = StepSampler(plan.batching, rank, size, config.seed, *order)

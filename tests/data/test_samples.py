@@ -9,8 +9,9 @@ from PIL import Image
 from torch.utils.data import Subset, default_collate
 from torchvision import datasets, transforms
 
+from ray_ddp import ArrayDataset, Normalize
 from ray_ddp.data.loader import Loader
-from ray_ddp.data.sampler import MicroBatch
+from ray_ddp.data.sampler import Batching, MicroBatch, StepSampler
 from ray_ddp.data.seeding import seed_all
 from ray_ddp.data.vision import deferred
 
@@ -69,3 +70,16 @@ def test_torchvisions_last_transforms_take_a_whole_batch(tmp_path, mode, before,
     whole.transform = transforms.Compose([transform, transforms.RandomErasing(1)])
     assert deferred(whole) is None
     assert_reads_as_one_by_one(dataset)
+
+
+@pytest.mark.parametrize("transform", [None, Normalize([0.3, 0.1], [0.2, 0.7])])
+def test_arrays_that_are_read_ahead_give_the_same_batches(transform):
+    pixels = np.random.default_rng(0).integers(256, size=(700, 2, 9, 9), dtype=np.uint8)
+    dataset = ArrayDataset(pixels, np.arange(700), transform)
+    sampler = StepSampler(Batching(700, 13, 5), 1, 2, seed=0)
+
+    def read(is_fixed):
+        loader = Loader(dataset, sampler, 0, torch.device("cpu"), is_fixed=is_fixed)
+        return [(micro.step, micro.slot, batch, torch.rand(())) for micro, batch in loader]
+
+    torch.testing.assert_close(read(True), read(False), rtol=0, atol=0, check_stride=True)

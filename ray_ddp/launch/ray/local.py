@@ -15,6 +15,7 @@ from ray_ddp.errors import InputError
 from ray_ddp.launch.environment import environment
 from ray_ddp.launch.machine import usable_cores
 from ray_ddp.launch.ray import _compat
+from ray_ddp.launch.ray.scheduling import starting_in_batch_policy
 from ray_ddp.sockets import socket_folder
 
 OBJECT_STORE_BYTES = 200 << 20  # only the recipe goes through it, and more would spill to disk
@@ -54,7 +55,8 @@ def local_cluster(verbose: bool = False) -> Iterator[None]:
             raise InputError("Ray is already running in this process; call fit without this.")
         stack.enter_context(_compat.loopback_only())
         stack.callback(_shut_down)
-        _compat.start_trimmed_ray(usable_cores(), OBJECT_STORE_BYTES, verbose)
+        with starting_in_batch_policy():
+            _compat.start_trimmed_ray(usable_cores(), OBJECT_STORE_BYTES, verbose)
         stack.callback(_start_reaper().communicate, b"dismissed\n")
         stack.enter_context(_cleaning_up())
         _started_with = dict(os.environ)

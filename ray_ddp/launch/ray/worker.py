@@ -22,6 +22,7 @@ from ray_ddp.launch.control.messages import Join
 from ray_ddp.launch.control.transport import Address
 from ray_ddp.launch.ray.backend import current_attempt
 from ray_ddp.launch.ray.driver_process import DriverProcess
+from ray_ddp.launch.ray.scheduling import leave_batch_policy
 
 
 class RestartWorkers(Exception):
@@ -48,6 +49,7 @@ class WorkerTask:
         faulthandler.enable(sys.__stderr__ or 2, all_threads=False)
         # Ray's own handler exits without a word.
         faulthandler.register(signal.SIGTERM, sys.__stderr__ or 2, all_threads=False, chain=True)
+        leave_batch_policy()
         client = self._join()
 
         def emit_and_keep(event: Event) -> None:
