@@ -110,7 +110,7 @@ def in_stretches(
         whole = dataset.batch(np.concat([micro.indices for micro in stretch]))
         sizes = [len(micro.indices) for micro in stretch]
         # Copies, since kernels round by where their input lies, and a model may change it.
-        inputs, targets = (torch.split_with_sizes_copy(each, sizes) for each in whole)
+        inputs, targets = (torch.ops.aten.split_with_sizes_copy(each, sizes) for each in whole)
         yield from zip(stretch, zip(inputs, targets, strict=True), strict=True)
 
 

@@ -35,8 +35,9 @@ names = "RANK", "LOCAL_RANK", "WORLD_SIZE", "LOCAL_WORLD_SIZE"
 seen = {"argv": sys.argv[1:], **{name: os.environ.get(name) for name in names}}
 
 def model(info):
+    policies = [os.sched_getscheduler(each) for each in (0, os.getppid())]
     with open(f"rank-{seen['RANK']}.json", "w") as file:
-        json.dump(seen, file)
+        json.dump(seen | {"own and Ray's policy": policies}, file)
     warnings.warn("in the model")
     warnings.warn("not wanted")
     logging.warning("logged")
@@ -52,6 +53,7 @@ def test_a_worker_is_like_the_users_own_process(ray_address):
     for rank in "01":
         assert json.loads(Path(f"rank-{rank}.json").read_text()) == {
             "argv": ["--mine", "3"],
+            "own and Ray's policy": [os.SCHED_OTHER, os.SCHED_BATCH],
             **dict.fromkeys(("RANK", "LOCAL_RANK"), rank),
             **dict.fromkeys(("WORLD_SIZE", "LOCAL_WORLD_SIZE"), "2"),
         }
