@@ -1,5 +1,6 @@
 """Turns micro-batches of indices into batches on the device."""
 
+import contextlib
 import functools
 import multiprocessing.util
 import os
@@ -11,6 +12,7 @@ from dataclasses import dataclass
 from typing import Any, TypeAlias
 
 import cloudpickle
+import numpy as np
 import torch
 from torch.utils.data import DataLoader, Dataset, Subset, default_collate
 
@@ -121,20 +123,31 @@ class SeededBatches(Dataset):
         self._draws_outside_torch = False  # until a sample is seen to
 
     def __getitem__(self, micro: MicroBatch) -> tuple[MicroBatch, Batch]:
-        return micro, retried(functools.partial(self._read, micro), self.retry_seconds)
+        return retried(functools.partial(self._read, micro), self.retry_seconds)
 
-    def _read(self, micro: MicroBatch) -> Batch:
+    def _read(self, micro: MicroBatch) -> tuple[MicroBatch, Batch]:
         indices = micro.indices.tolist()
         if self._reads_batches:
             self._seed("samples", micro.epoch, micro.step, indices[0])
-            return self._collated(self.dataset.__getitems__(indices))  # type: ignore[attr-defined]
+            return self._placed(micro, self.dataset.__getitems__(indices))  # type: ignore[attr-defined]
         keys = indices
         if micro.draw is not None:  # a sample that is drawn twice is augmented in two ways
             places = range(len(indices)) if micro.places is None else micro.places.tolist()
             keys = [micro.draw + place for place in places]
         if self.collate is default_collate and (batched := deferred(self.dataset)):
-            return batched[1](self._samples(batched[0], indices, micro.epoch, keys))
-        return self._collated(self._samples(self.dataset, indices, micro.epoch, keys))
+            return micro, batched[1](self._samples(batched[0], indices, micro.epoch, keys))
+        return self._placed(micro, self._samples(self.dataset, indices, micro.epoch, keys))
+
+    def _placed(self, micro: MicroBatch, samples: list[Batch]) -> tuple[MicroBatch, Batch]:
+        """Collates them, and leaves out the `places` of those that this drops."""
+        batch = self._collated(samples)
+        if micro.places is None or _has_rows(batch, len(micro.places)):
+            return micro, batch
+        kept = np.zeros(len(samples), bool)
+        for number, sample in enumerate(samples):
+            with contextlib.suppress(Exception):
+                kept[number] = bool(nested.rows(self.collate([sample])))
+        return micro._replace(places=micro.places[kept] if kept.any() else micro.places), batch
 
     def _samples(
         self, dataset: MapDataset, indices: list[int], epoch: int, keys: list[int]
@@ -181,6 +194,10 @@ class SeededBatches(Dataset):
                 f"the data set cannot be sent to loader processes ({error}). Open files on first "
                 "use in __getitem__, or drop --loader-workers."
             ) from None
+
+
+def _has_rows(batch: Batch, count: int) -> bool:
+    return all(len(tensor) == count for _, tensor in nested.tensors(batch) if tensor.ndim)
 
 
 def _failure(collate: Collate, samples: list[Any]) -> tuple[object, ...] | None:

@@ -165,12 +165,12 @@ def _join_arrays(
         if all(_equal(part, first) for part in parts):
             return first
         raise Unjoinable("a whole number in them differs between the parts")
-    others = {(*part.shape[:rule], *part.shape[rule + 1 :]) for part in parts}
+    others = {(*part.shape[:rule], *part.shape[rule + 1 :]): part.shape for part in parts}
     if len(others) == 1:
         return torch.cat(list(parts), rule) if isinstance(first, Tensor) else np.concat(parts, rule)
     if ragged:
         return [sample for part in parts for sample in part.swapaxes(0, rule)]
-    shapes = " and ".join(list(dict.fromkeys(str(tuple(part.shape)) for part in parts))[:2])
+    shapes = " and ".join([str(tuple(shape)) for shape in others.values()][:2])
     raise Unjoinable(f"the shapes {shapes} do not fit together")
 
 
@@ -194,7 +194,7 @@ def rebuilt(tree: Batch, members: dict[Hashable, Batch]) -> Batch:
     if isinstance(tree, list | tuple):
         values = list(members.values())
         return type(tree)(*values) if hasattr(tree, "_fields") else type(tree)(values)
-    if isinstance(tree, Mapping) and not hasattr(tree, "__setitem__"):
+    if type(tree) is dict or (isinstance(tree, Mapping) and not hasattr(tree, "__setitem__")):
         return members
     copied = copy.copy(tree)
     for key, value in members.items():

@@ -10,13 +10,22 @@ from ray_ddp.data import nested
 from ray_ddp.recipe import Batch
 
 
-def in_order(whole: Batch, positions: Sequence[np.ndarray | None], layout: nested.Layout) -> Batch:
-    """Sorts what `nested.join` made by the positions of each part's samples, if they have any.
+def joined_in_order(
+    parts: Sequence[Batch],
+    sizes: Sequence[int],
+    places: Sequence[np.ndarray | None],
+    layout: nested.Layout,
+    ragged: bool = False,
+) -> Batch:
+    """Is `nested.join`, and sorts the samples by their places if they have any.
 
-    Raises Unjoinable if a member has no row for each sample.
+    It then also raises Unjoinable if a member has no row for each sample.
     """
-    known = [each for each in positions if each is not None]
-    return _taken(whole, np.argsort(np.concat(known)).tolist(), layout, ()) if known else whole
+    whole = nested.join(parts, sizes, layout, ragged)
+    if not (known := [each for each in places if each is not None]):
+        return whole
+    rules = {path: 0 for path, _ in nested.tensors(parts[0])} | dict(layout)
+    return _taken(whole, np.argsort(np.concat(known)).tolist(), rules, ())
 
 
 def _taken(tree: Batch, order: list[int], layout: nested.Layout, path: nested.Path) -> Batch:
@@ -46,5 +55,5 @@ def _check(rows: int, order: list[int]) -> None:
     if rows != len(order):
         raise nested.Unjoinable(
             f"{rows} rows for {len(order)} samples cannot be put back in the order that the "
-            "recipe's `length` changed"
+            "recipe's `length` changed (drop that, or keep a row for each)"
         )

@@ -74,6 +74,8 @@ def host_copy(labels: Tensor) -> Tensor | None:
 
     Returns None for any other tensor, and once they were changed in a way that their version shows.
     """
+    if torch.compiler.is_compiling():
+        return None
     sent = labels if labels._base is None else labels._base
     original, version = _labels.get(sent, (None, None))
     if original is None or (labels._version, labels.dtype) != (version, original.dtype):

@@ -124,7 +124,9 @@ def build_trainer(
     strategy.buffers.copied = habits.own_buffers if is_shared and size > 1 else ()
     can_rescue = is_shared and (rank == 0 or folds or not norms)
     phases, graph = (
-        compiled_phases(workload, plan, strategy) if config.compile else (plan.phases, None)
+        compiled_phases(workload, plan, strategy, communicator)
+        if config.compile
+        else (plan.phases, None)
     )
     gradients = Gradients(
         strategy=strategy,

@@ -9,26 +9,36 @@ import torch
 from ray_ddp.data import nested
 from ray_ddp.data.loader import Loader
 from ray_ddp.data.sampler import MicroBatch
-from ray_ddp.data.seeding import derive, preserved_generators
+from ray_ddp.data.seeding import derive, preserved_generators, watch_draws
 from ray_ddp.device import CPU
+from ray_ddp.distributed.communicator import Communicator
 from ray_ddp.distributed.strategy import Strategy
 from ray_ddp.engine.dry_run import collate_of, functions_of
+from ray_ddp.engine.evaluator import output_of
 from ray_ddp.engine.graph import StepGraph, announce_fallback
 from ray_ddp.engine.loss import Objective
 from ray_ddp.engine.plan import Plan
 from ray_ddp.engine.workload import Workload
 from ray_ddp.errors import InputError
+from ray_ddp.logs import warn_once
 from ray_ddp.reachable import unchanged
 
 COMPARED_BATCHES = 4
 
 
 def compiled_phases(
-    workload: Workload, plan: Plan, strategy: Strategy
+    workload: Workload, plan: Plan, strategy: Strategy, communicator: Communicator
 ) -> tuple[Mapping[str, Objective], StepGraph | None]:
     """Returns the phases with their forward passes compiled, and the graph to try first."""
     if next(strategy.model.parameters()).is_cpu:
         _require_compiler()
+    roots = [strategy.trained, functions_of(workload.recipe)]
+    if _draws_outside_torch(workload, plan, roots, communicator):
+        warn_once(
+            "Warning: --compile has no effect, since forward draws from `random` or numpy, and "
+            "compiling can change what it draws. Use torch.rand there."
+        )
+        return plan.phases, None
     varies = plan.tuned and (plan.groups_by_length or _shapes_vary(workload, plan))
     phases = {name: each.compiled(dynamic=varies) for name, each in plan.phases.items()}
     habits, precision = plan.habits, workload.config.precision
@@ -45,7 +55,6 @@ def compiled_phases(
     if cause := next((text for text, applies in obstacles.items() if applies), None):
         announce_fallback(cause)
         return phases, None
-    roots = [strategy.trained, functions_of(workload.recipe)]
     (objective,) = plan.phases.values()
     return phases, StepGraph(objective, roots, plan.batching.size(0), precision == "bf16")
 
@@ -59,6 +68,27 @@ def _require_compiler() -> None:
         raise InputError(
             "--compile needs a C++ compiler on CPUs. Install g++ on every node, or drop the flag."
         ) from None
+
+
+def _draws_outside_torch(
+    workload: Workload, plan: Plan, roots: list[object], communicator: Communicator
+) -> bool:
+    train, config = workload.train, workload.config
+    micro = MicroBatch(0, -1, 0, np.arange(min(plan.batching.micro_batch_size, len(train))))
+    collate = collate_of(workload.recipe, config.options, validation=False)
+    with (
+        preserved_generators(),
+        unchanged(train, tensors=False),
+        unchanged(roots),
+        communicator.alone(),
+        torch.compiler.set_stance("force_eager"),
+    ):
+        batch = next(iter(Loader(train, [micro], config.seed, communicator.device, collate)))[1]
+        were_used = watch_draws("probe")
+        for objective in plan.phases.values():
+            output_of(objective, workload.model, nested.map_tensors(torch.clone, batch))
+        found = were_used()
+    return communicator.broadcast(found)
 
 
 def _shapes_vary(workload: Workload, plan: Plan) -> bool:

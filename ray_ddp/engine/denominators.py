@@ -45,7 +45,7 @@ class Denominators(TorchFunctionMode):
 
     def __init__(self, quotients: bool, sees_all: bool = False) -> None:
         super().__init__()
-        self._trusts_versions = sees_all and not torch.compiler.is_compiling()
+        self._trusts_versions = sees_all
         self._quotients = quotients
         self._scalars: dict[int, Call] = {}
         self.class_losses: list[Call] = []

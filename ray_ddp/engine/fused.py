@@ -43,6 +43,7 @@ def fusing(optimizer: Optimizer) -> Iterator[None]:
     finally:
         for group in groups:
             group["fused"] = None
+            _mark_changed([p for p in group["params"] if p.grad is not None])
 
 
 class DirectSgd:
@@ -82,7 +83,13 @@ class DirectSgd:
                 torch._fused_sgd_(
                     group["params"], gradients, momenta, is_first_step=False, **settings
                 )
+                _mark_changed(group["params"])
         return True
+
+
+def _mark_changed(parameters: list[Tensor]) -> None:
+    """A model may renew a cache by its weight's version, which only the plain kernels raise."""
+    torch.autograd.graph.increment_version(parameters)
 
 
 def _is_open(group: Group) -> bool:

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from ray_ddp.data import nested
-from ray_ddp.data.reorder import in_order
+from ray_ddp.data.reorder import joined_in_order
 from ray_ddp.data.sampler import MicroBatch
 from ray_ddp.data.seeding import seed_all
 from ray_ddp.data.source import StepBatches
@@ -227,10 +227,9 @@ class Gradients:
     def _measure(
         self, objective: Supervised, pairs: list[Batch], parts: list[_Part], step: int
     ) -> StepOutput:
-        layout = objective.weighting.layout
+        sizes, places = [part.samples for part in parts], [part.places for part in parts]
         try:
-            whole = nested.join(pairs, [part.samples for part in parts], layout)
-            whole = in_order(whole, [part.places for part in parts], layout)
+            whole = joined_in_order(pairs, sizes, places, objective.weighting.layout)
         except nested.Unjoinable as reason:
             raise InputError(unjoinable_message(reason)) from None
         seed_all(self.seed, "loss", step, device=self.communicator.device)

@@ -74,7 +74,7 @@ class StepGraph:
                 self._checked = parameters
             return self._run(*arguments)
         except (torch._dynamo.exc.TorchDynamoException, _Unlike) as error:
-            cause = str(error).strip().partition("\n")[0]
+            cause = str(getattr(error, "inner_exception", error)).strip().partition("\n")[0]
         except torch._dynamo.exc.FailOnRecompileLimitHit:
             cause = "the pass keeps changing, by its shapes or by a Python value"
         self._has_failed = True

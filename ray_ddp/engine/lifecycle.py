@@ -78,7 +78,8 @@ def _train(
 
 def _finish(trainer: Trainer, config: Config, writer: BackgroundWriter) -> RunOutcome:
     communicator = trainer.run.communicator
-    with _while_training(trainer, config.deterministic or (config.reproducible and config.use_gpu)):
+    deterministic = config.deterministic or (config.reproducible and config.use_gpu)
+    with _while_training(trainer, deterministic, config.compile):
         trainer.fit()
     with communicator.monitor.extend_timeout():
         summary = _write_results(trainer)
@@ -90,11 +91,13 @@ def _finish(trainer: Trainer, config: Config, writer: BackgroundWriter) -> RunOu
 
 
 @contextlib.contextmanager
-def _while_training(trainer: Trainer, deterministic: bool) -> Iterator[None]:
-    """Undoes its setting afterwards, since an inline run shares its process with the caller."""
+def _while_training(trainer: Trainer, deterministic: bool, compiles: bool) -> Iterator[None]:
+    """Undoes its settings afterwards, since an inline run shares its process with the caller."""
     with contextlib.ExitStack() as stack:
         stack.enter_context(advised(trainer.micro_batch_size))
         stack.enter_context(trainer.train_step.compile_clock.running())
+        if compiles:  # or else a hook that a callback adds to a layer would never be called
+            stack.enter_context(torch._dynamo.config.patch(skip_nnmodule_hook_guards=False))
         stack.callback(trainer.run.records.flush)
         stack.callback(trainer.source.close)
         if trainer.evaluator:

@@ -12,7 +12,7 @@ from torch.utils.data import default_collate
 from ray_ddp.data import nested
 from ray_ddp.data.lengths import GPU_PASS_LENGTH, Lengths
 from ray_ddp.data.loader import Collate, Loader
-from ray_ddp.data.reorder import in_order
+from ray_ddp.data.reorder import joined_in_order
 from ray_ddp.data.retry import retried
 from ray_ddp.data.sampler import MicroBatch
 from ray_ddp.data.seeding import derive, preserved_generators, seed_all, seed_generators
@@ -71,12 +71,14 @@ def keeps_rows(
     samples: int,
 ) -> bool:
     """Tells whether outputs and targets have a row for each sample, and so can be put in order."""
-    parts = [np.arange(start, start + size) % samples for start, size in ((0, 3), (3, 5))]
+    parts = np.arange(3) % samples, np.arange(3, 8) % samples
     try:
-        for micro, batch in load([MicroBatch(-1, -1, 0, part) for part in parts]):
-            with torch.no_grad():
-                output = output_of(objective, model, batch)
-            in_order((output.outputs, output.targets), [micro.indices], objective.weighting.layout)
+        for micro, batch in load([MicroBatch(-1, -1, 0, part, places=part) for part in parts]):
+            if batch is not None:
+                with torch.no_grad():
+                    output = output_of(objective, model, batch)
+                pair, layout = (output.outputs, output.targets), objective.weighting.layout
+                joined_in_order([pair], [len(micro.indices)], [micro.places], layout)
     except Exception:  # also of a model that takes batches of only one size
         return False
     return True

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from ray_ddp.config import Option
 from ray_ddp.data import nested
-from ray_ddp.data.reorder import in_order
+from ray_ddp.data.reorder import joined_in_order
 from ray_ddp.data.seeding import seed_all
 from ray_ddp.data.strays import helped_on
 from ray_ddp.engine.inexact import unjoinable_message
@@ -122,8 +122,7 @@ class WholeSet:
 
     def _joined(self, parts: list[Part], ragged: bool = False) -> Batch:
         pairs, sizes = [part.pair for part in parts], [part.samples for part in parts]
-        whole = nested.join(pairs, sizes, self._layout, ragged)
-        return in_order(whole, [part.places for part in parts], self._layout)
+        return joined_in_order(pairs, sizes, [part.places for part in parts], self._layout, ragged)
 
 
 def _numbers(name: str, value: object, inside: bool = False) -> dict[str, float]:

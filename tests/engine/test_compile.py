@@ -1,6 +1,7 @@
 """--compile takes a plain loop's steps, as one graph where it can."""
 
 import dataclasses
+import random
 
 import pytest
 import torch
@@ -80,6 +81,34 @@ def test_dropout_and_batch_norm_are_those_of_a_run_that_is_not_compiled(capsys):
     eager, compiled = (ray_ddp.fit(recipe, launcher="inline", compile=on) for on in (False, True))
     torch.testing.assert_close(runs.weights(compiled.path), runs.weights(eager.path))
     assert FALLBACK not in "".join(capsys.readouterr())
+
+
+class LateHook(ray_ddp.Callback):
+    def before_step(self, run):
+        if run.step == 3:
+            run.model.register_forward_hook(lambda layer, inputs, outputs: outputs * 2)
+
+
+def weighted_step(model, batch):
+    counted = (batch[1] >= 0).sum()
+    return nn.functional.cross_entropy(model(batch[0]), batch[1]), counted, {"counted": counted}
+
+
+def test_a_step_with_a_weight_is_one_graph_that_follows_a_late_hook(capsys):
+    recipe = dataclasses.replace(base, step=weighted_step, callbacks=[LateHook()])
+    result = ray_ddp.fit(recipe, launcher="inline", compile=True, micro_batch_size=8)
+    torch.testing.assert_close(runs.weights(result.path), Plain(recipe).fit().model.state_dict())
+    assert FALLBACK not in "".join(capsys.readouterr())
+
+
+def test_a_model_that_draws_from_random_is_not_compiled(capsys):
+    def forward(model, batch):
+        return model(batch[0]) * (2 if random.random() < 0.3 else 1), batch[1]
+
+    recipe = dataclasses.replace(base, forward=forward)
+    eager, compiled = (ray_ddp.fit(recipe, launcher="inline", compile=on) for on in (False, True))
+    runs.assert_same_bits(eager.path, compiled.path)
+    assert "--compile has no effect" in "".join(capsys.readouterr())
 
 
 def test_a_model_that_branches_on_its_data_falls_back_and_says_so(capsys):

@@ -2,6 +2,7 @@
 
 import dataclasses
 
+import numpy as np
 import pytest
 import torch
 from torch import nn
@@ -10,6 +11,7 @@ from torch.nn.utils.rnn import pad_sequence
 
 import ray_ddp
 from ray_ddp import InputError, Recipe
+from ray_ddp.data.reorder import joined_in_order
 from tests import runs
 from tests.engine.groups import train_on_two_workers
 from tests.engine.plain import Plain
@@ -52,6 +54,10 @@ def by_place(outputs, targets):
     return {"placed": (outputs[:, 0] + targets) @ torch.arange(len(targets)).double()}
 
 
+def without_some(samples):
+    return padded([sample for sample in samples if len(sample[0]) not in (2, 3)])
+
+
 base = Recipe(
     data=lambda path: (sentences(70, 0), sentences(32, 1)),
     model=lambda info: Bag(),
@@ -69,6 +75,7 @@ EXACT = {
     "flat-score": dataclasses.replace(
         base, forward=by_token, score=lambda _, targets: {"first": targets[0]}
     ),
+    "dropped": dataclasses.replace(base, collate=without_some, loss=of_neighbours, score=by_place),
     "drawn": dataclasses.replace(base, sample_weights=lambda train: torch.arange(len(train))),
 }
 dropping = dataclasses.replace(base, model=lambda info: Bag(0.3))
@@ -102,6 +109,12 @@ def test_dropout_does_not_depend_on_the_workers(trained):
     torch.testing.assert_close(runs.weights("dropout"), runs.weights(trained.run("dropout")))
     ray_ddp.fit(dropping, launcher="inline", reproducible=True, name="bits")
     runs.assert_same_bits("bits", trained.run("bits"))
+
+
+def test_outputs_of_unequal_lengths_come_back_in_order_without_a_layout():
+    parts = [(torch.full((2, 9), 1.0), None), (torch.full((1, 4), 2.0), None)]
+    outputs, _ = joined_in_order(parts, [2, 1], [np.array([2, 0]), np.array([1])], {}, ragged=True)
+    assert [each.tolist() for each in outputs] == [[1] * 9, [2] * 4, [1] * 9]
 
 
 def test_only_a_run_without_length_is_told_of_its_padding(trained):

@@ -68,6 +68,21 @@ def test_other_layouts_take_the_plain_kernel(sparse):
     assert kernels_of(recipe) == set()
 
 
+@pytest.mark.parametrize("optimizer", [SGD, AdamW])
+def test_a_fused_step_raises_the_weights_version(optimizer):
+    versions = []
+
+    class Watching(ray_ddp.Callback):
+        def after_step(self, run):
+            versions.append(run.model.output.weight._version)
+
+    recipe = dataclasses.replace(
+        awkward, optimizer=lambda params, lr: optimizer(params, lr), callbacks=[Watching()]
+    )
+    ray_ddp.fit(recipe, launcher="inline")
+    assert len(set(versions)) == len(versions) == 8
+
+
 @pytest.mark.parametrize("count", [5, 4096, 5_000_001])
 def test_the_flat_clip_keeps_its_digits(count):
     gradients = torch.rand(count, generator=torch.Generator().manual_seed(0)) + 1
