@@ -123,11 +123,9 @@ def build_trainer(
     is_shared = _state_is_shared(config, habits, strategy, size)
     strategy.buffers.copied = habits.own_buffers if is_shared and size > 1 else ()
     can_rescue = is_shared and (rank == 0 or folds or not norms)
-    phases, graph = (
-        compiled_phases(workload, plan, strategy, communicator)
-        if config.compile
-        else (plan.phases, None)
-    )
+    phases, graph = plan.phases, None
+    if config.compile:
+        phases, graph = compiled_phases(workload, plan, strategy, communicator)
     gradients = Gradients(
         strategy=strategy,
         communicator=communicator,
