@@ -29,6 +29,7 @@ def train(args, folder):
         lr_scheduler_type="constant", weight_decay=0.01, max_grad_norm=1.0,
         train_sampling_strategy="group_by_length" if args.group_by_length else "random",
         save_strategy="no", logging_strategy="no", report_to="none", disable_tqdm=True,
+        average_tokens_across_devices=False,  # or else it reports twice the loss
     )  # fmt: skip
     assert settings.world_size == 2
     torch.set_num_threads(1)

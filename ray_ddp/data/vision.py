@@ -4,6 +4,7 @@ They take most of the time of a small sample. The batch has the same bits either
 """
 
 import copy
+import functools
 import sys
 from collections.abc import Callable, Sequence
 
@@ -39,17 +40,34 @@ def deferred(dataset: MapDataset) -> tuple[MapDataset, Callable[[list[Batch]], B
     normalize = steps.pop() if steps and type(steps[-1]) is kinds.Normalize else None
     if not steps or type(to_tensor := steps.pop()) is not kinds.ToTensor:
         return None
+    normalize = normalize or nn.Identity()
+    if reads is torchvision.datasets.MNIST.__getitem__ and not steps:
+        pixels, labels, relabels = map(vars(dataset).get, ("data", "targets", "target_transform"))
+        is_bytes = isinstance(pixels, Tensor) and (pixels.dtype, pixels.ndim) == (torch.uint8, 3)
+        if is_bytes and isinstance(labels, Tensor) and labels.ndim == 1 and relabels is None:
+            return range(len(labels)), functools.partial(_taken, pixels, labels, normalize)
     early = copy.copy(dataset)
     vars(early)["transform"] = kinds.Compose(steps) if steps else None
 
     def collate(samples: list[Batch]) -> Batch:
         images, targets = zip(*samples, strict=True)
         return [
-            _stacked(images, to_tensor, normalize or nn.Identity()),
+            _stacked(images, to_tensor, normalize),
             default_collate([*targets]),
         ]
 
     return early, collate
+
+
+def _taken(pixels: Batch, labels: Tensor, normalize: nn.Module, indices: list[int]) -> Batch:
+    """Skips the way through Pillow, which changes no pixel."""
+    rows = torch.tensor(indices, device="cpu")
+    return [normalize(_scaled(pixels[rows][:, None])), labels[rows].long()]
+
+
+def _scaled(planes: Tensor) -> Tensor:
+    # A fresh tensor, since a convolution would take a lone channel's strides for channels-last.
+    return torch.empty(planes.shape, device="cpu").copy_(planes).div_(255)
 
 
 def _stacked(
@@ -63,5 +81,4 @@ def _stacked(
         return default_collate([normalize(to_tensor(image)) for image in images])
     pixels = np.frombuffer(bytearray().join(image.tobytes() for image in images), np.uint8)
     planes = torch.from_numpy(pixels).view(len(images), *size[::-1], -1).permute(0, 3, 1, 2)
-    # A fresh tensor, since a convolution would take a lone channel's strides for channels-last.
-    return normalize(torch.empty(planes.shape, device="cpu").copy_(planes).div_(255))
+    return normalize(_scaled(planes))

@@ -72,6 +72,16 @@ def test_torchvisions_last_transforms_take_a_whole_batch(tmp_path, mode, before,
     assert_reads_as_one_by_one(dataset)
 
 
+@pytest.mark.parametrize("relabel", [None, lambda label: label % 2])
+def test_mnist_is_read_straight_from_its_tensor(relabel):
+    whole = datasets.MNIST.__new__(datasets.MNIST)
+    whole.data = torch.randint(256, (12, 7, 5), dtype=torch.uint8)
+    whole.targets, whole.target_transform = torch.arange(12, dtype=torch.uint8), relabel
+    whole.transform = transforms.Compose([transforms.ToTensor(), transforms.Normalize(0.1, 0.3)])
+    assert isinstance(deferred(whole)[0], range) == (relabel is None)
+    assert_reads_as_one_by_one(Subset(whole, list(range(11, 0, -1))))
+
+
 @pytest.mark.parametrize("transform", [None, Normalize([0.3, 0.1], [0.2, 0.7])])
 def test_arrays_that_are_read_ahead_give_the_same_batches(transform):
     pixels = np.random.default_rng(0).integers(256, size=(700, 2, 9, 9), dtype=np.uint8)
