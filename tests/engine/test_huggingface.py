@@ -18,9 +18,9 @@ from tests import runs
 from tests.engine import hub
 from tests.processes import ROOT, run_ranks
 
+pytestmark = pytest.mark.slow
 TASKS = hub.tasks()
 CLASSES, CAUSAL = TASKS["classes"], TASKS["causal"]
-QUICK = ("regression", "tokens", "causal", "spans", "no_library")
 
 
 @pytest.fixture
@@ -43,11 +43,7 @@ def changed(recipe, **fields):
     return dataclasses.replace(recipe, **fields)
 
 
-def slow(*values):
-    return pytest.param(*values, marks=pytest.mark.slow)
-
-
-@pytest.mark.parametrize("task", [task if task in QUICK else slow(task) for task in TASKS])
+@pytest.mark.parametrize("task", TASKS)
 def test_a_task_gives_the_plain_loops_weights_loss_and_logits(fit, task):
     recipe = TASKS[task]
     shown = fit(recipe)
@@ -70,7 +66,6 @@ def _train_causal():
     ray_ddp.fit(recipe, name="run", micro_batch_size=2)
 
 
-@pytest.mark.slow
 def test_two_workers_change_nothing():
     run_ranks(2, target=_train_causal)
     model, val = hub.plain(CAUSAL)
@@ -107,7 +102,6 @@ def test_a_classifier_has_classes_scores_and_a_confusion_matrix(fit, capfd, tmp_
     assert f"{expected['val_accuracy']:.2%}" in shown and "eel" in shown
 
 
-@pytest.mark.slow
 def test_a_metric_over_tokens_is_weighted_by_tokens(fit):
     def surprise(logits, labels):
         return cross_entropy(logits[:, :-1].transpose(1, 2), labels[:, 1:])
@@ -157,7 +151,7 @@ WEIGHTS = torch.tensor([1.0, 2.0, 5.0])
     "fields",
     [
         {"loss": nn.CrossEntropyLoss(WEIGHTS)},
-        slow({"loss": lambda logits, labels: cross_entropy(logits, labels, WEIGHTS)}),
+        {"loss": lambda logits, labels: cross_entropy(logits, labels, WEIGHTS)},
         {"loss": lambda output, labels: cross_entropy(output.logits, labels, WEIGHTS)},
     ],
 )
@@ -167,7 +161,6 @@ def test_a_recipes_own_loss_gets_what_it_takes(fit, fields):
     assert_gives("run", model)
 
 
-@pytest.mark.slow
 def test_a_step_that_returns_the_models_loss_is_weighted_by_tokens(fit):
     fit(changed(CAUSAL, step=lambda model, batch: model(**batch).loss))
     assert_gives("run", hub.plain(CAUSAL)[0])
@@ -222,10 +215,8 @@ def captioned(ids, n):
     ("recipe", "warning"),
     [
         (changed(TASKS["collated_labels"], model=experts), "load-balancing loss"),
-        slow(
-            changed(TASKS["spans"], data=lambda path: hub.sets(hub.spans)), "padding='max_length'"
-        ),
-        slow(hub.recipe((captioned, 5), clip, None), "is not the mean of that on its parts"),
+        (changed(TASKS["spans"], data=lambda path: hub.sets(hub.spans)), "padding='max_length'"),
+        (hub.recipe((captioned, 5), clip, None), "is not the mean of that on its parts"),
     ],
 )
 def test_a_loss_that_is_no_mean_gets_a_warning(fit, recipe, warning):
@@ -258,7 +249,6 @@ def test_a_mistake_is_named(fit, recipe, message):
         fit(recipe)
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("name", ["text_classifier", "lora"])
 def test_an_example_trains_a_local_model(fit, tmp_path, name):
     hub.tokenizer.save_pretrained("tiny")

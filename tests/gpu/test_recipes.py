@@ -163,6 +163,7 @@ def exact():
             schedule=lambda step, total: 1.0,
             val_collate=default_collate,
             whole_batch_loss=True,
+            length=lambda sample: 1 + 2000 * int(sample[1]),
             model=lambda info, width=4: nn.Sequential(
                 nn.Linear(5, width), nn.Linear(width, 3)
             ).double(),

@@ -15,6 +15,7 @@ from ray_ddp.errors import InputError, TrainingError
 from tests import runs
 from tests.store import small
 
+pytestmark = pytest.mark.slow
 TOKENS = torch.arange(1, 13).view(2, 6)
 same_bits = functools.partial(torch.testing.assert_close, rtol=0, atol=0)
 
@@ -91,7 +92,7 @@ def test_a_model_comes_with_the_tokenizer_of_its_collate():
     assert AutoTokenizer.from_pretrained("runs/run/hf")("w3 added").input_ids == [3, 16]
 
 
-@pytest.mark.parametrize("name", ["default", pytest.param("mine", marks=pytest.mark.slow)])
+@pytest.mark.parametrize("name", ["default", "mine"])
 def test_an_adapter_names_its_base_and_has_its_tokenizer(name):
     from peft import PeftModel
     from transformers import AutoTokenizer
@@ -211,7 +212,6 @@ def test_only_an_earlier_exports_files_are_replaced():
         assert runs.contents(Path.cwd()) == before
 
 
-@pytest.mark.slow
 def test_to_s3(s3):
     from transformers import AutoModelForCausalLM
 
