@@ -95,5 +95,9 @@ def _share_groups(outer: Optimizer, inner: Optimizer) -> bool:
     return outer.param_groups[0] is inner.param_groups[0]
 
 
+def has_hooks(optimizer: Optimizer) -> bool:
+    return bool(optimizer._optimizer_step_pre_hooks or optimizer._optimizer_step_post_hooks)
+
+
 def parameters_of(optimizer: Optimizer) -> list[Tensor]:
     return [parameter for group in optimizer.param_groups for parameter in group["params"]]

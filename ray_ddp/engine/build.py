@@ -145,12 +145,10 @@ def build_trainer(
     def loader(dataset: MapDataset, validation: bool, sampler: Iterable[MicroBatch]) -> Loader:
         collate = collate_of(recipe, config.options, validation)
         workers, seconds = config.loader_workers, config.storage_timeout
-        # Such code may edit the arrays during the run, by ways that cannot be foreseen.
-        is_live = (
-            (recipe.callbacks or recipe.step) and is_batched(dataset) and not is_read_only(dataset)
-        )
-        own_room = None if is_live else room
+        # Callbacks and steps may edit the arrays during the run, by ways that cannot be foreseen.
         is_fixed = not (recipe.callbacks or recipe.step)
+        is_live = not is_fixed and is_batched(dataset) and not is_read_only(dataset)
+        own_room = None if is_live else room
         return Loader(
             dataset, sampler, config.seed, device, collate, workers, own_room, seconds, is_fixed
         )

@@ -13,6 +13,7 @@ from torch.optim import SGD, Adagrad, Adam, AdamW, Optimizer
 from torch.optim.optimizer import _global_optimizer_post_hooks, _global_optimizer_pre_hooks
 
 from ray_ddp.device import is_gpu
+from ray_ddp.distributed.optimizers import has_hooks
 
 # In narrower types the fused kernels round less often, which is a visible change.
 WIDE_TYPES = (torch.float32, torch.float64)
@@ -21,16 +22,15 @@ SGD_SETTINGS = ("lr", "weight_decay", "momentum", "dampening", "nesterov", "maxi
 Group: TypeAlias = dict[str, Any]  # as torch declares it
 
 
-def has_hooks(optimizer: Optimizer) -> bool:
-    own = optimizer._optimizer_step_pre_hooks or optimizer._optimizer_step_post_hooks
-    return bool(own or _global_optimizer_pre_hooks or _global_optimizer_post_hooks)
+def _is_watched(optimizer: Optimizer) -> bool:
+    return has_hooks(optimizer) or bool(_global_optimizer_pre_hooks or _global_optimizer_post_hooks)
 
 
 @contextlib.contextmanager
 def fusing(optimizer: Optimizer) -> Iterator[None]:
     """Sets `fused` in the groups that have not chosen, and whose present gradients allow it."""
     groups = []
-    if type(optimizer) in (SGD, Adam, AdamW, Adagrad) and not has_hooks(optimizer):
+    if type(optimizer) in (SGD, Adam, AdamW, Adagrad) and not _is_watched(optimizer):
         groups = [g for g in optimizer.param_groups if _is_open(g) and _fits(optimizer, g)]
     for group in groups:
         group["fused"] = True
@@ -59,7 +59,7 @@ class DirectSgd:
     def step(self) -> bool:
         """Returns False, having changed nothing, if the optimizer must take this step itself."""
         optimizer, calls = self._optimizer, []
-        if type(optimizer) is not SGD or "step" in vars(optimizer) or has_hooks(optimizer):
+        if type(optimizer) is not SGD or "step" in vars(optimizer) or _is_watched(optimizer):
             return False
         for group in optimizer.param_groups:
             if not (group["fused"] or (self._fuses and _is_open(group))):

@@ -116,7 +116,8 @@ class StepGraph:
             raise _Unlike(error) from None
         if [each is None for each in found] != [each is None for each in expected]:
             raise _Unlike("its graph reaches other parameters than the plain pass")
-        pairs = [(a, b) for a, b in zip(found, expected, strict=True) if a is not None is not b]
+        both = zip(found, expected, strict=True)
+        pairs = [(own, plain) for own, plain in both if own is not None and plain is not None]
         if any(each.is_sparse for pair in pairs for each in pair):
             raise _Unlike("it has sparse gradients")
         floor = 0.01 * max((plain.norm() for _, plain in pairs), default=0)

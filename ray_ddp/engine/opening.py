@@ -98,9 +98,8 @@ def open_run(
             weights, origin = initial_weights(config.init_from), str(open_folder(config.init_from))
             resume.notes.append(load_matching(strategy.model, weights, origin))
         strategy.broadcast_weights()
-    first_step = communicator.broadcast(checkpoint.manifest["step"] if checkpoint else 0)
     trainer = build_trainer(
-        workload, plan, resume.total_steps, first_step, strategy, communicator, code, writer
+        workload, plan, resume.total_steps, resume.step, strategy, communicator, code, writer
     )
     run = trainer.run
     if resume.resumes:

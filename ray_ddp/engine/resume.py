@@ -36,6 +36,7 @@ class ResumePlan:
 
     micro_batch_size: int
     resumes: bool = False
+    step: int = 0  # of the checkpoint that it resumes from
     total_steps: int = 0  # that the schedule is to span; 0: as the settings say
     finished: Summary | None = None  # set if there is nothing left to do
     notes: list[str] = field(default_factory=list)
@@ -167,7 +168,7 @@ def plan_resume(
             "more, or remove the checkpoints after that first step to go on from there."
         )
 
-    plan = ResumePlan(config.micro_batch_size or before, resumes=True)
+    plan = ResumePlan(config.micro_batch_size or before, resumes=True, step=step)
     plan.notes += [f"{each}; using {path}" for each in complaints]
     plan.notes += _config_notes(checkpoints, config, stored)
     plan.notes += _code_notes(checkpoints, stored, manifest, code)

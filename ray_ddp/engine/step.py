@@ -15,7 +15,7 @@ from ray_ddp.data import nested
 from ray_ddp.data.sampler import MicroBatch
 from ray_ddp.data.seeding import bookmark, seed_all
 from ray_ddp.data.source import StepBatches
-from ray_ddp.distributed.optimizers import parameters_of
+from ray_ddp.distributed.optimizers import has_hooks, parameters_of
 from ray_ddp.engine.compile_clock import CompileClock
 from ray_ddp.engine.fused import DirectSgd, fusing
 from ray_ddp.engine.gradients import Batches, Gradients, Result
@@ -181,7 +181,7 @@ class TrainStep:
         for number, optimizer in enumerate(optimizers):
             if not self.scaler.is_enabled() and self._direct[optimizer].step():
                 continue
-            if not _is_torchs_own(optimizer) or _has_hooks(optimizer):  # it may draw noise
+            if not _is_torchs_own(optimizer) or has_hooks(optimizer):  # it may draw noise
                 position = ("update", step, phase, number)
                 seed_all(self._seed, *position, device=self._communicator.device)
             if optimizer in self._with_closure:
@@ -254,7 +254,7 @@ def _copy_kept_gradients(optimizer: Optimizer) -> None:
 
 def _may_skip_itself(optimizer: Optimizer) -> bool:
     """Fused SGD would leave its momentum uninitialised if it skipped its first step."""
-    if not _is_torchs_own(optimizer) or _has_hooks(optimizer):  # they must see unscaled gradients
+    if not _is_torchs_own(optimizer) or has_hooks(optimizer):  # they must see unscaled gradients
         return False
     return all(
         optimizer.state.get(parameter, {}).get("momentum_buffer") is not None
@@ -267,10 +267,6 @@ def _may_skip_itself(optimizer: Optimizer) -> bool:
 
 def _is_torchs_own(optimizer: Optimizer) -> bool:
     return type(optimizer).__module__.startswith("torch.optim")
-
-
-def _has_hooks(optimizer: Optimizer) -> bool:
-    return bool(optimizer._optimizer_step_pre_hooks or optimizer._optimizer_step_post_hooks)
 
 
 def _gets_closure(optimizer: Optimizer, has_company: bool, scaled: bool) -> bool:
