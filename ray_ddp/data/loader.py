@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import multiprocessing.resource_tracker
 import multiprocessing.util
 import os
 import signal
@@ -28,6 +29,7 @@ from ray_ddp.device import CPU, accelerator, can_pin, is_gpu
 from ray_ddp.errors import InputError
 from ray_ddp.reachable import generators_of
 from ray_ddp.recipe import Batch, MapDataset
+from ray_ddp.sigterm import handle_sigterm, hold_sigterm
 from ray_ddp.sockets import socket_folder
 from ray_ddp.torch_settings import get_torch_settings, set_torch_settings
 
@@ -96,9 +98,16 @@ class Loader:
                 seed_all(self.seed, "step", micro.step, micro.slot, device=self.device)
                 yield micro, self._arrays.batch(micro.indices, self.device)
         else:
-            for micro, batch in self._loader:
+            for micro, batch in self._batches():
                 seed_all(self.seed, "step", micro.step, micro.slot, device=self.device)
                 yield micro, to_device(batch, self.device)
+
+    def _batches(self) -> Iterator[tuple[MicroBatch, Batch]]:
+        if not self._loader.num_workers:
+            return iter(self._loader)
+        multiprocessing.resource_tracker.ensure_running()  # whose start would unblock SIGTERM
+        with hold_sigterm():
+            return iter(self._loader)
 
     def close(self) -> None:
         """Ends the loader processes now, not when the garbage collector gets to them."""
@@ -236,8 +245,7 @@ def _prepare_loader_process(torch_settings: Mapping[str, object], _worker: int) 
     set_torch_settings(torch_settings)
     # Ctrl-C goes to the whole process group, but the rank needs its loaders to reach a save.
     os.setpgid(0, 0)
-    # SLURM and systemd may send SIGTERM to every process of the job, whatever its group.
-    signal.signal(signal.SIGTERM, lambda *_: signal.alarm(LINGER_SECONDS))
+    handle_sigterm(lambda *_: signal.alarm(LINGER_SECONDS))
     # Tensors go to the rank through a Unix socket, in a folder that is chosen on first use.
     usual = tempfile.gettempdir()
     tempfile.tempdir = socket_folder(usual, LISTENER_PATH)

@@ -16,6 +16,7 @@ from collections.abc import Mapping
 from ray_ddp.errors import StorageError
 from ray_ddp.report.trackers.clients import IGNORED_VARIABLES, TITLES, Opening
 from ray_ddp.report.trackers.link import write_link
+from ray_ddp.sigterm import hold_sigterm
 from ray_ddp.store.background import BackgroundWriter
 from ray_ddp.store.folder import Folder
 from ray_ddp.store.run import Document, json_line
@@ -34,14 +35,16 @@ class ClientProcess:
         self._tracker, self._opening, self._folder = tracker, opening, folder
         self._over = threading.Lock()  # taken by the first outcome
         variables = {name: os.environ[name] for name in os.environ.keys() - IGNORED_VARIABLES}
-        self._process = subprocess.Popen(
-            [sys.executable, "-P", "-m", "ray_ddp.report.trackers.serve", tracker, str(seconds)],
-            stdin=subprocess.PIPE,
-            stdout=subprocess.PIPE,
-            stderr=subprocess.DEVNULL,
-            env=variables | {"PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path))},
-            start_new_session=True,  # Ctrl-C is for rank 0, which then says how the run ended
-        )
+        command = [sys.executable, "-P", "-m", "ray_ddp.report.trackers.serve"]
+        with hold_sigterm():
+            self._process = subprocess.Popen(
+                [*command, tracker, str(seconds)],
+                stdin=subprocess.PIPE,
+                stdout=subprocess.PIPE,
+                stderr=subprocess.DEVNULL,
+                env=variables | {"PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path))},
+                start_new_session=True,  # Ctrl-C is for rank 0, which then says how the run ended
+            )
         self._sender = BackgroundWriter()  # not the run's, whose saves must never wait for this
         self._listener = threading.Thread(target=self._listen, name=tracker, daemon=True)
         self._listener.start()

@@ -19,14 +19,14 @@ import time
 from collections.abc import Callable, Iterable
 
 from ray_ddp.report.trackers.clients import Client, Opening
+from ray_ddp.sigterm import handle_sigterm
 from ray_ddp.store.run import Document
 
 
 def main(name: str, seconds: float) -> None:
     """Once the input has ended, the client has `seconds` left."""
     lines, replies = os.fdopen(os.dup(0), "rb"), os.dup(1)
-    # SLURM sends it to every process of a job, and rank 0 still has its last rows to give.
-    signal.signal(signal.SIGTERM, signal.SIG_IGN)
+    handle_sigterm(signal.SIG_IGN)  # rank 0 still has its last rows to give
     for standard in (0, 1):  # clients print and prompt, and their helpers would hold the pipes
         os.dup2(os.open(os.devnull, os.O_RDWR), standard)
     messages: queue.SimpleQueue[Document] = queue.SimpleQueue()
