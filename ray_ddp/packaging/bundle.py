@@ -3,6 +3,7 @@
 import ast
 import contextlib
 import dataclasses
+import functools
 import hashlib
 import io
 import json
@@ -10,7 +11,7 @@ import os
 import sys
 import tempfile
 import zipfile
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from pathlib import Path
 from types import CodeType, ModuleType
 from typing import NoReturn
@@ -44,7 +45,7 @@ def bundle_object(recipe: Recipe, for_workers: bool) -> bytes:
     homes = (getattr(value, "__module__", "") for value in (recipe.model, recipe.data))
     root = next(filter(None, (_root_of(sys.modules.get(home)) for home in homes)), None)
     loaded = (vars(module).get("__file__") for module in list(sys.modules.values()) if module)
-    files = [Path(file) for file in loaded if root and file and _is_users(Path(file), root)]
+    files = [Path(file) for file in loaded if root and file and _is_users(file, root)]
     if for_workers:
         try:
             return _pack(None, root, files, cloudpickle.dumps(values))
@@ -99,10 +100,13 @@ def _root_of(module: ModuleType | None) -> Path | None:
     return root if _is_users(path, root) else None
 
 
-def _is_users(path: Path, root: Path) -> bool:
-    installed = {"site-packages", "dist-packages"} & set(path.parts)
+@functools.cache  # every `fit` asks it of thousands of loaded modules
+def _is_users(file: str | Path, root: Path) -> bool:
+    if {"site-packages", "dist-packages"} & set(os.fspath(file).split(os.sep)):
+        return False
+    path = Path(file)
     system = path.is_relative_to(PACKAGE) or path.is_relative_to(Path(os.__file__).parent)
-    return path.suffix == ".py" and path.is_relative_to(root) and not (installed or system)
+    return path.suffix == ".py" and path.is_relative_to(root) and not system
 
 
 def _whole(root: Path, name: str) -> list[Path]:
@@ -126,19 +130,22 @@ def _with_imports(root: Path, files: Iterable[Path]) -> dict[Path, bytes]:
                 f"the recipe imports more than {MAX_FILES} files or {MAX_BYTES >> 20} MB from "
                 f"{root}. Install that code as a package instead."
             )
-        for name in set(_imported_names(contents[path])) - seen:
+        for name in _imported_names(contents[path]) - seen:
             seen.add(name)
             waiting += _whole(root, name)
     return contents
 
 
-def _imported_names(source: bytes) -> Iterator[str]:
+@functools.lru_cache(MAX_FILES)  # a sweep bundles the same files for every run
+def _imported_names(source: bytes) -> frozenset[str]:
+    names: list[str] = []
     with contextlib.suppress(SyntaxError, ValueError):
         for node in ast.walk(ast.parse(source)):
             if isinstance(node, ast.Import):
-                yield from (alias.name.split(".")[0] for alias in node.names)
+                names += (alias.name for alias in node.names)
             elif isinstance(node, ast.ImportFrom) and node.module and not node.level:
-                yield node.module.split(".")[0]
+                names.append(node.module)
+    return frozenset(name.split(".")[0] for name in names)
 
 
 def _pack(
