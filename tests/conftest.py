@@ -1,4 +1,5 @@
 import atexit
+import gc
 import os
 import shutil
 import subprocess
@@ -19,6 +20,14 @@ from tests import processes  # noqa: E402
 
 hypothesis.settings.register_profile("quick", derandomize=True, deadline=None, database=None)
 hypothesis.settings.load_profile("quick")
+
+
+def pytest_sessionstart():
+    processes.start_server()
+
+
+def pytest_collection_finish():
+    gc.freeze()  # or else every full collection walks all that the test modules import
 
 
 @pytest.fixture(autouse=True)

@@ -1,7 +1,7 @@
 """Real processes for tests, forked from a server that has already imported torch."""
 
 import contextlib
-import multiprocessing
+import multiprocessing.forkserver
 import os
 import runpy
 import signal
@@ -17,8 +17,14 @@ ROOT = Path(__file__).parent.parent
 PATIENCE = 240  # seconds; only a bound, so that a hang fails instead of blocking the suite
 
 _context = multiprocessing.get_context("forkserver")
-_context.set_forkserver_preload(["torch._dynamo", "torchvision", "ray_ddp.launch.fit", __name__])
+_context.set_forkserver_preload([__name__, "tests.preloaded"])
 _started = []
+
+
+def start_server():
+    """Returns at once, and the server imports meanwhile. It finds `tests` only from ROOT."""
+    with contextlib.chdir(ROOT):
+        multiprocessing.forkserver.ensure_running()
 
 
 class Process:
@@ -30,6 +36,7 @@ class Process:
         environment = {**os.environ, **{name: str(value) for name, value in variables.items()}}
         job = (target, arguments, environment, os.getcwd(), self._log)
         self._process = _context.Process(target=_run, args=job)
+        start_server()
         self._process.start()
         self.pid = self._process.pid
         _started.append(self)
