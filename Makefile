@@ -30,7 +30,7 @@ test-ray: $(VENV)/.has-dev
 	$(BIN)/python -m pytest -m ray
 
 test-oldest-ray: $(VENV)/.has-dev $(OLDEST_RAY_DIR)
-	OLDEST_RAY=$(OLDEST_RAY) PYTHONPATH=$(OLDEST_RAY_DIR) $(BIN)/python -m pytest -m ray
+	OLDEST_RAY=$(OLDEST_RAY) PYTHONPATH=$(OLDEST_RAY_DIR) $(BIN)/python -m pytest -m "ray and not newest_ray"
 
 test-cluster: $(VENV)/.has-dev
 	$(BIN)/python -m pytest -m cluster -s $(if $(ONLY),-k "$(ONLY)")

@@ -96,7 +96,8 @@ class StandIn:
         callers = (each for each in files if "/torch/" not in each[0] and each[0] != __file__)
         file, line = next(callers, ("torch", 0))
         self.on_wait(f"{what} at {file}:{line}")
-        time.sleep(max(0, self.busy_until - time.perf_counter()))
+        if (left := self.busy_until - time.perf_counter()) > 0:
+            time.sleep(left)
 
 
 gpu = StandIn()

@@ -24,6 +24,7 @@ def on_ray(ray_address):
     return start
 
 
+@pytest.mark.newest_ray
 def test_killed_workers_and_a_killed_driver_end_in_the_same_bits(on_ray):
     run_ranks(3, *troubled.flags("whole", "--cpus-per-worker", 1, "--log-every", 1))
     troubled.order("kill-2-8", "killsave-0-17", "hang-0-25")

@@ -58,6 +58,7 @@ def test_ranks_finish_while_nobody_reads():
 
 
 @pytest.mark.ray
+@pytest.mark.newest_ray
 def test_ray_finishes_while_nobody_reads(ray_address):
     read_only_after_the_end(start("--address", ray_address, "--num-workers", "2"))
 
