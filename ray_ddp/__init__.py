@@ -10,6 +10,7 @@ from ray_ddp.version import VERSION
 if TYPE_CHECKING:
     from ray_ddp.data.arrays import ArrayDataset
     from ray_ddp.data.images.sets import read_images
+    from ray_ddp.data.shards.sets import read_shards, read_tokens
     from ray_ddp.data.standard import read_cifar10, read_digits, read_mnist
     from ray_ddp.data.transforms import Compose, Normalize, RandomCrop, RandomHorizontalFlip
     from ray_ddp.engine.run import Run
@@ -53,6 +54,8 @@ __all__ = [
     "read_digits",
     "read_images",
     "read_mnist",
+    "read_shards",
+    "read_tokens",
 ]
 
 _MODULES = {
@@ -74,6 +77,7 @@ _MODULES = {
     "data.transforms": ("Compose", "Normalize", "RandomCrop", "RandomHorizontalFlip"),
     "data.standard": ("read_digits", "read_mnist", "read_cifar10"),
     "data.images.sets": ("read_images",),
+    "data.shards.sets": ("read_shards", "read_tokens"),
 }
 _HOMES = {name: module for module, names in _MODULES.items() for name in names}
 

@@ -29,10 +29,14 @@ STRATEGIES = ("shared-memory", "ddp", "all-reduce", "gather-scatter", "fp16", "p
 
 def main(arguments: list[str]) -> None:
     parser = Parser("bench", __doc__, usage="%(prog)s --recipe R --num-workers 1 2 4 [flags]")
-    parser.add_argument("--num-workers", nargs="+", metavar="N", default=["1", "2"])
-    parser.add_argument("--sync", nargs="+", metavar="STRATEGY", help="default: all that apply")
-    parser.add_argument("--steps", metavar="N", default="30", help="timed steps (default: 30)")
-    parser.add_argument("--output", metavar="FILE", default="bench.png", help="default: bench.png")
+    timed = parser.add_argument_group("what to time")
+    timed.add_argument(
+        "--num-workers", nargs="+", metavar="N", default=["1", "2"], help="default: 1 2"
+    )
+    timed.add_argument("--sync", nargs="+", metavar="STRATEGY", help="default: all that apply")
+    timed.add_argument("--steps", metavar="N", default="30", help="timed steps (default: 30)")
+    parser.add_output("for the chart (default: bench.png)")
+    parser.set_defaults(output="bench.png")
     parser.add_settings(without=OWN_FLAGS)
     settings = parser.parse_settings(arguments)
     counts = sorted({parse_value("num_workers", whole(1), n) for n in settings.pop("num_workers")})
@@ -76,12 +80,11 @@ def _cluster(config: Config) -> Iterator[None]:
     if config.address or os.environ.get("RAY_ADDRESS"):
         yield
         return
-    from ray_ddp.engine.workload import load_workload
     from ray_ddp.launch.ray.local import local_cluster
-    from ray_ddp.launch.spec import LaunchRequest
+    from ray_ddp.launch.spec import LaunchRequest, try_workload
 
     spec = LaunchRequest(config).load()
-    load_workload(spec.recipe, spec.config)
+    try_workload(spec.recipe, spec.config)
     with local_cluster(config.verbose):
         yield
 

@@ -9,7 +9,7 @@ import threading
 from collections.abc import Callable, Collection, Sequence
 from typing import Any, NoReturn, TextIO
 
-from ray_ddp.config import NEWER_SETTINGS, SETTINGS, flag
+from ray_ddp.config import NEWER_SETTINGS, SETTINGS, WHAT, WHERE, flag
 from ray_ddp.config_file import read_settings
 from ray_ddp.errors import InputError, RayDDPError, RunStopped, suggestion, users_traceback
 from ray_ddp.parsers import boolean
@@ -54,34 +54,44 @@ class Parser(argparse.ArgumentParser):
             if title not in groups:
                 groups[title] = self.add_argument_group(title)
             form: dict[str, Any] = {"metavar": setting.metadata["metavar"]}
+            default, is_switch = setting.default, setting.metadata["parse"] is boolean
             if name in NEWER_SETTINGS:  # it may be a recipe's own option, with or without a value
                 form = {"metavar": form["metavar"] or "BOOL", "nargs": "?", "const": True}
-            elif setting.metadata["parse"] is boolean:
+            elif is_switch:
                 form = {"action": argparse.BooleanOptionalAction}
-            elif setting.default is not None:
-                shown = (
-                    f"{setting.default:g}"
-                    if isinstance(setting.default, float)
-                    else setting.default
-                )
+            if default is not None and not is_switch:
+                shown = f"{default:g}" if isinstance(default, float) else default
                 help += f" (default: {shown})"
             groups[title].add_argument(flag(name), default=argparse.SUPPRESS, help=help, **form)
-        self.add_argument(
+        groups[WHAT].add_argument(
             "--config", metavar="FILE.yaml", default=argparse.SUPPRESS,
-            help="the same settings from a file; flags win",
+            help="any of these settings from a file; flags win",
         )  # fmt: skip
 
-    def add_saved_run(self, output: str) -> None:
-        self.add_argument("run", metavar="RUN", help="a run folder, on a disk or s3://")
-        self.add_argument(
+    def add_saved_run(self) -> None:
+        group = self.add_argument_group("the run")
+        group.add_argument("run", metavar="RUN", help="a run folder, on a disk or s3://")
+        group.add_argument(
             "--weights", choices=("best", "last"), default="best", help="default: best"
         )
-        self.add_argument("--recipe", help="in place of the recipe stored with the run")
-        self.add_argument("--output", metavar="FILE", help=output)
+        group.add_argument("--recipe", help="in place of the recipe stored with the run")
 
-    def add_pixel_range(self) -> None:
+    def add_image_flags(self, skipping: str) -> None:
+        """`skipping` is the help of --skip-bad-images."""
+        group = self.add_argument_group("images")
+        group.add_argument("--skip-bad-images", action="store_true", help=skipping)
         help = "black and white in images of more than 8 bits (default: the run's)"
-        self.add_argument("--pixel-range", metavar="A,B", help=help)
+        group.add_argument("--pixel-range", metavar="A,B", help=help)
+
+    def add_use_gpu(self) -> None:
+        group = self.add_argument_group(WHERE)
+        group.add_argument("--use-gpu", action="store_true", help="compute on the first GPU")
+
+    def add_output(self, help: str, metavar: str = "FILE") -> argparse._ArgumentGroup:
+        """Returns the group, for a command's other flags on what it writes."""
+        group = self.add_argument_group("output")
+        group.add_argument("--output", metavar=metavar, help=help)
+        return group
 
     def parse_settings(self, arguments: Sequence[str]) -> dict[str, Any]:
         """The file's settings, then the flags. Unknown flags are kept for the recipe."""

@@ -15,7 +15,10 @@ EXACT_STRATEGIES = ("auto", "buckets", "ddp", "all-reduce", "gather-scatter", "s
 FULL_PRECISIONS = ("fp32", "tf32")  # which differ only in how a GPU rounds products
 INEXACT_STRATEGIES = ("fp16", "powersgd", "none")
 # Released recipes may have options of these names, which win. So they are parsed with the options.
-NEWER_SETTINGS = ("steps", "eval_every", "ema", "report_to", "reproducible", "gpu_data_fraction")
+NEWER_SETTINGS = (
+    "steps", "eval_every", "ema", "report_to", "reproducible", "gpu_data_fraction", "shard",
+    "cache_limit",
+)  # fmt: skip
 
 Option: TypeAlias = bool | int | float | str | None  # the value of a recipe's own option
 
@@ -77,6 +80,7 @@ def _switch(group: str, help: str) -> Any:
 
 
 WHAT, WHERE, RUN, SPEED = "what to train", "resources", "the run", "speed and precision"
+MEMORY, DATA = "memory", "reading data"
 STORAGE, REPORT = "storage and recovery", "reporting"
 
 
@@ -126,12 +130,19 @@ class Config:
     micro_batch_size: int | None = _setting(
         RUN, None, whole(1), "N", "most samples in one forward pass (default: batch / workers)"
     )
-    lr: float | None = _setting(RUN, None, positive, "X", "peak learning rate")
-    schedule: str | None = _setting(
-        RUN, None, one_of(*SCHEDULES), "|".join(SCHEDULES), "how the learning rate decays"
+    lr: float | None = _setting(
+        RUN, None, positive, "X", "peak learning rate (default: the recipe's)"
     )
-    warmup_steps: int | None = _setting(RUN, None, whole(0), "N", "steps of linear warm-up")
-    seed: int | None = _setting(RUN, None, whole(0), "N", "decides weights, order and dropout")
+    schedule: str | None = _setting(
+        RUN, None, one_of(*SCHEDULES), "|".join(SCHEDULES),
+        "how the learning rate decays (default: the recipe's)",
+    )  # fmt: skip
+    warmup_steps: int | None = _setting(
+        RUN, None, whole(0), "N", "steps of linear warm-up (default: the recipe's)"
+    )
+    seed: int | None = _setting(
+        RUN, None, whole(0), "N", "decides weights, order and dropout (default: the recipe's)"
+    )
     max_steps: int | None = _setting(
         RUN, None, whole(1), "N", "stop, evaluate and save at this step; the schedule is unchanged"
     )
@@ -156,11 +167,20 @@ class Config:
     deterministic: bool = _switch(SPEED, "use only repeatable kernels (matters on GPUs)")
     reproducible: bool = _switch(SPEED, "the same bits on any number of workers")
     sync_batchnorm: bool = _switch(SPEED, "share BatchNorm statistics between GPUs")
+
+    shard: str = _setting(
+        MEMORY, "none", one_of("none", "optimizer", "full"), "none|optimizer|full",
+        "split the optimizer's state over the workers, or the model too",
+    )  # fmt: skip
+
+    cache_limit: float = _setting(
+        DATA, 10.0, positive, "GB", "of a node's disk, for shards that are fetched from S3"
+    )
     gpu_data_fraction: float = _setting(
-        SPEED, 0.25, fraction, "X", "of a GPU's free memory, for data sets held as arrays; 0: none"
+        DATA, 0.25, fraction, "X", "of a GPU's free memory, for data sets held as arrays; 0: none"
     )
     loader_workers: int = _setting(
-        SPEED, 0, whole(0), "N", "loader processes a worker, for ordinary Datasets"
+        DATA, 0, whole(0), "N", "loader processes a worker, for ordinary Datasets"
     )
 
     storage_path: str | None = _setting(
@@ -229,6 +249,15 @@ class Config:
             (
                 self.reproducible and (self.sync != "auto" or self.sync_batchnorm),
                 "--reproducible sums in an order of its own. Drop --sync and --sync-batchnorm.",
+            ),
+            (
+                self.shard == "full" and (self.sync != "auto" or self.reproducible or self.compile),
+                "--shard full sums and gathers by itself, layer by layer. Drop --sync, "
+                "--reproducible and --compile, or use --shard optimizer.",
+            ),
+            (
+                self.shard == "optimizer" and self.sync == "none",
+                "--shard optimizer needs summed gradients. Drop --sync none.",
             ),
             (
                 self.launcher == "inline" and most > 1,

@@ -7,16 +7,17 @@ from ray_ddp.wording import escaped
 
 def main(arguments: list[str]) -> None:
     parser = Parser("evaluate", __doc__)
-    parser.add_saved_run("for the confusion matrix (default: RUN/confusion.png)")
-    parser.add_argument("--data", metavar="PATH", help="default: the run's own")
-    parser.add_argument(
+    parser.add_saved_run()
+    samples = parser.add_argument_group("what to score")
+    samples.add_argument("--data", metavar="PATH", help="default: the run's own")
+    samples.add_argument(
         "--split",
         choices=("val", "test", "train", "all"),
         help="default: val, or all of a --data that has none",
     )
-    parser.add_argument("--skip-bad-images", action="store_true", help="instead of listing them")
-    parser.add_pixel_range()
-    parser.add_argument("--use-gpu", action="store_true", help="compute on the first GPU")
+    parser.add_image_flags("go on without images that cannot be read")
+    parser.add_use_gpu()
+    parser.add_output("for the confusion matrix (default: RUN/confusion.png)")
     given = parser.parse_args(arguments)
 
     from ray_ddp.inference.forward import scoring_recipe

@@ -52,15 +52,15 @@ class RunStarted:
     parameters: int
     trainable: int
     precision: str
-    train_samples: int
+    train_samples: int | None  # None, here and below: a stream has not told yet
     val_samples: int
     batch_size: int
     micro_batch_size: int
     micro_batches: int
-    epochs: int
-    steps_per_epoch: int
+    epochs: int | None
+    steps_per_epoch: int | None
     step: int
-    last_step: int
+    last_step: int | None
     sync: str
     ranks: list[Placement]
 
@@ -68,7 +68,7 @@ class RunStarted:
 @dataclass(frozen=True)
 class StepsTaken:
     step: int
-    last_step: int
+    last_step: int | None
     loss: float
     samples_per_second: float
     step_seconds: float
@@ -80,7 +80,7 @@ class Evaluated:
 
     step: int
     epoch: int
-    epochs: int
+    epochs: int | None
     ends_epoch: bool
     scores: dict[str, float]
 

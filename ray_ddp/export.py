@@ -16,9 +16,10 @@ if TYPE_CHECKING:
 def main(arguments: list[str]) -> None:
     writers = {"onnx": _graph, "pt2": _graph, "safetensors": _safetensors, "hf": _pretrained}
     parser = Parser("export", __doc__)
-    parser.add_saved_run("default: RUN/model.FORMAT, or for hf the folder RUN/hf")
-    parser.add_argument("--format", choices=writers, default="onnx", help="default: onnx")
-    parser.add_argument(
+    parser.add_saved_run()
+    output = parser.add_output("default: RUN/model.FORMAT, or for hf the folder RUN/hf", "PATH")
+    output.add_argument("--format", choices=writers, default="onnx", help="default: onnx")
+    output.add_argument(
         "--tokenizer",
         metavar="NAME",
         help="for hf: a folder or a model's name (default: the run's)",

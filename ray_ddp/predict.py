@@ -12,11 +12,13 @@ from ray_ddp.wording import escaped, list_reasons, printable
 
 def main(arguments: list[str]) -> None:
     parser = Parser("predict", __doc__)
-    parser.add_saved_run("write the CSV here, in a form that Excel opens (default: print it)")
-    parser.add_argument("files", metavar="FILE", nargs="+", help="files, or folders of images")
-    parser.add_argument("--skip-bad-images", action="store_true", help="exit 0 despite them")
-    parser.add_pixel_range()
-    parser.add_argument("--use-gpu", action="store_true", help="compute on the first GPU")
+    parser.add_saved_run()
+    parser.add_argument_group("what to classify").add_argument(
+        "files", metavar="FILE", nargs="+", help="files, or folders of images"
+    )
+    parser.add_image_flags("exit 0 even if some images cannot be read")
+    parser.add_use_gpu()
+    parser.add_output("write the CSV here, in a form that Excel opens (default: print it)")
     given = parser.parse_intermixed_args(arguments)
 
     from ray_ddp.inference.output import choose_device, write_output

@@ -16,6 +16,7 @@ import torch
 from torch import Tensor, nn
 from torch.utils.data import Dataset
 
+from ray_ddp import paging
 from ray_ddp.errors import PACKAGE
 
 MAX_ITEMS = 10_000  # a larger container is data, and is not looked into
@@ -240,7 +241,7 @@ def _refill(container: dict | list | set | collections.deque, items: list[object
 
 
 def _tensor_undoer(tensor: Tensor) -> Undo:
-    memory, values = tensor.detach(), tensor.detach().to("cpu", copy=True)
+    memory, values = tensor.detach(), paging.copy_of(tensor, "cpu")
     trainable, gradient = tensor.requires_grad, tensor.grad if tensor.is_leaf else None
 
     def undo() -> None:

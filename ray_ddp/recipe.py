@@ -2,7 +2,7 @@
 
 import inspect
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, field
 from typing import (
     Any,
@@ -48,6 +48,14 @@ class Indexable(Protocol):
 
 class MapDataset(Indexable, Protocol):
     def __len__(self) -> int: ...
+
+
+class RayDataset(Protocol):
+    """What is used of a `ray.data.Dataset`."""
+
+    @property
+    def context(self) -> Any: ...
+    def iter_batches(self, *, batch_format: str) -> Iterable[Any]: ...
 
 
 @runtime_checkable
@@ -96,7 +104,8 @@ class Recipe:
     A function here that has a parameter named like one of `options` is given that option's value.
 
     Args:
-        data: `path -> (train, val)` or `(train, val, test)`, map-style. `val` may be None.
+        data: `path -> (train, val)` or `(train, val, test)`. `val` may be None. Each is a
+            map-style Dataset (`read_shards` gives one), an IterableDataset or a Ray Data Dataset.
         model: `info -> Module`.
         optimizer: `(parameters, lr) -> Optimizer` or `{name: Optimizer}`. The default is SGD.
         loss: `(outputs, targets) ->` the batch's loss. The default is cross-entropy.
@@ -116,7 +125,7 @@ class Recipe:
         scheduler: `(optimizer, total_steps) ->` a torch scheduler, in place of `schedule`.
         callbacks: `Callback`s, which are called in this order.
         val_collate: `samples -> batch` in validation. The default is `collate`.
-        shuffle, drop_last: As in a DataLoader, for the training set.
+        shuffle, drop_last: As in a DataLoader, for the training set. No stream is shuffled.
         sample_weights: `train ->` a weight for each sample. Epochs are drawn with replacement.
         whole_batch_loss: Whether `loss` couples the samples. By default a probe finds out.
         length: `sample ->` its length. A step's samples are then grouped so that they pad less.
@@ -125,7 +134,9 @@ class Recipe:
         InputError: If a field has the wrong form.
     """
 
-    data: Callable[..., Sequence[Indexable | None] | Mapping[str, Indexable]]
+    data: Callable[
+        ..., Sequence[Indexable | RayDataset | None] | Mapping[str, Indexable | RayDataset]
+    ]
     model: Callable[..., nn.Module]
     optimizer: Callable[..., Optimizer | Mapping[str, Optimizer]] | None = None
     loss: Callable[..., Tensor] | None = None
@@ -244,3 +255,17 @@ def with_options(
     return lambda *args: function(
         *args, **{name: value for name, value in wanted.items() if places[name] >= len(args)}
     )
+
+
+def collate_of(
+    recipe: Recipe, options: Mapping[str, Option], validation: bool
+) -> Callable[..., Batch] | None:
+    """Returns the recipe's collate function for training or validation, with its options."""
+    collate = (recipe.val_collate if validation else None) or recipe.collate
+    return with_options(collate, options) if collate else None
+
+
+def functions_of(recipe: Recipe) -> list[object]:
+    """Returns what of a recipe is called as the run goes, but for its callbacks."""
+    called = [name for name in FUNCTIONS if name not in ("data", "model")]
+    return [getattr(recipe, name) for name in (*called, "metrics")]

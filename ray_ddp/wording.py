@@ -5,6 +5,10 @@ from collections.abc import Iterable, Mapping
 from pathlib import Path
 
 MAX_LISTED = 20
+SHARDING = (
+    "For a large model, --shard optimizer splits the optimizer's state over the workers, and "
+    "--shard full the weights and gradients too."
+)
 # Control codes, and the marks that reverse the direction of text.
 UNSAFE = re.compile(r"[\x00-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]")
 

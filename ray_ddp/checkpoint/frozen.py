@@ -7,7 +7,7 @@ or a callback changes weights that have no gradient.
 import hashlib
 from collections.abc import Collection, Iterable, Mapping
 from concurrent.futures import ThreadPoolExecutor
-from typing import IO
+from typing import IO, Any
 
 import torch
 from torch import Tensor, nn
@@ -34,7 +34,8 @@ def frozen_tensors(model: nn.Module) -> dict[str, Tensor]:
     frozen: dict[str, Tensor] = {
         name: value
         for name, value in state.items()
-        if isinstance(value, nn.Parameter) and not value.requires_grad and _is_plain(value)
+        if isinstance(value, nn.Parameter) and not value.requires_grad
+        if _is_plain(value) or hasattr(value, "to_local")  # one that FSDP has split
     }
     return frozen if _is_much(frozen.values(), state.values()) else {}
 
@@ -44,7 +45,7 @@ def store(folder: Folder, tensors: Mapping[str, Tensor]) -> FrozenRecord:
     distinct = {id(each): each for each in tensors.values()}
     plain = {key: each.detach().cpu().contiguous() for key, each in distinct.items()}
     state = {name: plain[id(each)] for name, each in tensors.items()}
-    digests, attempts = _digests(state), list[serialization.FileRecord]()
+    digests, attempts = digests_of(state), list[serialization.FileRecord]()
     file = v2.file_for(digests)
     folder.write(file, lambda into: attempts.append(serialization.save(state, into)))
     size, sha256 = attempts[-1]["bytes"], attempts[-1]["sha256"]
@@ -53,12 +54,16 @@ def store(folder: Folder, tensors: Mapping[str, Tensor]) -> FrozenRecord:
 
 def leave_out(weights: StateDict, record: FrozenRecord) -> StateDict | None:
     """Returns the weights without those that the record's file holds. None if they are few."""
-    stored = record["tensors"]
-    now = _digests({name: weights[name] for name in stored if _is_plain(weights.get(name))})
-    same = [name for name, digest in now.items() if digest == stored[name]]
+    same = unchanged_names(weights, record["tensors"])
     if not _is_much((weights[name] for name in same), weights.values()):
         return None
     return v2.without(weights, same, record["file"])
+
+
+def unchanged_names(weights: Mapping[str, Any], digests: Mapping[str, str]) -> list[str]:
+    """Returns the names of the weights that still have these digests."""
+    now = digests_of({name: weights[name] for name in digests if _is_plain(weights.get(name))})
+    return [name for name, digest in now.items() if digest == digests[name]]
 
 
 def open_stored(folder: Folder, record: FrozenRecord) -> IO[bytes]:
@@ -112,7 +117,7 @@ def _bytes(values: Iterable[object]) -> int:
     return sum(each.numel() * each.element_size() for each in tensors)
 
 
-def _digests(tensors: Mapping[str, Tensor]) -> dict[str, str]:
+def digests_of(tensors: Mapping[str, Tensor]) -> dict[str, str]:
     distinct = {id(each): each for each in tensors.values()}
     if all(each.is_cpu for each in distinct.values()):
         with ThreadPoolExecutor(torch.get_num_threads()) as pool:  # hashlib releases the GIL

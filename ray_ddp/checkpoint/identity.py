@@ -10,7 +10,7 @@ from torch import nn
 
 from ray_ddp.checkpoint.formats.v1 import stored_settings
 from ray_ddp.config import EXACT_STRATEGIES, FULL_PRECISIONS, Config, Option, flag
-from ray_ddp.data.describe import Fingerprint, same_data
+from ray_ddp.data.fingerprint import Fingerprint, changed_shards, same_data
 from ray_ddp.errors import InputError
 from ray_ddp.parsers import real
 from ray_ddp.store.folder import Folder
@@ -25,6 +25,7 @@ SAME_TO_ROUNDING = {"sync": EXACT_STRATEGIES, "precision": FULL_PRECISIONS}
 # How an optimizer computes, not what.
 KERNEL_CHOICES = ("params", "fused", "foreach", "capturable", "differentiable")
 MAX_LISTED = 10
+DATA_TITLES = {"train": "training data", "val": "validation data"}
 # What a config.json without a "recipe" section stands for.
 RELEASED_FIELDS = {"shuffle": True, "drop_last": False, "sample_weights": None, "scheduler": False}
 
@@ -101,6 +102,15 @@ def refuse_changes(folder: Folder, stored: Document, now: Document) -> None:
         )
 
 
+def changed_streams(stored: Document, now: Document) -> list[str]:
+    """Names the streams that give other samples from the same --data, as a queue does."""
+    if "data" not in now or stored.get("data_path") != now["data_path"]:
+        return []
+    pairs = {t: (stored["data"][part], now["data"][part]) for part, t in DATA_TITLES.items()}
+    streams = (t for t, pair in pairs.items() if all(each and "stream" in each for each in pair))
+    return [title for title in streams if not same_data(*pairs[title])]
+
+
 def _differences(stored: Document, now: Document) -> Iterator[tuple[str, object, object]]:
     was, new = stored["settings"], now["settings"]
     for name in DEFINING_SETTINGS:
@@ -119,9 +129,11 @@ def _differences(stored: Document, now: Document) -> Iterator[tuple[str, object,
             show = str if type(values[0]) is type(values[1]) else repr
             yield flag(name), show(values[0]), show(values[1])
     if "data" in now:
-        for part, title in (("train", "training data"), ("val", "validation data")):
-            if not same_data(stored["data"][part], now["data"][part]):
-                yield title, _shown(stored["data"][part]), _shown(now["data"][part])
+        streams = changed_streams(stored, now)
+        for part, title in DATA_TITLES.items():
+            sets = stored["data"][part], now["data"][part]
+            if not (same_data(*sets) or title in streams):
+                yield title, _shown(sets[0]), _shown(sets[1]) + changed_shards(*sets)
         if stored["info"]["classes"] not in ([], list(now["info"]["classes"])):
             yield "classes", stored["info"]["classes"][:20], list(now["info"]["classes"][:20])
     # Another torch may describe the same layer or optimizer in other words.
@@ -148,4 +160,5 @@ def _same_option(one: Option, other: Option) -> bool:
 def _shown(data: Fingerprint | None) -> str:
     if data is None:
         return "none"
-    return f"{data['samples']:,} samples (fingerprint {data['digest']}/{data['level']:.7g})"
+    size = "a stream" if "stream" in data else f"{data['samples']:,} samples"
+    return f"{size} (fingerprint {data['digest']}/{data['level']:.7g})"

@@ -2,15 +2,17 @@
 
 import functools
 import time
+from collections.abc import Mapping
 from typing import Protocol, TypeVar
 
-from torch import nn
+from torch import Tensor, nn
 
 from ray_ddp.checkpoint import frozen, serialization
 from ray_ddp.checkpoint.code import Code
 from ray_ddp.checkpoint.formats import v1, v2
 from ray_ddp.checkpoint.manifest import Checkpoint, Checkpoints, Score, best_first
 from ray_ddp.checkpoint.pending import PendingSaves, Save
+from ray_ddp.checkpoint.reading import states_of
 from ray_ddp.checkpoint.result import kept_step, retire_result
 from ray_ddp.logs import warn_once
 from ray_ddp.monitor import Monitor
@@ -24,7 +26,9 @@ Value = TypeVar("Value")
 class Snapshottable(Protocol):
     """All that saving and restoring know of a run. `TrainState` implements it."""
 
-    def snapshot(self, only: str | None = None, live: bool = False) -> v1.States: ...
+    def snapshot(
+        self, only: str | None = None, live: bool = False, everywhere: bool = False
+    ) -> v1.States: ...
     def restore(self, states: v1.States) -> None: ...
 
 
@@ -51,14 +55,16 @@ class _Destination:
                 "need it. Later ones hold the frozen weights themselves."
             )
 
+    def has(self, step: int, evaluated_step: int) -> bool:
+        return self._checkpoints.has(step, evaluated_step)
+
     def write(self, save: Save) -> None:
         self.look_for(save.frozen)
         with self._folder.as_series():
             for upload in list(self._folder.unsent.values()):
                 upload()  # a resume must find every row up to this step
-            self._checkpoints.save(
-                save.step, save.files, save.position, save.score, self._record, save.frozen
-            )
+            contents = save.step, save.files, save.position, save.score
+            self._checkpoints.save(*contents, self._record, save.frozen, save.rank_files)
             self._checkpoints.prune(self._keep, self._finished_step)
 
     def finish(self, weights: object) -> None:
@@ -112,12 +118,15 @@ class CheckpointManager:
         It returns once those are stored, so that whichever rank saves can count on the file. A run
         keeps its file for as long as a checkpoint needs it.
         """
+        self._store_frozen(frozen.frozen_tensors(model), checkpoints)
+
+    def _store_frozen(self, tensors: Mapping[str, Tensor], checkpoints: Checkpoints | None) -> None:
         record = None
         if checkpoints:
             known = checkpoints.known
             if any("frozen" in manifest for manifest in known.values()):
                 record = known[max(known)].get("frozen")  # which the resume has checked
-            elif tensors := frozen.frozen_tensors(model):
+            elif tensors:
                 record = frozen.store(checkpoints.folder, tensors)
             checkpoints.sweep_frozen(record)
         self._frozen = self._broadcast(record)
@@ -144,8 +153,11 @@ class CheckpointManager:
             if destination := self._destination:
                 record = None if destination.has_lost_frozen else self._frozen
                 self.write(Save(step, states, score, record))
-        self._saved_at = time.monotonic()
+        self._mark_saved()
         return True
+
+    def _mark_saved(self) -> None:
+        self._saved_at = time.monotonic()
 
     def write(self, save: Save) -> None:
         """Queues a snapshot that was taken earlier. It does nothing on ranks that do not write.
@@ -165,11 +177,8 @@ class CheckpointManager:
             self._writer.submit(lambda: destination.finish(states["model"]))
 
     def restore(self, checkpoint: Checkpoint | None) -> None:
-        """Loads rank 0's checkpoint on every rank, so only rank 0 needs to reach the storage."""
-        states = v1.decode(checkpoint) if checkpoint else {}
-        if checkpoint and checkpoint.frozen:
-            v2.complete(states["model"], serialization.load(checkpoint.frozen))
-        self._state.restore(states)
+        """Loads rank 0's checkpoint on every rank, so only rank 0 reads the storage."""
+        self._state.restore(states_of(checkpoint) if checkpoint else {})
 
     def _admits(self, score: Score | None, skippable: bool) -> bool:
         destination = self._destination

@@ -10,7 +10,7 @@ from typing import IO, NotRequired, TypeAlias, TypedDict
 
 from ray_ddp.checkpoint import frozen, serialization
 from ray_ddp.checkpoint.code import CodeRecord
-from ray_ddp.checkpoint.formats import v2
+from ray_ddp.checkpoint.formats import v2, v3
 from ray_ddp.checkpoint.serialization import FileRecord
 from ray_ddp.errors import InputError
 from ray_ddp.store.folder import PARTIAL, Folder
@@ -28,7 +28,9 @@ from ray_ddp.store.run import (
 
 SAVED = f"{BACKUP}/has-checkpoints"  # tells lost checkpoints from a run that never had one
 EVALUATED = "evaluated-"  # and the name of a file that a step's evaluation has changed since
-OUR_FILES = re.compile(rf"({EVALUATED})?(model|optimizer|sync|parts-\d+)\.pt|{MANIFEST}")
+OUR_FILES = re.compile(
+    rf"({EVALUATED})?(model|optimizer|sync|parts-\d+)\.pt|{MANIFEST}|{v3.FILE.pattern}"
+)
 
 Score: TypeAlias = list[float]  # compared in order; higher is better
 
@@ -113,25 +115,26 @@ class Checkpoints:
         score: Score | None,
         code: CodeRecord,
         frozen_record: v2.FrozenRecord | None = None,
+        rank_files: Mapping[str, FileRecord] | None = None,
     ) -> None:
-        """Writes the files and then the manifest. The frozen weights' file must be there already.
+        """Writes the files and then the manifest. The frozen and the ranks' must be there already.
 
         A whole checkpoint of this step stays whole at every instant. It is left as it is unless the
         step has been evaluated since, and then only gains files.
         """
-        whole = self.known.get(step)
-        if whole and whole["position"]["evaluated_step"] >= position["evaluated_step"]:
+        if self.has(step, position["evaluated_step"]):
             return
-        files: dict[str, FileRecord] = {}
+        whole, files = self.known.get(step), dict(rank_files or {})
         for name, state in contents.items():
             if whole and name in whole["files"]:
                 files[name] = whole["files"][name]
                 if serialization.save(state, None) != files[name]:
-                    files[EVALUATED + name] = self._write(step, EVALUATED + name, state)
+                    files[EVALUATED + name] = self.write(step, EVALUATED + name, state)
             else:
-                files[name] = self._write(step, name, state)
+                files[name] = self.write(step, name, state)
+        version = v3.VERSION if rank_files else v2.VERSION if frozen_record else FIRST_FORMAT
         manifest: Manifest = {
-            "format_version": v2.VERSION if frozen_record else FIRST_FORMAT,
+            "format_version": version,
             "step": step,
             "score": score,
             "position": position,
@@ -147,7 +150,13 @@ class Checkpoints:
             self.folder.write(SAVED, b"")
             self._is_marked = True
 
-    def _write(self, step: int, name: str, state: object) -> FileRecord:
+    def has(self, step: int, evaluated_step: int) -> bool:
+        """Tells whether the step is stored, and has not been evaluated since."""
+        whole = self.known.get(step)
+        return whole is not None and whole["position"]["evaluated_step"] >= evaluated_step
+
+    def write(self, step: int, name: str, state: object) -> FileRecord:
+        """Writes one file of a checkpoint, which counts for nothing until a manifest names it."""
         attempts: list[FileRecord] = []
         path = f"{name_of(step)}/{name}"
         self.folder.write(path, lambda file: attempts.append(serialization.save(state, file)))

@@ -3,13 +3,19 @@
 import contextlib
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 
 from ray_ddp.checkpoint.formats import v1
 from ray_ddp.checkpoint.formats.v2 import FrozenRecord
 from ray_ddp.checkpoint.frozen import leave_out
 from ray_ddp.checkpoint.manifest import Score
-from ray_ddp.checkpoint.serialization import Spooled, check_loadable, copy_to_cpu, tensors_in
+from ray_ddp.checkpoint.serialization import (
+    FileRecord,
+    Spooled,
+    check_loadable,
+    copy_to_cpu,
+    tensors_in,
+)
 from ray_ddp.logs import warn_once
 from ray_ddp.store.folder import DiskFolder, Folder
 
@@ -27,6 +33,8 @@ class Save:
 
     It does not copy the weights that the `frozen` file holds.
     """
+
+    rank_files: Mapping[str, FileRecord] | None = None  # those that the ranks have stored
 
     def __init__(
         self, step: int, states: v1.States, score: Score | None, frozen: FrozenRecord | None = None
@@ -46,6 +54,22 @@ class Save:
                 self.files = {name: Spooled(state) for name, state in self.files.items()}
                 return
         self.files = copy_to_cpu(self.files)
+
+
+class LiveSave(Save):
+    """The rest of a sharded checkpoint. It copies nothing, so training must wait for it."""
+
+    def __init__(
+        self,
+        step: int,
+        states: v1.States,
+        score: Score | None,
+        frozen: FrozenRecord | None,
+        rank_files: Mapping[str, FileRecord],
+    ) -> None:
+        self.step, self.score, self.bytes = step, score, 0
+        self.frozen, self.rank_files = frozen, rank_files
+        self.files, self.position = v1.encode(states)
 
 
 class PendingSaves:

@@ -101,11 +101,15 @@ def detached(state: State) -> State:
     return copy.deepcopy(state, {id(each): each.detach() for each in tensors_in(state)})
 
 
-def load(file: IO[bytes]) -> Any:
-    """Loads tensors and plain Python and numpy values, and closes the file. Refuses all else."""
+def load(file: IO[bytes], mapped: bool = False) -> Any:
+    """Loads tensors and plain Python and numpy values, and closes the file. Refuses all else.
+
+    With `mapped` the tensors are read from the file as they are used.
+    """
     added = [part for part in NUMPY_PARTS if part not in torch.serialization.get_safe_globals()]
     with file, torch.serialization.safe_globals(added):
-        return with_numpy(torch.load(file, map_location="cpu", weights_only=True))
+        source = f"/proc/self/fd/{file.fileno()}" if mapped else file
+        return with_numpy(torch.load(source, map_location="cpu", weights_only=True, mmap=mapped))
 
 
 def is_intact(file: IO[bytes]) -> bool:

@@ -9,9 +9,9 @@ from typing import IO, NamedTuple
 import torch
 from torch import nn
 
-from ray_ddp.checkpoint.formats import v2
+from ray_ddp.checkpoint.formats import v2, v3
 from ray_ddp.checkpoint.formats.v1 import OTHER_PARTS, States
-from ray_ddp.checkpoint.frozen import FrozenWeightsLost, open_stored
+from ray_ddp.checkpoint.frozen import FrozenWeightsLost
 from ray_ddp.checkpoint.manifest import (
     Checkpoints,
     Damaged,
@@ -21,6 +21,7 @@ from ray_ddp.checkpoint.manifest import (
     stored_name,
     up_to,
 )
+from ray_ddp.checkpoint.reading import load_tensors, whole_weights
 from ray_ddp.checkpoint.result import has_weights
 from ray_ddp.checkpoint.serialization import load
 from ray_ddp.errors import InputError
@@ -78,10 +79,7 @@ def run_weights(folder: Folder, which: str = "best") -> RunWeights:
 
 
 def _whole_weights(checkpoints: Checkpoints, manifest: Manifest) -> Weights:
-    weights = load(checkpoints.open(manifest, WEIGHTS))
-    if "frozen" in manifest:
-        v2.complete(weights, load(open_stored(checkpoints.folder, manifest["frozen"])))
-    return weights
+    return whole_weights(checkpoints, manifest, load_tensors(checkpoints.open(manifest, WEIGHTS)))
 
 
 def _weights_file(folder: Folder, manifest: Manifest | None) -> str:
@@ -116,28 +114,33 @@ def initial_weights(location: str) -> Weights:
     if found is None:
         raise InputError(f"--init-from {folder} is neither a run folder nor a file.")
     weights = _state_dict(found.file, str(folder))
-    if not v2.left_out(weights):
+    if not (v2.left_out(weights) or v3.is_split(weights)):
         return weights
     if place := re.fullmatch(rf"(.*)/{CHECKPOINTS}/step-(\d+)", parent):
         checkpoints = Checkpoints(open_folder(f"{place[1]}{mark}{query}"))
-        if record := (manifest := checkpoints.known.get(int(place[2]))) and manifest.get("frozen"):
-            v2.complete(weights, load(open_stored(checkpoints.folder, record)))
-            return weights
+        manifest = checkpoints.known.get(int(place[2]))
+        if manifest and manifest["format_version"] >= (v3 if v3.is_split(weights) else v2).VERSION:
+            try:
+                return whole_weights(checkpoints, manifest, weights)
+            except Damaged as damage:
+                raise InputError(f"--init-from {parent}: {damage}.") from None
     raise InputError(
-        f"--init-from {folder} is from a checkpoint that leaves out its run's frozen weights. Give "
-        "the run folder, or the file in its place there."
+        f"--init-from {folder} is from a checkpoint that leaves out its run's frozen weights, or "
+        "those that each rank stores. Give the run folder, or the file in its place there."
     )
 
 
 def _state_dict(file: IO[bytes], where: str) -> Weights:
     try:
-        state: object = load(file)
+        state: object = load_tensors(file)
     except (pickle.UnpicklingError, RuntimeError, EOFError, ValueError, LookupError, OSError):
         state = None
     for wrapper in ("state_dict", "model_state_dict", "model"):
         if isinstance(state, Mapping) and isinstance(state.get(wrapper), Mapping):
             state = state[wrapper]
-    if not isinstance(state, Mapping) or not any(map(torch.is_tensor, state.values())):
+    if not isinstance(state, Mapping) or not (
+        any(map(torch.is_tensor, state.values())) or v3.is_split(state)
+    ):
         raise InputError(
             f"{where} is not a plain state_dict, and other pickles are never loaded. "
             "Save it with torch.save(model.state_dict(), path)."

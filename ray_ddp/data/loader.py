@@ -8,7 +8,7 @@ import os
 import signal
 import tempfile
 import traceback
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeAlias
 
@@ -23,12 +23,15 @@ from ray_ddp.data.arrays import ArrayDataset, is_batched, transformed
 from ray_ddp.data.retry import retried
 from ray_ddp.data.sampler import MicroBatch
 from ray_ddp.data.seeding import seed_all, seed_cpu_torch, seed_generators, watch_draws
+from ray_ddp.data.shards.dataset import ShardedDataset
+from ray_ddp.data.shards.reader import Lease
+from ray_ddp.data.shards.settings import ShardSettings, get_shard_settings, set_shard_settings
 from ray_ddp.data.transfer import to_device
 from ray_ddp.data.vision import deferred
 from ray_ddp.device import CPU, accelerator, can_pin, is_gpu
 from ray_ddp.errors import InputError
 from ray_ddp.reachable import generators_of
-from ray_ddp.recipe import Batch, MapDataset
+from ray_ddp.recipe import Batch, Indexable, MapDataset
 from ray_ddp.sigterm import handle_sigterm, hold_sigterm
 from ray_ddp.sockets import socket_folder
 from ray_ddp.torch_settings import get_torch_settings, set_torch_settings
@@ -69,8 +72,13 @@ class Loader:
                 self._feed = ArrayFeed(dataset, device, room, workers)
             return
         pins = is_gpu(device) and workers > 0  # on a thread; else `to_device` does it
+        if isinstance(dataset, ShardedDataset) and isinstance(sampler, Sequence):
+            blocks = dataset.reader.schedule([micro.indices for micro in sampler])
+            sampler = [m._replace(blocks=each) for m, each in zip(sampler, blocks, strict=True)]
+        self._reader = SeededBatches(dataset, seed, collate, retry_seconds)
+        settings = get_torch_settings(), get_shard_settings()
         self._loader = DataLoader(
-            SeededBatches(dataset, seed, collate, retry_seconds),
+            self._reader,
             batch_size=None,
             sampler=sampler,
             collate_fn=_Pinnable if pins else _unchanged,
@@ -79,7 +87,7 @@ class Loader:
             # Not fork: a child would inherit gloo's threads, CUDA and the sockets whose closing
             # tells the other processes that this one died.
             multiprocessing_context="spawn" if workers else None,
-            worker_init_fn=functools.partial(_prepare_loader_process, get_torch_settings()),
+            worker_init_fn=functools.partial(_prepare_loader_process, *settings),
             pin_memory=pins,
             generator=torch.Generator(),
         )
@@ -111,6 +119,8 @@ class Loader:
 
     def close(self) -> None:
         """Ends the loader processes now, not when the garbage collector gets to them."""
+        if self._arrays is None:
+            self._reader.leases.clear()
         if self._arrays is None and self._loader._iterator is not None:
             self._loader._iterator._shutdown_workers()  # type: ignore[attr-defined]
             for process in self._loader._iterator._workers:  # type: ignore[attr-defined]
@@ -130,6 +140,8 @@ class SeededBatches(Dataset):
             dataset = dataset.dataset  # type: ignore[assignment]
         self._reads_batches = getattr(dataset, "__getitems__", None) is not None
         self._draws_outside_torch = False  # until a sample is seen to
+        self.leases: dict[int, Lease] = {}
+        self._leased: list[int] | None = None
 
     def __getitem__(self, micro: MicroBatch) -> tuple[MicroBatch, Batch]:
         return retried(functools.partial(self._read, micro), self.retry_seconds)
@@ -143,6 +155,16 @@ class SeededBatches(Dataset):
         if micro.draw is not None:  # a sample that is drawn twice is augmented in two ways
             places = range(len(indices)) if micro.places is None else micro.places.tolist()
             keys = [micro.draw + place for place in places]
+        if isinstance(self.dataset, ShardedDataset) and micro.blocks is not None:
+            if micro.blocks != self._leased:
+                self.dataset.reader.lease(micro.blocks, self.leases)
+                self._leased = micro.blocks
+            stored, transform = self.dataset.stored, self.dataset.transform
+            if transform is None:
+                self._seed("sample", micro.epoch, keys[-1])
+                return self._placed(micro, stored(indices))
+            read = _Transformed(stored, indices, transform)
+            return self._placed(micro, self._samples(read, indices, micro.epoch, keys))
         if self.collate is default_collate and (batched := deferred(self.dataset)):
             return micro, batched[1](self._samples(batched[0], indices, micro.epoch, keys))
         return self._placed(micro, self._samples(self.dataset, indices, micro.epoch, keys))
@@ -159,7 +181,7 @@ class SeededBatches(Dataset):
         return micro._replace(places=micro.places[kept] if kept.any() else micro.places), batch
 
     def _samples(
-        self, dataset: MapDataset, indices: list[int], epoch: int, keys: list[int]
+        self, dataset: Indexable, indices: list[int], epoch: int, keys: list[int]
     ) -> list[Batch]:
         """Returns what seeding all generators for each sample gives, and leaves them as it would.
 
@@ -205,6 +227,24 @@ class SeededBatches(Dataset):
             ) from None
 
 
+class _Transformed:
+    """A micro-batch of a sharded set, which is read at once and transformed on demand."""
+
+    def __init__(
+        self,
+        stored: Callable[[list[int]], list[Batch]],
+        indices: list[int],
+        transform: Callable[[Batch], Batch],
+    ) -> None:
+        self._stored, self._transform = stored, transform
+        self._unused = dict(zip(indices, stored(indices), strict=True))
+
+    def __getitem__(self, index: int) -> Batch:
+        # A transform may change its sample, so none gets the same one twice.
+        is_fresh = index in self._unused
+        return self._transform(self._unused.pop(index) if is_fresh else self._stored([index])[0])
+
+
 def _has_rows(batch: Batch, count: int) -> bool:
     return all(len(tensor) == count for _, tensor in nested.tensors(batch) if tensor.ndim)
 
@@ -241,7 +281,10 @@ def _unchanged(item: Batch) -> Batch:
     return item
 
 
-def _prepare_loader_process(torch_settings: Mapping[str, object], _worker: int) -> None:
+def _prepare_loader_process(
+    torch_settings: Mapping[str, object], shard_settings: ShardSettings, _worker: int
+) -> None:
+    set_shard_settings(shard_settings)
     set_torch_settings(torch_settings)
     # Ctrl-C goes to the whole process group, but the rank needs its loaders to reach a save.
     os.setpgid(0, 0)

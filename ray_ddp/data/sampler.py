@@ -5,7 +5,7 @@ import itertools
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property
-from typing import NamedTuple
+from typing import NamedTuple, TypeAlias
 
 import numpy as np
 import torch
@@ -13,10 +13,16 @@ from torch import Tensor
 from torch.utils.data import DistributedSampler
 
 from ray_ddp.data.lengths import Lengths, dealt
+from ray_ddp.data.permutation import LazyOrder
 from ray_ddp.data.seeding import derive
+from ray_ddp.data.shards.dataset import ShardedDataset
+from ray_ddp.data.shards.order import BlockOrder
 
 REPRODUCIBLE_WORKERS = 4  # that a --reproducible run keeps busy by default
 KEPT_CUTS = 64
+MAX_LISTED_SAMPLES = 1 << 25  # a larger set's shuffle is computed step by step, in newer runs
+
+Order: TypeAlias = np.ndarray | LazyOrder | BlockOrder  # of an epoch; only slices are taken of it
 
 
 class MicroBatch(NamedTuple):
@@ -28,6 +34,7 @@ class MicroBatch(NamedTuple):
     alone: bool = False  # every rank computes these samples, as if it were the only one
     draw: int | None = None  # where its places begin, in an epoch that may repeat samples
     places: np.ndarray | None = None  # if grouped by length, each one's place, counted from `draw`
+    blocks: list[int] | None = None  # of a sharded set: those to have at hand now, or soon
 
 
 class Lockstep(enum.Enum):
@@ -118,7 +125,8 @@ class StepSampler(DistributedSampler):
     """Yields this rank's micro-batches of one epoch. No sample is padded or repeated.
 
     With `weights`, an epoch is as many samples as the set has, drawn with replacement. Once it
-    has `lengths`, a step's samples are grouped by those.
+    has `lengths`, a step's samples are grouped by those. A `dataset` of shards is shuffled by its
+    blocks. `lazy` is false in a run that began when every shuffle was listed in full.
     """
 
     def __init__(
@@ -130,14 +138,18 @@ class StepSampler(DistributedSampler):
         lockstep: Lockstep | None = None,
         shuffle: bool = True,
         weights: Tensor | None = None,
+        dataset: object = None,
+        lazy: bool = False,
     ) -> None:
         super().__init__(range(batching.samples), world_size, rank, shuffle, seed)  # type: ignore[arg-type]
         self.batching, self.lockstep, self.weights = batching, lockstep, weights
+        self._shards = dataset.reader if isinstance(dataset, ShardedDataset) else None
+        self._is_lazy = lazy and batching.samples > MAX_LISTED_SAMPLES
         self.first_step = 0
         self.lengths: Lengths | None = None
         self._by_size: dict[int, Cut] = {}
         self._by_step: dict[int, Cut] = {}  # the latest few, for a loader that reads ahead
-        self._order: tuple[int, np.ndarray] | None = None
+        self._order: tuple[int, Order] | None = None
 
     def set_epoch(self, epoch: int) -> None:
         self.start_at(epoch * self.batching.steps_per_epoch)
@@ -182,35 +194,46 @@ class StepSampler(DistributedSampler):
         """The steps that are left of the epoch, each as the number taken before it."""
         return range(self.first_step, (self.epoch + 1) * self.batching.steps_per_epoch)
 
-    def order(self) -> np.ndarray:
+    def order(self) -> Order:
         """The epoch's samples."""
         if self._order is None or self._order[0] != self.epoch:
+            self._order = None  # frees the last epoch's first
             self._order = self.epoch, self._drawn()
         return self._order[1]
 
-    def _drawn(self) -> np.ndarray:
+    def _drawn(self) -> Order:
         # Seed 0 gives DistributedSampler's own order, so a ported script keeps its batches. Other
         # seeds are scattered: in its seed + epoch, seed 1 would replay seed 0 one epoch early.
         offset, samples = self.seed and derive(self.seed, "order"), self.batching.samples
         generator = torch.Generator().manual_seed(offset + self.epoch)
         if self.weights is not None:
             return torch.multinomial(self.weights, samples, True, generator=generator).numpy()
-        if not self.shuffle:
-            return np.arange(samples)
+        key = derive(self.seed, "order", self.epoch) if self.shuffle else None
+        if self._shards:
+            return BlockOrder(self._shards.layout, key)
+        if self._is_lazy or not self.shuffle:
+            return LazyOrder(samples, key)
         return torch.randperm(samples, generator=generator).numpy()
 
     def __iter__(self) -> Iterator[MicroBatch]:
-        order = self.order()
+        order, blocks, planned = self.order(), None, 0
+        ahead = self._shards.ahead if self._shards else 0
         for step in self.steps():
-            first, cut = self.batching.span(step)[0], self.cut(step)
+            (first, end), cut = self.batching.span(step), self.cut(step)
+            if isinstance(order, BlockOrder) and end > planned:
+                planned = max(end, first + order.stretch)
+                blocks = order.blocks(first, planned, ahead)
+            samples = order[first:end]
             for slot, start, stop, filler, alone in cut.shares:
                 if cut.places is None:
-                    draw, places, indices = first + start, None, order[first + start : first + stop]
+                    draw, places, indices = first + start, None, samples[start:stop]
                 else:
                     draw, places = first, cut.places[start:stop]
-                    indices = order[first + places]
+                    indices = samples[places]
                 repeats = None if self.weights is None else draw
-                yield MicroBatch(self.epoch, step, slot, indices, filler, alone, repeats, places)
+                yield MicroBatch(
+                    self.epoch, step, slot, indices, filler, alone, repeats, places, blocks
+                )
 
     def __len__(self) -> int:
         return sum(len(self.cut(step).shares) for step in self.steps())

@@ -6,6 +6,7 @@ from collections.abc import Collection, Iterable, Iterator, Mapping
 
 from torch import Tensor, nn
 
+from ray_ddp import paging
 from ray_ddp.distributed.checksum import checksum, checksums
 from ray_ddp.distributed.communicator import Communicator
 from ray_ddp.distributed.trained import Trained
@@ -134,7 +135,7 @@ def tensors_named(module: nn.Module, names: Collection[str]) -> dict[str, Tensor
 
 
 def copies(module: nn.Module, names: Collection[str]) -> dict[str, Tensor]:
-    return {name: t.detach().clone() for name, t in tensors_named(module, names).items()}
+    return {name: paging.copy_of(t) for name, t in tensors_named(module, names).items()}
 
 
 def put_back(module: nn.Module, values: Mapping[str, Tensor], resize: bool = True) -> None:

@@ -6,6 +6,7 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from ray_ddp.checkpoint.numpy_values import load_optimizer
+from ray_ddp.checkpoint.pieces import fetched
 from ray_ddp.errors import InputError
 from ray_ddp.hooks import StateDict
 
@@ -65,6 +66,7 @@ class Optimizers:
         return {name: optimizer.state_dict() for name, optimizer in self.named.items()}
 
     def load_state_dict(self, state: StateDict) -> None:
+        state = fetched(state)
         for name, optimizer in self.named.items():
             load_optimizer(optimizer, state if optimizer is self.given else state[name])
 

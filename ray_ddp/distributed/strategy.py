@@ -1,12 +1,15 @@
 """A strategy owns the model: it places it, builds the optimizer, clips, and gives the state."""
 
+import contextlib
 import math
-from collections.abc import Callable, Iterable, Sequence
-from typing import Literal, Protocol
+from collections.abc import Callable, Collection, Iterable, Sequence
+from typing import Literal, Protocol, TypeAlias, TypeVar
 
 import torch
 from torch import Tensor, nn
+from torch.optim import Optimizer
 
+from ray_ddp.checkpoint.pieces import fetched
 from ray_ddp.checkpoint.weights import make_room_for
 from ray_ddp.config import Config
 from ray_ddp.device import is_gpu
@@ -18,9 +21,11 @@ from ray_ddp.distributed.reducers.choice import choose_reducer
 from ray_ddp.distributed.reducers.tree import Tree
 from ray_ddp.distributed.sync_batchnorm import synchronize_batch_norms
 from ray_ddp.distributed.trained import Trained
-from ray_ddp.hooks import StateDict
+from ray_ddp.hooks import StateDict, Stateful
 
 NORM_ROW = 4096
+Value = TypeVar("Value")
+Trials: TypeAlias = Iterable[Sequence[Callable[[], object]]]  # each is forward passes of one kind
 
 
 class Strategy(Protocol):
@@ -31,6 +36,43 @@ class Strategy(Protocol):
     optimizers: Optimizers
     buffers: Buffers
     reducer: GradientReducer  # it is replaced when parameters are frozen or unfrozen
+    is_sharded: bool  # whether no rank has all of the state
+    in_step: bool  # whether every pass is a collective
+
+    def check(self) -> None:
+        """Raises InputError for a model or an optimizer that it cannot hold."""
+
+    def on_trial(self) -> contextlib.AbstractContextManager[None]:
+        """Readies the model for the dry run, in which each rank runs it by itself."""
+
+    def choose_units(self, trials: Trials, written: Collection[str]) -> list[str]:
+        """Settles how `split` will cut the model, and returns notes on that. Call it `on_trial`.
+
+        `written` names the tensors that forward changes.
+        """
+
+    def split(self) -> None:
+        """Ends the start, up to which the model is an ordinary one. It may replace parameters."""
+
+    def run_pass(self, forward: Callable[[], Value]) -> Value:
+        """Runs a forward pass that no backward pass will follow."""
+
+    def in_callback(self) -> contextlib.AbstractContextManager[None]:
+        """Lets the block use the model as a whole one. It may require the ranks to do alike."""
+
+    def unscale(self, scaler: torch.amp.GradScaler, optimizer: Optimizer) -> None:
+        """Is the scaler's `unscale_`, with the same verdict on every rank."""
+
+    def updating(
+        self, optimizers: Sequence[Optimizer], steps: bool = True
+    ) -> contextlib.AbstractContextManager[None]:
+        """In the block the optimizers change this rank's share of the weights.
+
+        Unless it `steps`, they may also change those without a gradient.
+        """
+
+    def optimizer_state(self) -> Stateful:
+        """Returns the optimizers as a part of the state. It takes `Deferred` tensors."""
 
     def follow_freezing(self) -> None:
         """Takes note of parameters that were frozen or unfrozen. It costs little if none were."""
@@ -61,17 +103,19 @@ class Strategy(Protocol):
         """Returns the ranks whose parameters should equal rank 0's and do not."""
 
     def state_dict(self) -> StateDict:
-        """Returns the whole model's state, as a plain model would. Tied weights are one tensor."""
+        """Returns the model's state, with a `Piece` for a split tensor. Tied weights are one."""
 
     def load_state_dict(self, state: StateDict, /) -> None:
-        """Loads the whole model's state."""
+        """Loads the whole model's state, whose tensors may be `Deferred`."""
 
 
 class Replicated:
     """Each rank holds the whole model and optimizer, and a reducer sums the gradients.
 
-    Unless `tuned`, it rounds as release 8e2e648 did.
+    Unless `tuned`, it rounds as release 8e2e648 did. `holders` are the recipe's other objects.
     """
+
+    is_sharded = in_step = False
 
     def __init__(
         self,
@@ -82,24 +126,61 @@ class Replicated:
         channels_last: bool | Literal["gpu"],
         communicator: Communicator,
         tuned: bool = True,
+        holders: Sequence[object] = (),
     ) -> None:
-        self._tuned = tuned
+        self._tuned, self._communicator = tuned, communicator
         if config.sync_batchnorm:
             synchronize_batch_norms(model)
         self.model, self.trained = model, Trained(model, loss)
-        self.trained.move_to(communicator.device)
-        if is_gpu(communicator.device) if channels_last == "gpu" else channels_last:
+        self._place(holders)
+        on_gpu = is_gpu(communicator.device)
+        self._channels_last = on_gpu if channels_last == "gpu" else channels_last
+        if self._channels_last:
             _use_channels_last(self.model)
         self.optimizers = build_optimizers(self.trained)
         self.trained.adopt(self.optimizers.parameters(), communicator.device)
         self.buffers = Buffers(self.trained, communicator)
-        self._communicator = communicator
         self._sync = Tree.name if config.reproducible else config.sync
-        self._names = {p: name for name, p in self.trained.named_parameters()}
+        self._names: dict[Tensor, str] = {p: name for name, p in self.trained.named_parameters()}
         self._parameters = list(self._names)
         self._frozen_at_start = [p for p in self._parameters if not p.requires_grad]
         self._trainable = self._flags()
-        self.reducer = choose_reducer(self._sync, self.trained, communicator)
+        self.reducer = self._new_reducer()
+
+    def _place(self, holders: Sequence[object]) -> None:
+        self.trained.move_to(self._communicator.device)
+
+    def _new_reducer(self) -> GradientReducer:
+        return choose_reducer(self._sync, self.trained, self._communicator)
+
+    def check(self) -> None:
+        pass
+
+    def on_trial(self) -> contextlib.AbstractContextManager[None]:
+        return contextlib.nullcontext()
+
+    def choose_units(self, trials: Trials, written: Collection[str]) -> list[str]:
+        return []
+
+    def split(self) -> None:
+        pass
+
+    def run_pass(self, forward: Callable[[], Value]) -> Value:
+        return forward()
+
+    def in_callback(self) -> contextlib.AbstractContextManager[None]:
+        return contextlib.nullcontext()
+
+    def unscale(self, scaler: torch.amp.GradScaler, optimizer: Optimizer) -> None:
+        scaler.unscale_(optimizer)
+
+    def updating(
+        self, optimizers: Sequence[Optimizer], steps: bool = True
+    ) -> contextlib.AbstractContextManager[None]:
+        return contextlib.nullcontext()
+
+    def optimizer_state(self) -> Stateful:
+        return self.optimizers
 
     def follow_freezing(self) -> None:
         if (flags := self._flags()) == self._trainable:
@@ -109,7 +190,7 @@ class Replicated:
         if any(flags):
             # A new one, so that the order of the sums is the same after a resume.
             self.reducer.close()
-            self.reducer = choose_reducer(self._sync, self.trained, self._communicator)
+            self.reducer = self._new_reducer()
         for parameter in self._parameters:
             if not parameter.requires_grad:
                 parameter.grad = None
@@ -167,6 +248,7 @@ class Replicated:
         return state
 
     def load_state_dict(self, state: StateDict, /) -> None:
+        state = fetched(state)
         make_room_for(self.model, state)
         self.model.load_state_dict(state)
 

@@ -1,4 +1,4 @@
-"""Adds the fix to the errors that torch raises on a GPU."""
+"""Adds the fix to the errors that torch raises on a GPU, or when memory runs out."""
 
 import contextlib
 import re
@@ -6,7 +6,10 @@ from collections.abc import Iterator
 
 import torch
 
+from ray_ddp.wording import SHARDING
+
 OUT_OF_MEMORY = re.compile(r"CUDA (error|failure).*out of memory|_STATUS_ALLOC_FAILED", re.I)
+OUT_OF_HOST_MEMORY = re.compile(r"DefaultCPUAllocator: (can't allocate|not enough) memory")
 MIXED_DEVICES = re.compile(
     r"on the same device|Input type \(.*\) and weight type \(.*\) should be the same|"
     r"indices should be either on cpu or"
@@ -30,14 +33,20 @@ def advice_for(error: BaseException, micro_batch_size: int | None) -> str | None
     text = str(error)
     if isinstance(error, torch.OutOfMemoryError) or OUT_OF_MEMORY.search(text):
         if micro_batch_size is None:
-            return "the model does not fit on this GPU. Look for other processes with nvidia-smi."
-        others = "--precision bf16 and --gpu-data-fraction 0 also free memory."
+            return (
+                "the model does not fit on this GPU. Look for other processes with nvidia-smi. "
+                f"{SHARDING}"
+            )
+        others = f"--precision bf16 and --gpu-data-fraction 0 also free memory. {SHARDING}"
         if micro_batch_size == 1:
             return f"the GPU is out of memory even at --micro-batch-size 1. {others}"
         return (
             f"the GPU is out of memory at {micro_batch_size} samples a pass. Add "
             f"--micro-batch-size {-(-micro_batch_size // 2)}, which keeps the batch size. {others}"
         )
+    if isinstance(error, MemoryError) or OUT_OF_HOST_MEMORY.search(text):
+        lower = "" if micro_batch_size is None else " A lower --micro-batch-size needs less."
+        return f"this process is out of memory.{lower} {SHARDING}"
     if "does not have a deterministic implementation" in text:
         return (
             "--deterministic and --reproducible allow only kernels that repeat, and torch has none "

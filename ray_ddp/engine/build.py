@@ -1,10 +1,12 @@
 """Puts a Trainer together. A new source, callback or part of the state is added here."""
 
+import contextlib
 import functools
 from collections.abc import Iterable
 
 import torch
 
+from ray_ddp import paging
 from ray_ddp.checkpoint.code import Code
 from ray_ddp.checkpoint.manager import CheckpointManager
 from ray_ddp.config import Config
@@ -17,6 +19,8 @@ from ray_ddp.data.source import MapSource
 from ray_ddp.distributed.attributes import Attributes
 from ray_ddp.distributed.communicator import Communicator
 from ray_ddp.distributed.optimizers import Wrapped
+from ray_ddp.distributed.sharding.checkpoints import ShardedCheckpoints, shared_folder
+from ray_ddp.distributed.sharding.optimizer import ShardedOptimizer
 from ray_ddp.distributed.statistics import RunningStatistics, tracking_layers
 from ray_ddp.distributed.strategy import Replicated, Strategy
 from ray_ddp.distributed.trained import Extras, Trained
@@ -33,7 +37,6 @@ from ray_ddp.engine.callbacks.throughput import NoCheckpoints, Throughput
 from ray_ddp.engine.callbacks.users import UsersCallbacks, overrides
 from ray_ddp.engine.callbacks.weights import WeightStatistics
 from ray_ddp.engine.compiling import compiled_phases
-from ray_ddp.engine.dry_run import collate_of, functions_of
 from ray_ddp.engine.evaluator import Evaluator
 from ray_ddp.engine.gradients import Gradients
 from ray_ddp.engine.habits import Habits
@@ -47,12 +50,16 @@ from ray_ddp.engine.schedule import DECAYS, LearningRates, Schedule, Schedulers
 from ray_ddp.engine.scored_weights import ScoredWeights
 from ray_ddp.engine.state import Progress, Ranks, TrainState
 from ray_ddp.engine.step import TrainStep
+from ray_ddp.engine.streams.source import StreamSource
 from ray_ddp.engine.sync_point import SyncPoints
 from ray_ddp.engine.trainer import Trainer
 from ray_ddp.engine.workload import Workload
 from ray_ddp.hooks import Callback, StateDict, Stateful
-from ray_ddp.recipe import MapDataset, with_options
+from ray_ddp.recipe import MapDataset, collate_of, functions_of, with_options
 from ray_ddp.store.background import BackgroundWriter
+from ray_ddp.store.folder import Folder
+
+SPLIT_PARTS = ("model", "optimizer", "scored_weights")
 
 
 def build_strategy(
@@ -61,9 +68,18 @@ def build_strategy(
     """Hands the workload's model to a strategy. Every rank must call it."""
     recipe, config = workload.recipe, workload.config
     build = functools.partial(build_optimizers, recipe, config.options, config.lr, trains_loss)
-    return Replicated(
-        workload.model, recipe.loss, build, config, recipe.channels_last, communicator, tuned
-    )
+    kind: type[Replicated] = Replicated
+    if config.shard == "optimizer":
+        kind = ShardedOptimizer
+    elif config.shard == "full":
+        from ray_ddp.distributed.sharding.full import FullySharded  # FSDP is slow to import
+
+        kind = FullySharded
+    held = workload.model, recipe.loss, build, config, recipe.channels_last, communicator
+    with paging.building() if kind.in_step else contextlib.nullcontext():
+        strategy = kind(*held, tuned, holders=[functions_of(recipe), recipe.callbacks])
+    strategy.check()
+    return strategy
 
 
 def build_callbacks(
@@ -101,6 +117,7 @@ def build_trainer(
     communicator: Communicator,
     code: Code,
     writer: BackgroundWriter,
+    folder: Folder,
 ) -> Trainer:
     """Returns a trainer at step 0, for a launch that will begin at `first_step`.
 
@@ -108,8 +125,10 @@ def build_trainer(
     """
     config, recipe, habits = workload.config, workload.recipe, plan.habits
     rank, size, device = communicator.rank, communicator.size, communicator.device
-    cadence = Cadence.of(config, plan.batching.steps_per_epoch)
-    progress = Progress(total_steps=max(stored_total, cadence.total_steps))
+    ends: list[int] = []
+    steps_per_epoch = None if workload.is_streamed else plan.batching.steps_per_epoch
+    cadence = Cadence.of(config, steps_per_epoch, ends)
+    progress = Progress(total_steps=max(stored_total, cadence.total_steps), epoch_ends=ends)
     run = Run(strategy, communicator, cadence, progress)
     rates = _rates(workload, strategy, progress.total_steps)
     rates.check(plan.direction)
@@ -133,10 +152,11 @@ def build_trainer(
         seed=config.seed,
         once_a_step=habits.once_a_step,
         overlap=overlap,
-        in_step=bool(habits.lockstep),
+        in_step=bool(habits.lockstep) or strategy.in_step,
         statistics=RunningStatistics(norms if folds else [], communicator, habits.sets_momentum),
         pools=size > 1 and is_shared,
         graph=graph,
+        filler=plan.filler,
     )
     train_step = TrainStep(phases, gradients, rates, scored, config, plan.tuned)
 
@@ -154,11 +174,13 @@ def build_trainer(
         )
 
     order = (habits.lockstep, recipe.shuffle, workload.sample_weights)
-    sampler = StepSampler(plan.batching, rank, size, config.seed, *order)
-    if plan.groups_by_length:
+    sampler = StepSampler(plan.batching, rank, size, config.seed, *order, workload.train, plan.lazy)
+    stream = StreamSource(workload, plan, run) if workload.is_streamed else None
+    if plan.groups_by_length and not stream:
         wanted = sampler.samples_between(first_step, cadence.last_step)
         sampler.lengths = measure_lengths(workload, workload.train, wanted, communicator)
-    source = MapSource(sampler, loader(workload.train, False, sampler))  # first, to get the room
+    # Before the evaluator's loader, to get the room.
+    source = stream or MapSource(sampler, loader(workload.train, False, sampler))
     evaluator = None
     if plan.validation and workload.val is not None:
         load = functools.partial(loader, workload.val, True)
@@ -170,19 +192,20 @@ def build_trainer(
         "model": scored.view(strategy),
         "extras": scored.view(Extras(strategy.trained)),
         "freezing": Freezing(strategy),
-        "optimizer": strategy.optimizers,
+        "optimizer": strategy.optimizer_state(),
         "wrapped_optimizers": Wrapped(strategy.optimizers),
         "scored_weights": scored,
         "rates": rates,
         "scaler": scaler,
         "progress": progress,
+        **({"stream": stream.position} if stream else {}),  # after the progress, which it needs
         "next_row": run.next_row,
         **{each.state_key: each for each in callbacks if overrides(each, "state_dict")},
         **users.parts,
     }
     state = TrainState(communicator)
     for name, part in parts.items():
-        state.add(name, part)
+        state.add(name, part, Ranks.SPLIT if name in SPLIT_PARTS else Ranks.FIRST)
     state.add("compression", _Compression(strategy), Ranks.EACH_OR_NONE)
     state.add("buffers", strategy.buffers, Ranks.EACH_OR_FIRST)
     attributes = Attributes(strategy.trained)
@@ -191,6 +214,9 @@ def build_trainer(
     saves = CheckpointManager(
         state, code, writer, communicator.monitor, keep, communicator.broadcast
     )
+    if strategy.is_sharded:
+        folder = shared_folder(folder, communicator)
+        saves = ShardedCheckpoints(state, code, writer, keep, communicator, folder)
     return Trainer(
         run=run,
         source=source,
@@ -217,7 +243,7 @@ def _state_is_shared(config: Config, habits: Habits, strategy: Strategy, size: i
 
     Under NCCL a rank's update is queued before it can know that the sum has failed.
     """
-    has_own = habits.remembers or config.sync in ("powersgd", "none")
+    has_own = strategy.is_sharded or habits.remembers or config.sync in ("powersgd", "none")
     has_own |= not strategy.buffers.can_copy(habits.own_buffers)
     return size == 1 or not (has_own or config.uses_nccl)
 

@@ -10,10 +10,10 @@ from ray_ddp.data import nested
 from ray_ddp.data.loader import Loader
 from ray_ddp.data.sampler import MicroBatch
 from ray_ddp.data.seeding import derive, preserved_generators, watch_draws
+from ray_ddp.data.shards.dataset import probed_part
 from ray_ddp.device import CPU
 from ray_ddp.distributed.communicator import Communicator
 from ray_ddp.distributed.strategy import Strategy
-from ray_ddp.engine.dry_run import collate_of, functions_of
 from ray_ddp.engine.evaluator import output_of
 from ray_ddp.engine.graph import StepGraph, announce_fallback
 from ray_ddp.engine.loss import Objective
@@ -22,6 +22,7 @@ from ray_ddp.engine.workload import Workload
 from ray_ddp.errors import InputError
 from ray_ddp.logs import warn_once
 from ray_ddp.reachable import unchanged
+from ray_ddp.recipe import collate_of, functions_of
 
 COMPARED_BATCHES = 4
 
@@ -92,7 +93,7 @@ def _draws_outside_torch(
 
 
 def _shapes_vary(workload: Workload, plan: Plan) -> bool:
-    train, config = workload.train, workload.config
+    train, config = probed_part(workload.train), workload.config
     size = COMPARED_BATCHES, plan.batching.micro_batch_size
     drawn = np.random.default_rng(derive("probe")).integers(len(train), size=size)
     micros = [MicroBatch(0, -1, slot, indices) for slot, indices in enumerate(drawn)]

@@ -18,6 +18,7 @@ from ray_ddp.data.arrays import is_batched
 from ray_ddp.data.loader import Collate, Loader
 from ray_ddp.data.sampler import Batching, Lockstep, MicroBatch
 from ray_ddp.data.seeding import derive, preserved_generators, seed_all
+from ray_ddp.data.shards.dataset import probed_part
 from ray_ddp.data.strays import Strays
 from ray_ddp.device import is_gpu
 from ray_ddp.distributed.checksum import checksum
@@ -42,13 +43,13 @@ from ray_ddp.engine.loss import (
 )
 from ray_ddp.engine.metrics import MetricAccumulator
 from ray_ddp.engine.own_loss_probe import OwnLossProbe
-from ray_ddp.engine.probe import Probe, in_evaluation_mode
+from ray_ddp.engine.probe import LossProbe, Probe, in_evaluation_mode
 from ray_ddp.engine.side_effects import Pass, carried_state, gradient_effects
 from ray_ddp.engine.whole_set import WholeSet
 from ray_ddp.errors import InputError, RayDDPError, users_traceback
 from ray_ddp.monitor import NullMonitor
 from ray_ddp.reachable import unchanged
-from ray_ddp.recipe import FUNCTIONS, Batch, MapDataset, Recipe, with_options
+from ray_ddp.recipe import Batch, MapDataset, Recipe, collate_of, functions_of
 
 PROBED_SAMPLES = 64
 SAME_START = 50  # characters by which validation's warning is known to repeat training's
@@ -147,12 +148,7 @@ class DryRun:
 
         def still_fits() -> bool:
             with self.without_trace(train), self.communicator.alone():
-                fits = all(
-                    OwnLossProbe(probe).still_fits(each)
-                    if isinstance(each, OwnLoss)
-                    else probe.still_fits(each)
-                    for each in phases.values()
-                )
+                fits = all(_probe_for(each, probe).still_fits(each) for each in phases.values())
             return self.communicator.broadcast(fits)
 
         return still_fits
@@ -184,6 +180,13 @@ class DryRun:
         needed = whole_set if whole_set and whole_set.is_needed else None
         return Validation(phases, needed, batching, lockstep)
 
+    def reader(
+        self, dataset: MapDataset, cut: Batching, validation: bool
+    ) -> Callable[[int, int], Batch]:
+        """Returns a function that makes a batch of the probes' samples from one to another."""
+        collate = collate_of(self.recipe, self.options, validation)
+        return self._probe(dataset, collate, cut, epoch=-1 if validation else 0).read
+
     def layout(self, objective: Objective, dataset: MapDataset, cut: Batching) -> nested.Layout:
         """Returns how the outputs and targets of a set's micro-batches join."""
         collate = collate_of(self.recipe, self.options, validation=True)
@@ -206,8 +209,9 @@ class DryRun:
             return found
 
         alone = Communicator(self.communicator.device, NullMonitor())
-        count = min(len(val), TRIED_SAMPLES)
-        few: MapDataset = Subset(val, np.linspace(0, len(val) - 1, count, dtype=int).tolist())  # type: ignore[arg-type]
+        part = probed_part(val)
+        count = min(len(part), TRIED_SAMPLES)
+        few: MapDataset = Subset(part, np.linspace(0, len(part) - 1, count, dtype=int).tolist())  # type: ignore[arg-type]
         with self.communicator.alone():
             try:
                 return scores_of(few)
@@ -288,10 +292,7 @@ class DryRun:
         found = {}
         for name, objective in phases.items():
             with self.communicator.alone():
-                if isinstance(objective, OwnLoss):
-                    weighting, notes = OwnLossProbe(probe).weigh(objective, whole)
-                else:
-                    weighting, notes = probe.weigh(objective, whole)
+                weighting, notes = _probe_for(objective, probe).weigh(objective, whole)
             weighting, notes = self.communicator.broadcast((weighting, notes))
             # With collectives, the user has taken the coupling of samples in hand.
             said = {note[:SAME_START] for note in self.notes if CUT in note}
@@ -309,6 +310,7 @@ class DryRun:
     def _probe(
         self, dataset: MapDataset, collate: Collate | None, batching: Batching, epoch: int
     ) -> Probe:
+        dataset = probed_part(dataset)
         order = np.random.default_rng(derive("probe")).choice(
             len(dataset), min(len(dataset), PROBED_SAMPLES), replace=False
         )
@@ -327,15 +329,8 @@ class DryRun:
         return Loader(dataset, micros, self.seed, self.communicator.device, collate)
 
 
-def collate_of(recipe: Recipe, options: Mapping[str, Option], validation: bool) -> Collate | None:
-    collate = (recipe.val_collate if validation else None) or recipe.collate
-    return with_options(collate, options) if collate else None
-
-
-def functions_of(recipe: Recipe) -> list[object]:
-    """Returns what of a recipe is called as the run goes, but for its callbacks."""
-    called = [name for name in FUNCTIONS if name not in ("data", "model")]
-    return [getattr(recipe, name) for name in (*called, "metrics")]
+def _probe_for(objective: Objective, probe: Probe) -> LossProbe:
+    return OwnLossProbe(probe) if isinstance(objective, OwnLoss) else probe
 
 
 def _is_random(collate: Collate, dataset: MapDataset) -> bool:

@@ -15,6 +15,7 @@ from ray_ddp.data.loader import Loader
 from ray_ddp.data.sampler import Batching, Lockstep, MicroBatch, evaluation_rounds
 from ray_ddp.device import is_gpu
 from ray_ddp.distributed.communicator import Communicator
+from ray_ddp.engine.fillers import Filler
 from ray_ddp.engine.kernels import Shapes
 from ray_ddp.engine.loss import NOTHING, Combine, Objective, StepOutput, Supervised, as_part_of
 from ray_ddp.engine.metrics import Entry, MetricAccumulator, added, means
@@ -37,6 +38,7 @@ class Validation:
     batching: Batching
     lockstep: Lockstep | None = None
     lengths: Lengths | None = None
+    filler: Filler | None = None  # set if the strategy's passes are collectives
 
 
 class Evaluator:
@@ -58,7 +60,8 @@ class Evaluator:
         self._rounds = evaluation_rounds(
             batching, rank, size, validation.lockstep, validation.lengths
         )
-        self._in_step = bool(self._whole_set or validation.lockstep)
+        self._filler = validation.filler
+        self._in_step = bool(self._whole_set or validation.lockstep or self._filler)
         self._loader = load([micro for micro in self._rounds if micro])
         self._extra_seconds, self._shapes = WARM_UP_SECONDS, Shapes(communicator.device)
 
@@ -90,6 +93,9 @@ class Evaluator:
                 ):
                     break
                 part = self._take(model, *next(batches), metrics, observe) if planned else None
+                if self._filler and not planned:
+                    for objective in self._phases.values():
+                        self._filler.sit_out(objective)
                 # Tensors kept from each batch would pin the CPU's freed memory between them.
                 if not is_gpu(communicator.device) or number % MAX_UNREAD == 0:
                     entries += metrics.take()
@@ -113,6 +119,14 @@ class Evaluator:
     def close(self) -> None:
         self._loader.close()
 
+    def _output(self, objective: Objective, model: nn.Module, batch: Batch) -> StepOutput:
+        if self._filler is None:
+            return output_of(objective, model, batch)
+        if batch is None:
+            self._filler.sit_out(objective)
+            return NOTHING
+        return self._filler.strategy.run_pass(lambda: output_of(objective, model, batch))
+
     def _take(
         self,
         model: nn.Module,
@@ -131,7 +145,7 @@ class Evaluator:
         for phase, objective in self._phases.items():
             own = nested.map_tensors(torch.clone, batch) if len(self._phases) > 1 else batch
             with self._communicator.alone() if micro.alone else contextlib.nullcontext():
-                output = output_of(objective, model, own)
+                output = self._output(objective, model, own)
             if micro.filler:
                 continue
             metrics.add(0, as_part_of(output, objective.weighting, samples, total), samples, phase)

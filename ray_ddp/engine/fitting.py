@@ -21,7 +21,7 @@ from ray_ddp.data.loader import Collate, Loader
 from ray_ddp.data.sampler import MicroBatch
 from ray_ddp.data.strays import Strays, helped_on
 from ray_ddp.device import CPU
-from ray_ddp.engine.dry_run import DryRun, collate_of
+from ray_ddp.engine.dry_run import DryRun
 from ray_ddp.engine.keywords import (
     SPAN,
     KeywordForward,
@@ -32,7 +32,7 @@ from ray_ddp.engine.keywords import (
     pretrained_in,
 )
 from ray_ddp.engine.loss import objectives_of
-from ray_ddp.recipe import Batch, MapDataset, Recipe
+from ray_ddp.recipe import Batch, MapDataset, Recipe, collate_of
 from ray_ddp.wording import some_of
 
 Works: TypeAlias = Callable[[Recipe, Batch], bool]

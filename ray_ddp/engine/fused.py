@@ -4,7 +4,7 @@ It is decided anew at each step, and leaves no mark on the optimizer's settings 
 """
 
 import contextlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any, TypeAlias
 
 import torch
@@ -20,6 +20,10 @@ WIDE_TYPES = (torch.float32, torch.float64)
 SGD_SETTINGS = ("lr", "weight_decay", "momentum", "dampening", "nesterov", "maximize")
 
 Group: TypeAlias = dict[str, Any]  # as torch declares it
+# Whether each parameter with a gradient has a momentum; None for one that no fused kernel takes.
+Starts: TypeAlias = set[bool | None]
+FITTING = ({True}, {False})  # fused SGD starts all of a group's momenta at once, or none
+Gather: TypeAlias = Callable[[list[Starts]], list[list[Starts]]]
 
 
 def _is_watched(optimizer: Optimizer) -> bool:
@@ -27,11 +31,17 @@ def _is_watched(optimizer: Optimizer) -> bool:
 
 
 @contextlib.contextmanager
-def fusing(optimizer: Optimizer) -> Iterator[None]:
-    """Sets `fused` in the groups that have not chosen, and whose present gradients allow it."""
+def fusing(optimizer: Optimizer, all_gather: Gather | None = None) -> Iterator[None]:
+    """Sets `fused` in the groups that have not chosen, and whose present gradients allow it.
+
+    With `all_gather`, ranks that each step a share choose as one would that stepped all.
+    """
     groups = []
     if type(optimizer) in (SGD, Adam, AdamW, Adagrad) and not _is_watched(optimizer):
-        groups = [g for g in optimizer.param_groups if _is_open(g) and _fits(optimizer, g)]
+        groups = list(filter(_is_open, optimizer.param_groups))
+        own = [_starts(optimizer, group) for group in groups]
+        by_group = zip(groups, *(all_gather(own) if all_gather else [own]), strict=True)
+        groups = [group for group, *ranks in by_group if set().union(*ranks) in FITTING]
     for group in groups:
         group["fused"] = True
         for parameter in group["params"]:
@@ -74,7 +84,9 @@ class DirectSgd:
             calls.append((group, gradients, momenta))
         held = [t for group, grads, momenta in calls for t in (*group["params"], *grads, *momenta)]
         if list(map(id, held)) != list(map(id, self._checked)):
-            if not all(g["params"][0].is_cpu and _fits(optimizer, g) for g, _, _ in calls):
+            if not all(
+                g["params"][0].is_cpu and _starts(optimizer, g) in FITTING for g, _, _ in calls
+            ):
                 return False
             self._checked = held if calls[0][1][0]._base is not None else []
         with torch.no_grad():
@@ -98,24 +110,24 @@ def _is_open(group: Group) -> bool:
     return not (chosen or group.get("capturable") or group.get("differentiable"))
 
 
-def _fits(optimizer: Optimizer, group: Group) -> bool:
+def _starts(optimizer: Optimizer, group: Group) -> Starts:
     """A fused kernel runs through memory, and would pair the wrong elements of other layouts."""
     if any(isinstance(each, Tensor) for each in (group["lr"], *group.get("betas", ()))):
-        return False
-    started = set()
+        return {None}
+    started: Starts = set()
     for parameter in group["params"]:
         if (gradient := parameter.grad) is None:
             continue
         on_gpu = is_gpu(parameter.device) and not isinstance(optimizer, Adagrad)
         is_plain = type(parameter) is nn.Parameter and parameter.dtype in WIDE_TYPES
         if not (is_plain and (parameter.is_cpu or on_gpu)):
-            return False
+            return {None}
         state = optimizer.state.get(parameter, {})
         started.add(state.get("momentum_buffer") is not None)
         others = [v for key, v in state.items() if key != "step" and isinstance(v, Tensor)]
         if not _lie_alike(parameter, gradient, *others):
-            return False
-    return len(started) == 1  # fused SGD starts all of a group's momenta at once, or none
+            return {None}
+    return started
 
 
 def _lie_alike(*tensors: Tensor) -> bool:

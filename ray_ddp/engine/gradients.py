@@ -17,9 +17,11 @@ from ray_ddp.data.seeding import seed_all
 from ray_ddp.data.source import StepBatches
 from ray_ddp.distributed.buffers import copies, put_back, tensors_named
 from ray_ddp.distributed.communicator import Communicator
-from ray_ddp.distributed.reducers.base import Weights, graph_of
+from ray_ddp.distributed.reducers.base import ComputeLoss, Weights, graph_of
+from ray_ddp.distributed.rows import is_split
 from ray_ddp.distributed.statistics import RunningStatistics
 from ray_ddp.distributed.strategy import Strategy
+from ray_ddp.engine.fillers import Filler
 from ray_ddp.engine.graph import Passed, StepGraph, handed_over
 from ray_ddp.engine.inexact import unjoinable_message
 from ray_ddp.engine.loss import NOTHING, Combine, Objective, StepOutput, Supervised, as_part_of
@@ -62,6 +64,8 @@ class Gradients:
     statistics: RunningStatistics
     pools: bool  # metrics and own buffers with each sum, so that none are lost with a rank
     graph: StepGraph | None = None
+    filler: Filler | None = None  # set if the strategy's passes are collectives
+    _rounds: int = 0  # passes of the step under way, on the rank that has most
 
     def __call__(
         self,
@@ -74,6 +78,8 @@ class Gradients:
     ) -> Result:
         """`batches` yields this rank's micro-batches. A loss on the whole batch calls it twice."""
         self.strategy.zero_grad()
+        if self.filler:
+            self._rounds = max(self.communicator.all_gather_small(share.length))
         self.statistics.begin(share.slots)
         if objective.weighting.combine is Combine.WHOLE:
             assert isinstance(objective, Supervised)
@@ -104,7 +110,7 @@ class Gradients:
             samples = len(micro.indices)
             output, gradients = self._forward(objective, batch, samples, share.samples)
             if micro.filler:
-                return _with_zero_gradient(output.loss)
+                return self._keep_in_step(output.loss)
             output = as_part_of(output, weighting, samples, share.samples)
             own = samples if output.weight is None else float(output.weight)
             metrics.add(step + 1, output, samples, phase, own)
@@ -112,7 +118,7 @@ class Gradients:
             unexpected = unexpected or own != weighting.unit * samples
             # A mean over nothing is 0/0, unless the loss guards against that.
             if output.loss is None or not (own or (is_counted and output.loss.isfinite())):
-                return _with_zero_gradient(output.loss) if self.in_step else None
+                return self._keep_in_step(output.loss) if self.in_step else None
             terms.append((output.loss.detach(), own / expected))
             if gradients is not None:
                 reducer = self.strategy.reducer
@@ -121,7 +127,8 @@ class Gradients:
             # It has no gradient if the batch met only frozen parameters.
             return self.scaler.scale(part) if part.requires_grad else None
 
-        self._backward(term, self._passes(batches, share), share.length)
+        passes = self._passes(batches, share)
+        self._backward(term, passes, share.length, lambda filler: filler.term(objective))
         is_fixed = isinstance(objective, Supervised) and objective.has_fixed_weights
         total = self._reduce(metrics, Weights(weights, None if is_fixed else unexpected, expected))
         if isinstance(total, Tensor):
@@ -157,12 +164,15 @@ class Gradients:
     ) -> Result:
         """Gathers the outputs, and sends each micro-batch its gradient, as GradCache does."""
         model, trained, replays = self.strategy.model, self.strategy.trained, share.length > 1
+        replays |= self.filler is not None  # whose passes cannot wait for their backward pass
         names = {*dict(model.named_buffers(prefix="model")), *self.once_a_step} if replays else ()
         before, own, pairs = copies(trained, names), [], {}
         for micro, batch in self._passes(batches, share):
             if batch is not None:
                 with self._world_of(micro):
-                    pair = objective.forward(model, batch)
+                    pair = self.strategy.run_pass(
+                        functools.partial(objective.forward, model, batch)
+                    )
                 flags = [tensor.requires_grad for _, tensor in nested.tensors(pair)]
                 if not micro.filler:
                     own.append(
@@ -172,7 +182,11 @@ class Gradients:
                     )
                 pairs[micro.slot] = None if replays else pair
                 del pair  # and with it the graph, if the pass is replayed
+            elif self.filler:
+                self.filler.sit_out(objective)
             self.communicator.monitor.advance()
+        for filler in self._fillers_after(share.length):
+            filler.sit_out(objective)
         put_back(trained, before, resize=False)
         self.communicator.stopwatch.mark(Part.COMPUTE)
         ranks = self.communicator.all_gather(own)
@@ -200,8 +214,12 @@ class Gradients:
             terms = [(t * g).real.sum() for t, g in products if g is not None]
             return functools.reduce(torch.add, terms) if terms else None
 
+        # A filler's backward pass must reach the same layers as the others'.
+        used = [gradient is not None for gradient in gradients[0]] if gradients else None
+        if self.filler:
+            used = next(filter(None, self.communicator.all_gather_small(used)), None)
         again = self._passes(batches, share) if replays else batches()
-        self._backward(term, again, share.length)
+        self._backward(term, again, share.length, lambda filler: filler.term(objective, used))
         self._reduce(metrics, Weights([], False, 1.0))
         if loss is None:
             return Result(False, [])
@@ -257,7 +275,13 @@ class Gradients:
                     torch.autograd.grad(self.scaler.scale(loss), inputs, allow_unused=True)
                 )
         gradients = [[next(found) for _ in group] for group in groups]
-        return gradients, list(zip(weights, found, strict=True))
+        direct: list[tuple[Tensor, Tensor | None]] = list(zip(weights, found, strict=True))
+        if any(is_split(weight) and gradient is not None for weight, gradient in direct):
+            raise InputError(
+                "a loss on the whole batch reads a weight of the model, which --shard full has "
+                "split. Return that weight from `forward` with the outputs."
+            )
+        return gradients, direct
 
     def _passes(self, batches: Batches, share: StepBatches) -> Iterator[tuple[MicroBatch, Batch]]:
         """Yields the micro-batches, each starting from the step's own `once_a_step` tensors."""
@@ -275,16 +299,41 @@ class Gradients:
         term: Callable[[MicroBatch, Batch], Tensor | None],
         batches: Iterable[tuple[MicroBatch, Batch]],
         length: int,
+        fill: Callable[[Filler], Tensor | None],
     ) -> None:
+        def filled(own: ComputeLoss, afterwards: contextlib.ExitStack) -> Tensor | None:
+            if (loss := own()) is not None or self.filler is None:
+                return loss
+            afterwards.enter_context(self.filler.without_trace())
+            return self._keep_in_step(fill(self.filler))
+
+        def take(own: ComputeLoss, last: bool, slot: int) -> None:
+            if self.filler is None:
+                return self.strategy.backward(own, last, slot)
+            with contextlib.ExitStack() as afterwards:
+                self.strategy.backward(functools.partial(filled, own, afterwards), last, slot)
+
         for number, (micro, batch) in enumerate(batches, 1):
             with self._world_of(micro):
                 last = self.overlap and number == length
-                self.strategy.backward(functools.partial(term, micro, batch), last, micro.slot)
+                take(functools.partial(term, micro, batch), last, micro.slot)
             if batch is not None:
                 self.statistics.record(micro.slot)
             self.communicator.monitor.advance()
+        for _ in self._fillers_after(length):
+            take(lambda: None, False, -1)
         if not (length and self.overlap):
             self.strategy.backward(lambda: None, last=True, slot=None)
+
+    def _fillers_after(self, passes: int) -> list[Filler]:
+        """Returns one for each pass that another rank takes beyond these."""
+        if self.filler is None:
+            return []
+        return [self.filler] * (self._rounds - passes)
+
+    def _keep_in_step(self, loss: Tensor | None) -> Tensor | None:
+        self.strategy.reducer.disregard_pass()
+        return _with_zero_gradient(loss)
 
     def _world_of(self, micro: MicroBatch) -> contextlib.AbstractContextManager[None]:
         return self.communicator.alone() if micro.alone else contextlib.nullcontext()

@@ -5,6 +5,7 @@ from collections.abc import Iterator, Mapping
 
 import torch
 
+from ray_ddp import paging
 from ray_ddp.config import Config
 from ray_ddp.data.strays import returned_to_cpu
 from ray_ddp.distributed.communicator import Communicator
@@ -53,10 +54,10 @@ def _train(
     trackers: Trackers,
 ) -> RunOutcome:
     monitor, writer = communicator.monitor, BackgroundWriter()
-    own = folder if communicator.rank == 0 else None
+    is_sharded = workload.config.shard != "none"
     try:
-        with monitor.extend_timeout(), advised(None):
-            trainer = open_run(workload, communicator, own, files, writer, trackers)
+        with monitor.extend_timeout(), advised(None), paging.enabled(is_sharded):
+            trainer = open_run(workload, communicator, folder, files, writer, trackers)
         if isinstance(trainer, RunOutcome):
             writer.close()
             return trainer
@@ -83,8 +84,7 @@ def _finish(trainer: Trainer, config: Config, writer: BackgroundWriter) -> RunOu
         trainer.fit()
     with communicator.monitor.extend_timeout():
         summary = _write_results(trainer)
-        writer.submit(lambda: None).wait()
-        writer.check()
+        writer.wait()
         # The broadcast also keeps every rank here until rank 0 has written all it has.
         stop = None if trainer.run.finished else trainer.stop
         return RunOutcome(stop, communicator.broadcast(summary))

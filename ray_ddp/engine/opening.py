@@ -7,14 +7,16 @@ from collections.abc import Mapping
 import torch
 
 from ray_ddp.checkpoint.code import Code
+from ray_ddp.checkpoint.formats import v3
 from ray_ddp.checkpoint.identity import describe_optimizers
 from ray_ddp.checkpoint.manifest import Checkpoints, name_of
 from ray_ddp.checkpoint.preparation import prepare_folder
 from ray_ddp.checkpoint.weights import initial_weights, load_matching
-from ray_ddp.data.sampler import Batching
+from ray_ddp.data.sampler import MAX_LISTED_SAMPLES, Batching
 from ray_ddp.distributed.communicator import Communicator
 from ray_ddp.engine.advice import advised
 from ray_ddp.engine.build import build_strategy, build_trainer
+from ray_ddp.engine.epochs import known
 from ray_ddp.engine.frozen_origin import origin_of, refuse_other_origin
 from ray_ddp.engine.plan import make_plan
 from ray_ddp.engine.resume import plan_resume, stored_run
@@ -47,12 +49,16 @@ HYPERPARAMETERS = (
 def open_run(
     workload: Workload,
     communicator: Communicator,
-    folder: Folder | None,
+    place: Folder,
     files: Mapping[str, bytes],
     writer: BackgroundWriter,
     trackers: Trackers,
 ) -> Trainer | RunOutcome:
-    """Returns a trainer at the step to go on from, or the outcome of a run that is finished."""
+    """Returns a trainer at the step to go on from, or the outcome of a run that is finished.
+
+    `place` is the run folder. Unless the run is sharded, only rank 0 uses it.
+    """
+    folder = place if communicator.rank == 0 else None
     config, identity = workload.config, workload.identity()
     code, checkpoints = Code(config.recipe, files[BUNDLE]), Checkpoints(folder) if folder else None
     stored = read_config(checkpoints.folder) if checkpoints and checkpoints.any_written() else None
@@ -80,12 +86,16 @@ def open_run(
     strategy.broadcast_weights()
     sizes = len(workload.train), config.batch_size, resume.micro_batch_size
     batching = Batching(*sizes, workload.recipe.drop_last, consecutive=config.reproducible)
-    with advised(batching.micro_batch_size):
+    with advised(batching.micro_batch_size), strategy.on_trial():
         plan = make_plan(workload, batching, strategy, communicator)
     # Runs that began with the norm statistics of rank 0 go on so.
     folds = communicator.broadcast(not stored or stored.get("folds_statistics", False))
     plan.folds_statistics = identity["folds_statistics"] = folds
     plan.tuned = identity["tuned"]
+    lazy = communicator.broadcast(not stored or stored.get("lazy_shuffle", False))
+    plan.lazy = identity["lazy_shuffle"] = lazy
+    if lazy and batching.samples > MAX_LISTED_SAMPLES:  # older releases would take another order
+        identity["format_version"] = v3.VERSION
     identity["whole_batch_loss"] = plan.whole_batch_loss
     identity["groups_by_length"] = plan.groups_by_length
     if stored and stored.get("groups_by_length", False) != plan.groups_by_length:
@@ -98,9 +108,9 @@ def open_run(
             weights, origin = initial_weights(config.init_from), str(open_folder(config.init_from))
             resume.notes.append(load_matching(strategy.model, weights, origin))
         strategy.broadcast_weights()
-    trainer = build_trainer(
-        workload, plan, resume.total_steps, resume.step, strategy, communicator, code, writer
-    )
+    strategy.split()
+    steps = resume.total_steps, resume.step
+    trainer = build_trainer(workload, plan, *steps, strategy, communicator, code, writer, place)
     run = trainer.run
     if resume.resumes:
         trainer.checkpoints.restore(checkpoint)
@@ -109,7 +119,7 @@ def open_run(
     places = communicator.gather(own_place)
     if checkpoints:
         identity["settings"]["micro_batch_size"] = batching.micro_batch_size
-        identity["steps_per_epoch"] = batching.steps_per_epoch
+        identity["steps_per_epoch"] = run.cadence.steps_per_epoch
         prepare_folder(checkpoints, identity, stored, code, run.step)
         trainer.checkpoints.take_over(checkpoints.folder)
         _start_log(checkpoints.folder, run, workload, identity, writer, trackers)
@@ -149,7 +159,7 @@ def _started(
         parameters=sum(p.numel() for p in run.model.parameters()),
         trainable=sum(p.numel() for p in run.model.parameters() if p.requires_grad),
         precision=workload.config.precision,
-        train_samples=len(workload.train),
+        train_samples=None if workload.is_streamed else len(workload.train),
         val_samples=0 if workload.val is None else len(workload.val),
         batch_size=batching.batch_size,
         micro_batch_size=batching.micro_batch_size,
@@ -157,7 +167,7 @@ def _started(
         epochs=run.cadence.epochs,
         steps_per_epoch=run.cadence.steps_per_epoch,
         step=run.step,
-        last_step=run.cadence.last_step,
+        last_step=known(run.cadence.last_step),
         sync=run.strategy.reducer.name,
         ranks=places,
     )

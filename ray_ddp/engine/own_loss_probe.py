@@ -21,7 +21,7 @@ from ray_ddp.engine.inexact import (
 )
 from ray_ddp.engine.keywords import SPAN, Answer, target_names, targets_of
 from ray_ddp.engine.label_count import LabelCount, LabelTracer, ModelDenominators, SpanCount
-from ray_ddp.engine.loss import Combine, OwnLoss, Weighting
+from ray_ddp.engine.loss import Combine, Objective, OwnLoss, Weighting
 from ray_ddp.engine.probe import LATER_TOLERANCE, Probe, Read, in_evaluation_mode, unit_of
 from ray_ddp.engine.trials import (
     GPU_TOLERANCE,
@@ -45,8 +45,9 @@ class OwnLossProbe:
 
     probe: Probe
 
-    def weigh(self, objective: OwnLoss, whole: bool | None) -> tuple[Weighting, list[str]]:
+    def weigh(self, objective: Objective, whole: bool | None) -> tuple[Weighting, list[str]]:
         """Returns how to combine the parts' losses, and warnings of what stays inexact."""
+        assert isinstance(objective, OwnLoss)
         if whole:
             raise InputError(
                 "whole_batch_loss needs a loss of the outputs, and the model computes its own. "
@@ -82,8 +83,9 @@ class OwnLossProbe:
         )
         return weighting, notes + of_metrics
 
-    def still_fits(self, objective: OwnLoss) -> bool:
+    def still_fits(self, objective: Objective) -> bool:
         """Tells whether the objective's weighting holds with the model's present weights."""
+        assert isinstance(objective, OwnLoss)
         return all(
             trial._replace(tolerance=LATER_TOLERANCE).fits(objective.weighting.combine)
             for trial in self._trials(objective.in_full_precision())

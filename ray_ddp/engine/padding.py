@@ -16,6 +16,7 @@ from ray_ddp.data.reorder import joined_in_order
 from ray_ddp.data.retry import retried
 from ray_ddp.data.sampler import MicroBatch
 from ray_ddp.data.seeding import derive, preserved_generators, seed_all, seed_generators
+from ray_ddp.data.shards.dataset import allows_random_access, probed_part
 from ray_ddp.device import is_gpu
 from ray_ddp.distributed.communicator import Communicator
 from ray_ddp.engine.evaluator import output_of
@@ -86,6 +87,9 @@ def keeps_rows(
 
 def padding_note(dataset: MapDataset, collate: Collate | None, size: int) -> str | None:
     """Returns advice if much of a micro-batch of that size is padding. It reads some samples."""
+    if not allows_random_access(dataset):  # for which `length` is not used
+        return None
+    dataset = probed_part(dataset)
     chosen = np.random.default_rng(derive("probe")).integers(len(dataset), size=LOOKED_AT).tolist()
     with contextlib.suppress(Exception):  # a collate function may need whole batches
         if collate is None and not isinstance(dataset[0], Mapping):

@@ -1,33 +1,34 @@
-"""What the dry run settles for a launch, and what the user is told of it."""
+"""What the dry run settles for a launch."""
 
 import dataclasses
 import functools
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 
 import numpy as np
-from torch import nn
 
 from ray_ddp.data.arrays import is_batched
-from ray_ddp.data.classes import class_conflict
 from ray_ddp.data.loader import Loader
-from ray_ddp.data.sampler import Batching, default_micro_batch_size
+from ray_ddp.data.sampler import Batching
+from ray_ddp.data.shards.dataset import allows_random_access
 from ray_ddp.device import is_gpu
 from ray_ddp.distributed.communicator import Communicator
 from ray_ddp.distributed.strategy import Strategy
-from ray_ddp.engine.callbacks.users import HOOKS, overrides, unknown_hooks
-from ray_ddp.engine.dry_run import DryRun, collate_of
+from ray_ddp.engine.callbacks.users import overrides
+from ray_ddp.engine.dry_run import DryRun
 from ray_ddp.engine.evaluator import Validation
+from ray_ddp.engine.fillers import Filler
 from ray_ddp.engine.fitting import for_training
 from ray_ddp.engine.habits import Habits
 from ray_ddp.engine.loss import Objective, Supervised, needs_whole_batch
 from ray_ddp.engine.metrics import UnknownScore, chosen_score
 from ray_ddp.engine.modes import Modes
+from ray_ddp.engine.notes import listed, notes_on
 from ray_ddp.engine.padding import keeps_rows, measure_lengths, padding_note
+from ray_ddp.engine.splitting import Trials
 from ray_ddp.engine.workload import Workload
 from ray_ddp.errors import InputError
-from ray_ddp.recipe import MapDataset, Recipe
-from ray_ddp.wording import count, some_of
+from ray_ddp.recipe import MapDataset, collate_of
 
 VALIDATION_FACTOR, SMALL_BYTES = 4, 1 << 20  # how far a pass of validation may grow on a GPU
 
@@ -46,6 +47,8 @@ class Plan:
     folds_statistics: bool = True  # false in a run that began with rank 0's norm statistics
     groups_by_length: bool = False  # in training
     tuned: bool = True  # false in a run that began without fused updates and the step's graph
+    filler: Filler | None = None  # for training, if the strategy's passes are collectives
+    lazy: bool = True  # false in a run that began with every shuffle listed in full
 
     @property
     def whole_batch_loss(self) -> bool:
@@ -98,6 +101,8 @@ def make_plan(
             if is_gpu(communicator.device) and not config.micro_batch_size:
                 validation = _in_larger_passes(validation, val)
         validation = _against_padding(workload, plan, validation, dry)
+        if strategy.in_step:
+            validation = _for_splitting(workload, plan, validation, Trials(strategy, dry, habits))
     if best and (scores or may_add):
         direction: str | None = best.partition(":")[0]
     else:
@@ -111,18 +116,24 @@ def make_plan(
     written = [n for n, p in strategy.trained.named_parameters() if n in habits.own_buffers]
     if written and communicator.size > 1:
         raise InputError(
-            f"forward changes the parameter {_listed(written)} by its samples, as max_norm does, "
+            f"forward changes the parameter {listed(written)} by its samples, as max_norm does, "
             "so the workers would drift apart. Do that in model() or a callback, or use one worker."
         )
-    notes = [*dry.notes, *_class_notes(workload, scores), *_notes(workload, plan, strategy)]
-    if needy := some_of(dry.strays.needy):
-        notes.append(
-            f"Note: tensors are copied between the CPU and the GPU at each use in {needy}. It is "
-            "faster to make them on the batch's device, or to keep them as a Module's buffers."
-        )
-    notes += _worker_notes(workload.config.reproducible, plan, communicator.size)
-    notes = list(dict.fromkeys(notes))
+    notes = notes_on(plan, workload, strategy, dry, scores)
     return dataclasses.replace(plan, validation=validation, notes=notes)
+
+
+def _for_splitting(
+    workload: Workload, plan: Plan, validation: Validation | None, trials: Trials
+) -> Validation | None:
+    """Settles the units and the fillers of --shard full, and returns the validation."""
+    plan.still_fits = None  # a rank can then no longer run the model by itself
+    plan.filler = trials.add(plan.phases, workload.train, plan.batching)
+    if validation and workload.val is not None:
+        passes = validation.phases, workload.val, validation.batching, plan.modes.evaluating
+        validation = dataclasses.replace(validation, filler=trials.add(*passes))
+    trials.settle()
+    return validation
 
 
 def _against_padding(
@@ -149,6 +160,8 @@ def _against_padding(
     no_rows = "the outputs must stay in order, and have no row for each sample"
     if plan.habits.lockstep:
         dry.notes.append(unused.format("training", "the workers take their passes in step"))
+    elif not allows_random_access(workload.train):
+        dry.notes.append(unused.format("training", "measuring would fetch all the shards"))
     elif plan.whole_batch_loss and not can_group(plan.phases, workload.train, False):
         dry.notes.append(unused.format("training", no_rows))
     else:
@@ -174,122 +187,3 @@ def _in_larger_passes(validation: Validation, val: MapDataset) -> Validation:
     )
     cut = dataclasses.replace(cut, micro_batch_size=max(size, cut.micro_batch_size))
     return dataclasses.replace(validation, batching=cut)
-
-
-def _class_notes(workload: Workload, scores: Mapping[str, float]) -> list[str]:
-    """Other classes are no mistake in retrieval, whose outputs are not scores of classes."""
-    classes = workload.info.classes
-    conflict = class_conflict(classes, workload.train, "training")
-    conflict = conflict or class_conflict(classes, workload.val, "validation")
-    if conflict and uses_class_scores(workload.recipe, scores):
-        raise InputError(conflict)
-    return [f"Warning: {conflict}"] if conflict else []
-
-
-def uses_class_scores(recipe: Recipe, scores: Mapping[str, float]) -> bool:
-    by_class = isinstance(recipe.loss, nn.CrossEntropyLoss | nn.NLLLoss)
-    by_class |= recipe.loss in (nn.functional.cross_entropy, nn.functional.nll_loss)
-    return by_class or (recipe.loss is None and (not recipe.step or "val_accuracy" in scores))
-
-
-def _notes(workload: Workload, plan: Plan, strategy: Strategy) -> list[str]:
-    habits = plan.habits
-    extras = sum(tensor.numel() for tensor in strategy.trained.extras if tensor.requires_grad)
-    groups = [g for each in strategy.optimizers.named.values() for g in each.param_groups]
-    varying = [name for name, each in workload.fingerprints.items() if each and each.get("varies")]
-    is_embedding = any(not each.weighting.scores_classes for each in plan.phases.values())
-    recipe, cut = workload.recipe, plan.batching
-    parts = cut.micro_batches(cut.size(0))
-    norms = [m for m in strategy.model.modules() if isinstance(m, nn.modules.batchnorm._BatchNorm)]
-    normalises = not workload.config.sync_batchnorm and any(m.training for m in norms)
-    unknown = [name for callback in recipe.callbacks for name in unknown_hooks(callback)]
-    # peft puts each frozen linear layer into a new one, which starts in training mode.
-    kept = [name for name in plan.modes.kept if not name.endswith(".base_layer")]
-    cases = [
-        (
-            unknown,
-            f"Warning: a callback's {some_of(unknown)} is never called. The hooks are "
-            f"{', '.join(HOOKS)}.",
-        ),
-        (
-            recipe.best and workload.val is None and plan.direction is None,
-            "Warning: there is no validation set for `best` to score, so the last weights count.",
-        ),
-        (
-            normalises and plan.groups_by_length,
-            "Warning: with `length`, BatchNorm normalises samples of like length together, which "
-            "changes what the model learns. Drop `length`, or use LayerNorm or GroupNorm.",
-        ),
-        (
-            normalises and parts > 1 and not plan.groups_by_length,
-            f"Note: BatchNorm normalises each of a batch's {parts} micro-batches by itself.",
-        ),
-        (
-            cut.size(cut.steps_per_epoch - 1) > cut.batch_size,
-            "Note: an epoch's last sample joins the batch before, and is no step by itself.",
-        ),
-        (
-            is_embedding and plan.best is None and "accuracy" not in recipe.metrics,
-            "Warning: the loss does not take the outputs for class scores, so `accuracy` means "
-            "nothing, yet it picks the best weights. Set best='min:loss', or name another score.",
-        ),
-        (
-            plan.whole_batch_loss,
-            "Note: the loss is no mean over samples, so it is taken on each whole batch's outputs.",
-        ),
-        (
-            extras,
-            f"Note: {count(extras, 'weight')} outside the model will be trained and saved too.",
-        ),
-        (
-            kept,
-            f"Note: these layers stay in evaluation mode, as model() left them: {_listed(kept)}.",
-        ),
-        (
-            habits.own_buffers,
-            f"Note: forward updates {_listed(habits.own_buffers)} from its samples, once for each "
-            "micro-batch and on each worker, so the run depends on how a batch is cut. Rank 0's "
-            "values are scored and go into model.pt.",
-        ),
-        (
-            habits.lockstep,
-            "Note: forward uses collectives, so the workers take their passes in step. Samples "
-            "that cannot be shared out evenly are computed by each worker alone, in one pass.",
-        ),
-        (
-            varying,
-            f"Warning: the {' and '.join(varying)} set draws from a generator that it makes "
-            "afresh. Its samples, and so the run, will not repeat; use a global one.",
-        ),
-        (
-            any("initial_lr" in group for group in groups),
-            "Warning: optimizer() makes a scheduler, whose state is not saved, so a resume would "
-            "start it again. Move it to scheduler=lambda optimizer, total_steps: ...",
-        ),
-    ]
-    return [text for applies, text in cases if applies]
-
-
-def _worker_notes(reproducible: bool, plan: Plan, workers: int) -> Iterator[str]:
-    cut, habits = plan.batching, plan.habits
-    parts = cut.micro_batches(cut.size(0))
-    if parts < workers and not habits.lockstep:
-        smaller = default_micro_batch_size(cut.size(0), workers)
-        if -(-cut.size(0) // smaller) < workers:
-            smaller = max(2, smaller - 1)
-        can_be_cut = smaller < cut.micro_batch_size and cut.size(0) // 2 > parts
-        fix = f"Add --micro-batch-size {smaller}" if can_be_cut else "Use fewer"
-        yield (
-            f"Warning: a step has {count(parts, 'micro-batch')}, so {workers - parts} of the "
-            f"{workers} workers will sit idle. {fix}."
-        )
-    if reproducible and (habits.own_buffers or habits.lockstep):
-        cause = "uses collectives" if habits.lockstep else f"updates {_listed(habits.own_buffers)}"
-        yield (
-            f"Warning: forward {cause} on each worker, so even with --reproducible the run "
-            "depends on their number."
-        )
-
-
-def _listed(names: Iterable[str]) -> str:
-    return some_of(name.removeprefix("model.") for name in names)

@@ -4,7 +4,7 @@ import contextlib
 import math
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
-from typing import NamedTuple, TypeAlias, TypeVar
+from typing import NamedTuple, Protocol, TypeAlias, TypeVar
 
 import torch
 from torch import Tensor, nn
@@ -59,6 +59,13 @@ RECOMPUTED_TRIALS = 3
 LATER_TOLERANCE = 1e-2  # a trained model's small losses round badly
 
 
+class LossProbe(Protocol):
+    """What the dry run asks about an objective. `Probe` and `OwnLossProbe` answer it."""
+
+    def weigh(self, objective: Objective, whole: bool | None) -> tuple[Weighting, list[str]]: ...
+    def still_fits(self, objective: Objective) -> bool: ...
+
+
 class Recomputed(NamedTuple):
     trial: Trial
     sizes: list[int]
@@ -93,7 +100,7 @@ class Probe:
         trials = joined or [each.trial for each in recomputed]
         parts = [part for trial in trials for part in trial.parts]
         parts = parts or self._unchecked_parts(objective, pairs, sizes)
-        rows_count = self.reshapes and _rows_are_samples(pairs, sizes, layout)
+        rows_count = self.reshapes and _rows_are_samples(pairs, layout)
         candidates = self._candidates(objective, parts, rows_count)
         fitting = (c for c in candidates if all(trial.fits(c) for trial in trials))
         combine = Combine.WHOLE if whole else next(fitting, None)
@@ -317,7 +324,7 @@ def in_evaluation_mode(chosen: Iterable[nn.Module]) -> Iterator[None]:
             layer.training = True
 
 
-def _rows_are_samples(parts: list[Batch], sizes: list[int], layout: nested.Layout) -> bool:
+def _rows_are_samples(parts: list[Batch], layout: nested.Layout) -> bool:
     """Is false for sequence-first batches, whose first axis is time."""
     rules = (0 if isinstance(rule, nested.Blocks) else rule for rule in layout.values())
     by_axis = [rule for rule in rules if isinstance(rule, int)]

@@ -5,12 +5,13 @@ from dataclasses import dataclass, field
 
 from ray_ddp.checkpoint.code import Code, edits, read_bundle
 from ray_ddp.checkpoint.formats.v1 import implied_options
-from ray_ddp.checkpoint.identity import refuse_changes
+from ray_ddp.checkpoint.identity import changed_streams, refuse_changes
 from ray_ddp.checkpoint.manifest import Checkpoint, Checkpoints, Manifest, name_of
 from ray_ddp.checkpoint.result import archive_of, has_weights, kept_result, restore_result
 from ray_ddp.config import ResolvedConfig
 from ray_ddp.data.sampler import REPRODUCIBLE_WORKERS, default_micro_batch_size
 from ray_ddp.engine.cadence import Cadence
+from ray_ddp.engine.epochs import known
 from ray_ddp.engine.metrics import UnknownScore, chosen_score, ranking
 from ray_ddp.errors import InputError
 from ray_ddp.events import Summary
@@ -48,7 +49,7 @@ def inherited_settings(checkpoints: Checkpoints, config: ResolvedConfig) -> dict
     if stored is None:
         return {}
     before, inherited = stored["settings"], dict[str, object](resumes=True)
-    if before.get("reproducible"):
+    if before.get("reproducible") and config.shard != "full":
         inherited["reproducible"] = True
     if before["use_gpu"] and before["precision"] == "fp32" and not config.precision_was_given:
         inherited["precision"] = "fp32"
@@ -70,6 +71,8 @@ def stored_run(checkpoints: Checkpoints, identity: Document) -> Document | None:
             "another --name (--init-from carries the weights over)."
         )
     refuse_changes(folder, stored, identity)
+    for title in changed_streams(stored, identity):
+        logger.warning("Warning: the stream of %s gives other samples than it did before.", title)
     if "best" in identity:
         _refuse_other_best(checkpoints, stored, identity["best"])
     return stored
@@ -109,12 +112,12 @@ def finished_summary(
     summary = kept["summary"] if kept else summary
     if not stored or not is_result(summary):
         return None
-    cadence, steps = Cadence.of(config, stored["steps_per_epoch"]), summary["steps"]
+    steps, last = summary["steps"], checkpoints.known.get(summary["steps"])
+    cadence = _cadence(config, stored, last)
     stopped = summary.get("stopped_by_callback") and cadence.last_step <= summary["planned_steps"]
     if not (stopped or cadence.is_over(steps, summary["stale_epochs"])) or not has_weights(folder):
         return None
 
-    last = checkpoints.known.get(steps)
     notes = _config_notes(checkpoints, config, stored) + _code_notes(
         checkpoints, stored, last, code
     )
@@ -158,7 +161,7 @@ def plan_resume(
         return ResumePlan(before, finished=summary), None
     folder.check_guards()
     checkpoint, complaints = checkpoints.newest_good()
-    manifest, cadence = checkpoint.manifest, Cadence.of(config, stored["steps_per_epoch"])
+    manifest, cadence = checkpoint.manifest, _cadence(config, stored, checkpoint.manifest)
     step, path = manifest["step"], folder.path(name_of(manifest["step"]))
     if step > cadence.total_steps and (kept := kept_result(folder)):
         checkpoint.close()
@@ -179,6 +182,8 @@ def plan_resume(
             f"Note: --micro-batch-size is now {plan.micro_batch_size}, not {before}. That changes "
             "dropout masks, batched augmentation, BatchNorm's groups and rounding from here on."
         )
+    if stored["settings"].get("reproducible") and not config.reproducible:
+        plan.notes.append("Warning: --shard full ends --reproducible, so rounding will vary.")
     if (precision := stored["settings"]["precision"]) != config.precision:
         plan.notes.append(f"Note: --precision is now {config.precision}, not {precision}.")
     if read_summary(folder).get("status") == "finished" and not has_weights(folder):
@@ -191,6 +196,11 @@ def plan_resume(
     return plan, checkpoint
 
 
+def _cadence(config: ResolvedConfig, stored: Document, manifest: Manifest | None) -> Cadence:
+    ends = manifest["position"].get("epoch_ends") if manifest else None
+    return Cadence.of(config, stored["steps_per_epoch"], ends)
+
+
 def _schedule(position: Document, asked: int, has_schedule: bool) -> tuple[int, list[str]]:
     """Returns the steps that the schedule spans: those asked for, but no fewer than at first."""
     step, before = position["step"], position["horizon"]
@@ -200,6 +210,8 @@ def _schedule(position: Document, asked: int, has_schedule: bool) -> tuple[int, 
             "ends there."
         ]
     total = max(asked, position.get("first_horizon") or before)
+    if not (known(total) and known(before)):  # a stream, and no schedule that needs its length
+        return asked, []
     notes = []
     if has_schedule and total != before:
         notes.append(f"Note: the schedule now spans {total:,} steps, not {before:,}.")

@@ -11,6 +11,7 @@ from torch.optim import Optimizer
 from torch.utils._pytree import tree_leaves
 
 from ray_ddp.distributed.attributes import Attributes
+from ray_ddp.distributed.rows import is_split, local
 from ray_ddp.engine.callbacks.users import UsersCallbacks
 from ray_ddp.engine.run import Run
 from ray_ddp.engine.step import TrainStep
@@ -90,14 +91,15 @@ class Rollback:
         self._has_whole = False
         self._users.watch(None)
         midway = updates and self._train_step.updates_midway
-        if callbacks or midway:
+        if (callbacks or midway) and (once or not run.strategy.is_sharded):  # or else no rescue
             room = max(FREE_BYTES, (self._began_at - before) * BYTES_PER_STEP_SECOND)
             room = MAX_BYTES if once else room
             self._states.append((self._attributes.put_back, self._attributes.contents()))
             for callback in callbacks:
                 self._note_callback(callback, room)
             tensors = self._note_optimizers(containers)
-            tensors += [p for p in self._parameters if callbacks or p.requires_grad]
+            held = (p for p in self._parameters if callbacks or p.requires_grad)
+            tensors += [local(p) if is_split(p) else p for p in held]
             size = sum(tensor.nbytes for tensor in tensors)
             self._has_whole = size <= MAX_BYTES and (midway or size <= room)
             if self._has_whole:

@@ -6,7 +6,9 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor
 
+from ray_ddp.checkpoint.pieces import fetched
 from ray_ddp.checkpoint.serialization import copy_to_cpu
+from ray_ddp.distributed.rows import as_stored, local, own_rows
 from ray_ddp.distributed.strategy import Strategy
 from ray_ddp.engine.modes import Modes
 from ray_ddp.hooks import StateDict, Stateful
@@ -25,12 +27,11 @@ class ScoredWeights:
         self.averages: dict[str, Tensor] = {}
         self._reducer: object = None
         self._switches = [
-            (optimizer.train, optimizer.eval)
+            optimizer
             for optimizer in strategy.optimizers.named.values()
             if hasattr(optimizer, "train") and hasattr(optimizer, "eval")
         ]
-        for train, _ in self._switches:
-            train()
+        self._switch("train")
 
     def before_update(self) -> None:
         """Starts the average of each parameter that is about to change for the first time."""
@@ -40,26 +41,30 @@ class ScoredWeights:
                 if parameter.requires_grad and name not in self.averages:
                     # In half precision, a small step towards the weights would round to nothing.
                     wide = torch.promote_types(parameter.dtype, torch.float32)
-                    self.averages[name] = parameter.detach().to(wide, copy=True)
+                    self.averages[name] = local(parameter).to(wide, copy=True)
 
     def after_step(self) -> None:
         if self._decay is not None and self.averages:
-            now = [self._named[n].detach().to(each.dtype) for n, each in self.averages.items()]
+            now = [local(self._named[n]).to(each.dtype) for n, each in self.averages.items()]
             torch._foreach_lerp_(list(self.averages.values()), now, 1 - self._decay)
 
     @contextlib.contextmanager
     def applied(self) -> Iterator[None]:
         """Puts the scored weights into the model, and afterwards the trained ones, bit for bit."""
-        trained = {name: self._named[name].detach().clone() for name in self._differing()}
-        for _, evaluate in self._switches:
-            evaluate()
+        trained = {name: local(self._named[name]).clone() for name in self._differing()}
+        self._switch("eval")
         self._put(self.averages)
         try:
             yield
         finally:
-            for train, _ in self._switches:
-                train()
+            self._switch("train")
             self._put(trained)
+
+    def _switch(self, mode: str) -> None:
+        if self._switches:
+            with self._strategy.updating(self._switches, steps=False):
+                for optimizer in self._switches:
+                    getattr(optimizer, mode)()
 
     @contextlib.contextmanager
     def evaluating(self) -> Iterator[None]:
@@ -74,17 +79,20 @@ class ScoredWeights:
     def state_dict(self) -> StateDict:
         if not (names := self._differing()):
             return {}
-        wider = {n: a for n, a in self.averages.items() if a.dtype != self._named[n].dtype}
-        trained = {name: self._named[name].detach() for name in names}
+        named = self._named
+        wider = {
+            n: as_stored(a, named[n]) for n, a in self.averages.items() if a.dtype != named[n].dtype
+        }
+        trained = {name: as_stored(local(named[name]), named[name]) for name in names}
         return {"trained": trained, "averaged": list(self.averages), "wider": wider}
 
     def load_state_dict(self, state: StateDict) -> None:
         for name in state["averaged"]:
-            parameter = self._named[name].detach()
-            self.averages[name] = (
-                state["wider"].get(name, parameter).to(parameter.device, copy=True)
-            )
-        self._put(state["trained"])
+            parameter, wider = self._named[name], fetched(state["wider"].get(name))
+            own = local(parameter) if wider is None else own_rows(wider, parameter)
+            self.averages[name] = own.to(parameter.device, copy=True)
+        for name, value in state["trained"].items():
+            self._put({name: own_rows(fetched(value), self._named[name])})
 
     def _differing(self) -> list[str]:
         held = set(self._strategy.optimizers.parameters()) if self._switches else set()
@@ -93,7 +101,7 @@ class ScoredWeights:
     @torch.no_grad()
     def _put(self, values: dict[str, Tensor]) -> None:
         for name, value in values.items():
-            self._named[name].copy_(value)
+            local(self._named[name]).copy_(value)
 
 
 class _Scored:

@@ -1,17 +1,22 @@
 """All state of a run, as named parts."""
 
-import copy
 import enum
+import functools
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 import torch
 from torch import Tensor
 
+from ray_ddp.checkpoint.formats import v3
 from ray_ddp.checkpoint.formats.v1 import States
+from ray_ddp.checkpoint.pieces import Deferred, deferred_in, fetched, replaced
 from ray_ddp.checkpoint.serialization import check_loadable, copy_to_cpu, detached, tensors_in
 from ray_ddp.distributed.buffers import OfEachRank
 from ray_ddp.distributed.communicator import Communicator
+from ray_ddp.distributed.rows import is_split
 from ray_ddp.engine.metrics import Sums
+from ray_ddp.errors import InputError
 from ray_ddp.events import Notice
 from ray_ddp.hooks import StateDict, Stateful
 
@@ -30,9 +35,11 @@ class Progress:
     since_log: Sums = field(default_factory=dict)
     since_epoch: Sums = field(default_factory=dict)  # since the last regular evaluation
     stopped_under: int = 0  # the last step that was planned when a user's callback ended the run
+    epoch_ends: list[int] = field(default_factory=list)  # of a stream; the cadence shares the list
 
     def state_dict(self) -> StateDict:
-        return {
+        ends = [end for end in self.epoch_ends if end <= self.step]
+        return ({"epoch_ends": ends} if ends else {}) | {
             "step": self.step,
             "horizon": self.total_steps,
             "first_horizon": self.first_total_steps or self.total_steps,
@@ -51,6 +58,7 @@ class Progress:
         self.since_log = state["since_log"]
         self.since_epoch = state["since_epoch"]
         self.stopped_under = state.get("stopped_under", 0)
+        self.epoch_ends[:] = state.get("epoch_ends", [])
 
 
 class NextRow(dict[str, float]):
@@ -67,6 +75,7 @@ class Ranks(enum.Enum):
     """Whose state of a part is kept, and what becomes of it on another number of workers."""
 
     FIRST = enum.auto()  # it is the same on all ranks
+    SPLIT = enum.auto()  # it may give `Piece`s, and fetches its tensors itself when it is loaded
     EACH_OR_NONE = enum.auto()
     EACH_OR_FIRST = enum.auto()
 
@@ -78,31 +87,39 @@ class TrainState:
         self._communicator = communicator
         self._parts: dict[str, Stateful] = {}
         self._per_rank: dict[str, Ranks] = {}
+        self._split: set[str] = set()
 
     def add(self, name: str, part: Stateful, ranks: Ranks = Ranks.FIRST) -> None:
         """Adds a part under the name by which it is stored. Parts are restored in this order."""
         if name in self._parts:
             raise ValueError(f"the state already has a part named {name!r}")
         self._parts[name] = part
-        if ranks is not Ranks.FIRST:
+        if ranks is Ranks.SPLIT:
+            self._split.add(name)
+        elif ranks is not Ranks.FIRST:
             self._per_rank[name] = ranks
 
-    def snapshot(self, only: str | None = None, live: bool = False) -> States:
+    def snapshot(
+        self, only: str | None = None, live: bool = False, everywhere: bool = False
+    ) -> States:
         """Returns, on rank 0, a copy on the CPU of each part's state that is not empty.
 
         With `live` the tensors are not copied, and hold this state only until training goes on.
+        With `everywhere` the other ranks get their own state of the `SPLIT` parts.
         """
         states: States = {}
         for name in [only] if only else self._parts:
             state = self._parts[name].state_dict()
+            if everywhere:
+                _refuse_split_tensors(name, state)
             if isinstance(state, OfEachRank):
                 states[name] = copy_to_cpu(state.ranks)
             elif name in self._per_rank:
                 if any(each := self._communicator.gather(copy_to_cpu(state))):
                     states[name] = each
-            elif state and self._communicator.rank == 0:
+            elif state and (self._communicator.rank == 0 or (everywhere and name in self._split)):
                 states[name] = detached(state) if live else copy_to_cpu(state)
-        return states if self._communicator.rank == 0 else {}
+        return states if self._communicator.rank == 0 or everywhere else {}
 
     def restore(self, states: States) -> None:
         """Moves rank 0's `states` into every rank. A part that they lack stays as it is."""
@@ -111,7 +128,9 @@ class TrainState:
             stored = states.pop(name, None)
             if name not in self._per_rank:
                 state = self._broadcast(stored)
+                state = state if name in self._split else fetched(state)
             else:
+                stored = fetched(stored)
                 if stored and len(stored) != communicator.size:
                     if self._per_rank[name] is Ranks.EACH_OR_FIRST:
                         stored = stored[:1] * communicator.size
@@ -126,23 +145,43 @@ class TrainState:
     def check(self) -> None:
         """Raises InputError if a part's state could be saved but not loaded again."""
         for name, part in self._parts.items():
-            check_loadable(name, part.state_dict())
+            _refuse_split_tensors(name, state := part.state_dict())
+            check_loadable(name, v3.split(state)[0] if name in self._split else state)
 
     def _broadcast(self, state: StateDict | None) -> StateDict | None:
-        """Returns rank 0's state, with no more in memory beside it than one of its tensors."""
+        """Returns rank 0's state, whose large tensors each rank receives when it fetches them."""
         communicator = self._communicator
         if communicator.size == 1:
             return state
-        large = list(filter(_is_large, tensors_in(state)))
-        shapes = [torch.empty_like(tensor, device="meta") for tensor in large]
-        outline = copy.deepcopy(state, dict(zip(map(id, large), shapes, strict=True)))
+        large: list[Tensor | Deferred] = [
+            *filter(_is_large, tensors_in(state)),
+            *deferred_in(state),
+        ]
+        likes = [each.like if isinstance(each, Deferred) else each for each in large]
+        shapes = [torch.empty_like(like, device="meta") for like in likes]
+        outline = replaced(state, dict(zip(map(id, large), shapes, strict=True)))
         outline, shapes = communicator.broadcast((outline, shapes))
-        large = large or [torch.empty_like(shape, device="cpu") for shape in shapes]
-        for tensor in large:
-            sent = tensor.to(communicator.device)  # the user's process group may be NCCL alone
-            communicator.broadcast_tensors([sent])
-            tensor.copy_(sent)
-        return copy.deepcopy(outline, dict(zip(map(id, shapes), large, strict=True)))
+        own: Sequence[Tensor | Deferred | None] = large or [None] * len(shapes)
+        incoming = {
+            id(shape): Deferred(shape, functools.partial(self._receive, shape, each))
+            for shape, each in zip(shapes, own, strict=True)
+        }
+        return replaced(outline, dict(incoming))
+
+    def _receive(self, shape: Tensor, own: Tensor | Deferred | None) -> Tensor:
+        tensor = torch.empty_like(shape, device="cpu") if own is None else fetched(own)
+        assert isinstance(tensor, Tensor)
+        sent = tensor.to(self._communicator.device)  # the user's process group may be NCCL alone
+        self._communicator.broadcast_tensors([sent])
+        return tensor.copy_(sent)
+
+
+def _refuse_split_tensors(name: str, state: object) -> None:
+    if any(map(is_split, tensors_in(state))):
+        raise InputError(
+            f"the state of {name} holds a weight that --shard full has split. Keep a clone that "
+            "one of its hooks has made, or use --shard optimizer."
+        )
 
 
 def _is_large(value: Tensor) -> bool:

@@ -62,6 +62,8 @@ class TrainStep:
             for phase in phases
         }
         self._direct = {each: DirectSgd(each, fuses) for each in optimizers.values()}
+        agrees = config.reproducible and self._strategy.is_sharded
+        self._agree = self._communicator.all_gather_small if agrees else None
         self._with_closure = {
             optimizer
             for group in self._optimizers.values()
@@ -174,10 +176,25 @@ class TrainStep:
         optimizers = self._optimizers[phase]
         if self.scaler.is_enabled():  # it refuses an optimizer without gradients
             optimizers = list(filter(_has_gradients, optimizers))
-        if self._max_norm or measure_norm:
+        measures = bool(self._max_norm or measure_norm)
+        if self.scaler.is_enabled() and (measures or self._strategy.is_sharded):
             for optimizer in optimizers:
-                self.scaler.unscale_(optimizer)
+                self._strategy.unscale(self.scaler, optimizer)
+        if measures:
             self._norms[phase] = self._clip(phase)
+        with self._strategy.updating(optimizers):
+            self._step_each(optimizers, step, phase, result, again)
+        if optimizers:
+            self.scaler.update()
+
+    def _step_each(
+        self,
+        optimizers: list[Optimizer],
+        step: int,
+        phase: str,
+        result: Result,
+        again: Callable[[MetricAccumulator], Result],
+    ) -> None:
         for number, optimizer in enumerate(optimizers):
             if not self.scaler.is_enabled() and self._direct[optimizer].step():
                 continue
@@ -189,12 +206,10 @@ class TrainStep:
             else:
                 if self.scaler.is_enabled() and optimizer in self._can_skip:
                     setattr(optimizer, SKIPS_ITSELF, _may_skip_itself(optimizer))
-                with fusing(optimizer) if self._fuses else contextlib.nullcontext():
+                with fusing(optimizer, self._agree) if self._fuses else contextlib.nullcontext():
                     self.scaler.step(optimizer)
             if not _is_torchs_own(optimizer) and self._strategy.reducer.communicates:
                 _copy_kept_gradients(optimizer)
-        if optimizers:
-            self.scaler.update()
 
     def _clip(self, phase: str) -> Tensor:
         held = (

@@ -55,7 +55,15 @@ class SyncPoints:
         self._steps_apart, self._steps_taken, self._pauses = 1, 0, 0
         self.last_step, self._last_time = 0, 0.0
         self._on_gpu = is_gpu(communicator.device)
-        self.next_step = 0  # after which `sync` is due; the same on every rank
+        self._planned_step = 0
+
+    @property
+    def next_step(self) -> int:
+        """The step after which `sync` is due. It is the same on every rank."""
+        if self._cadence.steps_per_epoch:
+            return self._planned_step
+        # The end of a stream's epoch may have been found since.
+        return min(self._planned_step, self._cadence.next_action(self.last_step))
 
     def start_interval(self, step: int) -> None:
         """Call whenever training goes on after something else, with the steps finished."""
@@ -116,7 +124,7 @@ class SyncPoints:
         self._steps_apart = max(1, min(fitting, 2 * self._steps_apart, MAX_STEPS_APART))
 
     def _plan_next(self, step: int) -> None:
-        self.next_step = min(step + self._steps_apart, self._cadence.next_action(step))
+        self._planned_step = min(step + self._steps_apart, self._cadence.next_action(step))
 
 
 def agreed_stop(requests: list[StopReason | None]) -> StopReason | None:

@@ -14,7 +14,7 @@ from ray_ddp.data.sampler import Batching, evaluation_rounds
 from ray_ddp.data.strays import Strays, helped_on
 from ray_ddp.distributed.communicator import Communicator
 from ray_ddp.distributed.trained import Trained
-from ray_ddp.engine.dry_run import DryRun, collate_of
+from ray_ddp.engine.dry_run import DryRun
 from ray_ddp.engine.fitting import Fitting, for_scoring
 from ray_ddp.engine.keywords import (
     KeywordForward,
@@ -26,7 +26,7 @@ from ray_ddp.engine.keywords import (
 from ray_ddp.engine.loss import Supervised
 from ray_ddp.errors import InputError
 from ray_ddp.monitor import NullMonitor
-from ray_ddp.recipe import Batch, MapDataset, Recipe
+from ray_ddp.recipe import Batch, MapDataset, Recipe, collate_of
 from ray_ddp.store.run import Document
 
 

@@ -4,6 +4,7 @@ import os
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import cast
 
 import torch
 from torch import Tensor, nn
@@ -16,10 +17,12 @@ from ray_ddp.data.images.decode import decode_new_files
 from ray_ddp.data.images.scale import GivenRange, parse_range
 from ray_ddp.data.seeding import preserved_generators
 from ray_ddp.data.strays import returned_to_cpu
+from ray_ddp.data.streams.held import held_whole
+from ray_ddp.data.streams.kinds import Source, is_stream
 from ray_ddp.data.transforms import Normalize
 from ray_ddp.engine.frozen_origin import origin_of, refuse_other_origin
 from ray_ddp.engine.kernels import kernels_for
-from ray_ddp.engine.workload import build_model
+from ray_ddp.engine.model import build_model
 from ray_ddp.errors import InputError, StorageError, suggestion
 from ray_ddp.inference.forward import outputs_of
 from ray_ddp.packaging.bundle import open_bundle
@@ -57,19 +60,23 @@ class SavedRun:
         return replace(self, info=replace(self.info, pixel_range=tuple(scale)), options=options)
 
     @preserved_generators()
-    def predict(self, dataset: MapDataset, device: torch.device | str = "cpu") -> Batch:
+    def predict(self, dataset: MapDataset | Source, device: torch.device | str = "cpu") -> Batch:
         """Returns the model's outputs for every sample, in order and on the CPU.
 
         The samples go through the recipe's `val_collate` and `forward`, as in validation. Without
-        those they need no target: a tensor of inputs will do.
+        those they need no target: a tensor of inputs will do. A stream is read to its end first.
         """
+        seed = self.settings["seed"]
+        samples = held_whole(dataset, "data set", seed) if is_stream(dataset) else dataset
         try:
             with (
                 returned_to_cpu(),
                 kernels_for(torch.device(device), self.settings["precision"]),
             ):
                 model = self.model.to(device)
-                return outputs_of(model, dataset, self.recipe, self.options, self.settings)
+                return outputs_of(
+                    model, cast(MapDataset, samples), self.recipe, self.options, self.settings
+                )
         finally:
             self.model.cpu()
 

@@ -16,15 +16,15 @@ from ray_ddp.distributed.buffers import Buffers
 from ray_ddp.distributed.communicator import Communicator
 from ray_ddp.distributed.trained import Extras, Trained
 from ray_ddp.engine.callbacks.classification import Predictions
-from ray_ddp.engine.dry_run import DryRun, collate_of
+from ray_ddp.engine.dry_run import DryRun
 from ray_ddp.engine.evaluator import Evaluator
 from ray_ddp.engine.kernels import kernels_for
+from ray_ddp.engine.notes import uses_class_scores
 from ray_ddp.engine.optimizer import build_optimizers
-from ray_ddp.engine.plan import uses_class_scores
 from ray_ddp.errors import InputError
 from ray_ddp.inference.saved import SavedRun
 from ray_ddp.monitor import NullMonitor
-from ray_ddp.recipe import MapDataset
+from ray_ddp.recipe import MapDataset, collate_of
 from ray_ddp.report.pictures import Confusion
 from ray_ddp.store.run import Document
 

@@ -1,15 +1,20 @@
 """Picks the samples that `evaluate` scores, and says what they are."""
 
+import contextlib
 from pathlib import Path
 from typing import NamedTuple
 
 from torch.utils.data import ConcatDataset
 
-from ray_ddp.data.describe import fingerprint, same_data
+from ray_ddp.data.fingerprint import fingerprint, same_data
 from ray_ddp.data.images.sets import decode_images
-from ray_ddp.engine.workload import data_path, load_sets
+from ray_ddp.data.shards.settings import ShardSettings, set_shard_settings
+from ray_ddp.data.streams.held import held_whole
+from ray_ddp.data.streams.stream import Stream
+from ray_ddp.engine.datasets import data_path
 from ray_ddp.errors import InputError
 from ray_ddp.inference.saved import SavedRun
+from ray_ddp.launch.ray.ray_data import load_sets_for_ray, with_ray_if_needed
 from ray_ddp.recipe import MapDataset
 from ray_ddp.store.run import Document
 
@@ -31,13 +36,21 @@ def select(
     Raises:
         InputError: If there is no such split, or the recipe ignores a `data` that does not exist.
     """
+    set_shard_settings(ShardSettings(run.settings.get("cache_limit", ShardSettings.cache_limit)))
     own = stored.get("data_path")
     if own is None or not ("://" in own or Path(own).exists()):  # the project may have moved
         own = run.settings["data"]
     if run.settings["recipe"] == "images" and (data or split == "test"):
         return _of_images(run, data or own, own, split, skip_bad)
+    with contextlib.ExitStack() as stack:
+        return with_ray_if_needed(lambda: _of_recipe(run, stored, data, own, split), stack)
+
+
+def _of_recipe(
+    run: SavedRun, stored: Document, data: str | None, own: str | None, split: str | None
+) -> Selection:
     seed, path = run.settings["seed"], data_path(data or own)
-    loaded = load_sets(run.recipe, data or own, run.options, seed)._asdict()
+    loaded = load_sets_for_ray(run.recipe, data or own, run.options, seed)._asdict()
     sets = {name: dataset for name, dataset in loaded.items() if dataset is not None}
     _check_pixel_range(run, sets["train"])
     split = split or ("val" if "val" in sets or not data else "all")
@@ -46,6 +59,11 @@ def select(
             f"the recipe's data() returns no {TITLES[split]}. Pass other samples as --data, or "
             f"pick one of: {', '.join(f'--split {name}' for name in sets)}."
         )
+    for name in sets if split == "all" else [split]:
+        if isinstance(sets[name], Stream):
+            sets[name] = held_whole(sets[name].source, TITLES[name], seed)
+            if not sets[name]:
+                raise InputError(f"the {TITLES[name]} is an empty stream. Check --data.")
     chosen = sets if split == "all" else {split: sets[split]}
     prints = [fingerprint(dataset, seed) for dataset in chosen.values()]
     known = [
@@ -58,16 +76,23 @@ def select(
         raise InputError(f"--data {path} does not exist, and the recipe's data() ignores it.")
     text = "all samples" if split == "all" else f"the {TITLES[split]}"
     text += f" of {path}" if path else ""
-    total = sum(map(len, sets.values()))
-    if is_other and len(chosen) < len(sets):
+    if is_other and any(isinstance(each, Stream) for each in sets.values()):
+        text += "; --split all scores its other samples too"
+    elif is_other and len(chosen) < len(sets):
+        total = sum(map(len, sets.values()))
         text += f", {len(sets[split]):,} of its {total:,} samples; --split all scores them all"
     if known and (is_other or known != [TITLES.get(split)]):
         text += f". These samples are the run's own {' and '.join(known)}"
         text += ": is it a copy, or does data() ignore its path?" if is_other else ""
-    elif not (known or is_other) and stored["data"].get(split):
+    elif not (known or is_other) and _was_seen_whole(stored, split):
         text += ", which has changed since the run"
     parts = list(chosen.values())
     return Selection(parts[0] if len(parts) == 1 else ConcatDataset(parts), text)
+
+
+def _was_seen_whole(stored: Document, split: str) -> bool:
+    before = stored["data"].get(split)
+    return bool(before) and not (split == "train" and "stream" in before)
 
 
 def _of_images(run: SavedRun, data: str, own: str, split: str | None, skip_bad: bool) -> Selection:

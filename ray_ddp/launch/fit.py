@@ -89,6 +89,8 @@ def fit(
     deterministic: bool = UNSET,
     reproducible: Option = UNSET,
     sync_batchnorm: bool = UNSET,
+    shard: Option = UNSET,
+    cache_limit: Option = UNSET,
     gpu_data_fraction: Option = UNSET,
     loader_workers: int = UNSET,
     storage_path: Location | None = UNSET,

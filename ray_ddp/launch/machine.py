@@ -29,11 +29,19 @@ def threads_for(cpus: float) -> int:
 
 def keep_freed_memory() -> None:
     """Keeps glibc from returning large blocks to the kernel, which each step would fault in."""
+    _mallopt(M_MMAP_THRESHOLD, 32 << 20)  # the most that glibc allows
+    _mallopt(M_TRIM_THRESHOLD, 1 << 30)
+    _mallopt(M_TOP_PAD, 64 << 20)  # keeps the heaps of threads other than the main one
+
+
+def return_freed_memory() -> None:
+    """Has glibc return large blocks at once. Their gaps would grow to the size of a model."""
+    _mallopt(M_MMAP_THRESHOLD, 2 << 20)
+
+
+def _mallopt(setting: int, value: int) -> None:
     if platform.libc_ver()[0] == "glibc" and not any(n.startswith("MALLOC_") for n in os.environ):
-        mallopt = ctypes.CDLL(None).mallopt
-        mallopt(M_MMAP_THRESHOLD, 32 << 20)  # the most that glibc allows
-        mallopt(M_TRIM_THRESHOLD, 1 << 30)
-        mallopt(M_TOP_PAD, 64 << 20)  # keeps the heaps of threads other than the main one
+        ctypes.CDLL(None).mallopt(setting, value)
 
 
 def is_loopback(address: str) -> bool:

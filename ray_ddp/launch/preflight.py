@@ -5,7 +5,7 @@ import socket
 from collections.abc import Mapping
 
 from ray_ddp.checkpoint.identity import versions
-from ray_ddp.data.describe import Fingerprint, same_data
+from ray_ddp.data.fingerprint import Fingerprint, changed_shards, same_data
 from ray_ddp.errors import InputError, StorageError
 from ray_ddp.launch.control.client import CoordinatorClient
 from ray_ddp.store.folder import Folder
@@ -83,7 +83,8 @@ def check_data(
                 ]
                 raise InputError(
                     f"rank {rank} on host {hosts[rank]} has other {title} data ({sizes[0]:,} "
-                    f"samples) than rank 0 on host {hosts[0]} ({sizes[1]:,}). Put the same data on "
+                    f"samples) than rank 0 on host {hosts[0]} ({sizes[1]:,})"
+                    f"{changed_shards(everyone[0][part], theirs[part])}. Put the same data on "
                     "every node, and let the recipe depend on nothing else, unseeded generators "
                     "included."
                 )

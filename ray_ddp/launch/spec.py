@@ -15,14 +15,21 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from ray_ddp import paging
 from ray_ddp.checkpoint.code import Code
 from ray_ddp.checkpoint.identity import describe_settings
 from ray_ddp.checkpoint.manifest import Checkpoints
 from ray_ddp.checkpoint.result import kept_result, restore_result
 from ray_ddp.checkpoint.weights import initial_weights
 from ray_ddp.config import Config, ResolvedConfig, storage_or_default
+from ray_ddp.data.shards.settings import ShardSettings, set_shard_settings
+from ray_ddp.data.streams.stream import Stream
+from ray_ddp.engine.advice import advised
+from ray_ddp.engine.datasets import data_path
 from ray_ddp.engine.resume import finished_summary, inherited_settings, stored_run
-from ray_ddp.engine.workload import load_workload, resolve_config
+from ray_ddp.engine.settings import resolve_config
+from ray_ddp.engine.streams.checks import check_for_stream
+from ray_ddp.engine.workload import Workload, load_workload
 from ray_ddp.errors import (
     InputError,
     RayDDPError,
@@ -32,6 +39,7 @@ from ray_ddp.errors import (
     users_traceback,
 )
 from ray_ddp.events import Summary
+from ray_ddp.launch.ray.ray_data import NeedsRay, load_sets_for_ray, no_ray_started
 from ray_ddp.packaging.bundle import bundle_object, bundle_spec
 from ray_ddp.packaging.resolve import find_recipe, is_file_spec, split_spec
 from ray_ddp.recipe import Recipe
@@ -130,14 +138,30 @@ def check_before_start(spec: LaunchSpec, folder: Folder, data_is_here: bool) -> 
     checkpoints = Checkpoints(folder)
     config = spec.inheriting(inherited_settings(checkpoints, spec.config)).config
     stored = stored_run(checkpoints, describe_settings(config) | {"best": spec.recipe.best})
-    if data_is_here:
-        stored = stored_run(checkpoints, load_workload(spec.recipe, config).identity())
-        if config.init_from and not stored:
+    with advised(None), paging.enabled(config.shard != "none"):
+        workload = try_workload(spec.recipe, config) if data_is_here else None
+        if workload:
+            stored = stored_run(checkpoints, workload.identity())
+        if data_is_here and config.init_from and not stored:
             initial_weights(config.init_from)
-    summary = finished_summary(checkpoints, config, stored, Code(config.recipe, spec.bundle))
+    path, summary = data_path(config.data), None
+    # Only rank 0 can tell whether another path holds the same stream.
+    if workload or not (data_is_here and stored) or stored.get("data_path") == (path and str(path)):
+        summary = finished_summary(checkpoints, config, stored, Code(config.recipe, spec.bundle))
     if summary is None:
         folder.check_guards()
     return summary
+
+
+def try_workload(recipe: Recipe, config: ResolvedConfig) -> Workload | None:
+    """Loads the workload outside a rank. Returns None if that would read a stream or need Ray."""
+    set_shard_settings(ShardSettings.of(config))
+    with contextlib.suppress(NeedsRay), no_ray_started():
+        sets = load_sets_for_ray(recipe, config.data, config.options, config.seed)
+        if isinstance(sets.train, Stream):
+            check_for_stream(recipe, config)
+        return None if sets.sources else load_workload(recipe, config, sets)
+    return None
 
 
 @contextlib.contextmanager

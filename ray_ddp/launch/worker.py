@@ -18,19 +18,22 @@ from threadpoolctl import threadpool_limits
 
 from ray_ddp.checkpoint.manifest import Checkpoints
 from ray_ddp.config import Config, ResolvedConfig
+from ray_ddp.data.sets import Sets
 from ray_ddp.device import accelerator
 from ray_ddp.distributed.communicator import Communicator
 from ray_ddp.distributed.interrupt import Connection, shut_down, tcp_connections
 from ray_ddp.distributed.reducers.base import has_sparse_gradients
+from ray_ddp.engine.advice import advised
 from ray_ddp.engine.kernels import kernels_for
 from ray_ddp.engine.lifecycle import train
 from ray_ddp.engine.resume import inherited_settings
-from ray_ddp.engine.workload import Workload, load_workload
 from ray_ddp.errors import InputError
 from ray_ddp.events import Notice, RunOutcome
 from ray_ddp.launch import gpu, machine, preflight
 from ray_ddp.launch.control.client import CoordinatorClient, report_of
 from ray_ddp.launch.environment import environment_defaults
+from ray_ddp.launch.loading import load_on_rank, share_samples
+from ray_ddp.launch.ray.ray_data import with_ray_if_needed
 from ray_ddp.launch.spec import LaunchSpec
 from ray_ddp.monitor import WARM_UP_SECONDS
 from ray_ddp.store.folder import Folder
@@ -51,6 +54,7 @@ class WorkerEnv:
     store: dist.Store | None = None  # None: the ranks make one
     data_is_ready: bool = False  # the driver has loaded it on this host
     scratch: str | None = None  # a folder that the launcher removes, even if the rank is killed
+    check_streams: Callable[[Sets], None] | None = None  # raises if they cannot be read here
 
 
 class _Peer(NamedTuple):
@@ -69,7 +73,8 @@ def run_worker(
     """Trains as one rank, and reports to the coordinator how that ended, whatever is raised.
 
     `load` runs the recipe's file, and is called once the rank's own GPU is the default.
-    Only rank 0 must reach the folder. The process's settings and groups are left as they were.
+    Unless the run is sharded, only rank 0 must reach the folder. The process's settings and
+    groups are left as they were.
     """
     with contextlib.ExitStack() as stack:
         stack.enter_context(torch.inference_mode(False))  # which also turns gradients on
@@ -80,7 +85,8 @@ def run_worker(
             if config.use_gpu:
                 find = env.gpu or _gpu_by_position(client, config, peers)
                 device = stack.enter_context(gpu.claimed_gpu(client, find))
-            client.send_report(_run(client, load(), env, folder, peers, device, stack))
+            spec = with_ray_if_needed(load, stack)
+            client.send_report(_run(client, spec, env, folder, peers, device, stack))
         except BaseException as error:  # also sys.exit in a recipe
             # Before any socket closes: the coordinator must hear the cause ahead of its effects.
             client.send_report(report_of(error))
@@ -99,6 +105,9 @@ def _run(
 ) -> RunOutcome:
     inherited = inherited_settings(Checkpoints(folder), spec.config) if client.rank == 0 else {}
     spec = spec.inheriting(client.all_gather("inherited", inherited)[0])
+    if spec.config.shard != "none" and len(peers) == 1:
+        client.emit(Notice("Note: --shard has no effect on one worker.", once=True))
+        spec = spec.inheriting({"shard": "none"})
     config, rank, own = spec.config, client.rank, peers[client.rank]
     hosts = [peer.host for peer in peers]
     local_ranks = [number for number, peer in enumerate(peers) if peer[:2] == own[:2]]
@@ -116,12 +125,16 @@ def _run(
     if not one_host:
         preflight.check_versions(client, hosts)
         preflight.check_reach(client, hosts, env.address)
-    workload = _load(client, spec, goes_first=env.data_is_ready or rank == local_ranks[0])
+    if saves_memory := config.shard != "none" and not config.use_gpu:
+        machine.return_freed_memory()
+    goes_first = env.data_is_ready or rank == local_ranks[0]
+    with advised(None):
+        workload = load_on_rank(client, spec, goes_first, len(peers), env.check_streams, stack)
     preflight.check_data(client, hosts, workload.fingerprints)
     if config.uses_nccl and len(peers) > 1 and has_sparse_gradients(workload.model):
         workload.config = config = _without_nccl(client, config)
 
-    if config.launcher != "inline":  # where the process is the caller's, and lives on
+    if config.launcher != "inline" and not saves_memory:  # inline, the process is the caller's
         machine.keep_freed_memory()
     folder.retry_seconds = config.storage_timeout
     folder.guards.append(client.check_may_write)
@@ -144,14 +157,8 @@ def _run(
         shut_down(connections)
 
     client.interrupt = interrupt
+    share_samples(workload, communicator)
     return train(workload, communicator, folder, {BUNDLE: spec.bundle})
-
-
-def _load(client: CoordinatorClient, spec: LaunchSpec, goes_first: bool) -> Workload:
-    """A host's first rank goes first: the recipe's data() may download or unpack without a lock."""
-    workload = load_workload(spec.recipe, spec.config) if goes_first else None
-    client.all_gather("prepared", None)
-    return workload or load_workload(spec.recipe, spec.config)
 
 
 def _gpu_by_position(

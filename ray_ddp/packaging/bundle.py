@@ -187,6 +187,18 @@ def open_bundle(bundle: bytes) -> Recipe:
     return find_recipe(str(root / index["spec"]) if in_file else index["spec"])[0]
 
 
+def recipes_modules() -> list[ModuleType]:
+    """Returns the loaded modules of recipes and their siblings, which other processes may lack."""
+    by_value = cloudpickle.list_registry_pickle_by_value()
+    loaded = {name: module for name, module in list(sys.modules.items()) if module}
+    files = {name: vars(module).get("__file__") for name, module in loaded.items()}
+    return [
+        loaded[name]
+        for name, file in files.items()
+        if name in by_value or (file and any(_is_users(file, root) for root in _roots))
+    ]
+
+
 def _holds(path: Path, content: bytes) -> bool:
     try:
         return path.read_bytes() == content

@@ -36,17 +36,28 @@ def plan_lines(plan: RunStarted) -> Iterator[str]:
     if frozen := plan.parameters - plan.trainable:
         parameters += f" ({frozen:,} frozen)"
     parts, workers = count(plan.micro_batches, "micro-batch"), len(plan.ranks)
-    length = f"{count(plan.epochs, 'epoch')} of {count(plan.steps_per_epoch, 'step')}"
-    if plan.last_step % plan.steps_per_epoch:
-        length = f"{count(plan.last_step, 'step')}, {plan.steps_per_epoch:,} to an epoch"
+    length = _length(plan)
+    train = "a stream for" if plan.train_samples is None else f"{plan.train_samples:,}"
     yield _field("Run", plan.folder)
     yield _field("Model", f"{plan.recipe}, {parameters}, {plan.precision}")
-    yield _field("Data", f"{plan.train_samples:,} training, {plan.val_samples:,} validation")
+    yield _field("Data", f"{train} training, {plan.val_samples:,} validation")
     yield _field(
         "Batch",
         f"{plan.batch_size:,} a step, as {parts} of up to {plan.micro_batch_size:,}; {length}",
     )
     yield _field("Workers", f"{workers}, sync {plan.sync}" if workers > 1 else "1")
+
+
+def _length(plan: RunStarted) -> str:
+    steps, each = count(plan.last_step or 0, "step"), plan.steps_per_epoch
+    if not plan.epochs:
+        return steps
+    epochs = count(plan.epochs, "epoch")
+    if each is None:
+        return f"{epochs} to the stream's end" + (f", or {steps}" if plan.last_step else "")
+    if (plan.last_step or 0) % each:
+        return f"{steps}, {each:,} to an epoch"
+    return f"{epochs} of {count(each, 'step')}"
 
 
 def placement_lines(ranks: list[Placement]) -> Iterator[str]:
@@ -57,15 +68,17 @@ def placement_lines(ranks: list[Placement]) -> Iterator[str]:
 
 
 def progress_line(event: StepsTaken) -> str:
+    figures = f"loss {event.loss:.4f}  {event.samples_per_second:,.0f} samples/s"
+    if event.last_step is None:
+        return f"step {event.step:,}  {figures}"
     left = duration((event.last_step - event.step) * event.step_seconds)
-    return (
-        f"step {event.step:,}/{event.last_step:,}  loss {event.loss:.4f}  "
-        f"{event.samples_per_second:,.0f} samples/s  {left} left"
-    )
+    return f"step {event.step:,}/{event.last_step:,}  {figures}  {left} left"
 
 
 def evaluation_line(event: Evaluated) -> str:
-    epoch = f"epoch {event.epoch:>{len(str(event.epochs))}}/{event.epochs}"
+    epoch = f"epoch {event.epoch}, step {event.step:,}"
+    if event.epochs:
+        epoch = f"epoch {event.epoch:>{len(str(event.epochs))}}/{event.epochs}"
     parts = [epoch if event.ends_epoch else f"step {event.step:,}"]
     for prefix in ("train", "val"):
         if text := scores(event.scores, f"{prefix}_"):

@@ -35,6 +35,11 @@ class BackgroundWriter:
         if self._error:
             raise self._error
 
+    def wait(self) -> None:
+        """Waits for the jobs so far, and raises the error of one that has failed."""
+        self.submit(lambda: None).wait()
+        self.check()
+
     def close(self) -> None:
         """Waits for all jobs. `check` then tells whether they succeeded."""
         self._jobs.put(None)

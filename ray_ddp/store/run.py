@@ -8,7 +8,7 @@ from typing import Any, TypeAlias
 from ray_ddp.errors import InputError
 from ray_ddp.store.folder import Folder
 
-FORMAT_VERSION = 2  # the newest that is read
+FORMAT_VERSION = 3  # the newest that is read
 FIRST_FORMAT = 1  # a file states the oldest version that can read it
 CONFIG, SUMMARY, METRICS, WEIGHTS = "config.json", "summary.json", "metrics.jsonl", "model.pt"
 BUNDLE, RAY_LOG, CHECKPOINTS, MANIFEST = "recipe.zip", "ray.log", "checkpoints", "manifest.json"

@@ -49,8 +49,8 @@ class _Body(tempfile.SpooledTemporaryFile[bytes]):
 class _Connection:
     """Credentials come from each node's own environment, files or role, never from the address."""
 
-    def __init__(self, endpoint: str | None, region: str | None) -> None:
-        self._endpoint, self._region = endpoint, region
+    def __init__(self, endpoint: str | None, region: str | None, attempts: int = 2) -> None:
+        self._endpoint, self._region, self._attempts = endpoint, region, attempts
         self._client: BaseClient | None = None
         self._anonymous = False
 
@@ -73,7 +73,7 @@ class _Connection:
             signature_version=botocore.UNSIGNED if self._anonymous else None,
             connect_timeout=5,
             read_timeout=20,
-            retries={"mode": "standard", "total_max_attempts": 2},
+            retries={"mode": "standard", "total_max_attempts": self._attempts},
             # Other servers than Amazon's may not know the newer checksums.
             request_checksum_calculation="when_required",
             response_checksum_validation="when_required",
@@ -99,14 +99,18 @@ class S3Folder(Folder):
         if endpoint and "://" not in endpoint:
             endpoint = f"{given.get('scheme', 'https')}://{endpoint}"
         self.endpoint = endpoint
-        region = given.get("region") or _variable("REGION")
-        self._connection = connection or _Connection(endpoint, region)
+        self._region = given.get("region") or _variable("REGION")
+        self._connection = connection or _Connection(endpoint, self._region)
 
     def __str__(self) -> str:
         return f"s3://{self._key}"
 
     def child(self, name: str) -> "S3Folder":
         return S3Folder(f"{self._key}/{name}".rstrip("/"), self._query, self._connection)
+
+    def connection(self, attempts: int) -> _Connection:
+        """Returns a new connection to the folder's server, for requests of other kinds."""
+        return _Connection(self.endpoint, self._region, attempts)
 
     def _key_of(self, name: str) -> str:
         return f"{self._prefix}/{name}".strip("/")

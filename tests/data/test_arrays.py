@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from torchvision.transforms import functional as tv
 
 from ray_ddp import ArrayDataset, Normalize, RandomCrop, RandomHorizontalFlip, Recipe, fit
-from ray_ddp.data.describe import fingerprint, same_data
+from ray_ddp.data.fingerprint import fingerprint, same_data
 
 
 def images(count, channels=3, side=8):

@@ -3,7 +3,7 @@ from hypothesis import strategies as st
 
 from ray_ddp.config import Config
 from ray_ddp.engine.cadence import Cadence
-from ray_ddp.engine.workload import resolve_config
+from ray_ddp.engine.settings import resolve_config
 from tests.engine.workloads import awkward
 
 some = st.integers(1, 12)

@@ -22,6 +22,7 @@ from tests.processes import run_ranks
 pytestmark = pytest.mark.slow
 
 COUNT, SEED = int(os.environ.get("COMBINATIONS", 28)), int(os.environ.get("SEED", 0))
+SHARDS = ("none", "optimizer", "full")
 
 
 def draw(number):
@@ -43,6 +44,7 @@ def draw(number):
         "sync": pick(["auto", "ddp"]),
         "workers": (pick([1, 2, 3]), pick([1, 2, 3])),
         "stop": pick(range(1, 6)),
+        "shard": (pick(SHARDS), pick(SHARDS)),
     }
 
 
@@ -76,6 +78,7 @@ def train_all(launch, workers):
     for number, case in enumerate(map(draw, range(COUNT))):
         if case["workers"][launch] != workers:
             continue
+        shard = "none" if case["optimizer"] == "lbfgs" else case["shard"][launch]
         try:
             ray_ddp.fit(
                 recipe_of(case),
@@ -83,7 +86,8 @@ def train_all(launch, workers):
                 max_steps=None if launch else case["stop"],
                 micro_batch_size=case["micro"],
                 clip_grad_norm=case["clip"],
-                sync=case["sync"],
+                sync="auto" if shard == "full" else case["sync"],
+                shard=shard,
                 log_every=1,
             )
         except ray_ddp.RayDDPError:

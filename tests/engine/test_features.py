@@ -102,15 +102,10 @@ def test_init_from_a_run_or_a_file(capsys):
         fit("digits", init_from="whole.pt")
 
 
-class Stream(torch.utils.data.IterableDataset):
-    def __iter__(self):
-        yield from points(9)
-
-
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        ({"data": lambda path: (Stream(), None)}, "IterableDataset"),
+        ({"data": lambda path: (iter(points(9)), None)}, "or an IterableDataset"),
         ({"data": lambda path: points(9)}, r"must return \(train_set, val_set\)"),
         ({"data": lambda path: (torch.utils.data.DataLoader(points(9)), None)}, "DataLoader"),
         ({"data": lambda path: ([], None)}, "training set is empty"),

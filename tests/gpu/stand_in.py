@@ -168,6 +168,8 @@ class OnGpu(torch.Tensor):
 
     @classmethod
     def __torch_dispatch__(cls, function, types, args=(), kwargs=None):
+        if len(types) > 1:  # another subclass first turns its own into these
+            return NotImplemented
         kwargs = dict(kwargs or {})
         given = _tensors_in([*args, *kwargs.values()])
         home = _check(function, args, kwargs, given)
@@ -350,3 +352,14 @@ def install():
     dist.Backend.backend_capability["gloo"].append(TYPE)
     set_accelerator(gpu)
     return gpu
+
+
+def allow_fsdp():
+    """Gives FSDP the CPU's streams, which do nothing. The memory that it frees stays."""
+    from torch.distributed.fsdp._fully_shard import _fsdp_param
+
+    module = getattr(torch, TYPE)
+    for name in ("Stream", "Event", "stream", "current_stream"):
+        setattr(module, name, getattr(torch.cpu, name))
+    module.current_device, module.device_count = lambda: gpu.device.index, gpu.count
+    _fsdp_param.alloc_storage = _fsdp_param.free_storage = lambda tensor: None

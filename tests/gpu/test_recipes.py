@@ -19,7 +19,7 @@ import ray_ddp
 from ray_ddp import ArrayDataset, Callback, Compose, Normalize, RandomCrop, RandomHorizontalFlip
 from tests import runs
 from tests import test_example_recipes as examples
-from tests.engine import parts, test_combinations, test_odd_recipes
+from tests.engine import odd_recipes, parts, test_combinations
 from tests.engine.groups import resume_on_two_workers
 from tests.engine.parts import recipe
 from tests.engine.plain import Plain
@@ -153,7 +153,7 @@ def with_tensors():
 
 def exact():
     found = {name: (each, {}) for name, each in with_tensors().items()}
-    found |= {f"odd-{name}": case for name, case in test_odd_recipes.exact().items()}
+    found |= {f"odd-{name}": case for name, case in odd_recipes.exact().items()}
     for number in range(len(parts.LOSSES)):  # each has another loss
         case = test_combinations.draw(number)
         settings = {"micro_batch_size": case["micro"], "clip_grad_norm": case["clip"]}
@@ -234,7 +234,7 @@ def as_on_the_cpu():
             {},
         ),
         "dropout": (
-            recipe(model=test_odd_recipes.with_dropout, loss=parts.dice),
+            recipe(model=odd_recipes.with_dropout, loss=parts.dice),
             {"micro_batch_size": 4},
         ),
         "sometimes-nothing": (

@@ -13,9 +13,9 @@ import ray_ddp
 from ray_ddp import InputError, StorageError
 from ray_ddp.checkpoint import pending
 from ray_ddp.checkpoint.code import Code
-from ray_ddp.checkpoint.formats import v1
 from ray_ddp.checkpoint.manager import CheckpointManager
 from ray_ddp.checkpoint.manifest import Checkpoints
+from ray_ddp.checkpoint.reading import states_of
 from ray_ddp.monitor import NullMonitor
 from ray_ddp.store import lock
 from ray_ddp.store.background import BackgroundWriter
@@ -137,7 +137,7 @@ def test_a_survivor_saves_over_whatever_a_dead_rank_left():
     folder, step = open_folder("runs/run"), Path("runs/run/checkpoints/step-00000004")
 
     def newest():
-        return v1.decode(Checkpoints(folder).newest_good()[0])
+        return states_of(Checkpoints(folder).newest_good()[0])
 
     def save(states, evaluated_step, score):
         writer = BackgroundWriter()

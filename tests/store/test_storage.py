@@ -138,6 +138,6 @@ def test_a_folder_of_format_1_opens_and_resumes():
 def test_a_newer_format_is_refused():
     fit(max_steps=1)
     file = Path("runs/run/config.json")
-    file.write_text(file.read_text().replace('"format_version": 1', '"format_version": 3'))
+    file.write_text(file.read_text().replace('"format_version": 1', '"format_version": 4'))
     with pytest.raises(InputError, match="Upgrade ray_ddp"):
         fit()

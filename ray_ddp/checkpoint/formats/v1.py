@@ -1,9 +1,8 @@
 """Format 1. Every stored name is written out here or in a `state_dict`, and must never change."""
 
+from collections.abc import Mapping
 from typing import Any
 
-from ray_ddp.checkpoint.manifest import Checkpoint
-from ray_ddp.checkpoint.serialization import load
 from ray_ddp.config import Config, Option
 from ray_ddp.hooks import StateDict
 from ray_ddp.recipe import DataInfo
@@ -30,10 +29,9 @@ def encode(states: States) -> tuple[dict[str, object], StateDict]:
     return files, position
 
 
-def decode(checkpoint: Checkpoint) -> States:
-    """Is the inverse of `encode`, and closes the checkpoint's files."""
-    files = {name: load(file) for name, file in checkpoint.files.items()}
-    progress = dict(checkpoint.manifest["position"])
+def decode(files: Mapping[str, Any], position: StateDict) -> States:
+    """Is the inverse of `encode`."""
+    progress = dict(position)
     states = {
         "model": files[WEIGHTS],
         "optimizer": files[OPTIMIZER]["optimizer"],
@@ -101,6 +99,8 @@ def stored_settings(config: Config) -> Document:
         "deterministic": config.deterministic,
         "reproducible": config.reproducible,
         "sync_batchnorm": config.sync_batchnorm,
+        "shard": config.shard,
+        "cache_limit": config.cache_limit,
         "gpu_data_fraction": config.gpu_data_fraction,
         "loader_workers": config.loader_workers,
         "storage_path": config.storage_path,

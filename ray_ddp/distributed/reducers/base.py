@@ -57,6 +57,9 @@ class GradientReducer:
         if loss is not None:
             loss.backward()
 
+    def disregard_pass(self) -> None:
+        """Says that the pass under way runs only to keep in step, and so uses no parameter."""
+
     def sum(self, refrozen: bool, weights: Weights) -> Summed:
         """Ends the step. `refrozen` tells whether its passes froze or unfroze a parameter."""
         anywhere = self.finish(refrozen or bool(weights.unexpected))

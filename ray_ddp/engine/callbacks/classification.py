@@ -13,6 +13,7 @@ from torch import Tensor
 from ray_ddp.data.describe import split_sample
 from ray_ddp.data.sampler import MicroBatch
 from ray_ddp.data.seeding import seed_all
+from ray_ddp.data.shards.dataset import allows_random_access
 from ray_ddp.engine.evaluator import MAX_UNREAD
 from ray_ddp.engine.loss import StepOutput, is_classification
 from ray_ddp.engine.run import Run
@@ -80,6 +81,7 @@ class ClassificationPictures(Callback):
     def __init__(self, val: MapDataset, classes: Sequence[str], seed: int) -> None:
         self._val, self._classes, self._seed = val, classes, seed
         self._predictions = Predictions()
+        self._shows_mistakes = allows_random_access(val)  # or else each would fetch a block
 
     def after_validation_batch(self, run: Run, micro: MicroBatch, output: StepOutput) -> None:
         self._predictions.add(micro, output)
@@ -92,7 +94,7 @@ class ClassificationPictures(Callback):
         if confusion:
             draw = functools.partial(confusion_picture, confusion, self._classes)
             run.records.picture(run.step, "val/confusion", draw)
-        if images := self._images_of(worst):
+        if self._shows_mistakes and (images := self._images_of(worst)):
             draw = functools.partial(mistakes_picture, images, self._classes)
             run.records.picture(run.step, "val/worst_mistakes", draw)
 

@@ -4,6 +4,7 @@ import torch
 from torch import nn
 
 from ray_ddp.distributed.buffers import NormLayer
+from ray_ddp.distributed.rows import local
 from ray_ddp.engine.metrics import non_finite_steps
 from ray_ddp.engine.run import Run
 from ray_ddp.engine.sync_point import Interval
@@ -55,7 +56,8 @@ class NanGuard(Callback):
         return self._since is not None and not self._overflows_are_skipped
 
     def _check_weights(self, run: Run) -> None:
-        if _count_non_finite(run.strategy.trained) > self._non_finite_at_start:
+        is_worse = _count_non_finite(run.strategy.trained) > self._non_finite_at_start
+        if any(run.communicator.all_gather_small(is_worse) if run.strategy.in_step else [is_worse]):
             raise self._error(run)
 
     def _error(self, run: Run) -> Diverged:
@@ -82,4 +84,4 @@ def _count_non_finite(model: nn.Module) -> int:
 
 
 def _total(tensor: torch.Tensor) -> torch.Tensor:
-    return tensor.detach().sum(dtype=torch.promote_types(tensor.dtype, torch.float32))
+    return local(tensor).sum(dtype=torch.promote_types(tensor.dtype, torch.float32))

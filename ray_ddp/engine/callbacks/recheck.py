@@ -3,6 +3,7 @@
 import logging
 from collections.abc import Callable, Sequence
 
+from ray_ddp import paging
 from ray_ddp.engine.callbacks.users import overrides
 from ray_ddp.engine.inexact import CUT
 from ray_ddp.engine.run import Run
@@ -97,7 +98,7 @@ class Recheck(Callback):
     def _check_loss(self, run: Run) -> None:
         if not (self._still_fits and self._loss_is_due):
             return
-        with run.communicator.monitor.extend_timeout():
+        with run.communicator.monitor.extend_timeout(), paging.enabled(run.strategy.is_sharded):
             self._loss_is_due, fits = False, self._still_fits()
         if not fits:
             self._still_fits = None

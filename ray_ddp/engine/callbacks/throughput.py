@@ -6,6 +6,7 @@ import operator
 import socket
 from typing import NamedTuple
 
+from ray_ddp.engine.epochs import known
 from ray_ddp.engine.metrics import added, means
 from ray_ddp.engine.run import Run
 from ray_ddp.engine.sync_point import WARM_UP_STEPS, Interval
@@ -64,7 +65,7 @@ class Throughput(Callback):
         overall = self._overall()
         self._event = StepsTaken(
             step=run.step,
-            last_step=run.cadence.last_step,
+            last_step=known(run.cadence.last_step),
             loss=means(added({}, interval.entries)).get("loss", math.nan),
             samples_per_second=self._now.since(before).figures()["samples_per_second"],
             step_seconds=overall.seconds / overall.steps,

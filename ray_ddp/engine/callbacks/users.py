@@ -152,7 +152,8 @@ class UsersCallbacks(Callback):
         for number, callback in enumerate(self._by_hook[hook]):
             seed_all(self._seed, hook, number, step, device=run.device)
             self.calls[id(callback)] += 1
-            with self._access if hook == self._watched else contextlib.nullcontext():
+            watching = self._access if hook == self._watched else contextlib.nullcontext()
+            with run.strategy.in_callback(), watching:
                 getattr(callback, hook)(run)
         self._modes.keep_frozen_parts()
         asked = [run.stop_asked]

@@ -1,31 +1,55 @@
 """Statistics of the weights: histograms at each evaluation, and means in the summary."""
 
+from collections.abc import Callable, Mapping
+from typing import TypeVar
+
 import numpy as np
 import torch
+from torch import Tensor
 
+from ray_ddp.distributed.rows import is_split, local
 from ray_ddp.engine.run import Run
 from ray_ddp.hooks import Callback
 
 MAX_HISTOGRAMS = 64
 MAX_SAMPLE = 100_000  # values of one tensor
+Value = TypeVar("Value")
 
 
 class WeightStatistics(Callback):
     def after_evaluation(self, run: Run) -> None:
-        if run.rank == 0:
-            trained = [(name, p) for name, p in run.model.named_parameters() if p.requires_grad]
-            shown = trained[:: -(-len(trained) // MAX_HISTOGRAMS) or 1]
-            run.records.histograms(run.step, {f"weights/{name}": _sample(p) for name, p in shown})
+        trained = [(name, p) for name, p in run.model.named_parameters() if p.requires_grad]
+        shown = dict(trained[:: -(-len(trained) // MAX_HISTOGRAMS) or 1])
+        if samples := _by_rank(run, shown, _sample):
+            joined = {f"weights/{name}": np.concat(each) for name, each in samples.items()}
+            run.records.histograms(run.step, joined)
 
     def on_end(self, run: Run) -> None:
-        if run.rank == 0:
-            with run.communicator.monitor.extend_timeout():
+        named = dict(run.model.named_parameters())
+        with run.communicator.monitor.extend_timeout():
+            if terms := _by_rank(run, named, _share_of_mean):
                 run.summary["parameters"] = {
-                    name: {"shape": list(p.shape), "mean": p.detach().real.double().mean().item()}
-                    for name, p in run.model.named_parameters()
+                    name: {"shape": list(p.shape), "mean": sum(terms[name])}
+                    for name, p in named.items()
                 }
 
 
-def _sample(tensor: torch.Tensor) -> np.ndarray:
-    values = tensor.detach().flatten()[:: 1 + tensor.numel() // MAX_SAMPLE].real
+def _by_rank(
+    run: Run, named: Mapping[str, Tensor], measure: Callable[[Tensor], Value]
+) -> dict[str, list[Value]]:
+    """Returns on rank 0 a result for each rank's rows of each parameter, or one for all of it."""
+    own = {name: measure(p) for name, p in named.items() if run.rank == 0 or is_split(p)}
+    ranks = run.communicator.gather(own) if run.strategy.in_step else [own]
+    return {name: [each[name] for each in ranks if name in each] for name in own if run.rank == 0}
+
+
+def _sample(tensor: Tensor) -> np.ndarray:
+    values = local(tensor).flatten()[:: 1 + tensor.numel() // MAX_SAMPLE].real
     return values.to("cpu", torch.float64, copy=True).numpy()
+
+
+def _share_of_mean(tensor: Tensor) -> float:
+    own = local(tensor).real
+    if own.numel() == tensor.numel():
+        return own.double().mean().item()
+    return own.sum(dtype=torch.float64).item() / tensor.numel()

@@ -10,6 +10,7 @@ import contextlib
 import functools
 import importlib
 import logging
+import os
 import re
 import subprocess
 import sys
@@ -100,6 +101,12 @@ def without_auto_init() -> contextlib.AbstractContextManager[None]:
     return _replaced("ray._private.auto_init_hook", "enable_auto_connect", False)
 
 
+def reset_auto_init() -> None:
+    """Has Ray read RAY_ENABLE_AUTO_CONNECT anew."""
+    is_on = os.environ.get("RAY_ENABLE_AUTO_CONNECT") != "0"
+    _find("ray._private.auto_init_hook").enable_auto_connect = is_on
+
+
 def cluster_messages_logged() -> contextlib.AbstractContextManager[None]:
     """Logs what Ray prints in any driver whatever the settings, such as that a worker died."""
 
@@ -109,7 +116,7 @@ def cluster_messages_logged() -> contextlib.AbstractContextManager[None]:
     return _replaced("ray._private.worker", "print_to_stdstream", log)
 
 
-def start_trimmed_ray(cpus: int, object_store_bytes: int, show_logs: bool) -> None:
+def start_trimmed_ray(cpus: int, object_store_bytes: int | None, show_logs: bool) -> None:
     """Starts a local Ray without the API server, the autoscaler's monitor or metrics.
 
     The API server is what asks cloud metadata addresses, whatever the settings.

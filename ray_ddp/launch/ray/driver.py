@@ -21,6 +21,7 @@ from ray_ddp.launch.gpu import require_gpus
 from ray_ddp.launch.ray import _compat, local
 from ray_ddp.launch.ray.driver_process import DriverProcess
 from ray_ddp.launch.ray.log_capture import logging_to
+from ray_ddp.launch.ray.ray_data import names_ray_data, no_ray_started, require_room
 from ray_ddp.launch.signals import Signals
 from ray_ddp.launch.spec import LaunchRequest, LaunchSpec, check_before_start, running_users_code
 from ray_ddp.packaging.bundle import bundle_object
@@ -47,7 +48,8 @@ def launch_on_ray(request: LaunchRequest, terminal: Terminal, signals: Signals) 
         is_local = starts_ray or local.is_running()
         cpus = _local_share(request.config, emit) if is_local else request.config.cpus_per_worker
         with running_users_code("in the driver, before rank 0 started"):
-            spec, folder = request.load(), request.folder
+            with no_ray_started():
+                spec, folder = request.load(), request.folder
             token = stack.enter_context(locked(folder))
             if summary := check_before_start(spec, folder, data_is_here=is_local):
                 report_finished_run(spec.config, folder, summary["steps"])
@@ -74,6 +76,8 @@ def launch_on_ray(request: LaunchRequest, terminal: Terminal, signals: Signals) 
             with logging_to(folder, spec.config.verbose), _connected(spec, address, emit):
                 signals.install()  # Ray has put in its own
                 cpus = cpus or _cluster_share(spec.config, emit, signals)
+                if names_ray_data(spec.recipe):
+                    cpus = _beside_ray_data(spec.config, cpus, emit)
                 _train(request, spec, coordinator, emit, driver, recipe, token, cpus, starts_ray)
             return coordinator.outcome()
         except RayDDPError as error:
@@ -95,7 +99,8 @@ def _connected(
     if address and address != "local":
         return cluster.joined_cluster(address, spec.config.verbose)
     emit(Notice("Starting Ray", "dim"))
-    return local.local_cluster(spec.config.verbose)
+    store_bytes = None if names_ray_data(spec.recipe) else local.OBJECT_STORE_BYTES
+    return local.started(spec.config.verbose, store_bytes)
 
 
 def _train(
@@ -152,6 +157,17 @@ def _show(terminal: Terminal, event: Event) -> None:
         logger.debug("%s: %s", event.category, event.text)
     else:
         terminal.show(event)
+
+
+def _beside_ray_data(config: Config, cpus: float, emit: Callable[[Event], None]) -> float:
+    """Returns each worker's CPUs. Raises InputError if Ray Data's tasks would wait for ever."""
+    from ray_ddp.launch.ray import cluster
+
+    if not config.cpus_per_worker:
+        cpus /= 2
+        emit(Notice("Note: half of the CPUs are left to Ray Data. --cpus-per-worker changes that."))
+    require_room(config.workers[1], cluster.worker_resources(config, cpus)["CPU"])
+    return cpus
 
 
 def _cluster_share(config: Config, emit: Callable[[Event], None], signals: Signals) -> float:

@@ -46,6 +46,13 @@ def local_cluster(verbose: bool = False) -> Iterator[None]:
     Raises:
         InputError: If Ray is unsupported, or is already running in this process.
     """
+    with started(verbose, OBJECT_STORE_BYTES):
+        yield
+
+
+@contextlib.contextmanager
+def started(verbose: bool, object_store_bytes: int | None) -> Iterator[None]:
+    """Is `local_cluster` with an object store of that size, or of Ray's default."""
     global _started_with
     with environment(_variables()), contextlib.ExitStack() as stack:
         _compat.check_supported()
@@ -56,7 +63,7 @@ def local_cluster(verbose: bool = False) -> Iterator[None]:
         stack.enter_context(_compat.loopback_only())
         stack.callback(_shut_down)
         with starting_in_batch_policy():
-            _compat.start_trimmed_ray(usable_cores(), OBJECT_STORE_BYTES, verbose)
+            _compat.start_trimmed_ray(usable_cores(), object_store_bytes, verbose)
         stack.callback(_start_reaper().communicate, b"dismissed\n")
         stack.enter_context(_cleaning_up())
         _started_with = dict(os.environ)

@@ -36,6 +36,8 @@ def logging_to(folder: Folder, verbose: bool) -> Iterator[None]:
             stack.enter_context(_compat.cluster_messages_logged())
         LOGGER.addHandler(handler)
         stack.callback(LOGGER.removeHandler, handler)
+        # It marks the file as ours, since starting Ray gives the later lines Ray's own format.
+        LOGGER.debug("a launch begins")
         yield
 
 

@@ -7,6 +7,7 @@ import ray
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from ray_ddp.launch.control.messages import Join
+from ray_ddp.wording import SHARDING
 
 TAIL_BYTES, TAIL_LINES, STACK_FRAMES = 64 << 10, 15, 6
 FETCH_SECONDS = 10
@@ -35,6 +36,7 @@ def describe_crash(worker: Join) -> str | None:
         headline = f"{who} was killed by {signal}."
     else:  # Ray does not pass on an exit status, and these two leave no trace
         headline = f"{who} was killed by SIGKILL, as when memory runs out, or called _exit."
+        headline += f" {SHARDING}"
     if not (lines := last_words(tail)):
         return headline
     return "\n  ".join([f"{headline} The end of its standard error, {worker.stderr}:", *lines])

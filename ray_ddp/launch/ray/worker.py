@@ -1,5 +1,6 @@
 """The function that Ray Train runs on each worker."""
 
+import atexit
 import contextlib
 import faulthandler
 import os
@@ -63,10 +64,13 @@ class WorkerTask:
             lines_sent_to(emit_and_keep, stderr=True),
             notes_and_warnings_sent_to(client.emit),
         ):
+            # A SIGTERM ends the main thread, and training would go on while torch is taken apart.
+            leave_at_once = atexit.register(lambda: os._exit(1))
             try:
                 self._train(client)
             except BaseException as error:
                 client.send_report(report_of(error))
+            atexit.unregister(leave_at_once)
         if client.close().retry or client.unreachable:
             raise RestartWorkers
 
@@ -108,8 +112,12 @@ class WorkerTask:
                 import torch._dynamo  # every optimizer imports it
                 from ray.train.torch import get_device
 
+                from ray_ddp.data.sets import Sets
+                from ray_ddp.data.streams.kinds import is_ray_data
                 from ray_ddp.device import accelerator
                 from ray_ddp.launch.preflight import check_storage
+                from ray_ddp.launch.ray.cluster import worker_resources
+                from ray_ddp.launch.ray.ray_data import require_room
                 from ray_ddp.launch.spec import LaunchSpec
                 from ray_ddp.launch.worker import WorkerEnv, run_worker
                 from ray_ddp.packaging.bundle import open_bundle
@@ -127,12 +135,18 @@ class WorkerTask:
             with _modules_required():
                 return LaunchSpec(self.config, open_bundle(self.recipe), self.stored_recipe)
 
+        def check_streams(sets: Sets) -> None:
+            if any(map(is_ray_data, sets.sources)):  # which the driver cannot always tell
+                reserved = worker_resources(self.config, self.cpus)["CPU"]
+                require_room(context.get_world_size(), reserved)
+
         env = WorkerEnv(
             address=ray.util.get_node_ip_address(),
             cpus=self.cpus,
             gpu=lambda: torch.device(accelerator().type, get_device().index),
             data_is_ready=self.data_is_ready,
             scratch=self.scratch,
+            check_streams=check_streams,
         )
         run_worker(client, self.config, load, env, folder)
 

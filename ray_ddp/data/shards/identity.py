@@ -1,0 +1,50 @@
+"""Tells which shards differ between two readings of a set, which may be copies of each other."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from ray_ddp.logs import warn_once
+from ray_ddp.wording import some_of
+
+
+class ShardMark(NamedTuple):
+    """What config.json holds of a shard, as a list."""
+
+    name: str  # under the set's folder
+    digest: str  # of its size, and of the bytes that its index was made from
+    checksum: str  # of all its bytes, or "" if those were not read
+    place: str  # a digest of its s3:// address, or ""
+    version: str  # its ETag, or the time of its last write
+
+
+def shard_changes(before: Sequence[Sequence[str]], now: Sequence[Sequence[str]]) -> str | None:
+    """Names the shards that differ, if any. It warns of those that it cannot compare in full."""
+    old, new = ([ShardMark(*mark) for mark in marks] for marks in (before, now))
+    if len(old) == len(new) and not any(map(_differ, old, new)):
+        pairs = zip(old, new, strict=True)
+        unsure = [
+            b.name for a, b in pairs if a.version != b.version and not (a.checksum and b.checksum)
+        ]
+        if unsure:
+            warn_once(
+                f"Warning: {some_of(unsure)} may have been copied or written again. Sizes and "
+                "footers or sampled bytes are as before, so the data is taken to be the same."
+            )
+        return None
+    were, are = ({mark.name: mark for mark in marks} for marks in (old, new))
+    kinds = {
+        "missing": were.keys() - are.keys(),
+        "new": are.keys() - were.keys(),
+        "changed": {name for name in were.keys() & are.keys() if _differ(were[name], are[name])},
+    }
+    found = [f"{kind}: {some_of(names)}" for kind, names in kinds.items() if names]
+    return "; ".join(found) or "in another order"
+
+
+def _differ(one: ShardMark, other: ShardMark) -> bool:
+    if one.digest != other.digest:
+        return True
+    if one.checksum and other.checksum:
+        return one.checksum != other.checksum
+    # Elsewhere the same bytes may get another ETag, by the upload's parts or its encryption.
+    return bool(one.place) and one.place == other.place and one.version != other.version

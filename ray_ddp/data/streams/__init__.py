@@ -1,0 +1,1 @@
+"""Data sets that can only be iterated: an IterableDataset, or a Dataset of Ray Data."""

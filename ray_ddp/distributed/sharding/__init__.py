@@ -1,0 +1,1 @@
+"""--shard: the strategies that split the state over the ranks, and their checkpoints."""

@@ -1,0 +1,42 @@
+"""Builds a recipe's model from the seed, and checks it."""
+
+from collections.abc import Mapping
+
+from torch import nn
+
+from ray_ddp.config import Option
+from ray_ddp.data.seeding import seed_all, seed_torch
+from ray_ddp.engine.frozen_origin import Built, WatchedInfo, stop_watching
+from ray_ddp.errors import InputError
+from ray_ddp.recipe import DataInfo, Recipe, with_options
+
+
+def build_model(recipe: Recipe, info: DataInfo, options: Mapping[str, Option], seed: int) -> Built:
+    """Calls the recipe's `model`. It reseeds the global generators."""
+    watched = WatchedInfo.of(info)
+    model = _model(recipe, watched, options, seed)
+    return Built(
+        model,
+        recipe.model,
+        read_restoring=stop_watching(watched),
+        again=lambda other: _model(recipe, info, options, seed ^ 1 if other else seed),
+    )
+
+
+def _model(recipe: Recipe, info: DataInfo, options: Mapping[str, Option], seed: int) -> nn.Module:
+    seed_all(seed, "model")
+    seed_torch(seed)  # the weights that a script gets when it seeds and then builds its model
+    model = with_options(recipe.model, options)(info)
+    if not isinstance(model, nn.Module):
+        raise InputError(f"the recipe's model() must return a Module, not {type(model).__name__}.")
+    if any(tensor.is_meta for tensor in (*model.parameters(), *model.buffers())):
+        raise InputError(
+            "the model has tensors on the meta device, which have no values. Build it as usual: "
+            "with --shard full its large weights go to files, so it need not fit into memory."
+        )
+    if any(map(nn.parameter.is_lazy, model.parameters())):
+        raise InputError(
+            "the model has lazy layers. Call it once inside the recipe's model(), for example on "
+            "torch.zeros(2, *info.input_shape)."
+        )
+    return model

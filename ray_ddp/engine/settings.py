@@ -1,0 +1,32 @@
+"""Settles a run's settings: those that were given, over the recipe's defaults."""
+
+import dataclasses
+
+from ray_ddp.config import NEWER_SETTINGS, Config, ResolvedConfig, parse_options
+from ray_ddp.errors import InputError
+from ray_ddp.recipe import DEFAULTED_SETTINGS, OPTIONAL_SETTINGS, Recipe
+
+
+def resolve_config(config: Config, recipe: Recipe) -> ResolvedConfig:
+    """Fills in the recipe's defaults. `config` must have its launcher, storage and name."""
+    values = {field.name: getattr(config, field.name) for field in dataclasses.fields(config)}
+    given = dict(config.options)
+    for name in set(NEWER_SETTINGS) - set(recipe.options):
+        if (value := given.pop(name, None)) is not None:
+            values[name] = value
+    if values["epochs"] is not None and values["steps"] is None:  # the flag wins over the recipe
+        recipe = dataclasses.replace(recipe, steps=None)
+    names = [*DEFAULTED_SETTINGS, *OPTIONAL_SETTINGS]
+    names += [] if callable(recipe.schedule) else ["schedule"]
+    values |= {name: getattr(recipe, name) for name in names if values[name] is None}
+    values["options"] = parse_options(given, recipe.options)
+    values["precision_was_given"] = config.precision is not None
+    if config.precision in (None, "tf32"):
+        values["precision"] = "tf32" if config.use_gpu else "fp32"
+    resolved = ResolvedConfig(**values)
+    if recipe.scheduler and (resolved.schedule != "constant" or resolved.warmup_steps):
+        raise InputError(
+            "the recipe's scheduler sets the learning rate, so drop `schedule` and `warmup_steps`. "
+            "torch's SequentialLR puts a warm-up before another scheduler."
+        )
+    return resolved

@@ -1,0 +1,107 @@
+"""Loads the workload on every rank. Only rank 0 reads streams, and it tells the others."""
+
+import contextlib
+import dataclasses
+import logging
+from collections.abc import Callable
+
+from ray_ddp.data.sets import Sets
+from ray_ddp.data.shards.settings import ShardSettings, set_shard_settings
+from ray_ddp.data.streams.held import Held
+from ray_ddp.data.streams.kinds import is_ray_data
+from ray_ddp.data.streams.stream import single_process
+from ray_ddp.distributed.communicator import Communicator
+from ray_ddp.engine.workload import Workload, load_workload
+from ray_ddp.errors import InputError
+from ray_ddp.launch.control.client import CoordinatorClient
+from ray_ddp.launch.ray.ray_data import load_sets_for_ray, with_ray_if_needed
+from ray_ddp.launch.spec import LaunchSpec
+from ray_ddp.reachable import variables
+from ray_ddp.wording import some_of
+
+logger = logging.getLogger(__name__)
+SENT_SAMPLES = 1024  # at a time
+
+
+def load_on_rank(
+    client: CoordinatorClient,
+    spec: LaunchSpec,
+    goes_first: bool,
+    ranks: int,
+    check: Callable[[Sets], None] | None,
+    stack: contextlib.ExitStack,
+) -> Workload:
+    """A host's first rank goes first: the recipe's data() may download or unpack without a lock.
+
+    Rank 0 calls `check` before it reads a stream, which `stack` will close. Call `share_samples`
+    once there is a process group.
+    """
+    recipe, config = spec.recipe, spec.config
+    set_shard_settings(ShardSettings.of(config))
+
+    def load() -> Sets:
+        given = recipe, config.data, config.options, config.seed
+        return with_ray_if_needed(lambda: load_sets_for_ray(*given), stack)
+
+    sets, workload, is_resplit = load() if goes_first else None, None, False
+    if sets and sets.sources and client.rank == 0:
+        if check:
+            check(sets)
+        if ranks > 1:  # data() may have kept only this rank's part
+            before = _numbers(sets)
+            with single_process():
+                sets = load()
+            is_resplit = _numbers(sets) != before
+    if sets and (client.rank == 0 or not sets.sources):
+        workload = load_workload(recipe, config, sets)
+        if workload.reader:
+            stack.callback(workload.reader.close)
+    own = workload.seen() if workload and sets and sets.sources else None
+    if (seen := client.all_gather("prepared", own)[0]) is None:
+        return workload or load_workload(recipe, config, sets or load())
+
+    if goes_first:
+        workload = workload or load_workload(recipe, config, sets, seen)
+    client.all_gather("prepared with streams", None)
+    sets = sets or load()
+    small = [pair for pair in _numbers(sets) if 0 <= pair[1] <= ranks]
+    everyone = client.all_gather("numbers in streams", small)
+    if client.rank == 0 and not is_resplit:
+        _refuse_split([{(name, value) for name, value in each} for each in everyone])
+    return workload or load_workload(recipe, config, sets, seen)
+
+
+def _refuse_split(ranks: list[set[tuple[str, int]]]) -> None:
+    """Looks, in each rank's numbers, for a split that was made before data() was called."""
+    own = [{name for name, value in each if value == rank} for rank, each in enumerate(ranks)]
+    common = set.intersection(*ranks)
+    names = [
+        n for n in set.intersection(*own) if any((n, r) not in common for r in range(len(own)))
+    ]
+    text = (
+        f"the stream keeps each worker's rank, in {some_of(names)}, as if to read only a part. "
+        "Return the whole stream from data(): rank 0 reads it for all."
+    )
+    if names and any(value == len(ranks) for _, value in common):
+        raise InputError(text)
+    if names:
+        logger.warning("Warning: %s", text)
+
+
+def share_samples(workload: Workload, communicator: Communicator) -> None:
+    """Gives every rank the samples that rank 0 holds of the streams. It is a collective."""
+    for held in (workload.train, workload.val):
+        if isinstance(held, Held):
+            for start in range(0, communicator.broadcast(len(held)), SENT_SAMPLES):
+                part = slice(start, start + SENT_SAMPLES)
+                held.pickles[part] = communicator.broadcast(held.pickles[part])
+
+
+def _numbers(sets: Sets) -> list[tuple[str, int]]:
+    """Returns the whole numbers that the streams keep or name, and those of their settings."""
+    sources = [each for each in sets.sources if not is_ray_data(each)]
+    found = [(name, value) for _, name, value in variables(sources, ())]
+    parts = (part for source in sources for part in vars(source).values())
+    for part in filter(dataclasses.is_dataclass, parts):  # as split_dataset_by_node leaves one
+        found += getattr(part, "__dict__", {}).items()
+    return sorted({(name, value) for name, value in found if type(value) is int})
