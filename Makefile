@@ -9,7 +9,7 @@ GPU_PYTHON ?= $(or $(wildcard $(BIN)/python),$(PYTHON))
 OLDEST_RAY := 2.55.0
 OLDEST_RAY_DIR := $(abspath $(VENV))/ray-$(OLDEST_RAY)
 
-.PHONY: train test test-slow test-gpu gpu-check test-ray test-oldest-ray test-cluster lint bench bench-trainers chaos up dashboard submit tensorboard down
+.PHONY: train test test-slow test-gpu gpu-check test-ray test-oldest-ray test-cluster lint bench bench-trainers bench-sharding bench-shards chaos up dashboard submit tensorboard down
 
 train: $(VENV)/.has-tested
 	$(BIN)/python -m ray_ddp.train $(ARGS)
@@ -46,6 +46,12 @@ bench: $(VENV)/.has-dev $(VENV)/.has-bench
 
 bench-trainers: $(VENV)/.has-dev $(VENV)/.has-bench
 	$(BIN)/python -m benchmarks.compare "$(DATA)" $(BENCH_ARGS)
+
+bench-sharding: $(VENV)/.has-dev
+	$(BIN)/python -m benchmarks.sharding
+
+bench-shards: $(VENV)/.has-dev
+	$(BIN)/python -m benchmarks.shards "$(DATA)" $(BENCH_ARGS)
 
 chaos: $(VENV)/.has-dev
 	$(BIN)/python -m benchmarks.chaos $(CHAOS_ARGS)
