@@ -87,7 +87,7 @@ def _is_plain_tensor(tensor: Tensor) -> bool:
 def _places(holder: object) -> Iterable[tuple[object, Any]]:
     if isinstance(holder, dict | list | tuple) and len(holder) <= MAX_ITEMS:
         return list(holder.items() if isinstance(holder, dict) else enumerate(holder))
-    if isinstance(holder, types.FunctionType) and _is_users_file(holder.__code__.co_filename):
+    if isinstance(holder, types.FunctionType) and is_users_file(holder.__code__.co_filename):
         cells = zip(holder.__code__.co_freevars, holder.__closure__ or (), strict=True)
         held = [(name, content) for name, cell in cells for content in _children(cell)]
         return held + [(name, holder.__globals__[name]) for name in _global_names(holder)]
@@ -180,7 +180,7 @@ def _children(value: object) -> Iterable[object]:
 
 def _global_names(function: types.FunctionType) -> list[str]:
     """Returns the globals that a user's function names. A library's are its own affair."""
-    if not _is_users_file(function.__code__.co_filename):
+    if not is_users_file(function.__code__.co_filename):
         return []
     names: list[str] = []
     codes = [function.__code__]
@@ -195,13 +195,15 @@ def _is_users_class(kind: type) -> bool:
     home = str(kind.__module__)
     if home.partition(".")[0] in sys.stdlib_module_names:
         return False
-    return _is_users_file(getattr(sys.modules.get(home), "__file__", None) or "")
+    return is_users_file(getattr(sys.modules.get(home), "__file__", None) or "")
 
 
 @functools.cache
-def _is_users_file(path: str) -> bool:
-    system = path.startswith((f"{PACKAGE}{os.sep}", os.path.dirname(os.__file__), "<frozen"))
-    return not (system or "site-packages" in path or "dist-packages" in path)
+def is_users_file(path: str) -> bool:
+    """Is false for the files of Python, of installed libraries and of this package."""
+    system = (f"{PACKAGE}{os.sep}", f"{os.path.dirname(os.__file__)}{os.sep}", "<frozen")
+    is_installed = {"site-packages", "dist-packages"} & set(path.split(os.sep))
+    return not (is_installed or path.startswith(system))
 
 
 def _undoers(value: object) -> Iterator[Undo]:

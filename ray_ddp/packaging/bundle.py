@@ -20,8 +20,9 @@ import cloudpickle
 
 from ray_ddp.checkpoint.code import CODE, INDEX, PICKLE
 from ray_ddp.data.cache import cache_root
-from ray_ddp.errors import PACKAGE, InputError
+from ray_ddp.errors import InputError
 from ray_ddp.packaging.resolve import find_recipe, is_file_spec, split_spec
+from ray_ddp.reachable import is_users_file
 from ray_ddp.recipe import Recipe
 
 MAX_FILES, MAX_BYTES = 5000, 50 << 20
@@ -102,11 +103,9 @@ def _root_of(module: ModuleType | None) -> Path | None:
 
 @functools.cache  # every `fit` asks it of thousands of loaded modules
 def _is_users(file: str | Path, root: Path) -> bool:
-    if {"site-packages", "dist-packages"} & set(os.fspath(file).split(os.sep)):
+    if not is_users_file(os.fspath(file)):
         return False
-    path = Path(file)
-    system = path.is_relative_to(PACKAGE) or path.is_relative_to(Path(os.__file__).parent)
-    return path.suffix == ".py" and path.is_relative_to(root) and not system
+    return Path(file).suffix == ".py" and Path(file).is_relative_to(root)
 
 
 def _whole(root: Path, name: str) -> list[Path]:

@@ -7,12 +7,14 @@ import shutil
 import tempfile
 import urllib.parse
 from collections.abc import Callable, Iterator, Sequence
+from http import HTTPStatus
 from typing import IO
 
 import boto3
 import botocore
 from boto3.exceptions import Boto3Error
 from boto3.s3.transfer import TransferConfig
+from botocore.awsrequest import AWSResponse
 from botocore.client import BaseClient
 from botocore.config import Config
 from botocore.exceptions import BotoCoreError, ClientError
@@ -31,6 +33,7 @@ TRANSFER = TransferConfig(
     preferred_transfer_client="classic",
 )
 LOST_RACE = ("PreconditionFailed", "ConditionalRequestConflict", "NoSuchKey")
+RETRY_PAUSE = 0.2  # seconds
 
 
 class _Body(tempfile.SpooledTemporaryFile[bytes]):
@@ -73,7 +76,8 @@ class _Connection:
             signature_version=botocore.UNSIGNED if self._anonymous else None,
             connect_timeout=5,
             read_timeout=20,
-            retries={"mode": "standard", "total_max_attempts": self._attempts},
+            # Its own retries draw a pause from `random`, and would change the run's augmentation.
+            retries={"mode": "standard", "total_max_attempts": 1},
             # Other servers than Amazon's may not know the newer checksums.
             request_checksum_calculation="when_required",
             response_checksum_validation="when_required",
@@ -81,9 +85,18 @@ class _Connection:
         # Only a first guess: the client follows S3's redirect to the bucket's own region.
         region = self._region or session.region_name or "us-east-1"
         try:
-            return session.client("s3", region, endpoint_url=self._endpoint, config=config)
+            client = session.client("s3", region, endpoint_url=self._endpoint, config=config)
         except ValueError as error:
             raise InputError(f"the s3:// address cannot be used: {error}") from None
+        client.meta.events.register("needs-retry.s3", self._pause)
+        return client
+
+    def _pause(
+        self, attempts: int, response: tuple[AWSResponse, object] | None, **_: object
+    ) -> float | None:
+        """Returns the seconds after which a request is sent again, or None if it is not."""
+        may_pass = response is None or is_busy(response[0].status_code)
+        return RETRY_PAUSE if may_pass and attempts < self._attempts else None
 
 
 class S3Folder(Folder):
@@ -201,6 +214,11 @@ class S3Folder(Folder):
                     objects = reply.get("Errors", [])
                 for each in objects:
                     client.delete_object(Bucket=self._bucket, Key=each["Key"])
+
+
+def is_busy(status: int) -> bool:
+    """Tells whether a request that got this HTTP status may succeed later."""
+    return status in (408, 429) or (status >= 500 and status != HTTPStatus.NOT_IMPLEMENTED)
 
 
 def _code(error: ClientError) -> str:

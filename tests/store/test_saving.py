@@ -2,11 +2,13 @@
 
 import itertools
 import json
+import random
 import threading
 from pathlib import Path
 
 import pytest
 import torch
+from botocore.exceptions import EndpointConnectionError
 from botocore.httpsession import URLLib3Session
 
 import ray_ddp
@@ -48,6 +50,20 @@ def requests(monkeypatch):
 def objects(s3):
     listed = s3[0].list_objects_v2(Bucket=s3[1]).get("Contents", [])
     return {each["Key"]: each["ETag"] for each in listed}
+
+
+def test_a_failed_request_is_sent_again_and_draws_no_random_number(s3, requests):
+    """The writer's thread shares `random` with the augmentation of the steps that go on."""
+
+    def fail_the_first(url):
+        if len(requests) == 1:
+            raise EndpointConnectionError(endpoint_url=url)
+
+    requests.before, before = fail_the_first, random.getstate()
+    open_folder(s3[2]).write("file", b"whole")
+    assert random.getstate() == before
+    assert [method for method, _ in requests] == ["PUT", "PUT"]
+    assert s3[0].get_object(Bucket=s3[1], Key="runs/file")["Body"].read() == b"whole"
 
 
 def test_a_checkpoint_takes_at_most_15_requests(s3, requests, monkeypatch):

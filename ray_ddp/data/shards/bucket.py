@@ -8,10 +8,9 @@ from botocore.client import BaseClient
 from botocore.exceptions import BotoCoreError, ClientError
 
 from ray_ddp.store.folder import open_folder
-from ray_ddp.store.s3 import S3Folder
+from ray_ddp.store.s3 import S3Folder, is_busy
 
 CHANGED = (412, 416)  # another ETag, or an object that has shrunk
-BUSY = (408, 429)
 
 
 class Bucket:
@@ -20,8 +19,7 @@ class Bucket:
     def __init__(self, name: str, query: str) -> None:
         folder = open_folder(f"s3://{name}?{query}")
         assert isinstance(folder, S3Folder)
-        # botocore's own retries draw from `random`, which would change a sample's augmentation.
-        self._connection = folder.connection(attempts=1)
+        self._connection = folder.connection(attempts=1)  # the reader retries, and says so
         self._name, self._connecting = name, threading.Lock()
 
     def list(self, prefix: str) -> list[tuple[str, int, str]]:
@@ -61,7 +59,7 @@ class Bucket:
             except ClientError as error:
                 if _status(error) == 404:
                     raise FileNotFoundError(str(error)) from None
-                if _status(error) >= 500 or _status(error) in BUSY:
+                if is_busy(_status(error)):
                     raise ConnectionError(str(error)) from None
                 raise
 
