@@ -88,6 +88,8 @@ class LaunchRequest:
     def how_to_resume(self) -> str:
         if self.command is None:
             return f"Resume by calling ray_ddp.fit again with name={self.name!r}."
+        if self.launcher == "torchrun" and self.command[0] != "torchrun":
+            return f"Resume by starting the ranks as before, with --name {shlex.quote(self.name)}."
         command = self.command if self._was_named else [*self.command, "--name", self.name]
         return f"Resume with: {shlex.join(command)}"
 

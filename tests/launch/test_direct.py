@@ -41,6 +41,7 @@ def test_a_signal_to_any_rank_saves_and_stops_all(number, rank):
     output = "".join(process.wait(128 + number) for process in ranks)
     step = runs.checkpoints("run")[-1]
     assert output.count(f"Stopped and saved at step {step}.") == 1
+    assert "Resume by starting the ranks as before, with --name run." in output
     assert runs.summary("run")["status"] == "stopped"
     Path("orders/slow").unlink()
     run_ranks(3, *troubled.flags("run", "--log-every", 1))
