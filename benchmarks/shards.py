@@ -66,6 +66,7 @@ def bytes_under(folder):
 def watched(workers, cache, *flags):
     """Returns the summary, with the largest rank's memory and the cache's size during training."""
     name = uuid.uuid4().hex
+    run = Path("runs", name)
     command = [*harness.TORCHRUN[:-1], f"--nproc-per-node={workers}", *harness.TRAIN, *flags]
     command, memory, disk = [*map(str, command), "--name", name], [], []
     environment, log = os.environ | {"RAY_DDP_CACHE": str(cache)}, Path(f"{name}.log")
@@ -76,13 +77,14 @@ def watched(workers, cache, *flags):
         while launcher.poll() is None:
             time.sleep(0.25)
             with contextlib.suppress(psutil.Error, ValueError):
-                if Path("runs", name, "metrics.jsonl").exists():
-                    ranks = psutil.Process(launcher.pid).children()
-                    memory.append(max(rank.memory_info().rss for rank in ranks))
+                ranks = psutil.Process(launcher.pid).children()
+                largest = max(rank.memory_info().rss for rank in ranks)
+                if (run / "metrics.jsonl").exists() and not (run / "model.pt").exists():
+                    memory.append(largest)
                     disk.append(bytes_under(cache))
     if launcher.returncode:
         sys.exit(f"{command} failed:\n{log.read_text()}")
-    summary = json.loads(Path("runs", name, "summary.json").read_text())
+    summary = json.loads((run / "summary.json").read_text())
     return summary | {"memory": memory, "disk": disk}
 
 
