@@ -38,6 +38,10 @@ class StorageError(TrainingError):
     """Storage stayed full or out of reach for as long as it was retried."""
 
 
+class DataUnavailable(StorageError):
+    """The data stayed out of reach. The run's own state and storage are sound."""
+
+
 class RunStopped(RayDDPError):
     """A signal stopped the run. `exit_code` is 128 plus its number."""
 

@@ -23,13 +23,14 @@ from ray_ddp.data.arrays import ArrayDataset, is_batched, transformed
 from ray_ddp.data.retry import retried
 from ray_ddp.data.sampler import MicroBatch
 from ray_ddp.data.seeding import seed_all, seed_cpu_torch, seed_generators, watch_draws
-from ray_ddp.data.shards.dataset import ShardedDataset
+from ray_ddp.data.shards.dataset import ShardedDataset, shards_in
 from ray_ddp.data.shards.reader import Lease
 from ray_ddp.data.shards.settings import ShardSettings, get_shard_settings, set_shard_settings
 from ray_ddp.data.transfer import to_device
 from ray_ddp.data.vision import deferred
 from ray_ddp.device import CPU, accelerator, can_pin, is_gpu
 from ray_ddp.errors import InputError
+from ray_ddp.monitor import Monitor, NullMonitor
 from ray_ddp.reachable import generators_of
 from ray_ddp.recipe import Batch, Indexable, MapDataset
 from ray_ddp.sigterm import handle_sigterm, hold_sigterm
@@ -38,6 +39,7 @@ from ray_ddp.torch_settings import get_torch_settings, set_torch_settings
 
 LISTENER_PATH = "/pymp-12345678/listener-12345678"  # what multiprocessing adds to TMPDIR
 LINGER_SECONDS = 180  # that a loader process lives on after a SIGTERM, unless its rank ends it
+REQUEST_SECONDS = 120  # for the requests to S3 that stall before and after the time of retries
 
 Collate: TypeAlias = Callable[[list[Any]], Batch]
 
@@ -61,7 +63,9 @@ class Loader:
         room: Room | None = None,
         retry_seconds: float = 0.0,
         is_fixed: bool = False,
+        monitor: Monitor | None = None,
     ) -> None:
+        self._monitor = monitor or NullMonitor()
         self._is_fixed = is_fixed and device == CPU
         self.sampler, self.seed, self.device = sampler, seed, device
         self._arrays: ArrayDataset | None = None
@@ -76,6 +80,8 @@ class Loader:
             blocks = dataset.reader.schedule([micro.indices for micro in sampler])
             sampler = [m._replace(blocks=each) for m, each in zip(sampler, blocks, strict=True)]
         self._reader = SeededBatches(dataset, seed, collate, retry_seconds)
+        is_remote = bool(monitor) and any(each.reader.is_remote for each in shards_in(dataset))
+        self._read_seconds = retry_seconds + REQUEST_SECONDS * is_remote
         settings = get_torch_settings(), get_shard_settings()
         self._loader = DataLoader(
             self._reader,
@@ -106,7 +112,12 @@ class Loader:
                 seed_all(self.seed, "step", micro.step, micro.slot, device=self.device)
                 yield micro, self._arrays.batch(micro.indices, self.device)
         else:
-            for micro, batch in self._batches():
+            batches = self._batches()
+            while True:
+                with self._monitor.extend_timeout(self._read_seconds):  # retries are no standstill
+                    if (item := next(batches, None)) is None:
+                        return
+                micro, batch = item
                 seed_all(self.seed, "step", micro.step, micro.slot, device=self.device)
                 yield micro, to_device(batch, self.device)
 
