@@ -11,6 +11,8 @@ import urllib.parse
 from pathlib import Path
 from xml.sax.saxutils import escape
 
+REFUSALS = {"busy": 503, "RequestTimeout": 400, "AccessDenied": 403}
+
 
 def etag(path):
     status = path.stat()
@@ -37,8 +39,9 @@ class Handler(http.server.BaseHTTPRequestHandler):
         if self.headers["If-Match"] not in (None, etag(path)):
             return self.reply(412)
         fault = self.server.faults.pop() if self.server.faults else None
-        if fault == "busy":
-            return self.reply(503)
+        fault = "busy" if (self.server.root / "outage").exists() else fault
+        if fault in REFUSALS:
+            return self.reply(REFUSALS[fault], f"<Error><Code>{fault}</Code></Error>".encode())
         first, last = map(int, self.headers["Range"].removeprefix("bytes=").split("-"))
         with path.open("rb") as file:
             body = os.pread(file.fileno(), last + 1 - first, first)
@@ -68,7 +71,11 @@ class Handler(http.server.BaseHTTPRequestHandler):
 
 
 class ObjectServer(http.server.ThreadingHTTPServer):
-    """`sent` has each range as (file's name, start, bytes). `faults` are "busy" or "cut"."""
+    """`sent` has each range as (file's name, start, bytes).
+
+    Each of the `faults` spoils one read: it is "cut" or one of REFUSALS. All reads are
+    refused while the served folder has a file "outage".
+    """
 
     request_queue_size = 128
 
@@ -79,8 +86,9 @@ class ObjectServer(http.server.ThreadingHTTPServer):
     def server_bind(self):
         http.server.socketserver.TCPServer.server_bind(self)  # HTTPServer's looks its name up
 
-    def address(self, path):
-        return f"s3://{path}?scheme=http&endpoint_override=127.0.0.1:{self.server_address[1]}"
+    def address(self, path, access="anonymous=true"):
+        server = f"scheme=http&endpoint_override=127.0.0.1:{self.server_address[1]}"
+        return f"s3://{path}?{server}&{access}"
 
 
 @contextlib.contextmanager

@@ -1,10 +1,13 @@
-"""A node's cache of decoded images: built once under a lock, then memory-mapped by every worker."""
+"""A node's private cache, and in it decoded images: built once, then mapped by every worker."""
 
+import contextlib
+import functools
 import hashlib
 import json
 import math
 import os
 import shutil
+import stat
 from collections.abc import Callable, Iterable
 from pathlib import Path
 
@@ -16,11 +19,66 @@ from ray_ddp.errors import InputError
 
 LAYOUT = 1  # raise it when decoding changes, so that old entries are rebuilt
 SPARE_BYTES = 64 << 20
+DIGEST = "[0-9a-f]" * 16 + "*"
+PARTS = {"data", "images", "recipes", "shards"}
+ENTRIES = (
+    "shards/index",
+    "shards/blocks",
+    "shards/*.used",
+    f"images/{DIGEST}",
+    f"recipes/{DIGEST}",
+)
 
 
 def cache_root() -> Path:
+    """Returns the cache's folder. A process's first call closes what it holds to other users."""
     default = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "ray_ddp")
-    return Path(os.environ.get("RAY_DDP_CACHE") or default).expanduser().absolute()
+    root = Path(os.environ.get("RAY_DDP_CACHE") or default).expanduser().absolute()
+    _close_to_others(root)
+    return root
+
+
+def make_private_folder(folder: Path) -> None:
+    """Creates a folder and its missing parents, for this user alone."""
+    if not folder.is_dir():
+        make_private_folder(folder.parent)
+        folder.mkdir(0o700, exist_ok=True)
+
+
+def open_private(path: str | Path, flags: int) -> int:
+    """Is an `opener` whose new files are for this user alone."""
+    return os.open(path, flags, 0o600)
+
+
+def make_private(path: Path) -> None:
+    """Closes a file or a tree of this user's to all others. Links are not followed."""
+    with contextlib.suppress(FileNotFoundError):  # another process has evicted it
+        status = path.lstat()
+        if status.st_uid != os.getuid() or stat.S_ISLNK(status.st_mode):
+            return
+        for inner in path.iterdir() if stat.S_ISDIR(status.st_mode) else ():
+            make_private(inner)
+        if status.st_mode & 0o077:
+            path.chmod(status.st_mode & 0o700)
+
+
+@functools.cache
+def _close_to_others(root: Path) -> None:
+    """RAY_DDP_CACHE may name a folder with other uses, such as /tmp, so only entries are closed.
+
+    The folders above them are closed too if they hold nothing else.
+    """
+    with contextlib.suppress(OSError):  # whoever writes there says what is wrong
+        root.parent.mkdir(parents=True, exist_ok=True)
+        root.mkdir(0o700, exist_ok=True)
+        for entry in (entry for pattern in ENTRIES for entry in root.glob(pattern)):
+            if entry.lstat().st_mode & 0o077:
+                make_private(entry)
+        if {part.name for part in root.iterdir()} <= PARTS and root.stat().st_uid == os.getuid():
+            for folder in (*root.iterdir(), root):
+                mode = folder.lstat().st_mode
+                if stat.S_ISDIR(mode) and mode & 0o077 and not mode & stat.S_ISVTX:
+                    folder.chmod(0o700)
 
 
 def file_stamps(paths: Iterable[Path]) -> Iterable[object]:
@@ -44,8 +102,8 @@ def cached_images(
     entry = family / _digest(stamps, LAYOUT, shape)
     pixels, index = entry.with_suffix(".u8"), entry.with_suffix(".json")
     try:
-        family.mkdir(parents=True, exist_ok=True)
-        with FileLock(family.with_suffix(".lock")):
+        make_private_folder(family)
+        with FileLock(family.with_suffix(".lock"), mode=0o600):
             if not (
                 index.exists() and pixels.exists() and pixels.stat().st_size == math.prod(shape)
             ):
@@ -76,7 +134,7 @@ def _build(
         )
     bad = {}
     # Written as a stream, so memory does not grow with the set.
-    with pixels.open("wb") as file:
+    with open(pixels, "wb", opener=open_private) as file:
         for row, image in enumerate(with_progress(decode(), shape[0], "Decoding images")):
             if isinstance(image, str):
                 bad[row] = image
@@ -85,7 +143,7 @@ def _build(
         file.flush()
         os.fsync(file.fileno())
     # The index comes last: pixels without one are what a killed build leaves.
-    with index.with_suffix(".part").open("w") as file:
+    with open(index.with_suffix(".part"), "w", opener=open_private) as file:
         json.dump(bad, file)
         file.flush()
         os.fsync(file.fileno())

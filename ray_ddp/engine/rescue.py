@@ -3,7 +3,7 @@
 import logging
 
 from ray_ddp.engine.trainer import Trainer
-from ray_ddp.errors import RunStopped, TrainingError
+from ray_ddp.errors import DataUnavailable, RunStopped, TrainingError
 from ray_ddp.report.jsonl import last_logged_step
 from ray_ddp.report.run_log import FolderLog
 from ray_ddp.report.trackers.group import Trackers
@@ -26,6 +26,8 @@ def rescue(
     """
     run, communicator = trainer.run, trainer.run.communicator
     monitor, is_writer = communicator.monitor, communicator.rank == 0
+    if isinstance(error, DataUnavailable):  # the state is sound, as after any data set's OSError
+        error = OSError(str(error))
     if not trainer.can_rescue or isinstance(error, TrainingError | RunStopped):
         return
     with communicator.isolated(), monitor.extend_timeout():

@@ -8,6 +8,7 @@ import contextlib
 import errno
 import fcntl
 import json
+import logging
 import os
 import secrets
 import socket
@@ -22,6 +23,8 @@ from ray_ddp.errors import InputError, StorageError
 from ray_ddp.store.folder import DiskFolder, Folder
 from ray_ddp.store.ownership import FLOCK, LOCK, is_run, refuse_foreign
 from ray_ddp.store.run import Document, parse_json
+
+logger = logging.getLogger(__name__)
 
 RENEW_SECONDS = 4.0
 MISSED_RENEWALS = 3  # after which a lease is taken to be a dead run's
@@ -189,14 +192,21 @@ def _content(owner: Document, is_lease: bool) -> bytes:
 
 
 def _renew(folder: Folder, owner: Document, released: threading.Event) -> None:
-    held = None
+    held, missed = None, 0
     while not released.wait(RENEW_SECONDS):
-        with contextlib.suppress(StorageError):
+        cause = "it has been taken or removed, or the server refuses the write."
+        try:
             # Unknown after a failure: a write whose reply was lost may have counted.
             old, held = held or folder.read(LOCK), None
             new = _content(owner, is_lease=True)
             if parse_json(old).get("token") == owner["token"] and folder.swap(LOCK, old, new):
                 held = new
+        except StorageError as error:
+            cause = str(error)
+        missed = 0 if held else missed + 1
+        if missed == MISSED_RENEWALS:
+            text = "Warning: the lock of %s is not being renewed, so another launch may take it: %s"
+            logger.warning(text, folder, cause)
 
 
 def _release(folder: Folder, owner: Document) -> None:

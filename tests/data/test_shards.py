@@ -225,7 +225,7 @@ def test_failed_reads_are_retried_until_the_timeout():
         dataset = read_shards(server.address("bucket/part-003.tar"))
         assert not server.faults
         assert sum(size for *_, size in server.sent) == os.path.getsize("bucket/part-003.tar")
-        server.faults, state = ["cut", "busy"], random.getstate()
+        server.faults, state = ["AccessDenied", "RequestTimeout", "cut", "busy"], random.getstate()
         assert as_row(dataset[0]) == rows()[128]
         assert random.getstate() == state  # a fetch ahead must not change a sample's draws
         settings.set_shard_settings(settings.ShardSettings(retry_seconds=0.2))

@@ -16,7 +16,7 @@ from torch.utils.data import Subset, default_collate
 
 import ray_ddp
 from ray_ddp import InputError, Recipe, read_shards, read_tokens
-from ray_ddp.data import sampler
+from ray_ddp.data import retry, sampler
 from ray_ddp.data.seeding import derive
 from ray_ddp.data.shards import layout, settings
 from ray_ddp.data.shards.order import BlockOrder
@@ -269,3 +269,20 @@ def test_a_shard_that_is_lost_in_mid_run_is_named_and_costs_no_step():
     assert runs.checkpoints("run")[-1] >= 5
     fit(dataclasses.replace(train_only, callbacks=[Loses()]), "run", data="kept")
     assert_gives("run", plain_loop(train_only, [pair(row) for row in rows(2400)], "kept"))
+
+
+class Outage(ray_ddp.Callback):
+    def after_step(self, run):
+        Path("step").write_text(str(run.step))
+        if run.step == 3:
+            Path("outage").touch()
+
+
+def test_an_outage_of_the_datas_server_costs_no_step(monkeypatch):
+    monkeypatch.setattr(retry, "QUICK_SECONDS", 0)
+    write_parquet("bucket", [800])
+    with serving(".") as server:
+        recipe = dataclasses.replace(train_only, callbacks=[Outage()])
+        with pytest.raises(ray_ddp.TrainingError, match=r"cannot read s3://bucket/part-000"):
+            fit(recipe, "run", data=server.address("bucket"), storage_timeout=0.1)
+    assert runs.checkpoints("run") == [int(Path("step").read_text())]

@@ -1,5 +1,7 @@
 import errno
+import io
 import json
+import logging
 import os
 import shutil
 import signal
@@ -10,6 +12,9 @@ from pathlib import Path
 
 import pytest
 import torch
+import urllib3
+from botocore.awsrequest import AWSResponse
+from botocore.response import StreamingBody
 
 import ray_ddp
 from ray_ddp import InputError, StorageError
@@ -141,3 +146,79 @@ def test_a_newer_format_is_refused():
     file.write_text(file.read_text().replace('"format_version": 1', '"format_version": 4'))
     with pytest.raises(InputError, match="Upgrade ray_ddp"):
         fit()
+
+
+def answer(folder, operation, reply):
+    """Lets `reply(request)` give a status and an error's code in place of the server."""
+
+    def before_send(request, **_):
+        if refusal := reply(request):
+            body = f"<Error><Code>{refusal[1]}</Code></Error>".encode()
+            raw = urllib3.HTTPResponse(io.BytesIO(body), preload_content=False)
+            return AWSResponse(request.url, refusal[0], {}, raw)
+
+    with folder.connection.client() as client:
+        client.meta.events.register(f"before-send.s3.{operation}", before_send)
+
+
+def test_a_lock_is_swapped_on_a_server_that_wants_no_quotes(s3):
+    def ceph(request):
+        return b'"' in request.headers.get("If-Match", b"") and (412, "PreconditionFailed")
+
+    folder = open_folder(s3[2])
+    answer(folder, "PutObject", ceph)
+    assert folder.swap("lock", None, b"1") and folder.swap("lock", b"1", b"2")
+    assert not folder.swap("lock", b"1", b"3") and folder.read("lock") == b"2"
+
+
+def test_a_write_is_unconditional_only_if_the_address_says_so(s3):
+    strict, lax = open_folder(s3[2]), open_folder(f"{s3[2]}&conditional_writes=false")
+    for folder in (strict, lax):
+        answer(
+            folder, "PutObject", lambda r: "If-None-Match" in r.headers and (501, "NotImplemented")
+        )
+    with pytest.raises(StorageError, match="conditional_writes=false"):
+        strict.swap("lock", None, b"1")
+    assert lax.swap("lock", None, b"2") and lax.read("lock") == b"2"
+
+
+def test_a_lease_that_cannot_be_renewed_is_said(s3, monkeypatch, caplog):
+    monkeypatch.setattr(lock, "RENEW_SECONDS", 0.01)
+    monkeypatch.setattr(lock, "logger", logging.getLogger("lease"))
+    with lock.locked(folder := open_folder(s3[2], "run")):
+        answer(folder, "PutObject", lambda _: (403, "AccessDenied"))
+        wait_for(lambda: "is not being renewed" in caplog.text)
+    assert "AccessDenied" in caplog.text
+
+
+def test_a_tls_error_in_a_download_is_tried_again(s3, monkeypatch):
+    folder = open_folder(s3[2], retry_seconds=5)
+    folder.write("file", b"content")
+    read, errors = StreamingBody.read, [urllib3.exceptions.SSLError("bad record mac")]
+
+    def fails_once(body, *size):
+        if errors:
+            raise errors.pop()
+        return read(body, *size)
+
+    monkeypatch.setattr(StreamingBody, "read", fails_once)
+    assert folder.read("file") == b"content" and not errors
+
+
+def test_requests_are_signed_and_paid_for_as_the_address_says(s3, monkeypatch):
+    def headers(address):
+        seen, folder = [], open_folder(address)
+        answer(folder, "*", lambda request: seen.append(request.headers) or (403, "AccessDenied"))
+        with pytest.raises(StorageError, match=r"anonymous=true.*requester_pays=true"):
+            folder.swap("file", None, b"") if "pays" in address else folder.names()
+        return seen[0]
+
+    assert "Authorization" in headers(s3[2]) and "x-amz-request-payer" not in headers(s3[2])
+    assert "Authorization" not in headers(f"{s3[2]}&anonymous=true")
+    assert headers(f"{s3[2]}&requester_pays=true")["x-amz-request-payer"] == b"requester"
+    for address, checksums in ((s3[2], "when_required"), ("s3://bucket", "when_supported")):
+        with open_folder(address).connection.client() as client:  # which sends nothing
+            assert client.meta.config.request_checksum_calculation == checksums
+    monkeypatch.delenv("AWS_ACCESS_KEY_ID")
+    with pytest.raises(StorageError, match=r"no AWS credentials.*anonymous=true"):
+        open_folder(s3[2]).names()

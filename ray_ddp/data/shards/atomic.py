@@ -1,6 +1,7 @@
 """Files that a node's processes write once between them, whole or not at all."""
 
 import contextlib
+import errno
 import fcntl
 import hashlib
 import itertools
@@ -9,9 +10,14 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import IO
 
+from ray_ddp.data.cache import make_private_folder, open_private
 from ray_ddp.errors import InputError
 
 PARTIAL = ".part"
+
+
+class DiskFull(InputError):
+    """The cache's disk has no room for a write."""
 
 
 def name_for(*parts: object) -> str:
@@ -24,8 +30,8 @@ def claimed(path: Path) -> Iterator[IO[bytes] | None]:
     partial = path.with_suffix(PARTIAL)
     while not path.exists():
         with writing(path.parent):
-            path.parent.mkdir(parents=True, exist_ok=True)
-            descriptor = os.open(partial, os.O_RDWR | os.O_CREAT, 0o666)
+            make_private_folder(path.parent)
+            descriptor = open_private(partial, os.O_RDWR | os.O_CREAT)
         with open(descriptor, "r+b", buffering=0) as file:
             fcntl.flock(file, fcntl.LOCK_EX)
             if not _is_at(file, partial):  # its last holder has published or removed it
@@ -84,7 +90,8 @@ def writing(folder: Path) -> Iterator[None]:
     try:
         yield
     except OSError as error:
-        raise InputError(
+        kind = DiskFull if error.errno in (errno.ENOSPC, errno.EDQUOT) else InputError
+        raise kind(
             f"cannot write the shard cache in {folder}: {error.strerror or error}. Set "
             "RAY_DDP_CACHE to a writable folder with room, or lower --cache-limit."
         ) from None

@@ -1,14 +1,15 @@
-"""The three requests that reading shards makes of S3."""
+"""The requests that reading shards makes of S3."""
 
 import contextlib
 import threading
 from collections.abc import Iterator
 
 from botocore.client import BaseClient
-from botocore.exceptions import BotoCoreError, ClientError
+from botocore.exceptions import ClientError
 
 from ray_ddp.store.folder import open_folder
-from ray_ddp.store.s3 import S3Folder, is_busy
+from ray_ddp.store.s3_client import Connection, status_of
+from ray_ddp.store.s3_settings import S3Settings
 
 CHANGED = (412, 416)  # another ETag, or an object that has shrunk
 
@@ -17,10 +18,17 @@ class Bucket:
     """Any thread may call it. What may pass raises ConnectionError, and the rest other OSErrors."""
 
     def __init__(self, name: str, query: str) -> None:
-        folder = open_folder(f"s3://{name}?{query}")
-        assert isinstance(folder, S3Folder)
-        self._connection = folder.connection(attempts=1)  # the reader retries, and says so
+        open_folder(f"s3://{name}")  # which refuses keys in the address
+        # One attempt, since the reader retries, and says so.
+        self._connection = Connection(S3Settings.of(query), attempts=1)
         self._name, self._connecting = name, threading.Lock()
+
+    def first_keys(self, prefix: str) -> list[str]:
+        """Returns up to a page of the keys that begin so. It is empty if they may not be listed."""
+        with contextlib.suppress(PermissionError), self._client() as client:
+            reply = client.list_objects_v2(Bucket=self._name, Prefix=prefix)
+            return [each["Key"] for each in reply.get("Contents", ())]
+        return []
 
     def list(self, prefix: str) -> list[tuple[str, int, str]]:
         """Returns the key, size and ETag of each object whose key begins so."""
@@ -42,7 +50,7 @@ class Bucket:
             try:
                 reply = client.get_object(Bucket=self._name, Key=key, Range=span, IfMatch=etag)
             except ClientError as error:
-                if _status(error) in CHANGED:
+                if status_of(error) in CHANGED:
                     return b"", ""
                 raise
             return reply["Body"].read(), reply["ETag"]
@@ -52,17 +60,4 @@ class Bucket:
         with contextlib.ExitStack() as stack:
             with self._connecting:
                 client = stack.enter_context(self._connection.client())
-            try:
-                yield client
-            except BotoCoreError as error:
-                raise ConnectionError(str(error)) from None
-            except ClientError as error:
-                if _status(error) == 404:
-                    raise FileNotFoundError(str(error)) from None
-                if is_busy(_status(error)):
-                    raise ConnectionError(str(error)) from None
-                raise
-
-
-def _status(error: ClientError) -> int:
-    return error.response.get("ResponseMetadata", {}).get("HTTPStatusCode", 0)
+            yield client

@@ -4,11 +4,13 @@ import contextlib
 import fcntl
 import mmap
 import os
+import shutil
 import zlib
 from collections.abc import Callable
 from pathlib import Path
 from typing import IO
 
+from ray_ddp.data.cache import cache_root, make_private_folder, open_private
 from ray_ddp.data.shards import atomic
 from ray_ddp.data.shards.format import Content
 from ray_ddp.logs import warn_once
@@ -20,7 +22,8 @@ REFILLED_FROM = 0.9  # of the limit; so a full cache is not listed for each bloc
 class BlockCache:
     """An entry ends in its checksum, so one that a power cut has spoilt is made again.
 
-    The least recently used go first, but never one that a process has mapped.
+    The least recently used go first, but never one that a process has mapped. Whatever the limit,
+    it takes no more than it leaves free on its disk, which checkpoints may need.
     """
 
     def __init__(self, folder: Path, limit: int) -> None:
@@ -33,17 +36,21 @@ class BlockCache:
         """
         path = self._folder / name
         while (content := _read(path, mapped)) is None:
-            with atomic.claimed(path) as file:
+            stored = False
+            with contextlib.suppress(atomic.DiskFull), atomic.claimed(path) as file:
                 if file is None:
                     continue
                 content = make()
-                if stored := self._reserve(file, len(content) + CHECKSUM_BYTES):
+                if self._reserve(file, len(content) + CHECKSUM_BYTES):
                     atomic.write(file, path, content, zlib.crc32(content).to_bytes(CHECKSUM_BYTES))
                     atomic.publish(path)
+                    stored = True
+            content = make() if content is None else content
             if mapped and not stored:
                 warn_once(
                     "Warning: the shard cache is full of blocks that are in use, so each process "
-                    "fetches more into its own memory. Raise --cache-limit."
+                    "fetches more into its own memory. Raise --cache-limit, or free some of its "
+                    "disk."
                 )
             return (mapped and _read(path, mapped)) or content
         return content
@@ -59,27 +66,45 @@ class BlockCache:
         if size > self.limit:
             return False
         with atomic.writing(self._folder):
-            descriptor = os.open(self._folder.with_suffix(".used"), os.O_RDWR | os.O_CREAT, 0o666)
+            descriptor = open_private(self._folder.with_suffix(".used"), os.O_RDWR | os.O_CREAT)
             with open(descriptor, "r+b", buffering=0) as ledger:
                 fcntl.flock(ledger, fcntl.LOCK_EX)
                 used = int.from_bytes(ledger.read()) or self.limit
-                if used + size > self.limit:
-                    used = self._evict(int(REFILLED_FROM * self.limit) - size)
-                fits = used + size <= self.limit
+                free = shutil.disk_usage(self._folder).free
+                if not (fits := used + size <= min(self.limit, _share(used, free))):
+                    used, fits = self._evict(size, free)
                 os.pwrite(descriptor, (used + size if fits else used).to_bytes(8), 0)
                 if fits:
                     file.truncate(size)
                 return fits
 
-    def _evict(self, target: int) -> int:
-        """Returns the bytes that are left. What killed writers left always goes."""
+    def _evict(self, wanted: int, free: int) -> tuple[int, bool]:
+        """Returns the bytes that are left, and whether `wanted` more fit beside them."""
         found = atomic.entries(self._folder)
         used = sum(size for _, size, _ in found)
+        limit = min(self.limit, _share(used, free))
         for _, size, name in found:
-            is_due = used > target or name.endswith(atomic.PARTIAL)
+            # What killed writers left always goes.
+            is_due = used + wanted > REFILLED_FROM * limit or name.endswith(atomic.PARTIAL)
             if is_due and atomic.remove_if_unused(self._folder / name):
                 used -= size
-        return used
+        return used, used + wanted <= limit
+
+
+def block_folder() -> Path:
+    return cache_root() / "shards" / "blocks"
+
+
+def disk_room() -> int:
+    """Returns the bytes that blocks may take of their disk."""
+    with atomic.writing(folder := block_folder()):
+        make_private_folder(folder)
+        used = sum(size for _, size, _ in atomic.entries(folder))
+        return _share(used, shutil.disk_usage(folder).free)
+
+
+def _share(used: int, free: int) -> int:
+    return (used + free) // 2
 
 
 def _read(path: Path, mapped: bool) -> Content | None:

@@ -2,6 +2,7 @@
 
 import math
 
+from ray_ddp.data.shards.cache import block_folder, disk_room
 from ray_ddp.data.shards.dataset import ShardedDataset, allows_random_access
 from ray_ddp.data.shards.layout import MEMORY_BYTES
 from ray_ddp.errors import InputError
@@ -26,6 +27,11 @@ def check_shards(recipe: Recipe, train: MapDataset) -> None:
     window = layout.window if recipe.shuffle else layout.largest
     # Twice, since equal blocks are replaced at about the same time. And the sizes are estimates.
     needed = 1.2 * min(2 * window, layout.bytes) if layout.is_mapped else window
+    if layout.is_mapped and needed > (room := disk_room()):
+        raise InputError(
+            f"the shards need {needed / 1e6:,.0f} MB in {block_folder()}, which may take "
+            f"{room / 1e6:,.0f} MB, half of its disk's room. Set RAY_DDP_CACHE to a larger disk."
+        )
     if needed <= reader.room:
         return
     fix = f"--cache-limit {_rounded_up((needed + reader.index_bytes) / 1e9):g}"

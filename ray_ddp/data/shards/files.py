@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, TypeVar
 
 from ray_ddp.data.retry import retried
 from ray_ddp.data.shards.settings import get_shard_settings
-from ray_ddp.errors import InputError, StorageError
+from ray_ddp.errors import DataUnavailable, InputError
 from ray_ddp.wording import escaped
 
 if TYPE_CHECKING:
@@ -40,7 +40,7 @@ class ShardFile:
 
         Raises:
             InputError: If the file is gone, or has changed since it was listed.
-            StorageError: If it stays out of reach.
+            DataUnavailable: If it stays out of reach.
         """
         return with_retries(self.path, functools.partial(self.read_once, start, stop))
 
@@ -95,7 +95,7 @@ def _named(path: str) -> Iterator[None]:
             f"the shard {escaped(path)} is missing. Put it back, or correct the pattern."
         ) from None
     except OSError as error:
-        kind = InputError if isinstance(error, PermissionError) else StorageError
+        kind = InputError if isinstance(error, PermissionError) else DataUnavailable
         cause = str(error.strerror or error).rstrip(".")
         raise kind(f"cannot read {escaped(path)}: {cause}.") from None
 

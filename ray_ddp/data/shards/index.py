@@ -18,7 +18,7 @@ from ray_ddp.data.cache import cache_root
 from ray_ddp.data.shards import atomic
 from ray_ddp.data.shards.files import ShardFile
 from ray_ddp.data.shards.format import BLOCK, Format, Scan
-from ray_ddp.errors import StorageError
+from ray_ddp.errors import DataUnavailable
 
 LAYOUT = 1  # raise it when an index or a cached block changes its form
 TRAILER = struct.Struct("<QQI")  # the lengths of the blocks and of the JSON, and their checksum
@@ -68,7 +68,7 @@ class Index:
                     return zlib.decompress(os.pread(file.fileno(), stop - start, start))
                 atomic.remove_if_unused(path)
             self._build(path)
-        raise StorageError(f"the index of {self.file} in {path.parent} cannot be read back.")
+        raise DataUnavailable(f"the index of {self.file} in {path.parent} cannot be read back.")
 
     def _build(self, path: Path) -> None:
         with atomic.claimed(path) as out:

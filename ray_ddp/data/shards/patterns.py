@@ -12,11 +12,12 @@ from typing import TypeAlias
 
 from ray_ddp.data.shards.files import S3, THREADS, ShardFile, bucket_of, open_file, with_retries
 from ray_ddp.errors import InputError
+from ray_ddp.store.s3_settings import S3_SETTINGS
 from ray_ddp.wording import escaped, some_of
 
 Pattern: TypeAlias = str | os.PathLike[str] | Sequence[str | os.PathLike[str]]
 # Anywhere, since a recipe that appends to --data leaves it in the middle.
-QUERY = re.compile(r"\?((?:&?(?:endpoint_override|scheme|region)=(?:https?://)?[^/&]*)+)")
+QUERY = re.compile(rf"\?((?:&?(?:{'|'.join(S3_SETTINGS)})=(?:https?://)?[^/&]*)+)")
 BRACES = re.compile(r"\{(?:(\d+)\.\.(\d+)|([^{}]*,[^{}]*))\}")
 WILDCARD = re.compile(r"[*?[]")
 HELD_OUT = {"val", "valid", "validation", "dev", "test"}

@@ -11,8 +11,7 @@ from concurrent.futures import Future, ThreadPoolExecutor
 
 import numpy as np
 
-from ray_ddp.data.cache import cache_root
-from ray_ddp.data.shards.cache import BlockCache
+from ray_ddp.data.shards.cache import BlockCache, block_folder
 from ray_ddp.data.shards.files import THREADS, with_retries
 from ray_ddp.data.shards.format import Content, Samples
 from ray_ddp.data.shards.index import Index, remove_old_indexes
@@ -133,10 +132,18 @@ class BlockReader:
         index = self.indexes[int(self._ends.searchsorted(block, side="right"))]
         start, stop, _, _, *note_span = self._blocks[block].item()
         file, note, name = index.file, index.note(*note_span), f"{index.name}-{start}"
-        cache = BlockCache(cache_root() / "shards" / "blocks", self.room)
+        cache = BlockCache(block_folder(), self.room)
+
+        def read() -> Content:
+            try:
+                return file.read_once(start, stop)
+            except PermissionError as error:
+                if not file.is_remote:
+                    raise
+                # The file has been read before, so a key or a policy may only be being replaced.
+                raise ConnectionError(str(error)) from None
 
         def fetch() -> Content:
-            read = functools.partial(file.read_once, start, stop)
             return with_retries(file.path, read) if retries else read()
 
         def decode(raw: Content) -> Content:
