@@ -8,6 +8,11 @@ RUNS ?= runs
 GPU_PYTHON ?= $(or $(wildcard $(BIN)/python),$(PYTHON))
 OLDEST_RAY := 2.55.0
 OLDEST_RAY_DIR := $(abspath $(VENV))/ray-$(OLDEST_RAY)
+# Without bytecode, every process of the tests would compile what it imports again.
+PYTEST := PYTHONDONTWRITEBYTECODE= $(BIN)/python -m pytest --durations 15
+# Test processes. Each takes whole files, so that a file's shared runs are trained once.
+JOBS ?= 2
+IN_PARALLEL := --numprocesses $(JOBS) --dist loadfile
 
 .PHONY: train test test-slow test-gpu gpu-check test-ray test-oldest-ray test-cluster lint bench bench-trainers bench-sharding bench-shards chaos up dashboard submit tensorboard down
 
@@ -15,25 +20,25 @@ train: $(VENV)/.has-tested
 	$(BIN)/python -m ray_ddp.train $(ARGS)
 
 test: $(VENV)/.has-dev
-	$(BIN)/python -m pytest -m "not slow and not ray and not cluster and not gpu"
+	$(PYTEST) $(IN_PARALLEL) -m "not slow and not ray and not cluster and not gpu"
 
 test-slow: $(VENV)/.has-dev
-	$(BIN)/python -m pytest -m slow
+	$(PYTEST) $(IN_PARALLEL) -m slow
 
 test-gpu: $(VENV)/.has-dev
-	$(BIN)/python -m pytest -m gpu
+	$(PYTEST) $(IN_PARALLEL) -m gpu
 
 gpu-check:
 	$(GPU_PYTHON) -m benchmarks.gpu_check
 
 test-ray: $(VENV)/.has-dev
-	$(BIN)/python -m pytest -m ray
+	$(PYTEST) -m ray
 
 test-oldest-ray: $(VENV)/.has-dev $(OLDEST_RAY_DIR)
-	OLDEST_RAY=$(OLDEST_RAY) PYTHONPATH=$(OLDEST_RAY_DIR) $(BIN)/python -m pytest -m "ray and not newest_ray"
+	OLDEST_RAY=$(OLDEST_RAY) PYTHONPATH=$(OLDEST_RAY_DIR) $(PYTEST) -m "ray and not newest_ray"
 
 test-cluster: $(VENV)/.has-dev
-	$(BIN)/python -m pytest -m cluster -s $(if $(ONLY),-k "$(ONLY)")
+	$(PYTEST) -m cluster -s $(if $(ONLY),-k "$(ONLY)")
 
 lint: $(VENV)/.has-dev
 	$(BIN)/ruff check .

@@ -1,5 +1,4 @@
 import atexit
-import gc
 import os
 import shutil
 import subprocess
@@ -8,26 +7,30 @@ import tempfile
 import uuid
 
 from tests.offline import go_offline
+from tests.thrift import save_processor_time
 
 HOME = tempfile.mkdtemp(prefix="ray_ddp-home-")
 atexit.register(shutil.rmtree, HOME, ignore_errors=True)
 go_offline(HOME)
+save_processor_time()
 
 import hypothesis  # noqa: E402
 import pytest  # noqa: E402
 
+from ray_ddp.imports import collector_paused  # noqa: E402
 from tests import processes  # noqa: E402
 
 hypothesis.settings.register_profile("quick", derandomize=True, deadline=None, database=None)
 hypothesis.settings.load_profile("quick")
 
 
-def pytest_sessionstart():
+@pytest.hookimpl(wrapper=True)
+def pytest_collection(session):
+    if session.config.pluginmanager.has_plugin("dsession"):  # which only deals out the tests
+        return (yield)
     processes.start_server()
-
-
-def pytest_collection_finish():
-    gc.freeze()  # or else every full collection walks all that the test modules import
+    with collector_paused(for_good=True):  # or else each full collection walks all the imports
+        return (yield)
 
 
 @pytest.fixture(autouse=True)

@@ -1,0 +1,21 @@
+"""Variables that save processor time in the tests' processes, and change no result.
+
+Benchmarks do without them, since they measure what a user gets.
+"""
+
+import os
+from pathlib import Path
+
+SITE = Path(__file__).parent / "site"
+VARIABLES = {
+    # An idle thread that spins doubles the cost of a small run, and delays the other tests.
+    "OMP_WAIT_POLICY": "PASSIVE",
+    "OPENBLAS_THREAD_TIMEOUT": "4",
+    "PYTHONPATH": str(SITE),
+}
+
+
+def save_processor_time():
+    """Call before numpy is imported. Child processes inherit all of it."""
+    path = filter(None, [os.environ.get("PYTHONPATH"), VARIABLES["PYTHONPATH"]])
+    os.environ.update(VARIABLES, PYTHONPATH=os.pathsep.join(path))
