@@ -144,8 +144,11 @@ def is_gone(process):
 
 
 def free_port():
+    """For a minute the kernel gives it to no other test, since a connection to it lingers."""
     with socket.create_server(("127.0.0.1", 0)) as listener:
-        return listener.getsockname()[1]
+        with socket.create_connection(address := listener.getsockname()):
+            listener.accept()[0].close()
+        return address[1]
 
 
 def is_listening(port):

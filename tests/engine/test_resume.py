@@ -10,6 +10,7 @@ from ray_ddp import InputError
 from ray_ddp.distributed.reducers import powersgd
 from tests import runs, troubled
 from tests.processes import run_ranks
+from tests.references import unbroken_run
 
 
 def fit(name="run", **settings):
@@ -71,8 +72,7 @@ def test_a_finished_run_says_so_and_more_epochs_continue_it(capsys):
     assert "Already finished" in capsys.readouterr().out
     assert runs.contents("run") == before
     assert fit(epochs=3).steps == 30
-    fit("whole")
-    runs.assert_same_bits("run", "whole")
+    runs.assert_same_bits("run", unbroken_run(1))
 
 
 @pytest.mark.parametrize(
@@ -122,7 +122,6 @@ def truncate(path):
     [("model.pt", flip_a_byte), ("optimizer.pt", truncate), ("manifest.json", flip_a_byte)],
 )
 def test_a_damaged_checkpoint_is_passed_over(file, damage, capsys):
-    fit("whole")
     fit(max_steps=15, checkpoint_every=4, log_every=1)
     damage(Path("runs/run/checkpoints/step-00000015", file))
     shutil.rmtree("runs/run/checkpoints/step-00000010")
@@ -130,7 +129,7 @@ def test_a_damaged_checkpoint_is_passed_over(file, damage, capsys):
     (line,) = (line for line in capsys.readouterr().out.splitlines() if "is damaged" in line)
     assert "step-00000015" in line
     assert "step-00000012" in line
-    runs.assert_same_bits("run", "whole")
+    runs.assert_same_bits("run", unbroken_run(1))
     runs.assert_one_value_a_step("run", range(1, 31))
 
 

@@ -11,6 +11,7 @@ import pytest
 
 from tests import runs, troubled
 from tests.processes import is_gone, run_ranks, start_ranks, train, wait_for
+from tests.references import unbroken_run
 
 HOST = os.uname().nodename
 
@@ -33,7 +34,6 @@ def test_torchrun_restarts_a_killed_rank_and_the_run_is_the_same():
 
 @pytest.mark.parametrize(("number", "rank"), [(signal.SIGINT, 0), (signal.SIGTERM, 2)])
 def test_a_signal_to_any_rank_saves_and_stops_all(number, rank):
-    run_ranks(3, *troubled.flags("whole"))
     troubled.order("slow")
     ranks = start_ranks(3, *troubled.flags("run", "--log-every", 1))
     ranks[0].wait_for("epoch 1/3")
@@ -45,7 +45,7 @@ def test_a_signal_to_any_rank_saves_and_stops_all(number, rank):
     assert runs.summary("run")["status"] == "stopped"
     Path("orders/slow").unlink()
     run_ranks(3, *troubled.flags("run", "--log-every", 1))
-    runs.assert_same_bits("whole", "run")
+    runs.assert_same_bits(unbroken_run(3), "run")
     runs.assert_one_value_a_step("run", range(1, 31))
 
 
@@ -101,11 +101,15 @@ def test_slow_set_up_does_not_trip_the_timeout():
 
 
 def test_nothing_is_left_in_shared_memory_after_sigkill():
-    before = set(os.listdir("/dev/shm"))
     troubled.order("hang-0-5")
     ranks = start_ranks(2, *troubled.flags("run"))
     ranks[0].wait_for(Path("orders/hanging").exists)
-    assert "/dev/shm/" in Path(f"/proc/{ranks[1].pid}/maps").read_text()
+    shared = set()  # of these ranks alone, since other tests run meanwhile
+    for rank in ranks:
+        mapped = psutil.Process(rank.pid).memory_maps()
+        own = {each.path for each in mapped if each.path.startswith("/dev/shm/")}
+        assert own
+        shared |= own
     for rank in ranks:
         rank.kill()
-    assert set(os.listdir("/dev/shm")) <= before
+    assert not any(map(os.path.exists, shared))
