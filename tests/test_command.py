@@ -114,6 +114,7 @@ def test_bench_prints_a_table_and_draws_a_chart(ray_address):
     assert not list(Path("runs").iterdir())
 
 
+@pytest.mark.slow
 def test_a_built_wheel_trains_from_another_folder():
     shutil.copytree(ROOT / "ray_ddp", "source/ray_ddp")
     for name in ("pyproject.toml", "README.md", "LICENSE"):

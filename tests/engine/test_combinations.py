@@ -4,6 +4,7 @@ COMBINATIONS=400 SEED=1 draws more of them, and others.
 """
 
 import contextlib
+import functools
 import math
 import os
 import random
@@ -19,9 +20,8 @@ from tests.engine import parts
 from tests.engine.plain import Plain
 from tests.processes import run_ranks
 
-pytestmark = pytest.mark.slow
-
 COUNT, SEED = int(os.environ.get("COMBINATIONS", 28)), int(os.environ.get("SEED", 0))
+QUICK, OTHERS = range(min(COUNT, 8)), range(8, COUNT)
 SHARDS = ("none", "optimizer", "full")
 
 
@@ -74,8 +74,9 @@ def recipe_of(case):
     )
 
 
-def train_all(launch, workers):
-    for number, case in enumerate(map(draw, range(COUNT))):
+def train_all(numbers, launch, workers):
+    for number in numbers:
+        case = draw(number)
         if case["workers"][launch] != workers:
             continue
         shard = "none" if case["optimizer"] == "lbfgs" else case["shard"][launch]
@@ -95,18 +96,25 @@ def train_all(launch, workers):
 
 
 @pytest.fixture(scope="module")
-def folder(tmp_path_factory):
+def trained(tmp_path_factory):
     """One process group trains many runs, since starting it takes longer than a run."""
-    path = tmp_path_factory.mktemp("combinations")
-    with contextlib.chdir(path):
-        for launch in (0, 1):
-            for workers in (1, 2, 3):
-                run_ranks(workers, launch, workers, target=train_all)
-    return path
+
+    @functools.cache
+    def train(numbers):
+        with contextlib.chdir(path := tmp_path_factory.mktemp("combinations")):
+            for launch in (0, 1):
+                for workers in {draw(number)["workers"][launch] for number in numbers}:
+                    run_ranks(workers, numbers, launch, workers, target=train_all)
+        return path
+
+    return lambda number: train(QUICK if number in QUICK else OTHERS)
 
 
-@pytest.mark.parametrize("number", range(COUNT))
-def test_a_combination_gives_the_plain_loops_run(folder, number):
+@pytest.mark.parametrize(
+    "number", [*QUICK, *(pytest.param(number, marks=pytest.mark.slow) for number in OTHERS)]
+)
+def test_a_combination_gives_the_plain_loops_run(trained, number):
+    folder = trained(number)
     case, run, failed = draw(number), folder / f"runs/{number}", folder / f"failed-{number}"
     print(case)
     assert not failed.exists(), failed.read_text()

@@ -34,14 +34,14 @@ tokens = workloads.tokens
 def test_each_strategy_matches_a_plain_loop(recipe, workers):
     cases = {
         f"{sync}-{micro}": {"sync": sync, "micro_batch_size": micro}
-        for sync in EXACT
+        for sync in (EXACT if workers > 1 else ["ddp"])  # one worker sums nothing
         for micro in (None, 3)
     }
     run_ranks(workers, recipe, cases, target=fit_each)
     expected = plain_loop(globals()[recipe])
     for name, settings in cases.items():
         assert_close(name, expected)
-        assert workers == 1 or runs.summary(name)["sync"] == settings["sync"]
+        assert runs.summary(name)["sync"] == (settings["sync"] if workers > 1 else "none")
 
 
 wide = dataclasses.replace(

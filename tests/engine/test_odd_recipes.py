@@ -65,18 +65,17 @@ def test_a_model_with_a_late_buffer_loads(trained):
     assert model.mask.tolist() == [0, -torch.inf]
 
 
-class Rows(Dataset):
-    file = None
-
-    def __len__(self):
-        return 51
-
-    def __getitem__(self, index):
-        self.file = self.file or h5py.File("rows.h5")
-        return self.file["x"][index], self.file["y"][index]
-
-
 def test_a_file_that_is_opened_on_first_use_reaches_loader_processes():
+    class Rows(Dataset):  # pickled by value, so the loader need not import this file
+        file = None
+
+        def __len__(self):
+            return 51
+
+        def __getitem__(self, index):
+            self.file = self.file or h5py.File("rows.h5")
+            return self.file["x"][index], self.file["y"][index]
+
     with h5py.File("rows.h5", "w") as file:
         file["x"], file["y"] = parts.data(None)[0].tensors
     given = recipe(data=lambda path: (Rows(), None))

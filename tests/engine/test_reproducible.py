@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import functools
 import operator
 from pathlib import Path
 
@@ -73,19 +74,26 @@ def cases():
     }
 
 
-def train_all(workers):
+QUICK = ("images", "norms")
+OTHERS = tuple(name for name in cases() if name not in QUICK)
+
+
+def train_all(workers, names):
     """Each case whole, and a run that moves on by two steps on each number of workers."""
-    for name, (recipe, settings) in cases().items():
+    for name in names:
+        recipe, settings = cases()[name]
         settings |= {"log_every": 2, "eval_every": 2}
         ray_ddp.fit(recipe, name=f"{name}-{workers}", reproducible=True, **settings)
         flag = {"reproducible": True} if workers == 1 else {}  # a resume keeps it
         stop = None if workers == 4 else 2 * workers
         ray_ddp.fit(recipe, name=f"{name}-moved", max_steps=stop, **settings, **flag)
-    ray_ddp.fit(cases()["norms"][0], name=f"plain-{workers}", micro_batch_size=4)
-    ray_ddp.fit(cases()["norms"][0], name="began-alone", max_steps=workers)
-    finer = {"micro_batch_size": 4} if workers > 1 else {}
-    ray_ddp.fit(cases()["norms"][0], name="recut", max_steps=workers, **finer)
-    if workers == 3:
+    if "norms" in names:
+        ray_ddp.fit(cases()["norms"][0], name=f"plain-{workers}", micro_batch_size=4)
+    if "norms" in names and workers in (1, 4):
+        ray_ddp.fit(cases()["norms"][0], name="began-alone", max_steps=workers)
+        finer = {"micro_batch_size": 4} if workers > 1 else {}
+        ray_ddp.fit(cases()["norms"][0], name="recut", max_steps=workers, **finer)
+    if "five parts" in names and workers == 3:
         UnixSocketGroup.connect = lambda *_: None  # as between hosts
         recipe, settings = cases()["five parts"]
         ray_ddp.fit(recipe, name="gloo", reproducible=True, log_every=2, eval_every=2, **settings)
@@ -93,21 +101,30 @@ def train_all(workers):
 
 @pytest.fixture(scope="module")
 def trained(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("reproducible")
-    with contextlib.chdir(folder):
-        for workers in (1, 2, 3, 4):
-            Path(f"{workers}.log").write_text(run_ranks(workers, workers, target=train_all))
-    return folder / "runs"
+    """A function that gives the folder of a case's runs, which are trained on first use."""
+
+    @functools.cache
+    def train(names):
+        with contextlib.chdir(folder := tmp_path_factory.mktemp("reproducible")):
+            for workers in (1, 2, 3, 4):
+                output = run_ranks(workers, workers, names, target=train_all)
+                Path(f"{workers}.log").write_text(output)
+        return folder / "runs"
+
+    return lambda name: train(QUICK if name in QUICK else OTHERS)
 
 
-@pytest.mark.parametrize("name", cases())
+@pytest.mark.parametrize(
+    "name", [*QUICK, *(pytest.param(name, marks=pytest.mark.slow) for name in OTHERS)]
+)
 def test_any_number_of_workers_gives_the_same_bits(trained, name):
     for workers in (2, 3, 4, "moved"):
-        runs.assert_same_run(trained / f"{name}-{workers}", trained / f"{name}-1")
+        runs.assert_same_run(trained(name) / f"{name}-{workers}", trained(name) / f"{name}-1")
 
 
+@pytest.mark.slow
 def test_gloo_sums_as_shared_memory_does(trained):
-    runs.assert_same_run(trained / "gloo", trained / "five parts-1")
+    runs.assert_same_run(trained("five parts") / "gloo", trained("five parts") / "five parts-1")
 
 
 def plain_loop(recipe, micro_batch_size):
@@ -125,20 +142,26 @@ def plain_loop(recipe, micro_batch_size):
 
 
 @pytest.mark.parametrize(
-    "run", ["plain-1", "plain-2", "plain-3", "plain-4", "norms-3", "momentum-3"]
+    "run",
+    [
+        *(f"plain-{n}" for n in (1, 2, 3, 4)),
+        "norms-3",
+        pytest.param("momentum-3", marks=pytest.mark.slow),
+    ],
 )
 def test_norm_statistics_are_a_plain_loops(trained, run):
-    recipe = cases()["momentum" if "momentum" in run else "norms"][0]
-    size = ray_ddp.load_run(trained / run, recipe=recipe).settings["micro_batch_size"]
+    name = "momentum" if "momentum" in run else "norms"
+    recipe, folder = cases()[name][0], trained(name) / run
+    size = ray_ddp.load_run(folder, recipe=recipe).settings["micro_batch_size"]
     expected = plain_loop(recipe, size)
-    torch.testing.assert_close(runs.weights(trained / run), expected, rtol=1e-8, atol=1e-9)
+    torch.testing.assert_close(runs.weights(folder), expected, rtol=1e-8, atol=1e-9)
 
 
 def test_idle_workers_are_named_with_the_fix(trained):
-    output = (trained.parent / "4.log").read_text()
+    output = (trained("norms").parent / "4.log").read_text()
     assert "1 micro-batch, so 3 of the 4 workers will sit idle. Add --micro-batch-size" in output
     assert output.count("will sit idle. Add") == 1  # and not for the run that took the advice
-    assert runs.summary(trained / "recut")["steps"] == 4
+    assert runs.summary(trained("norms") / "recut")["steps"] == 4
 
 
 def test_a_run_cannot_become_reproducible_or_sum_in_another_way():

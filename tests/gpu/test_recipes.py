@@ -190,10 +190,6 @@ class Relabels(Callback):
         self.labels[:] = (np.arange(len(self.labels)) + run.step) % 3
 
 
-def with_positions(samples):
-    return *default_collate(samples), torch.arange(5).expand(len(samples), 5)
-
-
 def by_position(model, batch):
     assert type(batch) is tuple
     return model(batch[0] + batch[2] / 5), batch[1]
@@ -221,6 +217,9 @@ def as_on_the_cpu():
         dataset = ArrayDataset(inputs, labels)
         live.callbacks[0].labels = dataset.targets
         return dataset, None
+
+    def with_positions(samples):  # pickled by value, so loader processes need not import this file
+        return *default_collate(samples), torch.arange(5).expand(len(samples), 5)
 
     live = recipe(data=in_memory, callbacks=[Relabels()])
     return {

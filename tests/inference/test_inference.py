@@ -98,7 +98,11 @@ def test_a_wrong_folder_is_bad_input(run):
 
 @pytest.mark.parametrize(
     ("model", "head"),
-    [("squeezenet1_1", "classifier.1"), ("googlenet", "fc"), ("timm/resnet10t", "fc")],
+    [
+        ("squeezenet1_1", "classifier.1"),
+        pytest.param("googlenet", "fc", marks=pytest.mark.slow),
+        pytest.param("timm/resnet10t", "fc", marks=pytest.mark.slow),
+    ],
 )
 def test_a_frozen_backbone_does_not_change(model, head):
     settings = {"data": class_folders("photos"), "model": model, "freeze_backbone": True}

@@ -3,6 +3,8 @@
 import signal
 from pathlib import Path
 
+import pytest
+
 import ray_ddp
 from tests import troubled
 
@@ -16,6 +18,7 @@ for helper in ("ray_ddp.report.trackers.serve", "--multiprocessing-fork"):
 """
 
 
+@pytest.mark.slow
 def test_loaders_and_trackers_outlive_a_sigterm_while_they_start(tmp_path, monkeypatch, capsys):
     (tmp_path / "site").mkdir()
     (tmp_path / "site/sitecustomize.py").write_text(BEFORE_ANY_CODE)

@@ -96,6 +96,7 @@ def client_processes(pid=None):
     return [p for p in children if not is_gone(p) and "trackers.serve" in " ".join(p.cmdline())]
 
 
+@pytest.mark.slow
 def test_both_get_every_row_once_and_a_resume_continues(in_mlflow, capsys):
     def step(model, batch):
         loss = troubled.loss(model(batch[0]), batch[1])
@@ -136,6 +137,7 @@ def test_both_get_every_row_once_and_a_resume_continues(in_mlflow, capsys):
     assert printed.err == ""
 
 
+@pytest.mark.slow
 def test_a_kill_a_stop_and_steps_that_are_taken_again(in_mlflow, online_wandb):
     flags = troubled.flags("run", "--launcher", "inline", "--log-every", "2")
     flags += ["--report-to", "mlflow,wandb"]
@@ -183,6 +185,7 @@ def test_a_kill_a_stop_and_steps_that_are_taken_again(in_mlflow, online_wandb):
     assert pictures[0].path.endswith("step-00000010.png")
 
 
+@pytest.mark.slow
 def test_which_runs_share_a_tracked_run(online_wandb):
     def tracked():
         return [(rows_in(run["history"]), run["exit_code"]) for run in online_wandb.runs.values()]
