@@ -24,6 +24,8 @@ def class_conflict(classes: tuple[str, ...], dataset: object, title: str) -> str
     for part in _parts(dataset):
         names, numbers = _names(part), getattr(part, "class_to_idx", None)
         wrong = [(n, name) for n, name in enumerate(names) if known.get(n) != name]
+        if getattr(part, "classes_are_stated", False):  # a recipe may word its files' names anew
+            wrong = [(n, name) for n, name in wrong if name in classes]
         renumbered = isinstance(numbers, Mapping) and all(
             known.get(number) == str(name) for name, number in numbers.items()
         )

@@ -13,6 +13,7 @@ import pandas as pd
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
+import safetensors.numpy
 import torch
 
 from ray_ddp import InputError, StorageError, read_shards, read_tokens
@@ -164,7 +165,7 @@ def test_no_damage_to_a_footer_aborts_the_process():
 
 def test_what_cannot_be_read_as_one_set_is_refused():
     write_parquet("set")
-    write_tar("zipped/a.tar.gz", [("a.x", b"1")], "w:gz")
+    write_tar("zipped/a.tar.xz", [("a.x", b"1")], "w:xz")
     write_tar("apart.tar", [("a.x", b"1"), ("b.x", b"1"), ("a.y", b"1")])
     pq.write_table(pa.table({"z": [1]}), "other.parquet")
     write_parquet("splits/train")
@@ -209,23 +210,27 @@ def test_a_copy_is_the_same_data_and_one_changed_byte_is_not(kind):
     assert changed_shards(before, after) == f" (shards changed: part-002.{kind})"
 
 
-def test_a_large_copy_that_cannot_be_compared_in_full_gets_a_warning(monkeypatch, capsys):
+def test_a_large_shard_that_may_have_been_rewritten_is_other_data_unless_trusted(monkeypatch):
     monkeypatch.setattr(sets, "CHECKSUMMED_BYTES", 0)
     write_parquet("set")
     before = fingerprint(read_shards("set"), 0)
+    shutil.copytree("set", "copy")  # which keeps the times
+    assert same_data(before, fingerprint(read_shards("copy"), 0))
     os.utime("set/part-003.parquet", (5, 5))
-    assert same_data(before, fingerprint(read_shards("set"), 0))
-    assert "part-003.parquet may have been copied" in capsys.readouterr().err
+    after = fingerprint(read_shards("set"), 0)
+    assert not same_data(before, after)
+    assert "part-003.parquet. If they are the same" in changed_shards(before, after)
+    assert same_data(before, fingerprint(read_shards("set", trust_copies=True), 0))
 
 
 def test_failed_reads_are_retried_until_the_timeout():
     write_tars("bucket")
     with serving(".") as server:
-        server.faults = ["cut", "busy", "busy", "cut"]
+        server.faults = ["busy", "cut"]
         dataset = read_shards(server.address("bucket/part-003.tar"))
         assert not server.faults
         assert sum(size for *_, size in server.sent) == os.path.getsize("bucket/part-003.tar")
-        server.faults, state = ["AccessDenied", "RequestTimeout", "cut", "busy"], random.getstate()
+        server.faults, state = ["AccessDenied", "RequestTimeout"], random.getstate()
         assert as_row(dataset[0]) == rows()[128]
         assert random.getstate() == state  # a fetch ahead must not change a sample's draws
         settings.set_shard_settings(settings.ShardSettings(retry_seconds=0.2))
@@ -275,11 +280,16 @@ def test_tokens_of_each_kind_of_file():
     short.tofile("nano.bin")
     (short % 7).tofile("few.bin")
     wide.tofile("wide.bin")
+    (short % 65).astype(np.uint8).tofile("bytes.bin")
+    (masked := np.where(short % 3, short.astype(np.int32), -100)).tofile("masked.bin")
     np.save("long.npy", wide.astype(">i8"))
     write_llm_c("gpt2.bin", short, 20240520)
     write_llm_c("llama.bin", wide, 20240801)
     cases = [
-        (read_tokens(["nano.bin", "long.npy", "few.bin"], 100), [short, wide, short % 7]),
+        (read_tokens(["nano.bin", "few.bin"], 100, dtype="uint16"), [short, short % 7]),
+        (read_tokens("long.npy", 100), [wide]),
+        (read_tokens("bytes.bin", 100, dtype="uint8"), [short % 65]),
+        (read_tokens("masked.bin", 100, dtype="int32"), [masked]),
         (read_tokens("{gpt2,llama}.bin", 100), [short, wide]),
         (read_tokens("wide.bin", 100, dtype=np.uint32), [wide]),
     ]
@@ -288,27 +298,28 @@ def test_tokens_of_each_kind_of_file():
         assert inputs.dtype == targets.dtype == torch.int64 and inputs.shape[1] == 100
         assert inputs.flatten().tolist() == np.concat([each[:-1] for each in files]).tolist()
         assert targets.flatten().tolist() == np.concat([each[1:] for each in files]).tolist()
-    assert len(read_tokens("nano.bin", 9000)) == 1
+    assert len(read_tokens("nano.bin", 9000, dtype="uint16")) == 1
 
 
 def test_tokens_that_would_be_misread_are_refused():
     tokens = np.random.default_rng(0).integers(128_000, size=500)
-    tokens.astype(np.uint32).tofile("wide.bin")
-    (tokens % 60).tofile("long.bin")
-    Path("text.bin").write_text("To be, or not to be.\n" * 20)
+    tokens.astype(np.uint16).tofile("wide.bin")
+    with pytest.raises(InputError, match=r"wide\.bin has no header.*dtype='uint16'"):
+        read_tokens("wide.bin", 8)
     Path("odd.bin").write_bytes(bytes(101))
+    Path("lit.bin").write_bytes(b"LITPKDS" + bytes(17) + tokens.tobytes())
+    safetensors.numpy.save_file({"tokens": tokens}, "a.safetensors")
+    write_llm_c("eval.bin", tokens, 20240522)
     torch.save(torch.tensor(tokens), "saved.bin")
     np.save("rows.npy", tokens.reshape(5, -1))
     np.save("cut.npy", tokens)
     os.truncate("cut.npy", 1000)
     np.save("brief.npy", tokens[:8])
-    tokens.astype(np.float32).tofile("floats.bin")
     cases = {
-        "floats.bin": "look like floats",
-        "wide.bin": "look wider than uint16",
-        "long.bin": "look wider than uint16",
-        "text.bin": "look like text",
-        "odd.bin": "odd number of bytes",
+        "odd.bin": "101 bytes are not 12 tokens",
+        "lit.bin": "header of lit-gpt",
+        "a.safetensors": "header of safetensors",
+        "eval.bin": "header of llm.c",
         "saved.bin": "archive",
         "rows.npy": "one dimension",
         "cut.npy": "damaged",
@@ -316,7 +327,7 @@ def test_tokens_that_would_be_misread_are_refused():
     }
     for name, message in cases.items():
         with pytest.raises(InputError, match=f"{name}.*{message}"):
-            read_tokens(name, 8)
+            read_tokens(name, 8, dtype="int64")
     for context, dtype in ((0, None), (2.5, None), (8, "float32"), (8, torch.int32)):
         with pytest.raises(InputError, match=r"context|dtype must"):
             read_tokens("wide.bin", context, dtype=dtype)

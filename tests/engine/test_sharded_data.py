@@ -67,7 +67,7 @@ augmented = dataclasses.replace(plain, data=functools.partial(sets, noisy))
 train_only = dataclasses.replace(plain, data=lambda path: (read_shards(path, pair), None), epochs=1)
 language = dataclasses.replace(
     plain,
-    data=lambda path: (read_tokens("tokens.bin", 6), None),
+    data=lambda path: (read_tokens("tokens.bin", 6, dtype="uint16"), None),
     model=lambda info: nn.Embedding(9, 9).double(),
     loss=lambda scores, targets: cross_entropy(scores.flatten(0, 1), targets.flatten()),
 )

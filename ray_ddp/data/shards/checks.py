@@ -1,13 +1,24 @@
 """What a recipe may not do with shards, and the cache that they need, said before step 1."""
 
+import copy
+import itertools
 import math
+from collections.abc import Callable, Iterator
+from typing import cast
 
+from torch.utils.data import default_collate
+
+from ray_ddp.data.seeding import preserved_generators
 from ray_ddp.data.shards.cache import block_folder, disk_room
-from ray_ddp.data.shards.dataset import ShardedDataset, allows_random_access
+from ray_ddp.data.shards.columns import FLOAT, INTEGER, TEXT
+from ray_ddp.data.shards.dataset import ShardedDataset, allows_random_access, shards_in
 from ray_ddp.data.shards.layout import MEMORY_BYTES
 from ray_ddp.errors import InputError
 from ray_ddp.logs import warn_once
-from ray_ddp.recipe import MapDataset, Recipe
+from ray_ddp.reachable import unchanged
+from ray_ddp.recipe import Batch, MapDataset, Recipe
+
+MOST_TRIED = 16  # blocks with missing values
 
 
 def check_shards(recipe: Recipe, train: MapDataset) -> None:
@@ -39,13 +50,52 @@ def check_shards(recipe: Recipe, train: MapDataset) -> None:
         raise InputError(
             f"the shuffle reads {layout.lanes} blocks side by side, of up to "
             f"{layout.largest / 1e6:,.0f} MB each, and the cache cannot hold them. Use {fix}, "
-            "or write Parquet with a smaller row_group_size."
+            "write Parquet with a smaller row_group_size, or decompress gzipped shards."
         )
     if reader.is_remote:
         warn_once(
             "Note: the cache is smaller than the blocks that are shuffled together, so a node's "
             f"processes may each fetch some of them. {fix} would hold them."
         )
+
+
+def check_alike(train: object, val: object) -> None:
+    """Raises InputError if a column is text in one set, and holds numbers in the other."""
+    for one, other in itertools.product(shards_in(train), shards_in(val)):
+        for name in one.columns.keys() & other.columns.keys():
+            kinds = one.columns[name], other.columns[name]
+            if TEXT in kinds and (INTEGER in kinds or FLOAT in kinds):
+                raise InputError(
+                    f"the column {name} is {kinds[0]} in the training set, and {kinds[1]} in the "
+                    "validation set. Write both alike. For CSV and the names of folders, give "
+                    f"both column_types={{{name!r}: 'string'}}."
+                )
+
+
+def check_missing_values(dataset: object, collate: Callable[[list[Batch]], Batch] | None) -> None:
+    """Raises InputError if a row with a missing value cannot be made a batch, while others can."""
+    if not (isinstance(dataset, ShardedDataset) and dataset.nulls):
+        return
+    transform, layout = dataset.transform or (lambda row: row), dataset.reader.layout
+
+    def failure(*rows: Batch) -> Exception | None:
+        try:
+            (collate or default_collate)([transform(copy.deepcopy(row)) for row in rows])
+        except Exception as error:
+            return error
+        return None
+
+    with preserved_generators(), unchanged(dataset.transform, collate, tensors=False):
+        (usual,) = dataset.stored([0], keep=False)
+        for name, block in itertools.islice(dataset.nulls.items(), MOST_TRIED):
+            rows = map(dataset.reader.samples(block, keep=False), range(layout.rows[block]))
+            row: Batch = next((r for r in cast(Iterator[Batch], rows) if r[name] is None), None)
+            if row and (error := failure(usual, row)) and not failure(usual, usual):
+                raise InputError(
+                    f"a row of {dataset.reader.index_of(block).file} has no value for {name}, and "
+                    f"the recipe fails on it ({type(error).__name__}: {error}). Remove such rows, "
+                    "or give them a value in `transform`."
+                )
 
 
 def _rounded_up(value: float) -> float:

@@ -2,12 +2,14 @@
 
 import copy
 import operator
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from types import MappingProxyType
 
 import numpy as np
 from torch.utils.data import Dataset, Subset
 
 from ray_ddp.data.permutation import LazyOrder
+from ray_ddp.data.shards.columns import Kind
 from ray_ddp.data.shards.identity import ShardMark
 from ray_ddp.data.shards.reader import BlockReader
 from ray_ddp.reachable import instances_of
@@ -43,6 +45,10 @@ class ShardedDataset(Dataset):
 
     Reading neighbours is quick, and any other sample costs the fetching of its block.
     """
+
+    columns: Mapping[str, Kind] = MappingProxyType({})  # of a table
+    nulls: Mapping[str, int] = MappingProxyType({})  # by column, a block with a missing value
+    classes_are_stated = False  # by the files, and not by the user
 
     def __init__(
         self,

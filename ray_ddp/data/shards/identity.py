@@ -3,7 +3,6 @@
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from ray_ddp.logs import warn_once
 from ray_ddp.wording import some_of
 
 
@@ -14,23 +13,23 @@ class ShardMark(NamedTuple):
     digest: str  # of its size, and of the bytes that its index was made from
     checksum: str  # of all its bytes, or "" if those were not read
     place: str  # a digest of its s3:// address, or ""
-    version: str  # its ETag, or the time of its last write
+    version: str  # its ETag, or the time of its last write; "" if the user trusts copies
 
 
 def shard_changes(before: Sequence[Sequence[str]], now: Sequence[Sequence[str]]) -> str | None:
-    """Names the shards that differ, if any. It warns of those that it cannot compare in full."""
+    """Names the shards that differ, if any. So it does those that cannot be shown to be alike."""
     old, new = ([ShardMark(*mark) for mark in marks] for marks in (before, now))
     if len(old) == len(new) and not any(map(_differ, old, new)):
         pairs = zip(old, new, strict=True)
         unsure = [
-            b.name for a, b in pairs if a.version != b.version and not (a.checksum and b.checksum)
+            b.name for a, b in pairs if _is_rewritten(a, b) and not (a.checksum and b.checksum)
         ]
-        if unsure:
-            warn_once(
-                f"Warning: {some_of(unsure)} may have been copied or written again. Sizes and "
-                "footers or sampled bytes are as before, so the data is taken to be the same."
-            )
-        return None
+        if not unsure:
+            return None
+        return (
+            f"copied or written again, and not compared in full: {some_of(unsure)}. If they are "
+            "the same, give read_shards or read_tokens trust_copies=True"
+        )
     were, are = ({mark.name: mark for mark in marks} for marks in (old, new))
     kinds = {
         "missing": were.keys() - are.keys(),
@@ -47,4 +46,8 @@ def _differ(one: ShardMark, other: ShardMark) -> bool:
     if one.checksum and other.checksum:
         return one.checksum != other.checksum
     # Elsewhere the same bytes may get another ETag, by the upload's parts or its encryption.
-    return bool(one.place) and one.place == other.place and one.version != other.version
+    return bool(one.place) and one.place == other.place and _is_rewritten(one, other)
+
+
+def _is_rewritten(one: ShardMark, other: ShardMark) -> bool:
+    return bool(one.version and other.version) and one.version != other.version

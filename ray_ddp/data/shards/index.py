@@ -20,8 +20,9 @@ from ray_ddp.data.shards.files import ShardFile
 from ray_ddp.data.shards.format import BLOCK, Format, Scan
 from ray_ddp.errors import DataUnavailable
 
-LAYOUT = 1  # raise it when an index or a cached block changes its form
+LAYOUT = 2  # raise it when an index or a cached block changes its form
 TRAILER = struct.Struct("<QQI")  # the lengths of the blocks and of the JSON, and their checksum
+AFTER = struct.Struct("<QQ")  # begins a note: the range of the note that goes before it, if any
 KEPT_SECONDS = 30 * 86400  # after an index's last use
 READ_BYTES = 8 << 20
 ATTEMPTS = 5  # several threads may find an index spoilt, and remove each other's new one
@@ -65,7 +66,7 @@ class Index:
         for _ in range(ATTEMPTS):
             with contextlib.suppress(FileNotFoundError), path.open("rb") as file:
                 with contextlib.suppress(zlib.error):
-                    return zlib.decompress(os.pread(file.fileno(), stop - start, start))
+                    return _note(file.fileno(), start, stop)
                 atomic.remove_if_unused(path)
             self._build(path)
         raise DataUnavailable(f"the index of {self.file} in {path.parent} cannot be read back.")
@@ -75,16 +76,16 @@ class Index:
             if out is None:
                 return
 
-            def add_note(note: bytes) -> tuple[int, int]:
+            def add_note(note: bytes, after: tuple[int, int] = (0, 0)) -> tuple[int, int]:
                 start = out.tell()
-                atomic.write(out, path, zlib.compress(note))
+                atomic.write(out, path, zlib.compress(AFTER.pack(*after) + note))
                 return start, out.tell()
 
             scan = self.format.scan(self.file, add_note)
             if self.checksums and not scan.is_whole:
                 scan.checksum = self._checksum()
             blocks = zlib.compress(scan.blocks.tobytes(), 1)
-            rest = json.dumps([scan.digest, scan.is_whole, scan.columns, scan.checksum]).encode()
+            rest = json.dumps(vars(scan) | {"blocks": None}).encode()
             trailer = TRAILER.pack(len(blocks), len(rest), zlib.crc32(blocks + rest))
             atomic.write(out, path, blocks, rest, trailer)
             atomic.publish(path)
@@ -94,6 +95,13 @@ class Index:
         for start in range(0, self.file.size, READ_BYTES):
             checksum = zlib.crc32(self.file.read(start, start + READ_BYTES), checksum)
         return f"{checksum:08x}"
+
+
+def _note(descriptor: int, start: int, stop: int) -> bytes:
+    if start == stop:
+        return b""
+    content = zlib.decompress(os.pread(descriptor, stop - start, start))
+    return _note(descriptor, *AFTER.unpack_from(content)) + content[AFTER.size :]
 
 
 def _load(path: Path) -> Scan | None:
@@ -111,6 +119,5 @@ def _load(path: Path) -> Scan | None:
         return None
     with contextlib.suppress(OSError):
         os.utime(path)
-    return Scan(
-        np.frombuffer(zlib.decompress(content[:first]), BLOCK), *json.loads(content[first:])
-    )
+    blocks = np.frombuffer(zlib.decompress(content[:first]), BLOCK)
+    return Scan(**json.loads(content[first:]) | {"blocks": blocks})

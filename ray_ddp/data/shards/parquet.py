@@ -1,49 +1,39 @@
 """Parquet: a block is a row group, and a sample is a dict of a row's Python values."""
 
 import contextlib
-import functools
 import hashlib
 import io
-import re
-import urllib.parse
-from collections.abc import Sequence
+import struct
 from dataclasses import dataclass
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
+from ray_ddp.data.shards.columns import INTEGER, classes_of, kinds_of
 from ray_ddp.data.shards.files import ShardFile
-from ray_ddp.data.shards.format import BLOCK, AddNote, Content, Samples, Scan
+from ray_ddp.data.shards.footer import cut
+from ray_ddp.data.shards.format import BLOCK, AddNote, Content, Scan
+from ray_ddp.data.shards.rows import Rows, folder_columns, serialized
 
 MAGIC = b"PAR1"
-PANDAS_INDEX = re.compile(r"__index_level_\d+__")  # which only some files of a set may have
+# Ends a note: the lengths of the footer's parts before and after the row groups, the number of
+# this group, its first row, and the file's rows.
+PLACE = struct.Struct("<5Q")
 WIDTHS = {"INT32": 4, "FLOAT": 4, "INT64": 8, "DOUBLE": 8, "INT96": 8, "BYTE_ARRAY": 4}
 NARROW = {"INT_8": 1, "UINT_8": 1, "INT_16": 2, "UINT_16": 2}
 COLUMN_BYTES = 256  # of Arrow's own description of a column
-WHOLE = re.compile(r"0|-?[1-9][0-9]*")
-HIVE_NULL = "__HIVE_DEFAULT_PARTITION__"
 
 
 @dataclass(frozen=True)
-class Parquet:
-    """A block's note is its file's footer. `root` is the folder that holds all files of the set.
+class Parquet(Rows):
+    """A block's note has its file's footer without the other row groups.
 
-    `numbered` are the columns in the names of folders whose values are all whole numbers.
+    `shared` is the deepest folder that holds all files. The columns above it have one value, and
+    are no part of a file's digest.
     """
 
-    root: str
-    numbered: tuple[str, ...] = ()
-
-    @classmethod
-    def of(cls, root: str, files: Sequence[ShardFile]) -> "Parquet":
-        values = [pair for file in files for pair in cls(root)._partition(file).items()]
-        texts = {
-            name
-            for name, value in values
-            if not WHOLE.fullmatch("0" if value is None else str(value))
-        }
-        return cls(root, tuple(sorted({name for name, _ in values} - texts)))
+    shared: str = ""
 
     def scan(self, file: ShardFile, add_note: AddNote) -> Scan:
         tail = file.read(max(0, file.size - 8), file.size)
@@ -52,100 +42,78 @@ class Parquet:
             raise file.damaged("it does not end as a Parquet file does")
         footer = file.read(file.size - 8 - length, file.size)
         try:
-            _check_columns(footer, file.size)
-            metadata, starts = _parsed(footer)
-            names = _columns(metadata)
-            blocks = [_block(metadata, number) for number in starts.values()]
-        except (pa.ArrowException, OSError, UnicodeError) as error:
+            metadata = pq.read_metadata(pa.BufferReader(MAGIC + footer))
+            _check_columns(metadata, file.size)
+            schema, parts = metadata.schema.to_arrow_schema(), cut(footer)
+            groups = map(metadata.row_group, range(metadata.num_row_groups))
+            filled = {number: group for number, group in enumerate(groups) if group.num_rows}
+            blocks = [_block(metadata, group) for group in filled.values()]
+            total = sum(group.num_rows for group in filled.values())
+            kinds = kinds_of(schema) | dict.fromkeys(_ranges(schema, total), INTEGER)
+            classes, nulls = classes_of(schema), dict[str, int]()
+            for position, number in enumerate(filled):
+                for column in parts.groups[number].nulls:
+                    nulls.setdefault(metadata.schema.column(column).path, position)
+        except (pa.ArrowException, OSError, ValueError, IndexError) as error:
             raise file.damaged(error) from None
-        if sum(rows for _, _, rows, _ in blocks) != metadata.num_rows:
+        if metadata.num_rows not in (0, total):  # some writers leave it at 0
             raise file.damaged("its row groups do not add up to its rows")
         if not all(0 < start < stop <= file.size for start, stop, _, _ in blocks):
             raise file.damaged("a row group lies outside the file")
-        note, partition = add_note(footer), self._partition(file)
-        digest = hashlib.sha256(footer + repr(partition).encode()).hexdigest()
-        columns = ", ".join(sorted({*names, *partition}))
-        return Scan(np.array([(*each, *note) for each in blocks], BLOCK), digest, columns=columns)
+        before, after = parts.before, parts.after[:-8]
+        common, first, noted = add_note(before + after), 0, []
+        for number, block in zip(filled, blocks, strict=True):
+            place = PLACE.pack(len(before), len(after), number, first, total)
+            noted.append((*block, *add_note(parts.groups[number].content + place, common)))
+            first += filled[number].num_rows
+        folders = folder_columns(file, self.shared, self.numbered)
+        digest = hashlib.sha256(footer + repr(folders).encode()).hexdigest()
+        columns = self.columns(file, kinds)
+        return Scan(np.array(noted, BLOCK), digest, False, columns, classes=classes, nulls=nulls)
 
     def decode(self, file: ShardFile, start: int, raw: Content, note: bytes) -> Content:
-        metadata, starts = _parsed(note)
+        before, after, number, first, total = PLACE.unpack(note[-PLACE.size :])
+        footer = note[:before] + note[before + after : -PLACE.size] + note[before : before + after]
         try:
+            ending = len(footer).to_bytes(4, "little") + MAGIC
+            metadata = pq.read_metadata(pa.BufferReader(MAGIC + footer + ending))
             with pq.ParquetFile(
                 _Range(raw, start, file.size),
                 metadata=metadata,
                 pre_buffer=False,
                 page_checksum_verification=True,
             ) as reader:
-                table = reader.read_row_group(starts[start], use_threads=False)
+                table = reader.read_row_group(0, use_threads=False)
             table.validate(full=True)
         except (pa.ArrowException, OSError) as error:
-            raise file.damaged(f"row group {starts[start]}: {error}") from None
-        if len(table) != metadata.row_group(starts[start]).num_rows:
-            raise file.damaged(f"row group {starts[start]} has lost rows")
-        table = table.drop_columns(list(filter(PANDAS_INDEX.fullmatch, table.column_names)))
-        for name, index in _ranges(metadata).items():
-            first = sum(metadata.row_group(number).num_rows for number in range(starts[start]))
+            raise file.damaged(f"row group {number}: {error}") from None
+        if len(table) != metadata.row_group(0).num_rows:
+            raise file.damaged(f"row group {number} has lost rows")
+        for name, index in _ranges(table.schema, total).items():
             table = table.append_column(name, pa.array(index[first : first + len(table)]))
-        sink = pa.BufferOutputStream()
-        with pa.ipc.new_stream(sink, table.schema) as writer:
-            writer.write_table(table)
-        return memoryview(sink.getvalue())
-
-    def samples(self, file: ShardFile, decoded: Content, note: bytes) -> Samples:
-        table = pa.ipc.open_stream(pa.py_buffer(decoded)).read_all()
-        columns = [
-            (name, column.chunk(0) if column.num_chunks == 1 else column)  # which is faster
-            for name, column in zip(table.column_names, table.columns, strict=True)
-        ]
-        partition = self._partition(file)
-        return lambda row: partition | {name: column[row].as_py() for name, column in columns}
-
-    def _partition(self, file: ShardFile) -> dict[str, str | int | None]:
-        """Returns the columns that are kept in the names of folders, as in label=3/."""
-        found: dict[str, str | int | None] = {}
-        for folder in file.path.removeprefix(self.root).split("/")[:-1]:
-            name, is_column, text = map(urllib.parse.unquote, folder.partition("="))
-            if is_column:
-                kind = int if name in self.numbered else str
-                found[name] = None if text == HIVE_NULL else kind(text)
-        return found
+        return serialized(table)
 
 
-def _check_columns(footer: bytes, size: int) -> None:
+def _check_columns(metadata: pq.FileMetaData, size: int) -> None:
     """Has pyarrow plan a read of all columns, which raises where their metadata is damaged.
 
     Its `RowGroupMetaData.column` would abort the process instead.
     """
-    metadata, nothing = pq.read_metadata(pa.BufferReader(MAGIC + footer)), _Range(b"", size, size)
     with (
         contextlib.suppress(_NotAtHand),
-        pq.ParquetFile(nothing, metadata=metadata, pre_buffer=True) as reader,
+        pq.ParquetFile(_Range(b"", size, size), metadata=metadata, pre_buffer=True) as reader,
     ):
         next(reader.iter_batches(1, use_threads=False), None)
 
 
-@functools.lru_cache(64)
-def _parsed(footer: bytes) -> tuple[pq.FileMetaData, dict[int, int]]:
-    """Returns the metadata, and the number of each row group with rows by its first byte."""
-    metadata = pq.read_metadata(pa.BufferReader(MAGIC + footer))
-    groups = map(metadata.row_group, range(metadata.num_row_groups))
-    return metadata, {_span(group)[0]: n for n, group in enumerate(groups) if group.num_rows}
-
-
-def _columns(metadata: pq.FileMetaData) -> list[str]:
-    names = metadata.schema.to_arrow_schema().names
-    return [*(name for name in names if not PANDAS_INDEX.fullmatch(name)), *_ranges(metadata)]
-
-
-def _ranges(metadata: pq.FileMetaData) -> dict[str, range]:
+def _ranges(schema: pa.Schema, rows: int) -> dict[str, range]:
     """Returns a named index that pandas has stored as a range, and not as a column."""
-    schema = metadata.schema.to_arrow_schema()
     found = {
         str(each["name"]): range(each["start"], each["stop"], each["step"])
         for each in (schema.pandas_metadata or {}).get("index_columns", ())
         if isinstance(each, dict) and each["name"] not in (None, *schema.names)
     }
-    return {name: index for name, index in found.items() if len(index) == metadata.num_rows}
+    return {name: index for name, index in found.items() if len(index) == rows}
 
 
 def _span(group: pq.RowGroupMetaData) -> tuple[int, int]:
@@ -156,9 +124,9 @@ def _span(group: pq.RowGroupMetaData) -> tuple[int, int]:
     return min(spans)[0], max(spans)[1]
 
 
-def _block(metadata: pq.FileMetaData, number: int) -> tuple[int, int, int, int]:
+def _block(metadata: pq.FileMetaData, group: pq.RowGroupMetaData) -> tuple[int, int, int, int]:
     """The size is an estimate. What a dictionary encodes takes more memory than the file says."""
-    group, size = metadata.row_group(number), 0
+    size = 0
     for place in range(group.num_columns):
         column, kind = group.column(place), metadata.schema.column(place)
         size += COLUMN_BYTES + 4 * group.num_rows * kind.max_repetition_level  # a list's offsets

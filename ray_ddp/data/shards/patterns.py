@@ -2,46 +2,64 @@
 
 import collections
 import fnmatch
-import glob
+import itertools
 import os
 import re
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
-from typing import TypeAlias
+from typing import NamedTuple, TypeAlias
 
-from ray_ddp.data.shards.files import S3, THREADS, ShardFile, bucket_of, open_file, with_retries
+from ray_ddp.data.shards.files import S3, THREADS, ShardFile, open_file
+from ray_ddp.data.shards.membership import is_data, refuse_gaps, refuse_splits, refuse_tables
+from ray_ddp.data.shards.trees import Disk, Listing, Tree
 from ray_ddp.errors import InputError
 from ray_ddp.store.s3_settings import S3_SETTINGS
 from ray_ddp.wording import escaped, some_of
 
 Pattern: TypeAlias = str | os.PathLike[str] | Sequence[str | os.PathLike[str]]
+# What a folder is searched for: the first group of suffixes of which it has any. "" is none.
+Suffixes: TypeAlias = Sequence[tuple[str, ...]]
 # Anywhere, since a recipe that appends to --data leaves it in the middle.
 QUERY = re.compile(rf"\?((?:&?(?:{'|'.join(S3_SETTINGS)})=(?:https?://)?[^/&]*)+)")
 BRACES = re.compile(r"\{(?:(\d+)\.\.(\d+)|([^{}]*,[^{}]*))\}")
 WILDCARD = re.compile(r"[*?[]")
-HELD_OUT = {"val", "valid", "validation", "dev", "test"}
+ALSO_FOLDERS = (".parquet", ".csv", ".json")  # as Spark names them
 
 
-def find_files(pattern: Pattern, suffixes: tuple[str, ...]) -> list[ShardFile]:
-    """Returns the files in the pattern's order, and those of a glob or a folder by name.
+class Found(NamedTuple):
+    files: list[ShardFile]  # in the pattern's order, and those of a glob or a folder by name
+    root: str  # the deepest folder that the pattern names outright, with its slash
 
-    A folder stands for the files under it that have one of the suffixes.
-    """
+
+def find_files(pattern: Pattern, suffixes: Suffixes) -> Found:
+    """Raises InputError if there are none, or if those of a glob or a folder are not one set."""
     given = [pattern] if isinstance(pattern, str | os.PathLike) else pattern
     if not given:
         raise InputError(f"the pattern of the shards is {pattern!r}. Check --data.")
     parts = [part for each in given for part in _parts(os.fspath(each))]
-    pool = ThreadPoolExecutor(THREADS)
+    pool, seen = ThreadPoolExecutor(THREADS), set[str]()
     try:
-        found = pool.map(lambda part: _files(part[0], part[1], suffixes), parts)
-        files = [file for each in found for file in each]
+        found = list(pool.map(lambda part: _search(part[0], part[1], suffixes, seen), parts))
     finally:
         pool.shutdown(cancel_futures=True)
+    files = [file for each in found for file in each.files]
     counts = collections.Counter(file.path for file in files)
-    if twice := [path for path, times in counts.items() if times > 1]:
+    # gunzip --keep leaves both.
+    if twice := [path for path, times in counts.items() if times > 1 or f"{path}.gz" in counts]:
         raise InputError(f"the pattern names {some_of(twice)} more than once. Name each file once.")
-    return files
+    return Found(files, shared_folder([each.root for each in found]))
+
+
+def shared_folder(paths: Sequence[str]) -> str:
+    """Returns the deepest folder that holds all the paths, with its slash."""
+    levels = zip(*(path.split("/")[:-1] for path in paths), strict=False)
+    shared = itertools.takewhile(lambda names: len(set(names)) == 1, levels)
+    return "".join(f"{names[0]}/" for names in shared)
+
+
+def has_suffix(path: str, suffixes: tuple[str, ...]) -> bool:
+    name = path.rpartition("/")[2].lower()
+    return any(name.endswith(suffix) if suffix else "." not in name for suffix in suffixes)
 
 
 def _parts(pattern: str) -> Iterator[tuple[str, str]]:
@@ -75,87 +93,89 @@ def _expanded(pattern: str) -> Iterator[str]:
         yield from _expanded(pattern[: found.start()] + choice + pattern[found.end() :])
 
 
-def _files(path: str, query: str, suffixes: tuple[str, ...]) -> list[ShardFile]:
-    find = _in_s3 if path.startswith(S3) else _on_disk
-    if not (files := find(path, query, suffixes)):
+def _search(path: str, query: str, suffixes: Suffixes, seen: set[str]) -> Found:
+    """A file that is named outright is taken as it is."""
+    path, every = (
+        path.rstrip("/"),
+        tuple(suffix for group in suffixes for suffix in group if suffix),
+    )
+    tree: Tree = Disk()
+    if path.startswith(S3):
+        if has_suffix(path, every) and not (WILDCARD.search(path) or path.endswith(ALSO_FOLDERS)):
+            return Found([open_file(path, query)], shared_folder([path]))
+        tree = Listing(WILDCARD.split(path)[0], query)
+    base, wanted = _split(tree, path)
+    if not (wanted or tree.is_folder(base)) and (tree.exists(base) or isinstance(tree, Disk)):
+        return Found([tree.open(base)], shared_folder([base]))
+    paths = []
+    for match in _matched(tree, base, wanted):
+        paths += _in_folder(tree, match, suffixes) if tree.is_folder(match) else [match]
+    if not paths:
         raise InputError(
-            f"there are no shards at {escaped(path)}. Check the pattern and --data; a folder is "
-            f"searched for {', '.join(suffixes)}."
+            f"there are no shards at {escaped(path)}. Check the pattern and --data. A folder is "
+            f"searched for {', '.join(every)}; for files without an extension give read_shards "
+            "their format=, and read other formats as a stream, with an IterableDataset."
         )
-    return sorted(files, key=lambda file: file.path)
+    refuse_tables(tree, paths, seen)
+    refuse_gaps(paths, lambda other: _fits(other.removeprefix(f"{base}/").split("/"), wanted))
+    return Found([tree.open(each) for each in _once(tree, base, paths)], f"{base}/")
 
 
-def _on_disk(path: str, query: str, suffixes: tuple[str, ...]) -> list[ShardFile]:
-    if os.path.lexists(path) or not WILDCARD.search(path):
-        matches = [path]
+def _split(tree: Tree, path: str) -> tuple[str, list[str]]:
+    """Returns the path up to its first wildcard, and the names after. One that exists is none."""
+    names = path.split("/")
+    for depth, name in enumerate(names):
+        if WILDCARD.search(name) and not tree.exists("/".join(names[: depth + 1])):
+            return "/".join(names[:depth]), names[depth:]
+    return path, []
+
+
+def _matched(tree: Tree, path: str, wanted: list[str]) -> Iterator[str]:
+    """Yields the files and folders under `path` that match. After ** those are only files."""
+    if not wanted:
+        yield from [path] * tree.exists(path)
+    elif wanted[0] == "**":
+        for folder in _folders(tree, path):
+            matches = _matched(tree, folder, wanted[1:] or ["*"])
+            yield from (each for each in matches if not tree.is_folder(each))
+    elif not WILDCARD.search(wanted[0]):
+        yield from _matched(tree, f"{path}/{wanted[0]}", wanted[1:])
     else:
-        matches = [each for each in glob.glob(path, recursive=True) if _is_data(Path(each).name)]
-    found = []
-    for match in matches:
-        if not os.path.isdir(match):
-            found.append(match)
-        elif "**" not in path:  # which has matched its files too
-            found += [os.path.join(match, name) for name in _chosen(match, _walk(match), suffixes)]
-    return [open_file(each, query) for each in found]
+        for name in fnmatch.filter(tree.names(path), wanted[0]):
+            if is_data(name) or not is_data(wanted[0]):
+                yield from _matched(tree, f"{path}/{name}", wanted[1:])
 
 
-def _walk(folder: str) -> list[str]:
-    def refuse(error: OSError) -> None:
-        raise InputError(f"cannot list {escaped(error.filename)}: {error.strerror}.")
-
-    walked = os.walk(folder, onerror=refuse, followlinks=True)
-    return [os.path.relpath(f"{at}/{name}", folder) for at, _, names in walked for name in names]
-
-
-def _in_s3(path: str, query: str, suffixes: tuple[str, ...]) -> list[ShardFile]:
-    bucket, key = bucket_of(path, query)
-    is_glob = bool(WILDCARD.search(key))
-    # Spark calls a folder NAME.parquet, so only a listing tells what that is.
-    if not is_glob and key.lower().endswith(suffixes) and not key.endswith(".parquet"):
-        return [open_file(path, query)]
-    root, key = path.removesuffix(key).rstrip("/"), key.rstrip("/")
-    listed = with_retries(path, lambda: bucket.list(WILDCARD.split(key)[0]))
-    objects = {name: (size, etag) for name, size, etag in listed if not name.endswith("/")}
-    pattern, names = key.split("/") if key else [], []
-    folders = collections.defaultdict(list)
-    for name in objects:
-        parts = name.split("/")
-        if _matches(parts, pattern):
-            names += [name] if not is_glob or _is_data(parts[-1]) else []
-        elif "**" not in pattern and _matches(parts[: len(pattern)], pattern):
-            folders[tuple(parts[: len(pattern)])].append("/".join(parts[len(pattern) :]))
-    for folder, inside in folders.items():
-        if not (is_glob and not _is_data(folder[-1])):
-            chosen = _chosen("/".join((root, *folder)), inside, suffixes)
-            names += ["/".join((*folder, name)) for name in chosen]
-    return [ShardFile(f"{root}/{name}", *objects[name], query) for name in names]
+def _folders(tree: Tree, folder: str, above: tuple[str, ...] = ()) -> Iterator[str]:
+    """Yields the folder and those under it. A link that leads back up is not followed."""
+    real = f"{tree.real(folder)}/"
+    if not any(each.startswith(real) for each in above):
+        yield folder
+        for name in filter(is_data, tree.names(folder)):
+            if tree.is_folder(inner := f"{folder}/{name}"):
+                yield from _folders(tree, inner, (*above, real))
 
 
-def _matches(parts: list[str], pattern: list[str]) -> bool:
-    """Matches as glob does: a wildcard stays within a folder, and skips hidden names."""
-    if not (parts and pattern):
-        return not (parts or pattern)
-    if parts[0].startswith(".") and not pattern[0].startswith("."):
-        return False
-    if pattern[0] == "**":
-        return _matches(parts, pattern[1:] or ["*"]) or _matches(parts[1:], pattern)
-    return fnmatch.fnmatchcase(parts[0], pattern[0]) and _matches(parts[1:], pattern[1:])
-
-
-def _chosen(folder: str, names: list[str], suffixes: tuple[str, ...]) -> list[str]:
-    """Returns the shards among a folder's files, unless they are of several splits."""
-    chosen = [n for n in names if n.lower().endswith(suffixes) and all(map(_is_data, n.split("/")))]
-    words = {name: set(re.findall("[a-z]+", name.lower())) for name in chosen}
-    train = [name for name in chosen if "train" in words[name] and not words[name] & HELD_OUT]
-    held_out = [name for name in chosen if words[name] & HELD_OUT]
-    if train and held_out:
-        raise InputError(
-            f"{escaped(folder)} holds both {escaped(min(train))} and {escaped(min(held_out))}, "
-            "which would be read as one set. Give a pattern for each, such as 'FOLDER/*train*'."
-        )
+def _in_folder(tree: Tree, folder: str, suffixes: Suffixes) -> list[str]:
+    files = list(_matched(tree, folder, ["**"]))
+    groups = ([file for file in files if has_suffix(file, group)] for group in suffixes)
+    chosen = next(filter(None, groups), [])
+    refuse_splits(folder, chosen)
     return chosen
 
 
-def _is_data(name: str) -> bool:
-    """Spark's _SUCCESS and _temporary are none, and nor are hidden files."""
-    return not name.startswith((".", "_"))
+def _fits(names: list[str], wanted: list[str]) -> bool:
+    """Tells whether the pattern takes a file, given that it takes another of the same folder."""
+    is_by_name = wanted and ("**" in wanted or len(wanted) == len(names))
+    return not is_by_name or fnmatch.fnmatchcase(names[-1], wanted[-1])
+
+
+def _once(tree: Tree, base: str, paths: list[str]) -> list[str]:
+    """Sorts the files. One that links also lead to is kept once, under its own name if possible."""
+    kept: dict[str, str] = {}
+    real_base = tree.real(base)
+    for path in sorted(paths):
+        real = tree.real(path)
+        if real not in kept or real == real_base + path.removeprefix(base):
+            kept[real] = path
+    return sorted(kept.values())

@@ -75,6 +75,9 @@ class BlockReader:
     def is_remote(self) -> bool:
         return any(index.file.is_remote for index in self.indexes)
 
+    def index_of(self, block: int) -> Index:
+        return self.indexes[int(self._ends.searchsorted(block, side="right"))]
+
     def schedule(self, reads: Sequence[np.ndarray]) -> list[list[int]]:
         """Returns, for each of these reads in turn, the blocks to have at hand by then."""
         needed = [np.unique(self.layout.blocks_of(indices)).tolist() for indices in reads]
@@ -129,7 +132,7 @@ class BlockReader:
                 lease.samples = self._load(block, retries=False)
 
     def _load(self, block: int, retries: bool) -> Samples:
-        index = self.indexes[int(self._ends.searchsorted(block, side="right"))]
+        index = self.index_of(block)
         start, stop, _, _, *note_span = self._blocks[block].item()
         file, note, name = index.file, index.note(*note_span), f"{index.name}-{start}"
         cache = BlockCache(block_folder(), self.room)

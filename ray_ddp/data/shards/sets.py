@@ -1,34 +1,37 @@
 """`read_shards` and `read_tokens`: from a pattern to a data set."""
 
-import itertools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from numbers import Integral
+from typing import TYPE_CHECKING, Literal
 
 import numpy as np
 from numpy.typing import DTypeLike
 
 from ray_ddp.data.progress import with_progress
+from ray_ddp.data.shards import agreement, formats
 from ray_ddp.data.shards.atomic import name_for
 from ray_ddp.data.shards.dataset import ShardedDataset
 from ray_ddp.data.shards.files import THREADS, ShardFile
 from ray_ddp.data.shards.format import Format, Scan
+from ray_ddp.data.shards.gzipped import Gzipped
 from ray_ddp.data.shards.identity import ShardMark
 from ray_ddp.data.shards.index import Index
 from ray_ddp.data.shards.layout import block_bytes
-from ray_ddp.data.shards.patterns import Pattern, find_files
-from ray_ddp.data.shards.reader import BlockReader
-from ray_ddp.data.shards.tar import Tar
+from ray_ddp.data.shards.patterns import Pattern, find_files, shared_folder
+from ray_ddp.data.shards.reader import DECODED_BYTES, BlockReader
 from ray_ddp.data.shards.tokens import Tokens
 from ray_ddp.errors import InputError
 from ray_ddp.logs import warn_once
 from ray_ddp.recipe import Batch
 from ray_ddp.wording import some_of
 
-PARQUET = (".parquet", ".parq", ".pq")
-TAR = (".tar", ".tar.gz", ".tgz", ".tar.bz2", ".tar.xz", ".tar.zst")  # all but one to be refused
+if TYPE_CHECKING:
+    import pyarrow as pa
+
 TOKENS = (".bin", ".npy")
-CHECKSUMMED_BYTES = 4 << 30  # a local set up to this is read through once, to notice any change
+# A set up to this, on a disk or in S3, is read through once, to notice any change.
+CHECKSUMMED_BYTES, CHECKSUMMED_S3_BYTES = 4 << 30, 256 << 20
 
 
 def read_shards(
@@ -36,37 +39,47 @@ def read_shards(
     transform: Callable[[Batch], Batch] | None = None,
     *,
     classes: Sequence[str] = (),
+    format: Literal["parquet", "arrow", "jsonl", "csv", "tar"] | None = None,
+    column_types: "Mapping[str, str | pa.DataType] | None" = None,
+    key_ends: Literal["first dot", "last dot"] | None = None,
+    trust_copies: bool = False,
 ) -> ShardedDataset:
-    """Returns the samples of Parquet or WebDataset tar files, local or at s3://, as a data set.
+    """Returns the samples of tables or WebDataset tars, local or at s3://, as a data set.
 
     Args:
         pattern: A glob, a brace range such as "train-{000..127}.tar", a folder, or a list of these.
-        transform: Gets each sample, with the generators seeded for it. A row of Parquet is a dict
-            of Python values, and a sample of a tar a dict of "__key__" and each extension's bytes.
-        classes: The names of the classes, for the model's `info` and the pictures.
+        transform: Gets each sample, with the generators seeded for it. A table's row is a dict of
+            Python values, and a sample of a tar a dict of "__key__" and each extension's bytes.
+        classes: The names of the classes, for the model's `info` and the pictures. Left out, they
+            are those that Hugging Face's files give their labels.
+        format: That of the files, if their extension does not tell it.
+        column_types: Arrow's types, such as "string" or "float64", for columns of JSON Lines or
+            CSV, or for those in the names of folders.
+        key_ends: Where the key ends in the names of a tar's files. Left out, that is at the first
+            dot, and names that look as if they go on are refused.
+        trust_copies: Whether a shard that was copied or written again counts as the same if its
+            size and footer are, where not all of it is compared.
 
     Raises:
         InputError: If a shard is missing, damaged, or unlike the others. It is named.
         StorageError: If one stays out of reach for --storage-timeout.
     """
-    files = find_files(pattern, PARQUET + TAR)
-    is_parquet = files[0].path.lower().endswith(PARQUET)
-    if others := [
-        f.path for f in files if not f.path.lower().endswith(PARQUET if is_parquet else TAR)
-    ]:
-        raise InputError(
-            f"read_shards reads either .parquet or .tar files, and the pattern also matches "
-            f"{some_of(others)}. End it in the shards' extension."
-        )
-    if is_parquet:
-        from ray_ddp.data.shards.parquet import Parquet  # pyarrow is slow to import
-
-        return _dataset(files, Parquet.of(_root(files), files), transform, classes)
-    return _dataset(files, Tar(block_bytes(_size(files))), transform, classes)
+    found = find_files(pattern, formats.searched_for(format))
+    chosen = formats.chosen(found, format, column_types or {}, key_ends)
+    indexes = _indexes(found.files, chosen)
+    scans = _scanned(indexes)
+    filled = _filled(found.files, scans, "")
+    columns, stated = agreement.columns(filled, column_types or {}), agreement.classes(filled)
+    if key_ends is None:
+        agreement.refuse_dotted_keys(filled)
+    dataset = _dataset(indexes, scans, transform, classes if len(classes) else stated, trust_copies)
+    dataset.columns, dataset.nulls = columns, agreement.nulls(scans)
+    dataset.classes_are_stated = not len(classes)
+    return dataset
 
 
 def read_tokens(
-    pattern: Pattern, context: int, *, dtype: DTypeLike | None = None
+    pattern: Pattern, context: int, *, dtype: DTypeLike | None = None, trust_copies: bool = False
 ) -> ShardedDataset:
     """Returns flat token files as a data set of (inputs, next tokens), each `context` int64s.
 
@@ -75,16 +88,21 @@ def read_tokens(
     Args:
         pattern: As for `read_shards`.
         context: The tokens of a sample.
-        dtype: The type of the tokens in files without a header. Left out, it is uint16, and a file
-            that looks otherwise is refused. Files of numpy (.npy) and llm.c state their own.
+        dtype: The type of the tokens, such as "uint16". Files without a header need it. Those of
+            numpy (.npy) and llm.c state their own.
+        trust_copies: As for `read_shards`.
 
     Raises:
         InputError, StorageError: As `read_shards` does.
     """
     if isinstance(context, bool) or not isinstance(context, Integral) or context < 1:
         raise InputError(f"read_tokens needs a context of at least 1 token, not {context!r}.")
-    kind, files = _token_type(dtype), find_files(pattern, TOKENS)
-    return _dataset(files, Tokens(int(context), kind, block_bytes(_size(files))), None, ())
+    kind, files = _token_type(dtype), find_files(pattern, [TOKENS]).files
+    tokens = Tokens(int(context), kind, block_bytes(_size(files)))
+    indexes = _indexes(files, [tokens] * len(files))
+    scans = _scanned(indexes)
+    _filled(files, scans, f", since one takes {context + 1:,} tokens")
+    return _dataset(indexes, scans, None, (), trust_copies)
 
 
 def _token_type(dtype: DTypeLike | None) -> str | None:
@@ -98,42 +116,45 @@ def _token_type(dtype: DTypeLike | None) -> str | None:
     raise InputError(f"dtype must be numpy's for whole numbers, such as 'uint32', not {dtype!r}.")
 
 
-def _dataset(
-    files: list[ShardFile],
-    format: Format,
-    transform: Callable[[Batch], Batch] | None,
-    classes: Sequence[str],
-) -> ShardedDataset:
-    is_small = _size(files) <= CHECKSUMMED_BYTES
-    indexes = [Index(file, format, is_small and not file.is_remote) for file in files]
-    pool = ThreadPoolExecutor(THREADS)
+def _indexes(files: list[ShardFile], chosen: Sequence[Format]) -> list[Index]:
+    size = _size(files)
+    is_small = {False: size <= CHECKSUMMED_BYTES, True: size <= CHECKSUMMED_S3_BYTES}
+    pairs = zip(files, chosen, strict=True)
+    return [Index(file, format, is_small[file.is_remote]) for file, format in pairs]
+
+
+def _scanned(indexes: list[Index]) -> list[Scan]:
+    whole = max(each.file.size * isinstance(each.format, Gzipped) for each in indexes)
+    pool = ThreadPoolExecutor(min(THREADS, 1 + DECODED_BYTES // (1 + whole)))
     try:
-        scans = list(with_progress(pool.map(Index.scan, indexes), len(files), "Indexing shards"))
+        return list(with_progress(pool.map(Index.scan, indexes), len(indexes), "Indexing shards"))
     finally:
         pool.shutdown(cancel_futures=True)
-    _check(files, scans, format)
-    root = _root(files)
-    marks = [_mark(file, scan, root) for file, scan in zip(files, scans, strict=True)]
-    blocks, ends = np.concat([s.blocks for s in scans]), np.cumsum([len(s.blocks) for s in scans])
-    return ShardedDataset(BlockReader(indexes, blocks, ends), marks, transform, classes)
 
 
-def _check(files: list[ShardFile], scans: list[Scan], format: Format) -> None:
+def _filled(files: list[ShardFile], scans: list[Scan], why: str) -> dict[ShardFile, Scan]:
+    """Returns the files that have samples, and warns of the others."""
     filled = {file: scan for file, scan in zip(files, scans, strict=True) if len(scan.blocks)}
     if empty := some_of(file.path for file in files if file not in filled):
-        text = f"there is no sample in {empty}"
-        if isinstance(format, Tokens):
-            text += f", since one takes {format.context + 1:,} tokens"
         if not filled:
-            raise InputError(f"{text}. Check the pattern.")
-        warn_once(f"Warning: {text}.")
-    (first, usual), *others = filled.items()
-    for file, scan in others:
-        if scan.columns != usual.columns:
-            raise InputError(
-                f"the shard {file} has the columns {scan.columns}, and {first} has "
-                f"{usual.columns}. Leave one kind out of the pattern."
-            )
+            raise InputError(f"there is no sample in {empty}{why}. Check the pattern.")
+        warn_once(f"Warning: there is no sample in {empty}{why}.")
+    return filled
+
+
+def _dataset(
+    indexes: list[Index],
+    scans: list[Scan],
+    transform: Callable[[Batch], Batch] | None,
+    classes: Sequence[str],
+    trust_copies: bool,
+) -> ShardedDataset:
+    root = shared_folder([index.file.path for index in indexes])
+    marks = [_mark(index.file, scan, root) for index, scan in zip(indexes, scans, strict=True)]
+    if trust_copies:
+        marks = [mark._replace(version="") for mark in marks]
+    blocks, ends = np.concat([s.blocks for s in scans]), np.cumsum([len(s.blocks) for s in scans])
+    return ShardedDataset(BlockReader(indexes, blocks, ends), marks, transform, classes)
 
 
 def _mark(file: ShardFile, scan: Scan, root: str) -> ShardMark:
@@ -141,13 +162,6 @@ def _mark(file: ShardFile, scan: Scan, root: str) -> ShardMark:
     checksum = digest if scan.is_whole else scan.checksum
     place = name_for(file.path)[:8] if file.is_remote else ""
     return ShardMark(file.path.removeprefix(root), digest, checksum, place, file.version)
-
-
-def _root(files: list[ShardFile]) -> str:
-    """Returns the deepest folder that holds all the files."""
-    levels = zip(*(file.path.split("/")[:-1] for file in files), strict=False)
-    shared = itertools.takewhile(lambda names: len(set(names)) == 1, levels)
-    return "".join(f"{names[0]}/" for names in shared)
 
 
 def _size(files: list[ShardFile]) -> int:

@@ -1,9 +1,11 @@
 """WebDataset tars: a block is a run of whole samples, and a sample is a dict of files' bytes."""
 
+import collections
 import hashlib
 import io
 import itertools
 import json
+import re
 import tarfile
 import zlib
 from collections.abc import Iterator
@@ -20,18 +22,24 @@ from ray_ddp.wording import escaped
 READ_BYTES = 8 << 20
 REMEMBERED_KEYS = 100_000  # of a file, to notice a sample whose files lie apart
 COMPRESSED = (b"\x1f\x8b", b"BZh91AY", b"\xfd7zXZ", b"\x28\xb5\x2f\xfd")
+HIDDEN = re.compile(r"(?:^|/)\.(?!\.?/)")  # a file or a folder, but not ./ or ../
 Files = dict[str, tuple[int, int]]  # of a sample: each extension's range in the tar
 
 
 @dataclass(frozen=True)
 class Tar:
-    """A block's note has its checksum and its samples' files, so headers are parsed only once."""
+    """A block's note has its checksum and its samples' files, so headers are parsed only once.
+
+    A sample's key ends at the first dot of its files' names, or else at the `last_dot`.
+    """
 
     block_bytes: int
+    last_dot: bool = False
 
     def scan(self, file: ShardFile, add_note: AddNote) -> Scan:
         stream, blocks, digest = _Stream(file), [], hashlib.sha256()
         held: list[tuple[str, Files]] = []
+        dotted = collections.Counter[str]()
 
         def end_block() -> None:
             start, stop = min(held[0][1].values())[0], max(held[-1][1].values())[1]
@@ -44,13 +52,22 @@ class Tar:
             blocks.append((start, stop, len(held), stop - start, *add_note(note)))
             held.clear()
 
-        for key, files in _samples(file, stream):
+        for key, files in _samples(file, stream, self.last_dot):
+            if len(dotted) < REMEMBERED_KEYS:
+                dotted.update(name for name in files if "." in name)
             held.append((key, files))
             if max(files.values())[1] - min(held[0][1].values())[0] >= self.block_bytes:
                 end_block()
         if held:
             end_block()
-        return Scan(np.array(blocks, BLOCK), digest.hexdigest(), is_whole=True)
+        # A true extension, such as seg.png, comes again in other samples.
+        is_alone = sum(block[2] for block in blocks) == 1
+        odd = [
+            name
+            for name, times in dotted.items()
+            if re.search(r"\d.*\.", name) or (times == 1 and not is_alone)
+        ]
+        return Scan(np.array(blocks, BLOCK), digest.hexdigest(), True, odd_extensions=odd)
 
     def decode(self, file: ShardFile, start: int, raw: Content, note: bytes) -> Content:
         if _checksum(raw) != note[:4]:
@@ -71,10 +88,12 @@ def _checksum(content: Content) -> bytes:
     return zlib.crc32(content).to_bytes(4)
 
 
-def _samples(file: ShardFile, stream: "_Stream") -> Iterator[tuple[str, Files]]:
-    """Groups neighbours whose paths agree up to the first dot of the name, as WebDataset does."""
+def _samples(file: ShardFile, stream: "_Stream", last_dot: bool) -> Iterator[tuple[str, Files]]:
+    """Groups neighbours whose paths agree up to their extensions, as WebDataset does."""
     seen: dict[str, set[str]] = {}
-    for key, members in itertools.groupby(_members(file, stream), lambda member: member[0]):
+    for key, members in itertools.groupby(
+        _members(file, stream, last_dot), lambda member: member[0]
+    ):
         files: Files = {}
         for _, extension, span in members:
             if extension in files:
@@ -90,12 +109,14 @@ def _samples(file: ShardFile, stream: "_Stream") -> Iterator[tuple[str, Files]]:
         yield key, files
 
 
-def _members(file: ShardFile, stream: "_Stream") -> Iterator[tuple[str, str, tuple[int, int]]]:
+def _members(
+    file: ShardFile, stream: "_Stream", last_dot: bool
+) -> Iterator[tuple[str, str, tuple[int, int]]]:
     """Yields the key, extension and range of each file that belongs to a sample."""
     if stream.read(8).startswith(COMPRESSED):
         raise InputError(
-            f"the shard {file} is compressed as a whole, so no part of it can be read by itself. "
-            "Decompress it to a plain .tar."
+            f"the shard {file} is compressed as a whole. Decompress it to a plain .tar, or, if it "
+            "is gzipped, end its name in .tar.gz."
         )
     stream.seek(0)
     end = 0
@@ -105,10 +126,11 @@ def _members(file: ShardFile, stream: "_Stream") -> Iterator[tuple[str, str, tup
                 archive.members.clear()  # type: ignore[attr-defined]  # or else it keeps them all
                 end = member.offset_data + member.size + -member.size % tarfile.BLOCKSIZE
                 folder, slash, name = member.name.rpartition("/")
-                stem, _, extension = name.partition(".")
+                stem, _, extension = name.rpartition(".") if last_dot else name.partition(".")
                 top = member.name.partition("/")[0]
                 is_meta = top.startswith("__") and top.endswith("__")
-                if member.isdir() or is_meta or not (stem and extension):
+                is_hidden = HIDDEN.search(member.name)
+                if member.isdir() or is_meta or is_hidden or not (stem and extension):
                     continue
                 if not member.isreg() or member.issparse():
                     raise InputError(

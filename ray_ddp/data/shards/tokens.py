@@ -13,7 +13,21 @@ from ray_ddp.errors import InputError
 
 LOOKED_AT = 4096  # bytes, at the start, the middle and the end of a file
 LLM_C_TYPES, LLM_C_BYTES = {20240520: "<u2", 20240801: "<u4"}, 1024  # by the header's first number
-OTHER_FORMATS = (b"PK\x03\x04", b"PAR1", b"\x1f\x8b\x08", b"\x28\xb5\x2f\xfd", b"MMIDIDX")
+FOREIGN = {
+    b"PK\x03\x04": "a zip archive, as torch.save and numpy.savez write",
+    b"PAR1": "Parquet",
+    b"ARROW1": "Arrow",
+    b"\x1f\x8b\x08": "gzip",
+    b"\x28\xb5\x2f\xfd": "Zstandard",
+    b"\xfd7zXZ": "xz",
+    b"\x89HDF": "HDF5",
+    b"GGUF": "GGUF",
+    b"MMIDIDX": "an index of Megatron",
+    b"LITPKDS": "lit-gpt's packed data",
+    b"\x80\x04\x95": "a pickle",
+    b"\x80\x05\x95": "a pickle",
+    b"\x80\x02\x8a\x0a": "torch.save",
+}
 
 
 @dataclass(frozen=True)
@@ -27,7 +41,7 @@ class Tokens:
     def scan(self, file: ShardFile, add_note: AddNote) -> Scan:
         places = (0, file.size // 16 * 8, max(0, file.size - LOOKED_AT) // 8 * 8)
         parts = [file.read(place, place + LOOKED_AT) for place in dict.fromkeys(places)]
-        dtype, offset, tokens = _header(file, parts[0]) or self._without_header(file, parts)
+        dtype, offset, tokens = _header(file, parts[0]) or self._without_header(file, parts[0])
         if self.dtype and np.dtype(self.dtype).itemsize != dtype.itemsize:
             raise InputError(f"the header of {file} says {dtype}. Leave out dtype=.")
         if offset + tokens * dtype.itemsize != file.size:
@@ -57,13 +71,19 @@ class Tokens:
 
         return sample
 
-    def _without_header(self, file: ShardFile, parts: list[bytes]) -> tuple[np.dtype, int, int]:
-        if self.dtype is None and (doubt := _doubt(file, parts)):
+    def _without_header(self, file: ShardFile, head: bytes) -> tuple[np.dtype, int, int]:
+        if kind := _foreign_header(head):
             raise InputError(
-                f"{file} has no header, and {doubt}. If it is a flat file of tokens, give "
-                "read_tokens their type, such as dtype='uint32' or dtype='uint16'."
+                f"{file} has the header of {kind}, which read_tokens does not know. Load the "
+                "tokens with the library that wrote them, and store them with numpy.save."
             )
-        dtype = np.dtype(self.dtype or "<u2")
+        if self.dtype is None:
+            raise InputError(
+                f"{file} has no header that gives the type of its tokens. Tell read_tokens the "
+                "type that it was written with: dtype='uint16' for nanoGPT's files, or 'uint8', "
+                "'uint32', 'int32' or 'int64'. A run that began without dtype has read 'uint16'."
+            )
+        dtype = np.dtype(self.dtype)
         return dtype, 0, file.size // dtype.itemsize
 
 
@@ -90,21 +110,11 @@ def _header(file: ShardFile, head: bytes) -> tuple[np.dtype, int, int] | None:
     return dtype, stream.tell(), shape[0]
 
 
-def _doubt(file: ShardFile, parts: list[bytes]) -> str | None:
-    """Says why the bytes are unlikely to be uint16, as nanoGPT writes them."""
-    if parts[0].startswith(OTHER_FORMATS):
-        return "begins as an archive or a table does"
-    if file.size % 2:
-        return "has an odd number of bytes, so it is cut short or is not uint16"
-    content = b"".join(part[: len(part) // 4 * 4] for part in parts)
-    if len(content) < 64:
-        return None
-    low, high = np.frombuffer(content, "<u2").reshape(-1, 2).max(0).tolist()
-    if (low and not high) or (high < 16 and low >= 256):
-        return "its numbers look wider than uint16"
-    exponents = np.frombuffer(content, "<u4") >> 23 & 0xFF  # as float32: 0, or 1e-6 to 1e7
-    if (exponents > 0).mean() > 0.5 and np.isin(exponents, [0, *range(107, 151)]).all():
-        return "its numbers look like floats"
-    if content.decode(errors="replace").translate(dict.fromkeys(b"\t\n\r")).isprintable():
-        return "its bytes look like text" if b" " in content else None
-    return None
+def _foreign_header(head: bytes) -> str | None:
+    """Names the format whose signature the file begins with."""
+    first = int.from_bytes(head[:4], "little")
+    if head[4:10] == b'\0\0\0\0{"':
+        return "safetensors"
+    if first // 10**6 == 20 and head[LLM_C_BYTES // 2 : LLM_C_BYTES] == bytes(LLM_C_BYTES // 2):
+        return f"llm.c's format {first}"  # a date, and then mostly zeros
+    return next((kind for start, kind in FOREIGN.items() if head.startswith(start)), None)
