@@ -5,6 +5,7 @@ import pickle
 from collections.abc import Iterable
 
 import cloudpickle
+import numpy as np
 import torch
 
 from ray_ddp.data.streams.kinds import Source, declared_classes
@@ -13,7 +14,6 @@ from ray_ddp.errors import InputError
 from ray_ddp.recipe import Batch
 
 MAX_SAMPLES, MAX_BYTES = 1_000_000, 2 << 30  # of a stream that is held whole
-CHUNK = 64
 
 
 class Held:
@@ -32,17 +32,18 @@ class Held:
 def held_whole(source: Source, title: str, seed: int) -> Held:
     """Reads the stream to its end. Raises InputError, with its `title`, beyond the limits."""
     held, size = Held(classes=declared_classes(source)), 0
-    reading = Pass(source, None, CHUNK, seed)
+    reading = Pass(source, None, 1, seed)
     try:
-        while pickles := list(map(pickled, reading.take().samples)):
-            held.pickles += pickles
-            size += sum(map(len, pickles))
-            if len(held) > MAX_SAMPLES or size > MAX_BYTES:
-                raise InputError(
-                    f"the {title} is a stream of more than {MAX_SAMPLES:,} samples or "
-                    f"{MAX_BYTES >> 30} GiB, and is held in memory to be scored. End it sooner, "
-                    "with .take(n), .limit(n) or itertools.islice, or use a map-style Dataset."
-                )
+        with reading.unchunked() as samples:
+            for content in map(pickled, samples):
+                held.pickles.append(content)
+                if len(held.pickles) > MAX_SAMPLES or (size := size + len(content)) > MAX_BYTES:
+                    raise InputError(
+                        f"the {title} is a stream of more than {MAX_SAMPLES:,} samples or "
+                        f"{MAX_BYTES >> 30} GiB, and is held in memory to be scored. End it "
+                        "sooner, with .take(n), .limit(n) or itertools.islice, or use a map-style "
+                        "Dataset."
+                    )
     finally:
         reading.close()
     return held
@@ -67,5 +68,10 @@ class _Pickler(cloudpickle.Pickler):
         if not (isinstance(value, torch.Tensor) and value.layout == torch.strided):
             return super().reducer_override(value)
         if type(value) is torch.Tensor and value.dtype is not torch.bfloat16:
-            return torch.from_numpy, (value.numpy(force=True).copy(),)
+            array = value.numpy(force=True)
+            return _tensor, (array.tobytes(), array.dtype.str, array.shape)
         return value.detach().cpu().clone().__reduce_ex__(pickle.HIGHEST_PROTOCOL)
+
+
+def _tensor(content: bytes, dtype: str, shape: tuple[int, ...]) -> torch.Tensor:
+    return torch.from_numpy(np.frombuffer(content, dtype).reshape(shape).copy())

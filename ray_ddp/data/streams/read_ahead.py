@@ -53,7 +53,7 @@ class ReadAhead:
         with hold_sigterm(), theirs:
             self._process.start()
         try:
-            self.first, self.first_anchor = self._answer()
+            self.first, self.first_anchor, self.files = self._answer()
         except BaseException:
             self.close()
             raise
@@ -108,7 +108,7 @@ def _serve(pipe: Connection, task: bytes, torch_settings: Mapping[str, object]) 
         make, *settings = pickle.loads(task)
         with single_process():
             reader = Reader(Stream(make(), make), *settings)
-        answer((reader.first, reader.first_anchor))
+        answer((reader.first, reader.first_anchor, reader.files))
         tick = functools.partial(answer, None)
         while True:
             position = pipe.recv()

@@ -6,6 +6,7 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from ray_ddp.data.streams.digest import Digest
+from ray_ddp.data.streams.files import listed_files
 from ray_ddp.data.streams.held import Held, pickled
 from ray_ddp.data.streams.kinds import declared_classes
 from ray_ddp.data.streams.stream import Anchor, Pass, Stream
@@ -54,6 +55,7 @@ class Reader:
 
     def __init__(self, stream: Stream, batch_size: int, drop_last: bool, seed: int) -> None:
         self._stream, self._size, self._drop_last, self._seed = stream, batch_size, drop_last, seed
+        self.files = listed_files(stream.source)
         self._epoch, self._pass = 0, Pass(stream.source, 0, batch_size, seed)
         chunks = [self._pass.peek(n) for n in range(max(2, -(-FIRST_SAMPLES // batch_size)))]
         samples = (sample for chunk in chunks for sample in chunk.samples)

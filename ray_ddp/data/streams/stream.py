@@ -105,6 +105,12 @@ class Pass:
         self.taken += 1
         return self._ahead.popleft()
 
+    @contextlib.contextmanager
+    def unchunked(self) -> Iterator[Iterator[Batch]]:
+        """Yields the samples themselves, in place of chunks. The stream may reuse their memory."""
+        with self._reading():
+            yield self._samples
+
     def close(self) -> None:
         if isinstance(self._samples, Generator):
             with self._reading():

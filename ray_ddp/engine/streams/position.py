@@ -9,13 +9,16 @@ import torch
 from ray_ddp.checkpoint import serialization
 from ray_ddp.config import ResolvedConfig
 from ray_ddp.data.streams.digest import Digest
+from ray_ddp.data.streams.files import lost_files
 from ray_ddp.data.streams.read_ahead import ReadAhead
 from ray_ddp.data.streams.reader import Position, Reader, Resumed
 from ray_ddp.data.streams.stream import Anchor
 from ray_ddp.engine.run import Run
 from ray_ddp.engine.workload import Workload
+from ray_ddp.errors import InputError
 from ray_ddp.events import Notice
 from ray_ddp.hooks import StateDict
+from ray_ddp.wording import some_of
 
 TICK_SECONDS = 15.0
 INEXACT = "Warning: this resume is not exact, and samples may come twice or not at all:"
@@ -47,6 +50,7 @@ class StreamPosition:
         self._reader, self._run, self._notes = workload.reader, run, notes
         self._after: dict[int, Position] = {}  # the last finished step, and the one under way
         self._inexact_steps: list[int] = []
+        self._files = run.communicator.broadcast(self._reader.files if self._reader else [])
         if self._reader:
             notes += _opening_notes(self._reader, workload.config)
 
@@ -68,6 +72,7 @@ class StreamPosition:
             "marks": [list(mark) for mark in position.marks],
             "anchor": _stored(position.anchor),
             "inexact_steps": self._inexact_steps,
+            "files": self._files,
         }
 
     def load_state_dict(self, state: StateDict) -> None:
@@ -85,6 +90,12 @@ class StreamPosition:
         resumed = communicator.broadcast(found)
         while resumed is None:
             resumed = communicator.broadcast(None)
+        if resumed.is_exact and (lost := some_of(lost_files(state.get("files", []), self._files))):
+            raise InputError(
+                "the training stream has lost files since the run was saved, or a part of them: "
+                f"{lost}. Put them back, or choose another --name (--init-from carries the weights "
+                "over)."
+            )
         self._notes.append(OUTCOMES[resumed])
         self._inexact_steps = state["inexact_steps"] + ([] if resumed.is_exact else [run.step])
         run.summary["stream_resume"] = resumed.value
