@@ -138,6 +138,7 @@ def test_hugging_faces_files_give_their_rows_and_classes():
         ("a.jsonl", b'{"a": 1}\n{"a": ', "one object on each line"),
         ("a.jsonl", b'{"a": 1}\nnull\n', "line 2 on"),
         ("a.jsonl", b'{"a": ' + b"[" * 10**5 + b"]" * 10**5 + b"}", "nested more than"),
+        ("a.jsonl", b'{"a": 18446744073709551615}', "would be rounded"),
         ("a.json", b'[{"a": 1}]', "one object on each line"),
         ("a.txt", b"text", "format=.*as a stream"),
     ],
@@ -147,6 +148,13 @@ def test_text_that_could_be_misread_is_refused(name, content, message):
     Path(name).write_bytes(content)
     with pytest.raises(InputError, match=f"{name}.*{message}"):
         read_shards(name)
+
+
+def test_nested_json_has_one_type_from_its_first_line_on():
+    early = {"tags": [], "meta": {"day": "2020-01-01", "n": None}, "none": None, "gaps": [None, 1]}
+    late = early | {"tags": [["a"]], "meta": {"day": "today", "n": 2**63 - 1}}
+    write_lines("a.jsonl", samples := [early] * 200 + [late])
+    assert list(read_shards("a.jsonl")) == samples
 
 
 def test_csv_as_pandas_and_spreadsheets_save_it():

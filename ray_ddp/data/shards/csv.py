@@ -91,7 +91,8 @@ class Csv(Rows):
         given, texts = dict(self.types), pa.schema([(name, pa.string()) for name in names])
         stated = pa.schema([(name, given.get(name, pa.string())) for name in names])
         census = {name: _Census() for name in names if name}
-        blocks, digest, nulls = [], hashlib.sha256(), dict[str, int]()
+        blocks: list[tuple[int, int, int, int]] = []
+        digest, nulls = hashlib.sha256(), dict[str, int]()
         for piece in pieces(file, start, self.block_bytes, _last_record_end):
             digest.update(piece.raw)
             if not LAST_RECORD.fullmatch(piece.raw, end := _last_record_end(piece.raw)):
@@ -145,7 +146,7 @@ def _header(file: ShardFile, size: int) -> tuple[list[str], int]:
     if not any(names) or b"\0" in line:
         raise unreadable(file, 1, "it has no names in UTF-8", FIX)
     if len(names) == 1 and (other := re.search(r"[;\t|]", names[0])):
-        raise unreadable(file, 1, f"its cells are parted by {other[0]!r}", FIX)
+        raise unreadable(file, 1, f"its cells are parted by {other[0]!r}", "Save it with commas.")
     if twice := [name for name, n in collections.Counter(names).items() if name and n > 1]:
         raise unreadable(file, 1, f"two columns are called {twice[0]}", FIX)
     return names, start + len(line)

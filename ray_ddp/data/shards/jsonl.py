@@ -20,6 +20,7 @@ from ray_ddp.data.shards.text import Piece, pieces, unreadable
 FILLED_LINE = re.compile(rb"\S[^\r\n]*")
 OTHER_LINE = re.compile(rb"^[ \t\r]*[^{\s]", re.MULTILINE)
 STRING = re.compile(rb'"(?:[^"\\\n]++|\\.)*+"?')
+LONG = re.compile(rb"[:,\[ ](-?[0-9]{19,}+)(?![.eE])")
 STEPS, NO_BRACKETS = bytes.maketrans(b"[{]}", b"\1\1\xff\xff"), bytes({*range(256)} - {*b"[{]}"})
 FIX = "JSON Lines has one object on each line, and a key's values must be of one type."
 MAX_DEPTH, MAX_KEYS = 32, 10_000
@@ -76,26 +77,35 @@ def _inferred(file: ShardFile, piece: Piece, given: pa.Schema) -> pa.Table:
     if other := OTHER_LINE.search(piece.raw):
         line = piece.line + piece.raw.count(b"\n", 0, other.start())
         raise unreadable(file, line, "the line does not begin an object", FIX)
-    if _depth(piece.raw) > MAX_DEPTH:  # pyarrow would overflow its stack
+    bare = STRING.sub(b"", piece.raw)
+    if _depth(bare) > MAX_DEPTH:  # pyarrow would overflow its stack
         cause = f"a value is nested more than {MAX_DEPTH} deep"
         raise unreadable(file, piece.line, cause, "Store such a value as text.")
+    too_long = (n for n in LONG.findall(bare) if len(n) > 20 or not -(2**63) <= int(n) < 2**63)
+    if pa.uint64() not in given.types and (number := next(too_long, None)):
+        cause = f"the integer {number[:40].decode()} would be rounded"
+        raise unreadable(
+            file, piece.line, cause, "Store it as text, or give column_types 'uint64'."
+        )
     table = _parsed(piece.raw, given)
     if len(table) != len(FILLED_LINE.findall(piece.raw)):
         raise unreadable(file, piece.line, "its objects do not have a line each", FIX)
     return table
 
 
-def _depth(raw: bytes) -> int:
-    outside = np.frombuffer(STRING.sub(b"", raw).translate(STEPS, NO_BRACKETS), np.int8)
+def _depth(bare: bytes) -> int:
+    outside = np.frombuffer(bare.translate(STEPS, NO_BRACKETS), np.int8)
     return int(outside.cumsum(dtype=np.int32).max(initial=0))
 
 
 def _parsed(raw: Content, schema: pa.Schema) -> pa.Table:
-    return pyarrow.json.read_json(
+    table = pyarrow.json.read_json(
         pa.BufferReader(raw),
         pyarrow.json.ReadOptions(use_threads=False, block_size=len(raw) + 1),
         pyarrow.json.ParseOptions(explicit_schema=schema),
     )
+    table.validate(full=True)
+    return table
 
 
 def _as_written(type: pa.DataType) -> pa.DataType:
