@@ -1,33 +1,39 @@
 """Reads settings from a YAML file."""
 
-import codecs
 import os
 from pathlib import Path
 
 import yaml
+from yaml.reader import ReaderError
 
 from ray_ddp.errors import InputError
 
 MAX_BYTES = 64 << 10
 NOTHING = ("", "~", "null", "Null", "NULL")
+FORM = "Write one `setting: value` a line, with plain spaces and no tabs or no-break spaces."
 
 
 def read_settings(file: str | os.PathLike) -> dict[str, str | list[str]]:
     """Values stay text, for the flags' own parsers: YAML would read 1:4 as 64 and 1e-3 as text."""
     path = Path(file).expanduser()
     try:
-        root = yaml.compose(_read_text(path), yaml.BaseLoader)
+        root = yaml.compose(_read_bytes(path), yaml.BaseLoader)
+    except ReaderError as error:
+        raise InputError(
+            f"{path} is not plain text in UTF-8 ({error.reason}, at position {error.position}). "
+            "Save it with that encoding."
+        ) from None
     except yaml.YAMLError as error:
         mark = getattr(error, "problem_mark", None)
         where = f"{path}, line {mark.line + 1}," if mark else str(path)
         problem = getattr(error, "problem", None) or str(error).splitlines()[0]
-        raise InputError(f"{where} is not valid YAML: {problem}.") from None
+        raise InputError(f"{where} is not valid YAML: {problem}. {FORM}") from None
     except RecursionError:
         raise InputError(f"{path} is nested; write one `setting: value` a line.") from None
     if root is None or root.value == "":
         return {}
     if not isinstance(root, yaml.MappingNode):
-        raise InputError(f"{path} must hold one `setting: value` a line.")
+        raise InputError(f"{path} holds no settings. {FORM}")
     settings: dict[str, str | list[str]] = {}
     lines: dict[str, int] = {}
     for key, value in root.value:
@@ -35,6 +41,11 @@ def read_settings(file: str | os.PathLike) -> dict[str, str | list[str]]:
         parts = value.value if isinstance(value, yaml.SequenceNode) else [value]
         if not all(isinstance(node, yaml.ScalarNode) for node in (key, *parts)):
             raise InputError(f"{path}, line {line}, is nested; write one `setting: value` a line.")
+        if any("\N{NO-BREAK SPACE}" in node.value and not node.style for node in (key, *parts)):
+            raise InputError(
+                f"{path}, line {line}, has a no-break space. Type a plain space in its place, or "
+                "quote the value if it is a part of that."
+            )
         name = key.value.strip().lstrip("-").replace("-", "_")
         if lines.setdefault(name, line) != line:
             raise InputError(
@@ -47,7 +58,7 @@ def read_settings(file: str | os.PathLike) -> dict[str, str | list[str]]:
     return settings
 
 
-def _read_text(path: Path) -> str:
+def _read_bytes(path: Path) -> bytes:
     try:
         with path.open("rb") as stream:
             raw = stream.read(MAX_BYTES + 1)
@@ -55,10 +66,4 @@ def _read_text(path: Path) -> str:
         raise InputError(f"cannot read --config {path}: {error.strerror}.") from None
     if len(raw) > MAX_BYTES:
         raise InputError(f"{path} is larger than the limit of {MAX_BYTES >> 10} KB for settings.")
-    wide = raw.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-    try:
-        text = raw.decode("utf-16" if wide else "utf-8-sig")
-    except UnicodeDecodeError:
-        raise InputError(f"{path} is not in UTF-8. Save it with that encoding.") from None
-    # Editors and web pages leave tabs and no-break spaces, which YAML refuses or misreads.
-    return text.replace("\t", " ").replace("\N{NO-BREAK SPACE}", " ")
+    return raw

@@ -2,11 +2,9 @@
 
 import collections
 import functools
-import importlib.util
 import io
 import math
 from collections.abc import Mapping, Sequence
-from pathlib import Path
 
 import numpy as np
 import torch
@@ -27,9 +25,10 @@ Confusion = Mapping[tuple[int, int], int]  # (true, predicted) -> count
 @functools.cache
 def _font(size: int) -> ImageFont.FreeTypeFont:
     """matplotlib's copy of DejaVu, which has far more scripts than Pillow's default font."""
-    spec = importlib.util.find_spec("matplotlib")
-    assert spec and spec.origin
-    return ImageFont.truetype(Path(spec.origin).parent / "mpl-data/fonts/ttf/DejaVuSans.ttf", size)
+    from matplotlib import font_manager  # a slow import, which most ranks never need
+
+    face = font_manager.FontProperties(family="DejaVu Sans", style="normal", weight="normal")
+    return ImageFont.truetype(font_manager.findfont(face), size)
 
 
 def class_name(classes: Sequence[str], number: int) -> str:
