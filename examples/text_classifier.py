@@ -2,13 +2,14 @@
 
 python -m ray_ddp.train --recipe examples/text_classifier.py --data banking77 --num-workers 2
 
---data is a folder with train.csv and test.csv, whose columns are `text` and `category`.
+--data is a folder with train.csv and test.csv, whose columns are `text` and `category`. The test
+set is scored after each epoch, but picks no weights. Add a validation.csv for that.
 """
 
 import functools
 
 import torch
-from datasets import ClassLabel, Dataset
+from datasets import ClassLabel, DatasetDict
 from transformers import AutoModelForSequenceClassification, AutoTokenizer, DataCollatorWithPadding
 
 from ray_ddp import Recipe
@@ -17,15 +18,15 @@ tokenizer_of = functools.cache(AutoTokenizer.from_pretrained)
 
 
 def data(path, pretrained):
-    train, test = (Dataset.from_csv(str(path / f"{name}.csv")) for name in ("train", "test"))
-    label = ClassLabel(names=sorted(train.unique("category")))
+    names = ["train", "test"] + ["validation"] * (path / "validation.csv").exists()
+    splits = DatasetDict.from_csv({name: str(path / f"{name}.csv") for name in names})
+    label = ClassLabel(names=sorted(splits["train"].unique("category")))
     tokenizer = tokenizer_of(pretrained)
-    return [
-        each.rename_column("category", "label")
+    return (
+        splits.rename_column("category", "label")
         .cast_column("label", label)
         .map(lambda rows: tokenizer(rows["text"], truncation=True, max_length=128), batched=True)
-        for each in (train, test)
-    ]
+    )
 
 
 def model(info, pretrained):

@@ -312,6 +312,7 @@ class ResolvedConfig(Config):
     storage_path: str
     name: str
     resumes: bool = False  # whether the folder has a checkpoint
+    legacy_splits: bool = False  # whether the run began before images were split by content
     precision_was_given: bool = True
 
 

@@ -32,7 +32,7 @@ def main(arguments: list[str]) -> None:
     device = choose_device(given.use_gpu)
     saved = load_run(given.run, given.weights, given.recipe).with_pixel_range(given.pixel_range)
     stored = read_config(saved.folder) or {}
-    chosen = select(saved, stored, given.data, given.split, given.skip_bad_images)
+    chosen = select(saved, stored, given.data, given.split, given.skip_bad_images, given.weights)
     saved.recipe = scoring_recipe(
         saved.model, chosen.dataset, saved.recipe, saved.options, saved.settings, device
     )

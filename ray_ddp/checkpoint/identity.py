@@ -134,6 +134,11 @@ def _differences(stored: Document, now: Document) -> Iterator[tuple[str, object,
             sets = stored["data"][part], now["data"][part]
             if not (same_data(*sets) or title in streams):
                 yield title, _shown(sets[0]), _shown(sets[1]) + changed_shards(*sets)
+        roles = [
+            "test set" if each.get("val_is_test") else "validation set" for each in (stored, now)
+        ]
+        if roles[0] != roles[1]:
+            yield "the set that is scored", roles[0], roles[1]
         if stored["info"]["classes"] not in ([], list(now["info"]["classes"])):
             yield "classes", stored["info"]["classes"][:20], list(now["info"]["classes"][:20])
     # Another torch may describe the same layer or optimizer in other words.

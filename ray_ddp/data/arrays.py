@@ -28,6 +28,8 @@ class ArrayDataset(Dataset):
     Whole-number targets of any type come out as int64.
     """
 
+    is_test = False  # as a recipe's second set, it is then scored but never picks the best weights
+
     def __init__(
         self,
         inputs: ArrayLike | Tensor,

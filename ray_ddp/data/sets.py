@@ -4,6 +4,7 @@ import itertools
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
+from ray_ddp.data.arrays import ArrayDataset
 from ray_ddp.data.streams.kinds import Source, is_stream
 from ray_ddp.data.streams.stream import Stream
 from ray_ddp.errors import InputError
@@ -16,6 +17,11 @@ class Sets(NamedTuple):
     train: MapDataset | Stream
     val: MapDataset | Stream | None
     test: MapDataset | Stream | None
+
+    @property
+    def val_is_test(self) -> bool:
+        """Whether the set that training scores is the test set, for want of a validation set."""
+        return self.val is not None and self.val is self.test
 
     @property
     def sources(self) -> list[Source]:
@@ -31,10 +37,12 @@ def sets_of(data: Callable[[], object]) -> Sets:
             return Stream(dataset, lambda: _checked(data())[number])
         return dataset if dataset is not None and len(dataset) else None
 
-    sets = Sets(*itertools.starmap(wrapped, enumerate(_checked(data()))))
+    _, val, test = given = _checked(data())
+    sets = Sets(*itertools.starmap(wrapped, enumerate(given)))
     if sets.train is None:
         raise InputError("the training set is empty. Check --data.")
-    return sets
+    is_test = val is test or (test is None and isinstance(val, ArrayDataset) and val.is_test)
+    return sets._replace(test=sets.val) if is_test else sets
 
 
 def _checked(returned: object) -> tuple[Any, Any, Any]:
@@ -58,11 +66,11 @@ def _checked(returned: object) -> tuple[Any, Any, Any]:
 
 
 def _named_sets(named: Mapping[str, object]) -> list[object]:
-    """Takes a DatasetDict's splits. With no other to validate on, "test" is the one."""
+    """Takes a DatasetDict's splits. With none to validate on, "test" is scored in its place."""
     held_out = [name for name in VALIDATION_NAMES if name in named][:1]
     if "train" not in named or not (held_out or set(named) <= {"train", "test"}):
         raise InputError(
             f"the recipe's data() returned a {type(named).__name__} of {', '.join(map(str, named))}"
             ", which does not name a 'train' and a 'validation' set. Return (train_set, val_set)."
         )
-    return [named.get(name) for name in ("train", *held_out, "test")]
+    return [named.get(name) for name in ("train", *(held_out or ["test"]), "test")]

@@ -1,6 +1,8 @@
-"""Readers of the standard sets. Each returns (train, validation) ArrayDatasets of uint8 images."""
+"""Readers of the standard sets. Each returns two ArrayDatasets of uint8 images.
 
-import importlib.util
+MNIST and CIFAR-10 have no validation set. Their second set is the official test set, and says so.
+"""
+
 import math
 import struct
 from collections.abc import Callable
@@ -13,7 +15,7 @@ from ray_ddp.data.arrays import ArrayDataset
 from ray_ddp.data.cache import cache_root, cached_images, file_stamps
 from ray_ddp.data.download import download_once
 from ray_ddp.data.images.folders import subfolders
-from ray_ddp.data.images.sets import read_images
+from ray_ddp.data.images.sets import ImageReader
 from ray_ddp.errors import InputError
 
 Transform = Callable[[Tensor], Tensor] | None
@@ -29,12 +31,11 @@ CIFAR_FILES = [*(f"data_batch_{n}" for n in range(1, 6)), "test_batch", "batches
 
 def read_digits(train_transform: Transform = None, val_transform: Transform = None) -> Sets:
     """scikit-learn's 1,797 digits of 8 x 8 pixels; every fifth one is for validation."""
-    # The file is read directly, since importing scikit-learn costs each worker over a second.
-    spec = importlib.util.find_spec("sklearn")
-    assert spec and spec.origin
-    table = np.loadtxt(Path(spec.origin).parent / "datasets/data/digits.csv.gz", delimiter=",")
-    images = np.rint(table[:, :-1] * 255 / 16).astype(np.uint8).reshape(-1, 1, 8, 8)
-    labels, held_out = table[:, -1].astype(np.int64), np.arange(len(table)) % 5 == 0
+    from sklearn.datasets import load_digits  # a slow import, which only this reader needs
+
+    pixels, labels = load_digits(return_X_y=True)
+    images = np.rint(pixels * 255 / 16).astype(np.uint8).reshape(-1, 1, 8, 8)
+    held_out = np.arange(len(labels)) % 5 == 0
     return (
         ArrayDataset(images[~held_out], labels[~held_out], train_transform, DIGITS),
         ArrayDataset(images[held_out], labels[held_out], val_transform, DIGITS),
@@ -60,8 +61,13 @@ def read_mnist(
     download_once("MNIST", root, "MNIST/raw", "MNIST/raw/*.gz", lambda: holds_all(raw), download)
     return (
         _mnist_set(raw, *MNIST_FILES[0], train_transform),
-        _mnist_set(raw, *MNIST_FILES[1], val_transform),
+        _as_test(_mnist_set(raw, *MNIST_FILES[1], val_transform)),
     )
+
+
+def _as_test(dataset: ArrayDataset) -> ArrayDataset:
+    dataset.is_test = True
+    return dataset
 
 
 def _mnist_set(raw: Path, images_file: str, labels_file: str, transform: Transform) -> ArrayDataset:
@@ -89,7 +95,8 @@ def read_cifar10(
     """CIFAR-10 from class folders under `path/train`, else from the official files."""
     root = _data_folder(path)
     if root.is_dir() and any(folder.name.lower() == "train" for folder in subfolders(root)):
-        return read_images(root, 32, train_transform, val_transform)
+        reader = ImageReader(root.absolute(), 32, scores_test=True)
+        return reader.sets(train_transform, val_transform)
 
     from torchvision.datasets import CIFAR10
 
@@ -114,9 +121,10 @@ def read_cifar10(
         (len(labels), 3, 32, 32),
         lambda: (image.transpose(2, 0, 1) for part in (train, test) for image in part.data),
     )
+    test_rows = range(count, len(labels))
     return (
         ArrayDataset(images, labels, train_transform, train.classes, range(count)),
-        ArrayDataset(images, labels, val_transform, train.classes, range(count, len(labels))),
+        _as_test(ArrayDataset(images, labels, val_transform, train.classes, test_rows)),
     )
 
 

@@ -7,6 +7,8 @@ import torch
 from torch import Tensor
 
 from ray_ddp.config import Option, ResolvedConfig
+from ray_ddp.data.images.holdout import legacy_splits
+from ray_ddp.data.images.sets import ImageSet
 from ray_ddp.data.seeding import seed_all
 from ray_ddp.data.sets import Sets, sets_of
 from ray_ddp.data.streams.held import Held, held_whole
@@ -29,15 +31,25 @@ def data_path(data: str | None) -> Path | str | None:
     return data if data is None or "://" in data else Path(data).expanduser().absolute()
 
 
-def load_sets(recipe: Recipe, data: str | None, options: Mapping[str, Option], seed: int) -> Sets:
-    """Calls the recipe's `data`. Raises InputError if it finds no files or returns no sets."""
+def load_sets(
+    recipe: Recipe, data: str | None, options: Mapping[str, Option], seed: int, legacy: bool = False
+) -> Sets:
+    """Calls the recipe's `data`, with `legacy` splits if the run began with those.
+
+    Raises InputError if it finds no files or returns no sets.
+    """
 
     def call() -> object:
         seed_all(seed, "data")
         return with_options(recipe.data, options)(data_path(data))
 
     try:
-        return sets_of(call)
+        with legacy_splits(legacy):
+            sets = sets_of(call)
+            for name, each in sets._asdict().items():
+                if legacy and isinstance(each, ImageSet) and not each.is_legacy:
+                    sets = sets._replace(**{name: each.read_again()})  # it was read outside data()
+            return sets
     except (FileNotFoundError, NotADirectoryError, PermissionError) as error:
         raise InputError(f"the recipe cannot read its data: {error}. Check --data.") from None
 

@@ -11,6 +11,7 @@ from ray_ddp.checkpoint.formats import v3
 from ray_ddp.checkpoint.identity import describe_optimizers
 from ray_ddp.checkpoint.manifest import Checkpoints, name_of
 from ray_ddp.checkpoint.preparation import prepare_folder
+from ray_ddp.checkpoint.splits import write_seen_images
 from ray_ddp.checkpoint.weights import initial_weights, load_matching
 from ray_ddp.data.sampler import MAX_LISTED_SAMPLES, Batching
 from ray_ddp.distributed.communicator import Communicator
@@ -121,6 +122,7 @@ def open_run(
         identity["settings"]["micro_batch_size"] = batching.micro_batch_size
         identity["steps_per_epoch"] = run.cadence.steps_per_epoch
         prepare_folder(checkpoints, identity, stored, code, run.step)
+        write_seen_images(checkpoints.folder, workload.train, workload.val)
         trainer.checkpoints.take_over(checkpoints.folder)
         _start_log(checkpoints.folder, run, workload, identity, writer, trackers)
         run.records.event(_started(run, workload, batching, checkpoints.folder, places))

@@ -70,6 +70,7 @@ def make_plan(
     )
     # The losses of phases that work against each other say nothing about the model.
     best = recipe.best or ("" if isinstance(recipe.step, Mapping) and not recipe.forward else None)
+    best = "" if workload.val_is_test else best
     may_add = any(overrides(callback, "after_evaluation") for callback in recipe.callbacks)
 
     def check_best(scores: dict[str, float]) -> None:

@@ -8,6 +8,7 @@ from ray_ddp.checkpoint.formats.v1 import implied_options
 from ray_ddp.checkpoint.identity import changed_streams, refuse_changes
 from ray_ddp.checkpoint.manifest import Checkpoint, Checkpoints, Manifest, name_of
 from ray_ddp.checkpoint.result import archive_of, has_weights, kept_result, restore_result
+from ray_ddp.checkpoint.splits import has_legacy_splits
 from ray_ddp.config import ResolvedConfig
 from ray_ddp.data.sampler import REPRODUCIBLE_WORKERS, default_micro_batch_size
 from ray_ddp.engine.cadence import Cadence
@@ -49,6 +50,7 @@ def inherited_settings(checkpoints: Checkpoints, config: ResolvedConfig) -> dict
     if stored is None:
         return {}
     before, inherited = stored["settings"], dict[str, object](resumes=True)
+    inherited["legacy_splits"] = has_legacy_splits(stored)
     if before.get("reproducible") and config.shard != "full":
         inherited["reproducible"] = True
     if before["use_gpu"] and before["precision"] == "fp32" and not config.precision_was_given:

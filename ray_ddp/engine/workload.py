@@ -44,6 +44,7 @@ class Workload:
     fingerprints: dict[str, Fingerprint | None]  # of "train" and "val"
     sample_weights: Tensor | None
     reader: Reader | ReadAhead | None = None  # of a training stream, on rank 0
+    val_is_test: bool = False  # it is then scored, but steers nothing
 
     @property
     def is_streamed(self) -> bool:
@@ -73,6 +74,8 @@ class Workload:
             },
             "info": stored_info(self.info),
             "data": self.fingerprints,
+            "legacy_splits": self.config.legacy_splits,
+            "val_is_test": self.val_is_test,
             "skipped_files": dict(getattr(self.train, "skipped", {})),
         }
         return describe_settings(self.config) | data | describe_model(self.model)
@@ -86,12 +89,21 @@ def load_workload(
     Given what rank 0 has `seen`, it reads no stream, and leaves an empty `Held` in its place.
     Close the `reader` when done with it.
     """
-    sets = sets or load_sets(recipe, config.data, config.options, config.seed)
+    sets = sets or load_sets(recipe, config.data, config.options, config.seed, config.legacy_splits)
+    val_is_test = sets.val_is_test and not config.legacy_splits
+    if val_is_test and (recipe.best or config.early_stop_patience):
+        steering = "`best`" if recipe.best else "--early-stop-patience"
+        raise InputError(
+            f"{steering} needs a validation set, and the recipe has only a test set, which must "
+            "not choose the weights. Drop it, or have data() split one off the training set and "
+            "return (train_set, val_set, test_set)."
+        )
     train, val, reader = (
         open_sets(recipe, config, sets) if seen is None else unread_sets(sets, seen)
     )
     try:
-        return dataclasses.replace(_workload(recipe, config, train, val, seen), reader=reader)
+        workload = _workload(recipe, config, train, val, seen)
+        return dataclasses.replace(workload, reader=reader, val_is_test=val_is_test)
     except BaseException:
         if reader:
             reader.close()

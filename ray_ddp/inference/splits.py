@@ -6,15 +6,20 @@ from typing import NamedTuple
 
 from torch.utils.data import ConcatDataset
 
+from ray_ddp.checkpoint.splits import has_legacy_splits
 from ray_ddp.data.fingerprint import fingerprint, same_data
-from ray_ddp.data.images.sets import decode_images
+from ray_ddp.data.images.decoded import decode_images
+from ray_ddp.data.images.holdout import is_legacy, legacy_splits
+from ray_ddp.data.images.sets import ImageSet, named_rows
+from ray_ddp.data.images.splits import SPLITS, TEST, VALIDATION
 from ray_ddp.data.shards.settings import ShardSettings, set_shard_settings
 from ray_ddp.data.streams.held import held_whole
 from ray_ddp.data.streams.stream import Stream
 from ray_ddp.engine.datasets import data_path
 from ray_ddp.errors import InputError
+from ray_ddp.inference.held_out import Request, held_out
 from ray_ddp.inference.saved import SavedRun
-from ray_ddp.launch.ray.ray_data import load_sets_for_ray, with_ray_if_needed
+from ray_ddp.launch.ray.ray_data import with_ray_if_needed
 from ray_ddp.recipe import MapDataset
 from ray_ddp.store.run import Document
 
@@ -27,33 +32,47 @@ class Selection(NamedTuple):
 
 
 def select(
-    run: SavedRun, stored: Document, data: str | None, split: str | None, skip_bad: bool
+    run: SavedRun,
+    stored: Document,
+    data: str | None,
+    split: str | None,
+    skip_bad: bool,
+    weights: str = "best",
 ) -> Selection:
     """Returns a split of `data`, or of the run's own data. `stored` is the run's config.json.
 
-    The default is the validation set, or all of `data` if that has none.
+    The default is the validation set, or all of `data` if that has none. Only the splits "train"
+    and "all", when asked for, keep images that the run trained on.
 
     Raises:
-        InputError: If there is no such split, or the recipe ignores a `data` that does not exist.
+        InputError: If there is no such split, it cannot be shown to be held out, or the recipe
+            ignores a `data` that does not exist.
     """
     set_shard_settings(ShardSettings(run.settings.get("cache_limit", ShardSettings.cache_limit)))
     own = stored.get("data_path")
     if own is None or not ("://" in own or Path(own).exists()):  # the project may have moved
         own = run.settings["data"]
-    if run.settings["recipe"] == "images" and (data or split == "test"):
-        return _of_images(run, data or own, own, split, skip_bad)
-    with contextlib.ExitStack() as stack:
-        return with_ray_if_needed(lambda: _of_recipe(run, stored, data, own, split), stack)
+    request = Request(run, stored, data, own, split, weights)
+    with contextlib.ExitStack() as stack, legacy_splits(has_legacy_splits(stored)):
+        if run.settings["recipe"] == "images" and (data or split == "test"):
+            return _of_images(request, data or own, skip_bad)
+        return with_ray_if_needed(lambda: _of_recipe(request), stack)
 
 
-def _of_recipe(
-    run: SavedRun, stored: Document, data: str | None, own: str | None, split: str | None
-) -> Selection:
-    seed, path = run.settings["seed"], data_path(data or own)
-    loaded = load_sets_for_ray(run.recipe, data or own, run.options, seed)._asdict()
+def _of_recipe(request: Request) -> Selection:
+    stored, data, is_other = request.stored, request.data, request.is_other
+    seed, path = request.run.settings["seed"], data_path(data or request.own)
+    loaded = request.load(data or request.own)._asdict()
     sets = {name: dataset for name, dataset in loaded.items() if dataset is not None}
-    _check_pixel_range(run, sets["train"])
-    split = split or ("val" if "val" in sets or not data else "all")
+    _check_pixel_range(request.run, sets["train"])
+    split = request.split or ("val" if "val" in sets or not data else "all")
+    if "val" in sets and sets["val"] is sets.get("test"):
+        split = "test" if split == "val" and stored.get("val_is_test") else split
+        del sets["val" if split == "test" else "test"]
+    like = sets.get("val", sets["train"])
+    wants_test = split == "test" and split not in sets
+    if wants_test and isinstance(like, ImageSet) and (test := like.test_set()):
+        sets["test"] = test
     if split != "all" and split not in sets:
         raise InputError(
             f"the recipe's data() returns no {TITLES[split]}. Pass other samples as --data, or "
@@ -67,27 +86,31 @@ def _of_recipe(
     chosen = sets if split == "all" else {split: sets[split]}
     prints = [fingerprint(dataset, seed) for dataset in chosen.values()]
     known = [
-        TITLES[name]
+        TITLES["test" if name == "val" and stored.get("val_is_test") else name]
         for name, before in stored["data"].items()
         if before and any(same_data(before, now) for now in prints)
     ]
-    is_other = bool(data) and path != data_path(own)
     if is_other and isinstance(path, Path) and not path.exists() and (known or split == "test"):
         raise InputError(f"--data {path} does not exist, and the recipe's data() ignores it.")
+    parts = list(chosen.values())
+    dataset = parts[0] if len(parts) == 1 else ConcatDataset(parts)
     text = "all samples" if split == "all" else f"the {TITLES[split]}"
     text += f" of {path}" if path else ""
+    if request.split not in ("train", "all"):
+        train = None if isinstance(sets["train"], Stream) else sets["train"]
+        dataset, left_out = held_out(request, dataset, split, train)
+        text += left_out
     if is_other and any(isinstance(each, Stream) for each in sets.values()):
         text += "; --split all scores its other samples too"
     elif is_other and len(chosen) < len(sets):
         total = sum(map(len, sets.values()))
-        text += f", {len(sets[split]):,} of its {total:,} samples; --split all scores them all"
+        text += f", {len(dataset):,} of its {total:,} samples; --split all scores them all"
     if known and (is_other or known != [TITLES.get(split)]):
         text += f". These samples are the run's own {' and '.join(known)}"
         text += ": is it a copy, or does data() ignore its path?" if is_other else ""
     elif not (known or is_other) and _was_seen_whole(stored, split):
-        text += ", which has changed since the run"
-    parts = list(chosen.values())
-    return Selection(parts[0] if len(parts) == 1 else ConcatDataset(parts), text)
+        text += ". The set has changed since the run"
+    return Selection(dataset, text)
 
 
 def _was_seen_whole(stored: Document, split: str) -> bool:
@@ -95,18 +118,26 @@ def _was_seen_whole(stored: Document, split: str) -> bool:
     return bool(before) and not (split == "train" and "stream" in before)
 
 
-def _of_images(run: SavedRun, data: str, own: str, split: str | None, skip_bad: bool) -> Selection:
-    info = run.info
-    decoded = decode_images(data, info.input_shape, skip_bad, info.pixel_range, split)
-    split = split or decoded.held_out_name() or "all"
-    every = [row for row in range(len(decoded.images)) if row not in decoded.bad]
-    rows = every if split == "all" else decoded.named_rows(split)
-    if not rows:
+def _of_images(request: Request, data: str, skip_bad: bool) -> Selection:
+    info, split = request.run.info, request.split
+    decoded = decode_images(data, info.input_shape, skip_bad, info.pixel_range, split == "test")
+    if split is None:
+        has_val, has_test = (len(decoded.rows(each)) for each in (VALIDATION, TEST))
+        if has_test and not has_val:  # which was the validation set of a run with legacy splits
+            split = "val" if is_legacy() and not request.is_other else "test"
+        else:
+            split = "val" if has_val or not request.is_other else "all"
+    rows = decoded.rows() if split == "all" else named_rows(decoded, SPLITS[split])
+    if not len(rows):
         raise InputError(f"{data} has no image that can be read.")
+    dataset: MapDataset = ImageSet(decoded, rows, info.classes, request.run.normalize)
     text = f"{'all images' if split == 'all' else f'the {TITLES[split]}'} of {decoded.source}"
-    if split == "all" and decoded.source == data_path(own):
+    if request.split not in ("train", "all"):
+        dataset, left_out = held_out(request, dataset, split, None)
+        text += left_out
+    elif split == "all" and not request.is_other:
         text += ". These samples include the run's own training set"
-    return Selection(decoded.dataset(rows, info.classes, run.normalize), text)
+    return Selection(dataset, text)
 
 
 def _check_pixel_range(run: SavedRun, dataset: MapDataset) -> None:

@@ -40,7 +40,7 @@ def load_on_rank(
     set_shard_settings(ShardSettings.of(config))
 
     def load() -> Sets:
-        given = recipe, config.data, config.options, config.seed
+        given = recipe, config.data, config.options, config.seed, config.legacy_splits
         return with_ray_if_needed(lambda: load_sets_for_ray(*given), stack)
 
     sets, workload, is_resplit = load() if goes_first else None, None, False

@@ -159,7 +159,8 @@ def try_workload(recipe: Recipe, config: ResolvedConfig) -> Workload | None:
     """Loads the workload outside a rank. Returns None if that would read a stream or need Ray."""
     set_shard_settings(ShardSettings.of(config))
     with contextlib.suppress(NeedsRay), no_ray_started():
-        sets = load_sets_for_ray(recipe, config.data, config.options, config.seed)
+        given = config.data, config.options, config.seed, config.legacy_splits
+        sets = load_sets_for_ray(recipe, *given)
         if isinstance(sets.train, Stream):
             check_for_stream(recipe, config)
         return None if sets.sources else load_workload(recipe, config, sets)

@@ -22,13 +22,13 @@ def deep_set(root, change, suffix=".tif"):
     """A ramp of all 256 tones in one class, and its darker half in the other."""
     for label, tones in (("bright", RAMP), ("dark", RAMP // 2)):
         Path(root, label).mkdir(parents=True)
-        for name in "ab":
-            Image.fromarray(change(tones)).save(Path(root, label, name + suffix))
+        for name, each in (("a", tones), ("b", tones[::-1])):
+            Image.fromarray(change(each)).save(Path(root, label, name + suffix))
     return root
 
 
 def assert_ramps(path, **more):
-    pixels = read_images(path, 16, **more)[0].raw(np.arange(2))[0]
+    pixels = read_images(path, 16, **more)[0].inputs[::2]
     assert np.array_equal(pixels[:, 1], [RAMP, RAMP // 2])
 
 
@@ -100,7 +100,7 @@ def test_a_wrong_range_is_refused(given, message):
 
 def test_another_range_is_not_served_from_the_cache(notes):
     assert_ramps(deep_set("set", np.float32))
-    pixels = read_images("set", 16, pixel_range=(0, 85))[0].raw(np.arange(1))[0]
+    pixels = read_images("set", 16, pixel_range=(0, 85))[0].inputs
     assert np.array_equal(pixels[0, 0], np.minimum(3 * RAMP, 255))
     assert "clips 4 images" in notes[-1]
 
@@ -122,6 +122,6 @@ def test_new_files_are_read_on_the_runs_scale():
     predicted = Process("ray_ddp.predict", run.path, "new\x1b[2J.png", "other.tif").wait(2)
     assert "new\\x1b[2J.png," in predicted
     assert "other.tif: its values, 0 to 1, turn black" in predicted
-    scored = Process("ray_ddp.evaluate", run.path, "--data", "set").wait()
+    scored = Process("ray_ddp.evaluate", run.path, "--data", "set", "--split", "all").wait()
     assert "4 samples" in scored
     assert "\x1b" not in predicted + scored

@@ -1,4 +1,5 @@
 import concurrent.futures
+import dataclasses
 import functools
 import gzip
 import hashlib
@@ -17,6 +18,9 @@ from torchvision.datasets import CIFAR10, MNIST
 
 import ray_ddp
 from ray_ddp import InputError, read_cifar10, read_digits, read_mnist
+from ray_ddp.data.sets import sets_of
+from ray_ddp.recipes import mnist_mlp
+from tests import synthetic
 
 
 def md5(path):
@@ -106,6 +110,32 @@ def test_mnist_recipes_train(mnist_server, recipe, parameters):
     assert result.summary["val_samples"] == 20
 
 
+class WorseAndWorse(ray_ddp.Callback):
+    def after_evaluation(self, run):
+        run.scores["val_accuracy"] = 1 / run.step
+
+
+def test_the_test_set_picks_no_weights_and_stops_no_run():
+    recipe = dataclasses.replace(mnist_mlp.recipe, callbacks=[WorseAndWorse()])
+    settings = {"data": synthetic.write_mnist("data", 32, 10), "launcher": "inline", "epochs": 3}
+    result = ray_ddp.fit(recipe, **settings)
+    best, last = (ray_ddp.load_model(result, each).state_dict() for each in ("best", "last"))
+    torch.testing.assert_close(best, last, rtol=0, atol=0)
+    with pytest.raises(InputError, match=r"early-stop-patience needs .* only a test set"):
+        ray_ddp.fit(recipe, early_stop_patience=1, **settings)
+    with pytest.raises(InputError, match=r"`best` needs .* only a test set"):
+        ray_ddp.fit(dataclasses.replace(recipe, best="min:loss"), **settings)
+
+
+def test_a_test_set_that_stands_in_for_validation_is_known_as_one():
+    train, test = read_cifar10(synthetic.write_cifar10("data", 20, 10))
+    assert (len(train), len(test)) == (20, 10)
+    assert sets_of(lambda: (train, test)).val_is_test
+    assert sets_of(lambda: {"train": [1], "test": [2]}).val_is_test
+    assert not sets_of(lambda: {"train": [1], "dev": [2], "test": [3]}).val_is_test
+    assert not sets_of(lambda: ([1], None)).val_is_test
+
+
 def test_cifar10_from_the_official_archive(served, monkeypatch):
     folder = Path(CIFAR10.base_folder)
     folder.mkdir()
@@ -125,7 +155,7 @@ def test_cifar10_from_the_official_archive(served, monkeypatch):
 
     train, val = read_cifar10("data")
     theirs = CIFAR10("data", train=False)
-    assert (len(train), len(val)) == (10, 2)
+    assert (len(train), len(val), val.is_test) == (10, 2, True)
     assert torch.equal(val[1][0], torch.from_numpy(theirs.data[1]).permute(2, 0, 1))
     result = ray_ddp.fit("cifar10-vgg11", data="data", max_steps=1, launcher="inline")
     assert sum(p.numel() for p in ray_ddp.load_model(result).parameters()) == 9_231_114

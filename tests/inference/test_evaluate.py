@@ -83,6 +83,16 @@ def test_training_data_is_scored_only_if_asked_for_and_is_named():
     assert loss_line(run, *table("second.txt")) in evaluate(run, "--data", "second.txt")
 
 
+def test_a_split_that_may_have_moved_is_refused():
+    run = fit("split").path
+    rows = np.loadtxt("first.txt")
+    np.savetxt("first.txt", rows[1:])
+    for flags in ([], ["--split", "test"]):
+        assert "may have trained on these samples" in evaluate(run, *flags, expected=2)
+    np.savetxt("first.txt", [*rows[:-2], rows[0] * [2, 2, 2, 2, 2, 1], rows[-1]])
+    assert "has changed since the run" in evaluate(run)  # the training set has not
+
+
 def test_a_loss_is_scored_with_its_trained_state_and_whole_batches():
     result = fit("contrastive")
     assert f"loss {result.val_loss:.4f}" in evaluate(result.path, "--weights", "last")

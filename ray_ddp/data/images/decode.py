@@ -2,6 +2,7 @@
 
 import collections
 import functools
+import hashlib
 import itertools
 import os
 import warnings
@@ -32,6 +33,7 @@ EXTENSIONS = frozenset(
      ".pgm", ".pbm", ".avif", ".heic", ".heif")
 )  # fmt: skip
 FILES_PER_TASK = 32
+DIGEST = np.dtype(">u8")  # the start of a SHA-256. Runs store these, so it must never change
 
 Shape = tuple[int, ...]  # channels, height, width
 Result = TypeVar("Result")
@@ -60,6 +62,36 @@ def decode_new_files(
 def measure_files(paths: Sequence[Path]) -> Iterator[Extent | None]:
     """Each file's extent, in order. It is None for a file of 8 bits or one that cannot be read."""
     return _in_threads(_measure_file, paths)
+
+
+def digest_files(paths: Sequence[Path]) -> Iterator[np.ndarray | str]:
+    """The bytes of each file's digest, or why it cannot be read, in order."""
+    return _in_threads(_digest_file, paths)
+
+
+def digest_bytes(sha256: bytes) -> np.ndarray:
+    return np.frombuffer(sha256, np.uint8, DIGEST.itemsize)
+
+
+def _digest_file(path: Path) -> np.ndarray | str:
+    try:
+        if not path.is_file():
+            return "no such file"
+        with path.open("rb") as file:
+            return digest_bytes(hashlib.file_digest(file, "sha256").digest())
+    except OSError as error:
+        return str(error)
+
+
+def begins_as_image(path: Path) -> bool:
+    """Tells by its first bytes whether a file is in one of the formats, damaged or not."""
+    if not path.is_file():
+        return False
+    try:
+        Image.open(path, formats=FORMATS).close()
+    except Exception as error:  # decoding will report any other fault
+        return not isinstance(error, Image.UnidentifiedImageError)
+    return True
 
 
 def _in_threads(read: Callable[[Path], Result], paths: Sequence[Path]) -> Iterator[Result]:

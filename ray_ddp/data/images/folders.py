@@ -3,12 +3,14 @@
 import collections
 import logging
 import os
+import re
 import unicodedata
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import NamedTuple
 
-from ray_ddp.data.images.decode import EXTENSIONS
+from ray_ddp.data.images.decode import EXTENSIONS, FORMATS, begins_as_image
+from ray_ddp.data.images.holdout import is_legacy
 from ray_ddp.data.images.splits import SPLITS, TEST, TRAIN, VALIDATION, split_in_name
 from ray_ddp.errors import InputError
 from ray_ddp.wording import count, escaped, printable
@@ -18,6 +20,7 @@ logger = logging.getLogger(__name__)
 MAX_DEPTH = 8
 TABLE_EXTENSIONS = (".csv", ".tsv", ".txt")
 KINDS_NAMED = 5
+EXTENSION = re.compile(r"\.[a-z][a-z0-9]{0,9}~?")  # unlike the ends of IMG.0042 and a.jpg?w=300
 SYSTEM_NAMES = ("__macosx", "__pycache__", "@eadir", "$recycle.bin", "system volume information",
                 "lost+found", "#recycle", "thumbs.db", "desktop.ini")  # fmt: skip
 
@@ -43,7 +46,11 @@ def _entries(folder: Path) -> list[os.DirEntry]:
 
 
 def _is_image(file: Path) -> bool:
-    return file.suffix.lower() in EXTENSIONS
+    """A file of another extension is not looked into: a .nef or a .bak would pass for an image."""
+    suffix = file.suffix.lower()
+    if is_legacy() or EXTENSION.fullmatch(suffix):
+        return suffix in EXTENSIONS
+    return begins_as_image(file)
 
 
 def _files_in(folder: Path) -> list[Path]:
@@ -61,9 +68,18 @@ def subfolders(folder: Path) -> list[Path]:
 
 def images_under(folder: Path) -> list[Path]:
     """The images at any depth. A note counts the other files."""
-    files = list(_files_under(folder))
-    _note_passed_over(folder, files)
-    return list(filter(_is_image, files))
+    images, others = _sorted_out(folder)
+    _note_passed_over(folder, others)
+    return images
+
+
+def _sorted_out(folder: Path) -> tuple[list[Path], list[Path]]:
+    """Returns the images at any depth, and the other files."""
+    images: list[Path] = []
+    others: list[Path] = []
+    for file in _files_under(folder):
+        (images if _is_image(file) else others).append(file)
+    return images, others
 
 
 def _files_under(folder: Path, above: tuple[Path, ...] = ()) -> Iterator[Path]:
@@ -87,12 +103,12 @@ def _has_images(folder: Path) -> bool:
 
 
 def _note_passed_over(folder: Path, files: Iterable[Path]) -> None:
-    kinds = collections.Counter(file.suffix.lower() for file in files if not _is_image(file))
+    kinds = collections.Counter(file.suffix.lower() for file in files)
     if kinds:
         named = [f"{n:,} {kind or 'with none'}" for kind, n in kinds.most_common(KINDS_NAMED)]
         # A warning goes to standard error, and so stays out of the CSV that predict prints.
         logger.warning(
-            "Note: passed over %s in %s without a known image extension: %s%s.",
+            "Note: passed over %s in %s of no known image format. By extension: %s%s.",
             count(kinds.total(), "file"), escaped(folder), escaped(", ".join(named)),
             " and others" if len(kinds) > KINDS_NAMED else "",
         )  # fmt: skip
@@ -167,20 +183,26 @@ def _pass_over_split(root: Path, folder: Path) -> None:
 
 
 def _list_classes(parent: Path, split: str) -> list[Labelled]:
-    files = {folder: list(_files_under(folder)) for folder in subfolders(parent)}
-    _note_passed_over(parent, (file for each in files.values() for file in each))
-    images, empty = [], []
-    for folder, inside in files.items():
-        label = clean(folder.name)
-        found = [Labelled(label, path, split) for path in inside if _is_image(path)]
-        images += found
-        if not found:
-            empty.append(folder)
+    files = {folder: _sorted_out(folder) for folder in subfolders(parent)}
+    images = [
+        Labelled(label, path, split)
+        for label, (found, _) in zip((clean(f.name) for f in files), files.values(), strict=True)
+        for path in found
+    ]
     if not images:
         raise InputError(
             f"{parent} has no class folders with images. Expected {parent / '<class>' / '<image>'}"
             f", or {_a_table(parent)} as --data."
         )
+    empty = [folder for folder, (found, _) in files.items() if not found]
+    for folder in empty:
+        if (unread := files[folder][1]) and not is_legacy():
+            raise InputError(
+                f"{escaped(folder)} has {count(len(unread), 'file')}, such as "
+                f"{escaped(unread[0].name)}, and no image. If it is a class, save them as one of "
+                f"{', '.join(FORMATS)}, with that extension. If not, move it out."
+            )
+    _note_passed_over(parent, (file for _, rest in files.values() for file in rest))
     if empty and split == TRAIN:
         others = f" Nor are {count(len(empty) - 1, 'other folder')}." if empty[1:] else ""
         logger.info("Note: %s has no images, so it is not a class.%s", escaped(empty[0]), others)

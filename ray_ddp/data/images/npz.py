@@ -1,6 +1,7 @@
 """Reads images and labels from an .npz file, a row at a time and without unpickling."""
 
 import contextlib
+import hashlib
 import logging
 import math
 import zipfile
@@ -11,7 +12,7 @@ from pathlib import Path
 import numpy as np
 from PIL import Image
 
-from ray_ddp.data.images.decode import MAX_PIXELS, Shape, fit_image
+from ray_ddp.data.images.decode import MAX_PIXELS, Shape, digest_bytes, fit_image
 from ray_ddp.data.images.folders import Labelled, clean
 from ray_ddp.data.images.scale import Extent, PixelRange, extent_of
 from ray_ddp.data.images.splits import SPLITS, TRAIN
@@ -110,6 +111,10 @@ class Archive:
     def measure(self) -> Iterator[Extent | None]:
         """Each image's extent, or None if it is of uint8."""
         return (None if row.dtype == np.uint8 else extent_of(row) for row in self._rows())
+
+    def digest(self) -> Iterator[np.ndarray]:
+        """The bytes of each image's digest, which is of its values with the channels last."""
+        return (digest_bytes(hashlib.sha256(row.tobytes()).digest()) for row in self._rows())
 
     def decode(self, shape: Shape, scale: PixelRange | None) -> Iterator[np.ndarray]:
         """The scale may be None only if all images are of uint8."""

@@ -1,9 +1,9 @@
-"""Builds training and validation sets out of a folder, a table or an .npz of images."""
+"""Builds training, validation and test sets out of decoded images."""
 
 import collections
-import functools
+import copy
 import logging
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -11,153 +11,89 @@ import numpy as np
 from torch import Tensor
 
 from ray_ddp.data.arrays import ArrayDataset
-from ray_ddp.data.cache import cached_images, file_stamps
-from ray_ddp.data.images.decode import Shape, decode_files, measure_files
-from ray_ddp.data.images.folders import TABLE_EXTENSIONS, Labelled, clean, list_folder
-from ray_ddp.data.images.npz import Archive
-from ray_ddp.data.images.scale import Extent, GivenRange, PixelRange, parse_range, settle_range
-from ray_ddp.data.images.splits import SPLITS, TEST, TRAIN, VALIDATION
-from ray_ddp.data.images.table import list_table
+from ray_ddp.data.images.decoded import DecodedImages, decode_images
+from ray_ddp.data.images.holdout import held_out_by_content, held_out_by_position, is_legacy
+from ray_ddp.data.images.scale import GivenRange
+from ray_ddp.data.images.splits import ROLES, TEST, TRAIN, VALIDATION
 from ray_ddp.errors import InputError, suggestion
-from ray_ddp.wording import escaped, list_reasons
+from ray_ddp.wording import count, escaped
 
 logger = logging.getLogger(__name__)
 
 MAX_IMAGE_SIZE = 2048
-VALIDATION_SHARE = 0.2
-SPLIT_SEED = 0  # not --seed: runs that are compared must hold out the same images
 
 Transform = Callable[[Tensor], Tensor] | None
 
 
-@dataclass
-class DecodedImages:
-    source: Path
-    images: list[Labelled]
-    pixels: np.ndarray
-    bad: dict[int, str]
-    pixel_range: PixelRange | None
+class ImageSet(ArrayDataset):
+    """Some rows of decoded images, which knows each image by the digest of its content."""
 
-    def rows(self, split: str) -> list[int]:
-        found = (row for row, image in enumerate(self.images) if image.split == split)
-        return [row for row in found if row not in self.bad]
+    def __init__(
+        self, decoded: DecodedImages, rows: np.ndarray, classes: Sequence[str], transform: Transform
+    ) -> None:
+        super().__init__(decoded.pixels, _targets(decoded, rows, classes), transform, classes, rows)
+        self.skipped = {str(decoded.images[row].path): why for row, why in decoded.bad.items()}
+        self.pixel_range = tuple(decoded.pixel_range or ())
+        self._digests = decoded.digests
+        # Whether the data itself lists these images for training, as it does a held-out fifth.
+        self.is_of_train = all(decoded.images[row].split == TRAIN for row in rows)
+        self.is_legacy = is_legacy()
+        self.origin: tuple[ImageReader, int] | None = None  # the reader, and which of its two sets
 
-    def held_out(self) -> list[int]:
-        return self.rows(VALIDATION) or self.rows(TEST)
+    @property
+    def digests(self) -> np.ndarray:
+        return self._digests[self.rows]
 
-    def held_out_name(self) -> str | None:
-        """Returns the split that `held_out` picks, "val" or "test", or None if there is neither."""
-        return "val" if self.rows(VALIDATION) else "test" if self.rows(TEST) else None
+    def without(self, digests: np.ndarray) -> "ImageSet":
+        """Returns a copy that lacks the images with these digests."""
+        rest = copy.copy(self)
+        rest.rows = self.rows[~np.isin(self.digests, digests)]
+        return rest
 
-    def named_rows(self, name: str) -> list[int]:
-        """Returns the rows of "train", "val" or "test", as `read_images` deals them.
+    def read_again(self) -> "ImageSet":
+        """Returns the set as its reader now splits the data."""
+        if self.origin is None:
+            return self
+        reader, place = self.origin
+        return reader.sets(self.transform, self.transform)[place]
 
-        In a set without splits, "val" is the fifth that is held out and "train" is the rest.
-
-        Raises:
-            InputError: If the set has no readable image in that split.
-        """
-        dealt = {split: self.rows(split) for split in (TRAIN, VALIDATION, TEST)}
-        if not self.held_out():
-            dealt[TRAIN], dealt[VALIDATION] = _stratified_split(self.images, dealt[TRAIN])
-        if rows := dealt.get(SPLITS.get(name, name)):
-            return rows
-        raise InputError(f"{self.source} has no {name!r} split with images that can be read.")
-
-    def dataset(
-        self, rows: list[int], classes: Sequence[str], transform: Transform
-    ) -> ArrayDataset:
-        numbers = {name: number for number, name in enumerate(classes)}
-        spellings = collections.Counter(name.casefold() for name in classes)
-        folded = {
-            name.casefold(): n for name, n in numbers.items() if spellings[name.casefold()] < 2
-        }
-        targets = np.full(len(self.images), -1)
-        for row in rows:
-            label, path, _ = self.images[row]
-            targets[row] = numbers.get(label, folded.get(label.casefold(), -1))
-            if targets[row] < 0:
-                raise InputError(
-                    f"the class {label!r} (of {escaped(path)}) is not in the training set."
-                    f"{escaped(suggestion(label, classes))} Add training images for it, or take "
-                    "it out."
-                )
-        dataset = ArrayDataset(self.pixels, targets, transform, classes, rows)
-        dataset.skipped = {str(self.images[row].path): why for row, why in self.bad.items()}
-        dataset.pixel_range = tuple(self.pixel_range or ())
-        return dataset
+    def test_set(self) -> "ImageSet | None":
+        """Returns the test split of the same data, prepared like this set."""
+        if self.origin is None:
+            return None
+        reader, shape = self.origin[0], self.inputs.shape[1:]
+        decoded = decode_images(reader.path, shape, reader.skip_bad_images, self.pixel_range, True)
+        return ImageSet(decoded, named_rows(decoded, TEST), self.classes, self.transform)
 
 
-def decode_images(
-    path: str | Path,
-    shape: Shape,
-    skip_bad_images: bool,
-    pixel_range: GivenRange = None,
-    split: str | None = None,
-) -> DecodedImages:
-    """Lists and decodes a set, through the cache.
+@dataclass(frozen=True)
+class ImageReader:
+    """How to read a set. With `scores_test`, a test split stands in for absent validation."""
 
-    `split` is the one that the caller will ask `named_rows` for. A test folder beside a
-    validation folder, which training never reads, is decoded only if it is "test".
-    """
-    source, given = Path(path).expanduser().absolute(), parse_range(pixel_range)
-    if not source.exists():
-        raise InputError(f"--data {source} does not exist.")
-    archive = Archive(source) if source.suffix.lower() == ".npz" and source.is_file() else None
-    images = archive.images if archive else _list_files(source, split == TEST)
-    paths = [image.path for image in images]
-    # A test folder is cached apart, so that scoring it does not evict the training images.
-    key = source / TEST if split == TEST and source.is_dir() else source
-    stamps = list(file_stamps([source] if archive else paths))
-    measure = archive.measure if archive else functools.partial(measure_files, paths)
-    extents = _cached_extents(key, stamps, paths, measure)
-    scale = settle_range(extents, given)
-    decode = archive.decode if archive else functools.partial(decode_files, paths)
-    pixels, bad = cached_images(
-        key, [*stamps, scale] if extents else stamps, (len(paths), *shape),
-        lambda: decode(shape, scale),
-    )  # fmt: skip
-    if bad and not skip_bad_images:
-        raise InputError(
-            f"{len(bad):,} of {len(paths):,} images cannot be read. Fix or remove them, or pass "
-            f"--skip-bad-images:{list_reasons({paths[row]: why for row, why in bad.items()})}"
-        )
-    if bad:
-        logger.info("Note: skipping %d of %d images that cannot be read.", len(bad), len(paths))
-    return DecodedImages(source, images, pixels, bad, scale)
+    path: Path
+    size: int
+    skip_bad_images: bool = False
+    pixel_range: GivenRange = None
+    scores_test: bool = False
 
-
-def _list_files(source: Path, for_test: bool) -> list[Labelled]:
-    if source.is_dir():
-        images = list_folder(source, for_test)
-        if for_test and not (images := [image for image in images if image.split == TEST]):
-            raise InputError(f"{source} has no 'test' split. Expected test/<class>/ in it.")
-    elif source.suffix.lower() in TABLE_EXTENSIONS:
-        images = list_table(source)
-    else:
-        raise InputError(f"--data must be a folder or a .csv, .tsv or .npz file, not {source}.")
-    # The order depends on names alone, not on the file system or on the table's row order.
-    return sorted(
-        images, key=lambda each: (each.split, each.label, clean(str(each.path)).casefold())
-    )
-
-
-def _cached_extents(
-    key: Path,
-    stamps: list[object],
-    paths: list[Path],
-    measure: Callable[[], Iterator[Extent | None]],
-) -> dict[Path, Extent]:
-    """The extents of the images of more than 8 bits. The cache holds them as rows of bytes."""
-    absent = np.full(len(Extent._fields), np.nan)
-    stored, _ = cached_images(
-        key, stamps, (len(paths), absent.nbytes),
-        lambda: (np.array(extent or absent).view(np.uint8) for extent in measure()),
-    )  # fmt: skip
-    rows = np.asarray(stored).view(np.float64)
-    return {
-        paths[row]: Extent(*rows[row].tolist()) for row in np.flatnonzero(~np.isnan(rows[:, 0]))
-    }
+    def sets(
+        self, train_transform: Transform, val_transform: Transform
+    ) -> tuple[ImageSet, ImageSet]:
+        shape = (3, self.size, self.size)
+        decoded = decode_images(self.path, shape, self.skip_bad_images, self.pixel_range)
+        classes, rows = _classes(decoded), split_rows(decoded, self.scores_test)
+        train = ImageSet(decoded, rows[TRAIN], classes, train_transform)
+        val = ImageSet(decoded, rows[VALIDATION], classes, val_transform)
+        train.origin, val.origin = (self, 0), (self, 1)
+        val.is_test = any(decoded.images[row].split == TEST for row in val.rows[:1])
+        if copies := len(val) - len(val.without(train.digests)):
+            logger.warning(
+                "Warning: this run began with copies of training images in its validation set "
+                "(%d of %d), so its scores in training are too good. evaluate leaves them out, "
+                "and so does a run under a new --name.",
+                copies, len(val),
+            )  # fmt: skip
+        return train, val
 
 
 def read_images(
@@ -175,9 +111,55 @@ def read_images(
     """
     if not 1 <= size <= MAX_IMAGE_SIZE:
         raise InputError(f"--image-size must be between 1 and {MAX_IMAGE_SIZE}, not {size}.")
-    decoded = decode_images(path, (3, size, size), skip_bad_images, pixel_range)
-    train, val = decoded.rows(TRAIN), decoded.held_out()
-    labels = {decoded.images[row].label for row in train}
+    reader = ImageReader(Path(path).expanduser().absolute(), size, skip_bad_images, pixel_range)
+    return reader.sets(train_transform, val_transform)
+
+
+def split_rows(decoded: DecodedImages, scores_test: bool = False) -> dict[str, np.ndarray]:
+    """Returns each split's rows. Without a validation split, a fifth of training is held out."""
+    train, val, test = map(decoded.rows, ROLES)
+    if not len(val) and (scores_test or is_legacy()):
+        val = test
+    if not is_legacy():
+        val = _without_copies(decoded, val, train)
+    if not len(val):
+        labels = [decoded.images[row].label for row in train]
+        if is_legacy():
+            held_out = held_out_by_position(labels)
+        else:
+            held_out = held_out_by_content(labels, decoded.digests[train])
+        train, val = train[~held_out], train[held_out]
+    return {TRAIN: train, VALIDATION: val, TEST: test}
+
+
+def named_rows(decoded: DecodedImages, split: str) -> np.ndarray:
+    """Returns the rows of one split. Raises InputError if it has no readable image."""
+    rows = decoded.rows(TEST) if split == TEST else split_rows(decoded)[split]
+    if not len(rows):
+        raise InputError(f"{decoded.source} has no {split!r} split with images that can be read.")
+    return rows
+
+
+def _without_copies(decoded: DecodedImages, rows: np.ndarray, train: np.ndarray) -> np.ndarray:
+    is_copy = np.isin(decoded.digests[rows], decoded.digests[train])
+    if is_copy.any():
+        logger.info(
+            "Note: %s of %s for validation left out as copies of training images, such as %s.",
+            count(int(is_copy.sum()), "image"), f"{len(rows):,}",
+            escaped(decoded.images[rows[is_copy][0]].path),
+        )  # fmt: skip
+    return rows[~is_copy]
+
+
+def _classes(decoded: DecodedImages) -> list[str]:
+    labels = {decoded.images[row].label for row in decoded.rows(TRAIN)}
+    for row, why in decoded.bad.items():
+        label, path, split = decoded.images[row]
+        if split == TRAIN and label not in labels and not is_legacy():
+            raise InputError(
+                f"no image of the class {label!r} can be read ({escaped(f'{path}: {why}')}). "
+                "Fix its images, or take the class out."
+            )
     numeric = all(label.isdecimal() for label in labels)
     classes = sorted(labels, key=lambda label: (int(label) if numeric else 0, label))
     if len(classes) < 2:
@@ -185,21 +167,20 @@ def read_images(
             f"{decoded.source} has training images of {len(classes)} class(es) {classes}, and at "
             "least 2 are needed. Pass the folder that directly holds the class or split folders."
         )
-    if not val:
-        train, val = _stratified_split(decoded.images, train)
-    return (
-        decoded.dataset(train, classes, train_transform),
-        decoded.dataset(val, classes, val_transform),
-    )
+    return classes
 
 
-def _stratified_split(images: list[Labelled], rows: list[int]) -> tuple[list[int], list[int]]:
-    """Unlike scikit-learn's, this one takes a class of a single image, and trains on it."""
-    by_label = collections.defaultdict(list)
+def _targets(decoded: DecodedImages, rows: np.ndarray, classes: Sequence[str]) -> np.ndarray:
+    numbers = {name: number for number, name in enumerate(classes)}
+    spellings = collections.Counter(name.casefold() for name in classes)
+    folded = {name.casefold(): n for name, n in numbers.items() if spellings[name.casefold()] < 2}
+    targets = np.full(len(decoded.images), -1)
     for row in rows:
-        by_label[images[row].label].append(row)
-    generator, held_out = np.random.RandomState(SPLIT_SEED), set()
-    for members in by_label.values():
-        count = min(len(members) - 1, max(1, round(VALIDATION_SHARE * len(members))))
-        held_out.update(generator.permutation(members)[:count].tolist())
-    return [row for row in rows if row not in held_out], sorted(held_out)
+        label, path, _ = decoded.images[row]
+        targets[row] = numbers.get(label, folded.get(label.casefold(), -1))
+        if targets[row] < 0:
+            raise InputError(
+                f"the class {label!r} (of {escaped(path)}) is not in the training set."
+                f"{escaped(suggestion(label, classes))} Add training images for it, or take it out."
+            )
+    return targets

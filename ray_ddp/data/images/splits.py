@@ -1,11 +1,14 @@
 """The names of splits, and how folders and a table's columns spell them."""
 
+import functools
 import logging
+import os
 import re
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from ray_ddp.errors import InputError
+from ray_ddp.wording import escaped
 
 logger = logging.getLogger(__name__)
 
@@ -76,6 +79,40 @@ def splits_of_rows(
             )
         splits.append(min(possible, key=ROLES.index))
     return splits
+
+
+def splits_of_paths(table: Path, paths: Sequence[Path], labels: Sequence[str]) -> list[str] | None:
+    """Returns each row's split by the folders of its image, or None if they hold nothing out.
+
+    Folders that all paths share do not count, nor does one that is named after the row's label.
+
+    Raises:
+        InputError: If some images lie in a held-out folder, and others in no split's folder.
+    """
+    folders = {
+        row: os.path.dirname(os.path.abspath(path))
+        for row, path in enumerate(paths)
+        if os.path.isfile(path)  # the others are reported later
+    }
+    shared = len(os.path.commonpath(list(set(folders.values())))) if folders else 0
+
+    @functools.cache
+    def split_of(folder: str, label: str) -> str | None:
+        parts = (p for p in Path(folder[shared:]).parts if header_word(p) != header_word(label))
+        return next(filter(None, (split_in_name(part)[0] for part in parts)), None)
+
+    splits = {row: split_of(folder, labels[row]) for row, folder in folders.items()}
+    examples = {split: escaped(paths[row]) for row, split in splits.items()}
+    held_out = examples.get(TEST) or examples.get(VALIDATION)
+    if len(examples) < 2 or not held_out:
+        return None
+    if None in examples:
+        raise InputError(
+            f"{table} lists {held_out}, which its folder holds out, and {examples[None]}, which is "
+            "in no split's folder. Add a column 'split' of train, val and test."
+        )
+    logger.info("Note: the split of %s is read from the folders of its images.", table)
+    return [splits.get(row) or TRAIN for row in range(len(paths))]
 
 
 def _meanings(table: Path, header: str, values: set[str]) -> dict[str, set[str]] | None:

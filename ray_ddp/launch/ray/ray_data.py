@@ -77,12 +77,12 @@ def _auto_init_off() -> Iterator[None]:
 
 
 def load_sets_for_ray(
-    recipe: Recipe, data: str | None, options: Mapping[str, Option], seed: int
+    recipe: Recipe, data: str | None, options: Mapping[str, Option], seed: int, legacy: bool = False
 ) -> Sets:
     """Is `load_sets`, and has Ray Data send the recipe's code along with its tasks."""
     if names_ray_data(recipe):  # data() itself may run some
         _prepare()
-    sets = load_sets(recipe, data, options, seed)
+    sets = load_sets(recipe, data, options, seed, legacy)
     if any(isinstance(each, Stream) and is_ray_data(each.source) for each in sets):
         _prepare()
         # A Dataset may be made without Ray, and reading it would then start a stock one.
