@@ -5,7 +5,6 @@ import dataclasses
 import io
 import os
 from collections.abc import Iterator
-from pathlib import Path
 
 from ray_ddp.cli import Parser, run
 from ray_ddp.config import SETTINGS, Config, parse_value
@@ -51,7 +50,6 @@ def main(arguments: list[str]) -> None:
 
     from ray_ddp.inference.output import write_output
     from ray_ddp.report.scaling import HEADER, chart, table_row
-    from ray_ddp.store.folder import DiskFolder
 
     summaries: list[Summary] = []
     with _cluster(config):
@@ -63,7 +61,7 @@ def main(arguments: list[str]) -> None:
                 print(table_row(summaries[-1], summaries[0]), flush=True)
     print("`none` does not communicate: it is the limit, not a way to train.")
     picture = chart(summaries, f"{config.recipe}, {steps} steps")
-    print(f"Chart: {write_output(output, DiskFolder(Path.cwd()), 'bench.png', picture)}")
+    print(f"Chart: {write_output(output, None, 'bench.png', picture)}")
 
 
 def _applies(settings: dict[str, object], strategy: str) -> bool:

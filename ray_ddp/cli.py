@@ -13,6 +13,7 @@ from ray_ddp.config import NEWER_SETTINGS, SETTINGS, WHAT, WHERE, flag
 from ray_ddp.config_file import read_settings
 from ray_ddp.errors import InputError, RayDDPError, RunStopped, suggestion, users_traceback
 from ray_ddp.parsers import boolean
+from ray_ddp.wording import for_terminal
 
 OPTIONS_HELP = """\
 a recipe's own options are flags too; --recipe RECIPE --help lists them. Those of `images`:
@@ -75,6 +76,9 @@ class Parser(argparse.ArgumentParser):
             "--weights", choices=("best", "last"), default="best", help="default: best"
         )
         group.add_argument("--recipe", help="in place of the recipe stored with the run")
+        group.add_argument(
+            "--trust-code", action="store_true", help="run stored code that you did not store"
+        )
 
     def add_image_flags(self, skipping: str) -> None:
         """`skipping` is the help of --skip-bad-images."""
@@ -143,7 +147,8 @@ def run(main: Callable[[list[str]], None]) -> NoReturn:
     give_up = threading.Timer(LAST_WORDS_SECONDS, os._exit, [exit_code])
     if exit_code > 128:  # whoever sent the signal is not kept waiting by a reader
         give_up.start()
-    for stream, last_words in ((sys.stdout, ""), (sys.stderr, f"{message}\n" if message else "")):
+    message = f"{for_terminal(message)}\n" if message else ""
+    for stream, last_words in ((sys.stdout, ""), (sys.stderr, message)):
         try:
             stream.write(last_words)
             stream.flush()

@@ -7,6 +7,7 @@ from typing import Any, TypeAlias
 
 from ray_ddp.errors import InputError, suggestion
 from ray_ddp.parsers import Parser, boolean, fraction, one_of, positive, real, text, whole
+from ray_ddp.redaction import REDACTED, add_secrets
 
 MAX_WORKERS = 4096
 MAX_NAME_BYTES = 200
@@ -160,7 +161,8 @@ class Config:
         "Compressed: fp16, powersgd. For measuring only: none",
     )  # fmt: skip
     precision: str | None = _setting(
-        SPEED, None, one_of(*FULL_PRECISIONS, "bf16", "fp16"), "fp32|tf32|bf16|fp16",
+        SPEED, None, one_of(*FULL_PRECISIONS, "bf16", "fp16", "native"),
+        "fp32|tf32|bf16|fp16|native",
         "fp16 scales the loss (default: fp32 on CPUs, tf32 on GPUs)",
     )  # fmt: skip
     compile: bool = _switch(SPEED, "make the forward pass, loss and backward pass one graph")
@@ -293,6 +295,10 @@ class Config:
     def from_settings(cls, settings: Mapping[str, Any]) -> "Config":
         """Names that may be the recipe's options are taken for them, and checked later."""
         given = {name.replace("-", "_"): value for name, value in settings.items()}
+        add_secrets(given)
+        for name, value in given.items():
+            if isinstance(value, str) and (value == REDACTED or f"{REDACTED}@" in value):
+                raise InputError(f"{flag(name)} has {REDACTED} in the place of a secret. Give it.")
         names = [name for name in given if name not in SETTINGS or name in NEWER_SETTINGS]
         options = {name: given.pop(name) for name in names}
         return cls(**given, options=options)

@@ -6,6 +6,8 @@ from typing import Protocol, Self
 import torch
 from torch import Tensor
 
+HALF_DTYPES = (torch.bfloat16, torch.float16)  # in which a small update rounds to nothing
+
 CPU = torch.device("cpu")
 LEAST_DRIVER = {"12": 525, "13": 580}  # by CUDA's major version
 

@@ -6,6 +6,8 @@ import traceback
 from collections.abc import Iterable
 from pathlib import Path
 
+from ray_ddp.redaction import redacted
+
 PACKAGE = Path(__file__).parent
 
 
@@ -15,6 +17,9 @@ class RayDDPError(Exception):
     exit_code = 1
     resumable = True  # the same command can get further
     reported = False  # another rank has shown it
+
+    def __str__(self) -> str:
+        return redacted(super().__str__())
 
 
 class InputError(RayDDPError, ValueError):
@@ -68,4 +73,4 @@ def users_traceback(error: BaseException) -> str:
         if not (path.startswith((f"{PACKAGE}/", "<frozen")) or "/torch/" in path):
             del described.stack[:position]
             break
-    return "".join(described.format()).rstrip()
+    return redacted("".join(described.format()).rstrip())

@@ -2,7 +2,7 @@
 
 from ray_ddp.cli import Parser, run
 from ray_ddp.errors import InputError
-from ray_ddp.wording import escaped
+from ray_ddp.wording import escaped, for_terminal
 
 
 def main(arguments: list[str]) -> None:
@@ -22,7 +22,7 @@ def main(arguments: list[str]) -> None:
 
     from ray_ddp.inference.forward import scoring_recipe
     from ray_ddp.inference.output import choose_device, write_output
-    from ray_ddp.inference.saved import load_run
+    from ray_ddp.inference.saved import open_saved_run
     from ray_ddp.inference.scoring import per_class, score
     from ray_ddp.inference.splits import select
     from ray_ddp.report.pictures import class_name, confusion_picture, png
@@ -30,16 +30,17 @@ def main(arguments: list[str]) -> None:
     from ray_ddp.store.run import read_config
 
     device = choose_device(given.use_gpu)
-    saved = load_run(given.run, given.weights, given.recipe).with_pixel_range(given.pixel_range)
+    saved = open_saved_run(given.run, given.weights, given.recipe, given.trust_code)
+    saved = saved.with_pixel_range(given.pixel_range)
     stored = read_config(saved.folder) or {}
     chosen = select(saved, stored, given.data, given.split, given.skip_bad_images, given.weights)
     saved.recipe = scoring_recipe(
         saved.model, chosen.dataset, saved.recipe, saved.options, saved.settings, device
     )
     result, classes = score(saved, stored, chosen.dataset, device), saved.info.classes
-    print(f"Weights: {saved.weights_file}")
+    print(for_terminal(f"Weights: {saved.weights_file}"))
     print(f"{result.scores['val_samples']:,} samples: {scores(result.scores, 'val_', None)}")
-    print(f"Data: {escaped(chosen.description)}")
+    print(for_terminal(f"Data: {chosen.description}"))
     if not result.confusion:
         return
     rows = {
@@ -58,7 +59,7 @@ def main(arguments: list[str]) -> None:
         if given.output:
             raise
         where = f"not written: {error}"  # the scores are what was asked for
-    print(f"\nConfusion matrix: {where}")
+    print(for_terminal(f"\nConfusion matrix: {where}"))
 
 
 if __name__ == "__main__":

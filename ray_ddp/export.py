@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING
 
 from ray_ddp.cli import Parser, run
 from ray_ddp.errors import InputError
+from ray_ddp.wording import for_terminal
 
 if TYPE_CHECKING:
     from ray_ddp.inference.saved import SavedRun
@@ -28,12 +29,12 @@ def main(arguments: list[str]) -> None:
     if given.tokenizer and given.format != "hf":
         raise InputError("--tokenizer is only for --format hf.")
 
-    from ray_ddp.inference.saved import load_run
+    from ray_ddp.inference.saved import open_saved_run
 
-    saved = load_run(given.run, given.weights, given.recipe)
+    saved = open_saved_run(given.run, given.weights, given.recipe, given.trust_code)
     lines = {"Weights": saved.weights_file} | writers[given.format](saved, given)
     for title, text in lines.items():
-        print(f"{title + ':':8} {text}")
+        print(for_terminal(f"{title + ':':8} {text}"))
 
 
 def _graph(saved: "SavedRun", given: argparse.Namespace) -> dict[str, str]:

@@ -5,6 +5,9 @@ import logging
 import sys
 from collections.abc import Callable, Iterator
 
+from ray_ddp.redaction import redacted
+from ray_ddp.wording import for_terminal
+
 LOGGER = logging.getLogger("ray_ddp")
 
 
@@ -18,10 +21,17 @@ class _ConsoleHandler(logging.Handler):
 
     def emit(self, record: logging.LogRecord) -> None:
         if self.sink:
-            self.sink(self.format(record))
+            self.sink(redacted(self.format(record)))
         else:
             stream = sys.stderr if record.levelno >= logging.WARNING else sys.stdout
-            print(self.format(record), file=stream, flush=True)
+            print(for_terminal(self.format(record)), file=stream, flush=True)
+
+
+class RedactingFormatter(logging.Formatter):
+    """Formats records without their secrets."""
+
+    def format(self, record: logging.LogRecord) -> str:
+        return redacted(super().format(record))
 
 
 _console = _ConsoleHandler(logging.INFO)

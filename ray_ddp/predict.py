@@ -7,7 +7,7 @@ from pathlib import Path
 
 from ray_ddp.cli import Parser, run
 from ray_ddp.errors import InputError
-from ray_ddp.wording import escaped, list_reasons, printable
+from ray_ddp.wording import escaped, for_terminal, list_reasons, printable
 
 
 def main(arguments: list[str]) -> None:
@@ -23,10 +23,11 @@ def main(arguments: list[str]) -> None:
 
     from ray_ddp.inference.output import choose_device, write_output
     from ray_ddp.inference.prediction import as_text_cell, list_files, predict
-    from ray_ddp.inference.saved import load_run
+    from ray_ddp.inference.saved import open_saved_run
 
     device, files = choose_device(given.use_gpu), list_files(given.files)
-    saved = load_run(given.run, given.weights, given.recipe).with_pixel_range(given.pixel_range)
+    saved = open_saved_run(given.run, given.weights, given.recipe, given.trust_code)
+    saved = saved.with_pixel_range(given.pixel_range)
     table = io.StringIO()
     writer = csv.writer(table, lineterminator="\r\n" if given.output else "\n")
     writer.writerow(["path", "label", "confidence"])
@@ -39,7 +40,7 @@ def main(arguments: list[str]) -> None:
     if given.output:
         content = table.getvalue().encode("utf-8-sig")
         where = write_output(given.output, saved.folder, "predictions.csv", content)
-        print(f"Wrote {len(files) - len(unreadable):,} predictions to {where}")
+        print(for_terminal(f"Wrote {len(files) - len(unreadable):,} predictions to {where}"))
     else:
         print(table.getvalue(), end="")
     if unreadable:

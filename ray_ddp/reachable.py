@@ -149,7 +149,7 @@ def _walk(
         waiting.extend((child, depth) for child in _children(value))
         attributes = getattr(value, "__dict__", None)
         if isinstance(attributes, dict) and not isinstance(value, Tensor | Generator):
-            if isinstance(value, nn.Module | Dataset) or _is_users_class(type(value)):
+            if isinstance(value, nn.Module | Dataset) or is_users_class(type(value)):
                 # An open file moves on, so the object's note of its position must too.
                 if into_libraries or not any(isinstance(v, io.IOBase) for v in attributes.values()):
                     waiting.extend([(attributes, depth), (type(value), depth)])
@@ -172,7 +172,7 @@ def _children(value: object) -> Iterable[object]:
         return [value.__self__, value.__func__]
     if isinstance(value, functools.partial):
         return [value.func, value.args, value.keywords]
-    if isinstance(value, type) and _is_users_class(value):
+    if isinstance(value, type) and is_users_class(value):
         members = [member for name, member in vars(value).items() if name != "__annotations__"]
         return [*members, *value.__bases__]
     return ()
@@ -191,7 +191,8 @@ def _global_names(function: types.FunctionType) -> list[str]:
     return [name for name in names if name in function.__globals__]
 
 
-def _is_users_class(kind: type) -> bool:
+def is_users_class(kind: type) -> bool:
+    """Is false for the classes of Python, of installed libraries and of this package."""
     home = str(kind.__module__)
     if home.partition(".")[0] in sys.stdlib_module_names:
         return False

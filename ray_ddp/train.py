@@ -5,6 +5,7 @@ import os
 from ray_ddp.cli import OPTIONS_HELP, Parser, run
 from ray_ddp.config import Config, flag
 from ray_ddp.imports import collector_paused
+from ray_ddp.redaction import redacted_values
 
 
 def main(arguments: list[str]) -> None:
@@ -43,7 +44,7 @@ def _print_options(spec: str) -> None:
     print(f"\ndefaults and options of {spec}:")
     defaults = {name: getattr(recipe, name) for name in DEFAULTED_SETTINGS}
     defaults |= {name: getattr(recipe, name) for name in OPTIONAL_SETTINGS if getattr(recipe, name)}
-    for name, default in (defaults | dict(recipe.options)).items():
+    for name, default in (defaults | redacted_values(recipe.options)).items():
         print(f"  {flag(name):<22}{default}")
 
 

@@ -4,6 +4,8 @@ import re
 from collections.abc import Iterable, Mapping
 from pathlib import Path
 
+from ray_ddp.redaction import redacted
+
 MAX_LISTED = 20
 SHARDING = (
     "For a large model, --shard optimizer splits the optimizer's state over the workers, and "
@@ -28,6 +30,11 @@ def printable(name: str | Path) -> str:
 def escaped(name: str | Path) -> str:
     """Returns a file or class name with whatever a terminal would obey spelt out, as in \\x1b."""
     return UNSAFE.sub(lambda found: ascii(found[0])[1:-1], printable(name))
+
+
+def for_terminal(message: str) -> str:
+    """Returns a message of any number of lines without secrets, and `escaped`."""
+    return "\n".join(map(escaped, redacted(message).expandtabs().split("\n")))
 
 
 def list_reasons(reasons: Mapping[Path, str]) -> str:

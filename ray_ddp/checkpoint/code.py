@@ -1,5 +1,7 @@
 """Keeps each version of a recipe's code, so that weights stay with the code that made them."""
 
+import ast
+import functools
 import hashlib
 import io
 import zipfile
@@ -49,22 +51,35 @@ def read_bundle(folder: Folder, record: CodeRecord | None) -> bytes | None:
 
 
 def edits(old: bytes, new: bytes) -> list[str]:
-    """Returns the names of what has been edited between two bundles."""
+    """Returns the names of the files, functions and captured values in which two bundles differ."""
     before, now = _members(old), _members(new)
-    indexes = parse_json(before.get(INDEX)), parse_json(now.get(INDEX))
-    # A recipe that is an object brings along whichever modules happened to be imported.
+    was, index = parse_json(before.get(INDEX)), parse_json(now.get(INDEX))
+    known = {_syntax(content) for name, content in before.items() if name.startswith(CODE)}
     files = [
         name.removeprefix(CODE)
         for name, content in now.items()
         if name.startswith(CODE)
-        and content not in before.values()
-        and (name in before or PICKLE not in now)
+        and _syntax(content) not in known
+        and (name in before or not (PICKLE in now or "digests" in was))
     ]
-    functions = {index.get("functions") for index in indexes} - {None}
-    attributes = {str(index.get("spec")).rpartition(":")[2] for index in indexes}
+    if "digests" in was:
+        digests = index["digests"].items()
+        return files or [name for name, each in digests if was["digests"].get(name, each) != each]
+    # Formats 1 to 3 have no more than this.
+    functions = {each.get("functions") for each in (was, index)} - {None}
+    attributes = {str(each.get("spec")).rpartition(":")[2] for each in (was, index)}
     if files or len(functions) > 1:
         return files or ["its functions"]
     return ["--recipe"] if len(attributes) > 1 else []
+
+
+@functools.lru_cache(256)
+def _syntax(source: bytes) -> str | bytes:
+    """Returns what is left of a file without its comments and layout."""
+    try:
+        return ast.dump(ast.parse(source))
+    except (SyntaxError, ValueError):
+        return source
 
 
 def _members(bundle: bytes) -> dict[str, bytes]:

@@ -4,10 +4,16 @@
 or a callback changes weights that have no gradient.
 """
 
+import contextlib
 import hashlib
-from collections.abc import Collection, Iterable, Mapping
+import io
+import itertools
+import pickle
+import shutil
+import tempfile
+from collections.abc import Callable, Collection, Iterable, Mapping
 from concurrent.futures import ThreadPoolExecutor
-from typing import IO, Any
+from typing import IO, Any, TypeAlias
 
 import torch
 from torch import Tensor, nn
@@ -17,9 +23,13 @@ from ray_ddp.checkpoint.formats import v2
 from ray_ddp.checkpoint.formats.v2 import FROZEN, FrozenRecord
 from ray_ddp.errors import InputError
 from ray_ddp.hooks import StateDict
+from ray_ddp.logs import warn_once
 from ray_ddp.store.folder import PARTIAL, Folder
+from ray_ddp.store.run import WEIGHTS
 
 MIN_BYTES, MIN_SHARE = 64 << 10, 0.1  # less is not worth a checkpoint that cannot stand alone
+
+Sources: TypeAlias = Callable[[], Iterable[Mapping[str, Any]]]  # gives state_dicts, if it must
 
 
 class FrozenWeightsLost(InputError):
@@ -42,14 +52,18 @@ def frozen_tensors(model: nn.Module) -> dict[str, Tensor]:
 
 def store(folder: Folder, tensors: Mapping[str, Tensor]) -> FrozenRecord:
     """Writes the tensors to their file, and returns once it is stored."""
-    distinct = {id(each): each for each in tensors.values()}
-    plain = {key: each.detach().cpu().contiguous() for key, each in distinct.items()}
-    state = {name: plain[id(each)] for name, each in tensors.items()}
+    state = _on_cpu(tensors)
     digests, attempts = digests_of(state), list[serialization.FileRecord]()
     file = v2.file_for(digests)
     folder.write(file, lambda into: attempts.append(serialization.save(state, into)))
     size, sha256 = attempts[-1]["bytes"], attempts[-1]["sha256"]
     return {"file": file, "bytes": size, "sha256": sha256, "tensors": digests}
+
+
+def _on_cpu(tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    distinct = {id(each): each for each in tensors.values()}
+    plain = {key: each.detach().cpu().contiguous() for key, each in distinct.items()}
+    return {name: plain[id(each)] for name, each in tensors.items()}
 
 
 def leave_out(weights: StateDict, record: FrozenRecord) -> StateDict | None:
@@ -66,24 +80,67 @@ def unchanged_names(weights: Mapping[str, Any], digests: Mapping[str, str]) -> l
     return [name for name, digest in now.items() if digest == digests[name]]
 
 
-def open_stored(folder: Folder, record: FrozenRecord) -> IO[bytes]:
-    """Returns the record's file, whose checksum is right. Raises FrozenWeightsLost."""
+def open_stored(folder: Folder, record: FrozenRecord, sources: Sources = tuple) -> IO[bytes]:
+    """Returns the record's file, or if it is lost, a temporary one that is made from `sources`.
+
+    Raises FrozenWeightsLost if neither they nor the run's model.pt have the very same tensors.
+    """
     found = folder.open(record["file"])
     if found and found.sha256 == record["sha256"]:
         return found.file
+    path, fault = folder.path(record["file"]), "has changed" if found else "is missing"
     if found:
         found.file.close()
-    fault = "has changed since it was saved" if found else "is missing"
+    # The file itself may be one that another torch has written again, in other bytes.
+    own = (_tensors_in(folder, name) for name in (record["file"], WEIGHTS))
+    for weights in itertools.chain(own, sources()):
+        if len(unchanged_names(weights, record["tensors"])) == len(record["tensors"]):
+            warn_once(f"Note: {path} {fault}. The same frozen weights were found elsewhere.")
+            return _Rebuilt({name: weights[name] for name in record["tensors"]})
     raise FrozenWeightsLost(
-        f"{folder.path(record['file'])}, the frozen weights that the run's checkpoints need, "
-        f"{fault}. The run was left as it is. Restore that file from a copy of the run, or train "
-        "under another --name. A finished run's model.pt is whole: --weights last and --init-from "
-        "RUN/model.pt use it."
+        f"{path}, the frozen weights that the run's checkpoints need, {fault}, and model() does "
+        "not give them. The run was left as it is. Restore that file from a copy of the run, or "
+        "train under another --name."
     )
 
 
-def is_there(folder: Folder, record: FrozenRecord) -> bool:
-    return record["file"].removeprefix(f"{FROZEN}/") in folder.names(FROZEN)
+class _Rebuilt(io.BufferedRandom):
+    """A temporary file of frozen weights."""
+
+    def __init__(self, tensors: Mapping[str, Tensor]) -> None:
+        super().__init__(tempfile.TemporaryFile(buffering=0))  # noqa: SIM115
+        serialization.save(_on_cpu(tensors), self)
+        self.seek(0)
+
+
+def repair(folder: Folder, record: FrozenRecord, file: IO[bytes]) -> None:
+    """Stores what `open_stored` returned, if it had to make it. Hold the folder's lock."""
+
+    def copy(into: IO[bytes]) -> None:
+        file.seek(0)
+        shutil.copyfileobj(file, into, 1 << 20)
+        file.seek(0)
+
+    if isinstance(file, _Rebuilt):
+        folder.write(record["file"], copy)
+
+
+def _tensors_in(folder: Folder, name: str) -> Mapping[str, Tensor]:
+    with contextlib.suppress(
+        pickle.UnpicklingError, RuntimeError, EOFError, ValueError, LookupError
+    ):
+        if (found := folder.open(name)) and isinstance(
+            state := serialization.load(found.file), dict
+        ):
+            return state
+    return {}
+
+
+def is_intact(folder: Folder, record: FrozenRecord) -> bool:
+    """Reads the record's file, and tells whether its checksum is right."""
+    if found := folder.open(record["file"]):
+        found.file.close()
+    return found is not None and found.sha256 == record["sha256"]
 
 
 def remove_all_but(folder: Folder, needed: Collection[str]) -> None:

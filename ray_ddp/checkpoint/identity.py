@@ -10,18 +10,20 @@ from torch import nn
 
 from ray_ddp.checkpoint.formats.v1 import stored_settings
 from ray_ddp.config import EXACT_STRATEGIES, FULL_PRECISIONS, Config, Option, flag
-from ray_ddp.data.fingerprint import Fingerprint, changed_shards, same_data
+from ray_ddp.data.fingerprint import Fingerprint, changed_columns, changed_shards, same_data
 from ray_ddp.errors import InputError
 from ray_ddp.parsers import real
+from ray_ddp.redaction import REDACTED, redacted, redacted_settings
 from ray_ddp.store.folder import Folder
-from ray_ddp.store.run import FIRST_FORMAT, Document
+from ray_ddp.store.run import FORMAT_VERSION, Document
 from ray_ddp.version import VERSION
+from ray_ddp.wording import some_of
 
 DEFINING_SETTINGS = (
     "batch_size", "lr", "schedule", "warmup_steps", "seed", "precision",
     "clip_grad_norm", "sync_batchnorm", "sync", "ema",
 )  # fmt: skip
-SAME_TO_ROUNDING = {"sync": EXACT_STRATEGIES, "precision": FULL_PRECISIONS}
+SAME_TO_ROUNDING = {"sync": EXACT_STRATEGIES, "precision": (*FULL_PRECISIONS, "native")}
 # How an optimizer computes, not what.
 KERNEL_CHOICES = ("params", "fused", "foreach", "capturable", "differentiable")
 MAX_LISTED = 10
@@ -47,8 +49,8 @@ def versions() -> dict[str, str]:
 def describe_settings(config: Config) -> Document:
     """Returns the sections that need no data, which is all that a driver on a cluster has."""
     return {
-        "format_version": FIRST_FORMAT,
-        "settings": stored_settings(config),
+        "format_version": FORMAT_VERSION,
+        "settings": redacted_settings(stored_settings(config)),
         "versions": versions(),
     }
 
@@ -87,7 +89,7 @@ def _describe_optimizer(optimizer: torch.optim.Optimizer) -> dict[str, str]:
 
 
 def _without_addresses(text: str) -> str:
-    return re.sub(r" at 0x[0-9a-f]+", "", text)
+    return redacted(re.sub(r" at 0x[0-9a-f]+", "", text))
 
 
 def refuse_changes(folder: Folder, stored: Document, now: Document) -> None:
@@ -133,7 +135,9 @@ def _differences(stored: Document, now: Document) -> Iterator[tuple[str, object,
         for part, title in DATA_TITLES.items():
             sets = stored["data"][part], now["data"][part]
             if not (same_data(*sets) or title in streams):
-                yield title, _shown(sets[0]), _shown(sets[1]) + changed_shards(*sets)
+                columns = some_of(changed_columns(*sets))
+                where = f" (other values in {columns})" if columns else changed_shards(*sets)
+                yield title, _shown(sets[0]), _shown(sets[1]) + where
         roles = [
             "test set" if each.get("val_is_test") else "validation set" for each in (stored, now)
         ]
@@ -141,6 +145,9 @@ def _differences(stored: Document, now: Document) -> Iterator[tuple[str, object,
             yield "the set that is scored", roles[0], roles[1]
         if stored["info"]["classes"] not in ([], list(now["info"]["classes"])):
             yield "classes", stored["info"]["classes"][:20], list(now["info"]["classes"][:20])
+    if now.get("widened") and "widened" not in stored:  # formats 1 to 3 trained in half precision
+        wide = {k: re.sub(r"b?float16", "float32", v) for k, v in stored["tensors"].items()}
+        stored = stored | {"tensors": wide}
     # Another torch may describe the same layer or optimizer in other words.
     releases = {each["versions"]["torch"].split("+")[0] for each in (stored, now)}
     sections = {"tensors": "model tensor", "layers": "model layer", "optimizer": "optimizer"}
@@ -154,6 +161,8 @@ def _differences(stored: Document, now: Document) -> Iterator[tuple[str, object,
 
 def _same_option(one: Option, other: Option) -> bool:
     """An option without a default is text from a flag, and may be a number from `fit`."""
+    if REDACTED in (one, other):
+        return True
     if isinstance(one, str) == isinstance(other, str):
         return one == other
     try:

@@ -46,13 +46,19 @@ class _Destination:
         best = best_first(self._checkpoints.known, regular=True)
         self.pending = PendingSaves(folder, keep, best[0]["score"] if best else None)
         self.has_lost_frozen = False
+        self._stamp: object = None
 
     def look_for(self, record: v2.FrozenRecord | None) -> None:
-        if record and not frozen.is_there(self._folder, record):
+        """Notices if the frozen weights are lost. Only a file that was touched is read again."""
+        if not record or self.has_lost_frozen:
+            return
+        before, self._stamp = self._stamp, self._folder.stamp(record["file"])
+        is_touched = before not in (None, self._stamp)
+        if self._stamp is None or (is_touched and not frozen.is_intact(self._folder, record)):
             self.has_lost_frozen = True
             warn_once(
-                f"Warning: {self._folder.path(record['file'])} is gone, and the checkpoints so far "
-                "need it. Later ones hold the frozen weights themselves."
+                f"Warning: {self._folder.path(record['file'])} is gone or damaged, and the "
+                "checkpoints so far need it. Later ones hold the frozen weights themselves."
             )
 
     def has(self, step: int, evaluated_step: int) -> bool:
@@ -129,6 +135,8 @@ class CheckpointManager:
             elif tensors:
                 record = frozen.store(checkpoints.folder, tensors)
             checkpoints.sweep_frozen(record)
+        if self._destination:
+            self._destination.look_for(record)
         self._frozen = self._broadcast(record)
 
     def snapshot(self, step: int, score: Score | None) -> Save:
@@ -151,6 +159,9 @@ class CheckpointManager:
                 return False
             states = self._state.snapshot(live=True)
             if destination := self._destination:
+                if self._frozen and not skippable:  # no later save may come to make up for this one
+                    self._writer.wait()
+                    destination.look_for(self._frozen)
                 record = None if destination.has_lost_frozen else self._frozen
                 self.write(Save(step, states, score, record))
         self._mark_saved()

@@ -75,10 +75,10 @@ def _seal(manifest: Manifest) -> str:
 
 
 class Checkpoints:
-    """The checkpoints in one run folder."""
+    """The checkpoints in one run folder. Lost frozen weights are looked for in `frozen_sources`."""
 
-    def __init__(self, folder: Folder) -> None:
-        self.folder = folder
+    def __init__(self, folder: Folder, frozen_sources: frozen.Sources = tuple) -> None:
+        self.folder, self.frozen_sources = folder, frozen_sources
         self._known: dict[int, Manifest] | None = None
         self._is_marked = False
 
@@ -199,6 +199,10 @@ class Checkpoints:
             raise Damaged(f"{name} fails its checksum")
         return found.file
 
+    def open_frozen(self, record: v2.FrozenRecord) -> IO[bytes]:
+        """Returns the frozen weights. Raises FrozenWeightsLost."""
+        return frozen.open_stored(self.folder, record, self.frozen_sources)
+
     def newest_good(self) -> tuple[Checkpoint, list[str]]:
         """Returns the checkpoint to resume from, and what is wrong with each newer one.
 
@@ -225,7 +229,7 @@ class Checkpoints:
                 if not name.startswith(EVALUATED):
                     checkpoint.files[name] = self.open(manifest, name)
             if "frozen" in manifest:
-                checkpoint.frozen = frozen.open_stored(self.folder, manifest["frozen"])
+                checkpoint.frozen = self.open_frozen(manifest["frozen"])
         except (Damaged, InputError):
             checkpoint.close()
             raise

@@ -7,7 +7,6 @@ from torch import Tensor
 
 from ray_ddp import paging
 from ray_ddp.checkpoint.formats import v1, v2, v3
-from ray_ddp.checkpoint.frozen import open_stored
 from ray_ddp.checkpoint.manifest import Checkpoint, Checkpoints, Manifest
 from ray_ddp.checkpoint.pieces import Deferred, deferred_in, replaced
 from ray_ddp.checkpoint.serialization import load, tensors_in
@@ -37,7 +36,7 @@ def states_of(checkpoint: Checkpoint) -> v1.States:
 def whole_weights(checkpoints: Checkpoints, manifest: Manifest, weights: StateDict) -> StateDict:
     """Returns a checkpoint's model.pt with all that it leaves to other files. Raises Damaged."""
     if "frozen" in manifest:
-        v2.complete(weights, load_tensors(open_stored(checkpoints.folder, manifest["frozen"])))
+        v2.complete(weights, load_tensors(checkpoints.open_frozen(manifest["frozen"])))
     if not v3.is_split(weights):
         return weights
     names = filter(v3.FILE.fullmatch, manifest["files"])

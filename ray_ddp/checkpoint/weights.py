@@ -11,7 +11,7 @@ from torch import nn
 
 from ray_ddp.checkpoint.formats import v2, v3
 from ray_ddp.checkpoint.formats.v1 import OTHER_PARTS, States
-from ray_ddp.checkpoint.frozen import FrozenWeightsLost
+from ray_ddp.checkpoint.frozen import FrozenWeightsLost, Sources
 from ray_ddp.checkpoint.manifest import (
     Checkpoints,
     Damaged,
@@ -41,14 +41,14 @@ class RunWeights(NamedTuple):
     manifest: Manifest | None  # None for the run's own model.pt
 
 
-def run_weights(folder: Folder, which: str = "best") -> RunWeights:
+def run_weights(folder: Folder, which: str = "best", sources: Sources = tuple) -> RunWeights:
     """Returns the best or the last weights of a run, and where they came from.
 
     Raises InputError if it has none, or if the frozen weights that they need are lost.
     """
     if which not in ("best", "last"):
         raise InputError(f"weights must be 'best' or 'last', not {which!r}.")
-    checkpoints, summary = Checkpoints(folder), read_summary(folder)
+    checkpoints, summary = Checkpoints(folder, sources), read_summary(folder)
     end = summary["steps"] if is_result(summary) else None
     manifests = checkpoints.known if end is None else up_to(checkpoints.known, end)
     order: list[Manifest | None] = [*reversed(manifests.values())]
@@ -101,11 +101,11 @@ def saved_parts(folder: Folder, weights_file: str) -> States:
     return {}
 
 
-def initial_weights(location: str) -> Weights:
+def initial_weights(location: str, sources: Sources = tuple) -> Weights:
     """Returns the weights that --init-from names: a run folder or a file."""
     folder = open_folder(location)
     if is_run(folder):
-        return run_weights(folder).state
+        return run_weights(folder, "best", sources).state
     path, mark, query = (
         folder.location.partition("?") if "://" in location else (str(folder), "", "")
     )
@@ -117,7 +117,7 @@ def initial_weights(location: str) -> Weights:
     if not (v2.left_out(weights) or v3.is_split(weights)):
         return weights
     if place := re.fullmatch(rf"(.*)/{CHECKPOINTS}/step-(\d+)", parent):
-        checkpoints = Checkpoints(open_folder(f"{place[1]}{mark}{query}"))
+        checkpoints = Checkpoints(open_folder(f"{place[1]}{mark}{query}"), sources)
         manifest = checkpoints.known.get(int(place[2]))
         if manifest and manifest["format_version"] >= (v3 if v3.is_split(weights) else v2).VERSION:
             try:

@@ -11,6 +11,7 @@ import torch
 from torch.utils.data import TensorDataset
 
 from ray_ddp.data.arrays import ArrayDataset, is_batched
+from ray_ddp.data.contents import Digest, are_same, digests_of_columns
 from ray_ddp.data.describe import split_sample
 from ray_ddp.data.seeding import seed_all, seed_generators
 from ray_ddp.data.shards.dataset import probed_part, shard_marks
@@ -31,6 +32,7 @@ class Fingerprint(TypedDict):
     varies: NotRequired[bool]  # reading a sample twice with one seed gives two results
     reseeded: NotRequired[bool]  # the set keeps generators, which were seeded for the reading
     stream: NotRequired[bool]  # in training, the rest then tells of its first samples alone
+    columns: NotRequired[dict[str, Digest]]  # a digest of each thing that it holds for every sample
     shards: NotRequired[list[list[str]]]  # a ShardMark for each file that it reads
 
 
@@ -72,6 +74,8 @@ def fingerprint(dataset: MapDataset | None, seed: int) -> Fingerprint | None:
     }
     if isinstance(dataset, Held):
         found["stream"] = True
+    elif not marks:
+        found["columns"] = digests_of_columns(dataset)
     if marks:
         found["shards"] = marks
     return found
@@ -85,13 +89,19 @@ def changed_shards(one: Fingerprint | None, other: Fingerprint | None) -> str:
     return f" (shards {changes})" if changes else ""
 
 
+def changed_columns(one: Fingerprint | None, other: Fingerprint | None) -> list[str]:
+    """Returns the names of the lists and arrays that both sets hold, with other contents."""
+    first, second = (each.get("columns", {}) if each else {} for each in (one, other))
+    return [name for name in first if name in second and not are_same(first[name], second[name])]
+
+
 def same_data(one: Fingerprint | None, other: Fingerprint | None) -> bool:
     """Compares only what is stable, if a set has randomness that no seed of ours decides."""
     if one is None or other is None:
         return one is other
     if (one["samples"], "stream" in one) != (other["samples"], "stream" in other):
         return False
-    if changed_shards(one, other):
+    if changed_shards(one, other) or changed_columns(one, other):
         return False
     if one.get("varies") or other.get("varies"):
         return len({one.get("labels"), other.get("labels")} - {None, ""}) <= 1

@@ -12,7 +12,7 @@ from torch.optim import Optimizer
 from ray_ddp.checkpoint.pieces import fetched
 from ray_ddp.checkpoint.weights import make_room_for
 from ray_ddp.config import Config
-from ray_ddp.device import is_gpu
+from ray_ddp.device import HALF_DTYPES, is_gpu
 from ray_ddp.distributed.buffers import Buffers, differing_ranks
 from ray_ddp.distributed.communicator import Communicator
 from ray_ddp.distributed.optimizers import Optimizers
@@ -21,7 +21,9 @@ from ray_ddp.distributed.reducers.choice import choose_reducer
 from ray_ddp.distributed.reducers.tree import Tree
 from ray_ddp.distributed.sync_batchnorm import synchronize_batch_norms
 from ray_ddp.distributed.trained import Trained
+from ray_ddp.errors import InputError
 from ray_ddp.hooks import StateDict, Stateful
+from ray_ddp.wording import some_of
 
 NORM_ROW = 4096
 Value = TypeVar("Value")
@@ -140,6 +142,7 @@ class Replicated:
         self.optimizers = build_optimizers(self.trained)
         self.trained.adopt(self.optimizers.parameters(), communicator.device)
         self.buffers = Buffers(self.trained, communicator)
+        self._trains_in_half = config.precision == "native"
         self._sync = Tree.name if config.reproducible else config.sync
         self._names: dict[Tensor, str] = {p: name for name, p in self.trained.named_parameters()}
         self._parameters = list(self._names)
@@ -186,7 +189,14 @@ class Replicated:
         if (flags := self._flags()) == self._trainable:
             return
         self._trainable = flags
-        self.optimizers.hold({self._names[p]: p for p in self._frozen_at_start if p.requires_grad})
+        unfrozen = {self._names[p]: p for p in self._frozen_at_start if p.requires_grad}
+        half = [name for name, parameter in unfrozen.items() if parameter.dtype in HALF_DTYPES]
+        if half and not self._trains_in_half:
+            raise InputError(
+                f"{some_of(half)} was unfrozen in half precision, in which small updates round to "
+                "nothing. Have model() give it in float32, or add --precision native."
+            )
+        self.optimizers.hold(unfrozen)
         if any(flags):
             # A new one, so that the order of the sums is the same after a resume.
             self.reducer.close()

@@ -15,6 +15,7 @@ from ray_ddp.data.arrays import is_batched
 from ray_ddp.data.loader import Loader
 from ray_ddp.data.sampler import MicroBatch, StepSampler
 from ray_ddp.data.seeding import seed_all
+from ray_ddp.data.shards.checks import check_alike, check_missing_values
 from ray_ddp.data.source import MapSource
 from ray_ddp.distributed.attributes import Attributes
 from ray_ddp.distributed.communicator import Communicator
@@ -169,10 +170,12 @@ def build_trainer(
         is_fixed = not (recipe.callbacks or recipe.step)
         is_live = not is_fixed and is_batched(dataset) and not is_read_only(dataset)
         own_room = None if is_live else room
-        return Loader(
-            dataset, sampler, config.seed, device, collate, workers, own_room, seconds, is_fixed
-        )
+        reading = workers, own_room, seconds, is_fixed, communicator.monitor
+        return Loader(dataset, sampler, config.seed, device, collate, *reading)
 
+    check_alike(workload.train, workload.val)
+    for dataset, validation in ((workload.train, False), (workload.val, True)):
+        check_missing_values(dataset, collate_of(recipe, config.options, validation))
     order = (habits.lockstep, recipe.shuffle, workload.sample_weights)
     sampler = StepSampler(plan.batching, rank, size, config.seed, *order, workload.train, plan.lazy)
     stream = StreamSource(workload, plan, run) if workload.is_streamed else None

@@ -20,6 +20,7 @@ from ray_ddp.engine.streams.checks import check_for_stream
 from ray_ddp.errors import InputError
 from ray_ddp.reachable import unchanged
 from ray_ddp.recipe import MapDataset, Recipe, with_options
+from ray_ddp.redaction import REDACTED
 from ray_ddp.store.run import Document
 from ray_ddp.wording import count
 
@@ -38,6 +39,8 @@ def load_sets(
 
     Raises InputError if it finds no files or returns no sets.
     """
+    if data and REDACTED in data:
+        raise InputError(f"the run keeps no secret of its data, {data}. Give it again as --data.")
 
     def call() -> object:
         seed_all(seed, "data")

@@ -170,9 +170,10 @@ class DryRun:
                 "dropout's do. Those of validation are the same at each evaluation."
             )
         elif probe.random_collate and not self.recipe.val_collate:
-            self.notes.append(
-                "Warning: collate draws random numbers, as mixup does, and validation uses it too. "
-                "Give the recipe a val_collate, such as torch.utils.data.default_collate."
+            raise InputError(
+                "collate draws random numbers, as mixup does, and would change the validation "
+                "samples too. Give the recipe a val_collate: torch.utils.data.default_collate, or "
+                "that same function if it is meant."
             )
         first, whole_set = next(iter(phases.values())), None
         if isinstance(first, Supervised):

@@ -6,7 +6,7 @@ The run's own copy replaces them either way, so where a difference proves nothin
 import logging
 import platform
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, fields
 from typing import TypedDict
 
@@ -41,6 +41,16 @@ class Built:
     function: Callable[..., nn.Module]
     read_restoring: bool
     again: Callable[[bool], nn.Module]  # calls it once more; if True, with another seed
+    anew: Callable[[], nn.Module]  # calls it as for a new run, which fetches pretrained weights
+    widened: torch.dtype | None  # the type that it gave, if the model was then made float32
+
+    def frozen_sources(self) -> Iterator[Mapping[str, object]]:
+        """Yields the weights from which lost frozen ones may be had again."""
+        yield self.model.state_dict(keep_vars=True)  # in which tied weights are one
+        if self.read_restoring:
+            with preserved_generators():
+                weights = self.anew().state_dict(keep_vars=True)
+            yield weights
 
 
 class WatchedInfo(DataInfo):

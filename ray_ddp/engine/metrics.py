@@ -128,6 +128,6 @@ def ranking(scores: Mapping[str, float], best: str | None) -> Score | None:
         return None
     direction, key = chosen
     values = [scores[key] if direction == "max" else -scores[key], -scores.get("val_loss", 0.0)]
-    if best and not math.isfinite(values[1]):  # a score that was asked for counts without the loss
+    if not math.isfinite(values[1]):  # one bad sample spoils the loss, and not the other scores
         values[1] = -sys.float_info.max
     return values if all(map(math.isfinite, values)) else None

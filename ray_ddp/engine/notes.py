@@ -57,7 +57,6 @@ def _notes(workload: Workload, plan: "Plan", strategy: Strategy) -> list[str]:
     extras = sum(tensor.numel() for tensor in strategy.trained.extras if tensor.requires_grad)
     groups = [g for each in strategy.optimizers.named.values() for g in each.param_groups]
     varying = [name for name, each in workload.fingerprints.items() if each and each.get("varies")]
-    is_embedding = any(not each.weighting.scores_classes for each in plan.phases.values())
     recipe, cut = workload.recipe, plan.batching
     parts = cut.micro_batches(cut.size(0))
     norms = [m for m in strategy.model.modules() if isinstance(m, nn.modules.batchnorm._BatchNorm)]
@@ -87,11 +86,6 @@ def _notes(workload: Workload, plan: "Plan", strategy: Strategy) -> list[str]:
         (
             cut.size(cut.steps_per_epoch - 1) > cut.batch_size,
             "Note: an epoch's last sample joins the batch before, and is no step by itself.",
-        ),
-        (
-            is_embedding and plan.best is None and "accuracy" not in recipe.metrics,
-            "Warning: the loss does not take the outputs for class scores, so `accuracy` means "
-            "nothing, yet it picks the best weights. Set best='min:loss', or name another score.",
         ),
         (
             plan.whole_batch_loss,

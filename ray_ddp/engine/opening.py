@@ -7,13 +7,12 @@ from collections.abc import Mapping
 import torch
 
 from ray_ddp.checkpoint.code import Code
-from ray_ddp.checkpoint.formats import v3
 from ray_ddp.checkpoint.identity import describe_optimizers
 from ray_ddp.checkpoint.manifest import Checkpoints, name_of
 from ray_ddp.checkpoint.preparation import prepare_folder
 from ray_ddp.checkpoint.splits import write_seen_images
 from ray_ddp.checkpoint.weights import initial_weights, load_matching
-from ray_ddp.data.sampler import MAX_LISTED_SAMPLES, Batching
+from ray_ddp.data.sampler import Batching
 from ray_ddp.distributed.communicator import Communicator
 from ray_ddp.engine.advice import advised
 from ray_ddp.engine.build import build_strategy, build_trainer
@@ -60,8 +59,9 @@ def open_run(
     `place` is the run folder. Unless the run is sharded, only rank 0 uses it.
     """
     folder = place if communicator.rank == 0 else None
-    config, identity = workload.config, workload.identity()
-    code, checkpoints = Code(config.recipe, files[BUNDLE]), Checkpoints(folder) if folder else None
+    config, identity = workload.config, workload.identity(reads_files=folder is not None)
+    code, sources = Code(config.recipe, files[BUNDLE]), workload.built.frozen_sources
+    checkpoints = Checkpoints(folder, sources) if folder else None
     stored = read_config(checkpoints.folder) if checkpoints and checkpoints.any_written() else None
     frozen = origin_of(workload.model) if checkpoints else None
     # Release 8e2e648 trained no weights of a loss and tuned nothing. Its runs go on as they began.
@@ -76,7 +76,7 @@ def open_run(
         refuse_other_origin(str(folder), identity["frozen"], workload.built, frozen)
         has_schedule = config.schedule != "constant" or workload.recipe.scheduler is not None
         own_resume, checkpoint = plan_resume(
-            checkpoints, config, stored, code, communicator.size, has_schedule
+            checkpoints, config, stored, code, identity, communicator.size, has_schedule
         )
     resume = communicator.broadcast(own_resume)
     if resume.finished:
@@ -95,8 +95,12 @@ def open_run(
     plan.tuned = identity["tuned"]
     lazy = communicator.broadcast(not stored or stored.get("lazy_shuffle", False))
     plan.lazy = identity["lazy_shuffle"] = lazy
-    if lazy and batching.samples > MAX_LISTED_SAMPLES:  # older releases would take another order
-        identity["format_version"] = v3.VERSION
+    # A run keeps the score by which its checkpoints are ranked.
+    by_loss = stored.get("ranks_by_loss") if stored else not plan.is_classifier(workload.recipe)
+    identity["ranks_by_loss"] = communicator.broadcast(bool(by_loss))
+    if identity["ranks_by_loss"] and plan.best is None and plan.validation:
+        plan.best, plan.direction = "min:loss", "min"
+        plan.notes.append("Note: the outputs are no class scores, so the loss picks the best.")
     identity["whole_batch_loss"] = plan.whole_batch_loss
     identity["groups_by_length"] = plan.groups_by_length
     if stored and stored.get("groups_by_length", False) != plan.groups_by_length:
@@ -106,7 +110,8 @@ def open_run(
         )
     if config.init_from and not resume.resumes:
         if communicator.rank == 0:
-            weights, origin = initial_weights(config.init_from), str(open_folder(config.init_from))
+            weights = initial_weights(config.init_from, sources)
+            origin = str(open_folder(config.init_from))
             resume.notes.append(load_matching(strategy.model, weights, origin))
         strategy.broadcast_weights()
     strategy.split()
@@ -148,7 +153,7 @@ def _start_log(
     run.records.summary({"status": "running", "steps": run.step})
     if run.step == 0:
         settings = {name: identity["settings"][name] for name in HYPERPARAMETERS}
-        run.records.hyperparameters(settings | dict(workload.config.options))
+        run.records.hyperparameters(settings | identity["settings"]["options"])
 
 
 def _started(
@@ -160,7 +165,7 @@ def _started(
         recipe=workload.config.recipe,
         parameters=sum(p.numel() for p in run.model.parameters()),
         trainable=sum(p.numel() for p in run.model.parameters() if p.requires_grad),
-        precision=workload.config.precision,
+        precision=_types(run, workload),
         train_samples=None if workload.is_streamed else len(workload.train),
         val_samples=0 if workload.val is None else len(workload.val),
         batch_size=batching.batch_size,
@@ -173,3 +178,15 @@ def _started(
         sync=run.strategy.reducer.name,
         ranks=places,
     )
+
+
+def _types(run: Run, workload: Workload) -> str:
+    """Names the types in which the weights are held, and that in which a step computes."""
+    kinds = {(p.dtype, p.requires_grad) for p in run.model.parameters()}
+    trained = {str(dtype) for dtype, is_trained in kinds if is_trained}
+    frozen = {str(dtype) for dtype, _ in kinds} - trained
+    text = " and ".join([*sorted(trained), *(f"frozen {each}" for each in sorted(frozen))])
+    text += f" (widened from {workload.built.widened})" if workload.built.widened else ""
+    if (precision := workload.config.precision) in ("tf32", "bf16", "fp16"):
+        text += f", computing in {precision}"
+    return text.replace("torch.", "")

@@ -23,12 +23,12 @@ from ray_ddp.engine.habits import Habits
 from ray_ddp.engine.loss import Objective, Supervised, needs_whole_batch
 from ray_ddp.engine.metrics import UnknownScore, chosen_score
 from ray_ddp.engine.modes import Modes
-from ray_ddp.engine.notes import listed, notes_on
+from ray_ddp.engine.notes import listed, notes_on, uses_class_scores
 from ray_ddp.engine.padding import keeps_rows, measure_lengths, padding_note
 from ray_ddp.engine.splitting import Trials
 from ray_ddp.engine.workload import Workload
 from ray_ddp.errors import InputError
-from ray_ddp.recipe import MapDataset, collate_of
+from ray_ddp.recipe import MapDataset, Recipe, collate_of
 
 VALIDATION_FACTOR, SMALL_BYTES = 4, 1 << 20  # how far a pass of validation may grow on a GPU
 
@@ -53,6 +53,12 @@ class Plan:
     @property
     def whole_batch_loss(self) -> bool:
         return needs_whole_batch(self.phases)
+
+    def is_classifier(self, recipe: Recipe) -> bool:
+        """Is false if the loss does not take the outputs for class scores, as an embedding's."""
+        scored = self.validation.phases.values() if self.validation else ()
+        by_loss = all(each.weighting.scores_classes for each in (*self.phases.values(), *scored))
+        return by_loss or "accuracy" in recipe.metrics or uses_class_scores(recipe, {})
 
 
 def make_plan(

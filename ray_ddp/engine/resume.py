@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 
 from ray_ddp.checkpoint.code import Code, edits, read_bundle
 from ray_ddp.checkpoint.formats.v1 import implied_options
+from ray_ddp.checkpoint.frozen import repair
 from ray_ddp.checkpoint.identity import changed_streams, refuse_changes
 from ray_ddp.checkpoint.manifest import Checkpoint, Checkpoints, Manifest, name_of
 from ray_ddp.checkpoint.result import archive_of, has_weights, kept_result, restore_result
@@ -16,13 +17,14 @@ from ray_ddp.engine.epochs import known
 from ray_ddp.engine.metrics import UnknownScore, chosen_score, ranking
 from ray_ddp.errors import InputError
 from ray_ddp.events import Summary
+from ray_ddp.redaction import redacted
 from ray_ddp.store.run import (
     BUNDLE,
     CONFIG,
     WEIGHTS,
     Document,
+    has_damaged_config,
     is_result,
-    parse_json,
     read_config,
     read_summary,
     write_config,
@@ -55,6 +57,8 @@ def inherited_settings(checkpoints: Checkpoints, config: ResolvedConfig) -> dict
         inherited["reproducible"] = True
     if before["use_gpu"] and before["precision"] == "fp32" and not config.precision_was_given:
         inherited["precision"] = "fp32"
+    if before["precision"] == "native" and not config.precision_was_given:
+        inherited["precision"] = "native"
     implied = {k: v for k, v in implied_options(stored).items() if k in config.options}
     return inherited | ({"options": {**config.options, **implied}} if implied else {})
 
@@ -73,8 +77,6 @@ def stored_run(checkpoints: Checkpoints, identity: Document) -> Document | None:
             "another --name (--init-from carries the weights over)."
         )
     refuse_changes(folder, stored, identity)
-    for title in changed_streams(stored, identity):
-        logger.warning("Warning: the stream of %s gives other samples than it did before.", title)
     if "best" in identity:
         _refuse_other_best(checkpoints, stored, identity["best"])
     return stored
@@ -86,9 +88,10 @@ def _refuse_other_best(checkpoints: Checkpoints, stored: Document, best: str | N
     if not scored:
         return
     scores, value = scored[-1]["position"]["scores"], (scored[-1]["score"] or [])[0]
+    default = "min:loss" if stored.get("ranks_by_loss") else None
     try:
-        rules = {chosen_score(scores, each) for each in (best, stored.get("best", best))}
-        is_same = len(rules) == 1 and (ranking(scores, best) or [])[:1] == [value]
+        rules = {chosen_score(scores, each or default) for each in (best, stored.get("best", best))}
+        is_same = len(rules) == 1 and (ranking(scores, best or default) or [])[:1] == [value]
     except UnknownScore:
         is_same = False
     if not is_same:
@@ -101,12 +104,16 @@ def _refuse_other_best(checkpoints: Checkpoints, stored: Document, best: str | N
 
 
 def finished_summary(
-    checkpoints: Checkpoints, config: ResolvedConfig, stored: Document | None, code: Code
+    checkpoints: Checkpoints,
+    config: ResolvedConfig,
+    stored: Document | None,
+    code: Code,
+    identity: Document,
 ) -> Summary | None:
     """Returns the run's result if these settings ask for no further step.
 
     It then repairs the files beside it, and says what it finds changed. A longer run that has not
-    finished is set aside.
+    finished is set aside. Raises InputError if the result is that of other code or data.
     """
     folder = checkpoints.folder
     summary = read_summary(folder)
@@ -120,12 +127,15 @@ def finished_summary(
     if not (stopped or cadence.is_over(steps, summary["stale_epochs"])) or not has_weights(folder):
         return None
 
-    notes = _config_notes(checkpoints, config, stored) + _code_notes(
-        checkpoints, stored, last, code
-    )
+    if changed := _changes(checkpoints, stored, last, code, identity):
+        raise InputError(
+            f"{folder} holds the finished result of a different run: {changed}. Undo the change, "
+            "or choose another --name (--init-from carries the weights over)."
+        )
+    notes = _config_notes(checkpoints, config, stored)
     if kept:
         restore_result(folder, kept)
-    elif parse_json(folder.read(CONFIG)) != stored:
+    elif has_damaged_config(folder):
         write_config(folder, stored)
     bundle = last and "code" in last and read_bundle(folder, last["code"])
     if bundle and read_bundle(folder, None) is None:
@@ -149,6 +159,7 @@ def plan_resume(
     config: ResolvedConfig,
     stored: Document | None,
     code: Code,
+    identity: Document,
     workers: int,
     has_schedule: bool,
 ) -> tuple[ResumePlan, Checkpoint | None]:
@@ -159,7 +170,7 @@ def plan_resume(
         default = default_micro_batch_size(config.batch_size, most)
         return ResumePlan(config.micro_batch_size or default), None
     before = stored["settings"]["micro_batch_size"]
-    if summary := finished_summary(checkpoints, config, stored, code):
+    if summary := finished_summary(checkpoints, config, stored, code, identity):
         return ResumePlan(before, finished=summary), None
     folder.check_guards()
     checkpoint, complaints = checkpoints.newest_good()
@@ -172,11 +183,17 @@ def plan_resume(
             f"got to step {step:,}, beyond the {cadence.total_steps:,} that are asked for. Ask for "
             "more, or remove the checkpoints after that first step to go on from there."
         )
+    if checkpoint.frozen:
+        repair(folder, manifest["frozen"], checkpoint.frozen)
 
     plan = ResumePlan(config.micro_batch_size or before, resumes=True, step=step)
     plan.notes += [f"{each}; using {path}" for each in complaints]
     plan.notes += _config_notes(checkpoints, config, stored)
-    plan.notes += _code_notes(checkpoints, stored, manifest, code)
+    if changed := _changes(checkpoints, stored, manifest, code, identity):
+        plan.notes.append(
+            f"Warning: {changed}. Further steps use what is there now, and each checkpoint keeps "
+            "the code that made it."
+        )
     plan.total_steps, notes = _schedule(manifest["position"], cadence.total_steps, has_schedule)
     plan.notes += notes
     if plan.micro_batch_size != before:
@@ -226,9 +243,9 @@ def _schedule(position: Document, asked: int, has_schedule: bool) -> tuple[int, 
 
 def _config_notes(checkpoints: Checkpoints, config: ResolvedConfig, stored: Document) -> list[str]:
     folder, first, notes = checkpoints.folder, stored["settings"]["init_from"], []
-    if parse_json(folder.read(CONFIG)) != stored:
+    if has_damaged_config(folder):
         notes.append(f"Note: {folder.path(CONFIG)} is missing or damaged; using its copy.")
-    if config.init_from not in (None, first):
+    if config.init_from and redacted(config.init_from) != first:
         notes.append(
             f"Warning: --init-from {config.init_from} is not used, since this run has already "
             f"begun, from {first or 'its own initial weights'}. Choose another --name to use it."
@@ -236,18 +253,22 @@ def _config_notes(checkpoints: Checkpoints, config: ResolvedConfig, stored: Docu
     return notes
 
 
-def _code_notes(
-    checkpoints: Checkpoints, stored: Document, manifest: Manifest | None, code: Code
-) -> list[str]:
+def _changes(
+    checkpoints: Checkpoints,
+    stored: Document,
+    manifest: Manifest | None,
+    code: Code,
+    identity: Document,
+) -> str:
+    """Says what may differ from when the checkpoint was made, of what a resume accepts."""
     record = (manifest.get("code") if manifest else None) or stored.get("older_code")
-    if record == code.record:
-        return []
-    if (before := read_bundle(checkpoints.folder, record)) is None:
-        file = checkpoints.folder.path(record["file"] if record else BUNDLE)
-        return [f"Warning: {file} is missing or damaged, so edits to the code go unnoticed."]
-    if edited := edits(before, code.bundle):
-        return [
-            f"Warning: the recipe's code has changed since the run was saved ({some_of(edited)}). "
-            "Further steps use the new code, and each checkpoint keeps the code that made it."
-        ]
-    return []
+    if record != code.record:
+        if (before := read_bundle(checkpoints.folder, record)) is None:
+            file = checkpoints.folder.path(record["file"] if record else BUNDLE)
+            return f"{file} is missing or damaged, so the recipe's code may have changed"
+        if edited := edits(before, code.bundle):
+            return f"the recipe's code has changed since the run was saved ({some_of(edited)})"
+    if len({stored.get("data_files"), identity["data_files"]} - {None}) > 1:
+        return "the files in --data have changed since the run was saved"
+    streams = changed_streams(stored, identity)
+    return f"the stream of {streams[0]} gives other samples than it did before" if streams else ""

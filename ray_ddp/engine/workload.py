@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 from dataclasses import dataclass
+from pathlib import Path
 
 from torch import Tensor, nn
 
@@ -10,6 +11,8 @@ from ray_ddp import paging
 from ray_ddp.checkpoint.formats.v1 import stored_info
 from ray_ddp.checkpoint.identity import describe_model, describe_settings
 from ray_ddp.config import ResolvedConfig
+from ray_ddp.data.arrays import is_batched
+from ray_ddp.data.contents import digest_of_files
 from ray_ddp.data.describe import describe
 from ray_ddp.data.fingerprint import Fingerprint, fingerprint
 from ray_ddp.data.sets import Sets
@@ -27,9 +30,11 @@ from ray_ddp.engine.datasets import (
     unread_sets,
 )
 from ray_ddp.engine.frozen_origin import Built
+from ray_ddp.engine.lightning import check_lightning
 from ray_ddp.engine.model import build_model
 from ray_ddp.errors import InputError
 from ray_ddp.recipe import DataInfo, MapDataset, Recipe
+from ray_ddp.redaction import redacted
 from ray_ddp.store.run import Document
 
 
@@ -59,11 +64,13 @@ class Workload:
         """Returns, as JSON, what a rank that reads no stream must know to build the same."""
         return {"info": stored_info(self.info), "fingerprints": self.fingerprints}
 
-    def identity(self) -> Document:
+    def identity(self, reads_files: bool = True) -> Document:
         """Returns config.json but for the optimizer. Call it before a strategy takes the model."""
         recipe, weights, path = self.recipe, self.sample_weights, data_path(self.config.data)
         data = {
-            "data_path": path and str(path),
+            "data_path": path and redacted(str(path)),
+            "data_files": self._digest_of_files(path) if reads_files else None,
+            "widened": bool(self.built.widened),
             "best": recipe.best,
             "recipe": {
                 "shuffle": bool(recipe.shuffle),
@@ -79,6 +86,13 @@ class Workload:
             "skipped_files": dict(getattr(self.train, "skipped", {})),
         }
         return describe_settings(self.config) | data | describe_model(self.model)
+
+    def _digest_of_files(self, path: Path | str | None) -> str | None:
+        """Arrays and shards have fingerprints of their whole, and other sets may read any file."""
+        is_known = is_batched(self.train) or "shards" in (self.fingerprints["train"] or {})
+        if is_known or not isinstance(path, Path):
+            return None
+        return digest_of_files(path, Path(self.config.storage_path).expanduser().absolute())
 
 
 def load_workload(
@@ -132,8 +146,15 @@ def _workload(
             prints[name] = fingerprint(dataset, config.seed)
     weights = sample_weights_of(recipe, config, train)
     with paging.building() if config.shard == "full" else contextlib.nullcontext():
-        built = build_model(
-            recipe, dataclasses.replace(info, restoring=config.resumes), config.options, config.seed
+        told = dataclasses.replace(info, restoring=config.resumes)
+        built = build_model(recipe, told, config.options, config.seed, config.precision != "native")
+    check_lightning(recipe, built.model)
+    has_half_inputs = info.input_dtype in ("bfloat16", "float16")
+    if built.widened and has_half_inputs and config.precision not in ("bf16", "fp16"):
+        raise InputError(
+            f"the inputs are {info.input_dtype}, and the weights are trained in float32, since "
+            "small updates would round to nothing. Add --precision bf16 to compute in half "
+            "precision, or --precision native to train the weights in it too."
         )
     if not any(parameter.requires_grad for parameter in built.model.parameters()):
         raise InputError("the model has no trainable parameters. Unfreeze at least one.")

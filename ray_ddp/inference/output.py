@@ -1,6 +1,11 @@
 """Where the commands that use a run compute, and where they put their files."""
 
+import functools
+import hashlib
+import os
 import shutil
+import tempfile
+from collections.abc import Sequence
 from pathlib import Path
 from typing import IO
 
@@ -9,7 +14,23 @@ import torch
 from ray_ddp.device import accelerator
 from ray_ddp.errors import InputError, StorageError
 from ray_ddp.launch.gpu import require_gpus, started_gpu
-from ray_ddp.store.folder import Content, DiskFolder, Folder, open_folder
+from ray_ddp.store import provenance
+from ray_ddp.store.folder import Content, DiskFolder, Folder, open_folder, put_into
+from ray_ddp.store.run import (
+    BACKUP,
+    BUNDLE,
+    CHECKPOINTS,
+    CONFIG,
+    METRICS,
+    SUMMARY,
+    WEIGHTS,
+    parse_json,
+    write_json,
+)
+
+OUTPUTS = "outputs.json"  # in a run folder: the checksum of each file that a command wrote there
+RUNS_OWN = (BACKUP, BUNDLE, CHECKPOINTS, CONFIG, METRICS, OUTPUTS, SUMMARY, WEIGHTS)
+EMPTY = hashlib.sha256().hexdigest()
 
 
 def choose_device(use_gpu: bool) -> torch.device:
@@ -31,19 +52,51 @@ def copy_of(path: Path) -> Content:
     return copy
 
 
-def write_output(given: str | None, folder: Folder, name: str, content: Content) -> str:
-    """To the path or address given, else as `name` in the run folder. Returns where it went."""
+def write_output(given: str | None, run: Folder | None, name: str, content: Content) -> str:
+    """Writes to the path or address given, else as `name` in the run folder or the current one.
+
+    Returns where it went. Raises InputError if a file is in the way that no command wrote.
+    """
+    folder = run or DiskFolder(Path.cwd())
     if given and given.startswith("s3://"):
         address, mark, query = given.partition("?")
         parent, _, last = (address if address.count("/") > 2 else f"{address}/").rpartition("/")
         folder, name = open_folder(f"{parent}{mark}{query}"), last or name
     elif given:
-        path = Path(given).expanduser().absolute()
+        path = Path(os.path.abspath(os.path.expanduser(given)))
         folder, name = (
             (DiskFolder(path), name) if path.is_dir() else (DiskFolder(path.parent), path.name)
         )
-    try:
-        folder.write(name, content)
-    except StorageError as error:
-        raise InputError(f"{error} Choose another place with --output.") from None
-    return folder.path(name)
+    where = folder.path(name)
+    in_run = where.removeprefix(f"{run}/") if run and where.startswith(f"{run}/") else None
+    if in_run and in_run.partition("/")[0] in RUNS_OWN:
+        raise InputError(f"{where} is a name that the run itself uses. Change --output.")
+    with tempfile.TemporaryFile() as staged:
+        put_into(staged, content)
+        staged.seek(0)
+        written = hashlib.file_digest(staged, "sha256").hexdigest()
+        try:
+            listed = parse_json(run.read(OUTPUTS)) if run and in_run else {}
+            _refuse_others_file(folder, name, (written, listed.get(in_run or "")))
+            provenance.record("outputs", written)
+            folder.write(name, functools.partial(_copy, staged))
+            if run and in_run:
+                write_json(run, OUTPUTS, listed | {in_run: written})
+        except StorageError as error:
+            raise InputError(f"{error} Choose another place with --output.") from None
+    return where
+
+
+def _refuse_others_file(folder: Folder, name: str, ours: Sequence[str | None]) -> None:
+    if found := folder.open(name):
+        found.file.close()
+        if not (found.sha256 in (*ours, EMPTY) or provenance.is_recorded("outputs", found.sha256)):
+            raise InputError(
+                f"{folder.path(name)} is there already, and ray_ddp did not write it, or it has "
+                "changed since. It was left as it is. Move it, or change --output."
+            )
+
+
+def _copy(file: IO[bytes], into: IO[bytes]) -> None:
+    file.seek(0)
+    shutil.copyfileobj(file, into, 1 << 20)

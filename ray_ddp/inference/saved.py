@@ -1,7 +1,8 @@
 """Opens a run folder and rebuilds its model, without the training data."""
 
+import hashlib
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import cast
@@ -11,6 +12,7 @@ from torch import Tensor, nn
 
 from ray_ddp.checkpoint.code import CodeRecord, read_bundle
 from ray_ddp.checkpoint.formats.v1 import implied_options
+from ray_ddp.checkpoint.manifest import Checkpoints, Manifest
 from ray_ddp.checkpoint.weights import make_room_for, run_weights
 from ray_ddp.config import Option
 from ray_ddp.data.images.decode import decode_new_files
@@ -20,15 +22,17 @@ from ray_ddp.data.strays import returned_to_cpu
 from ray_ddp.data.streams.held import held_whole
 from ray_ddp.data.streams.kinds import Source, is_stream
 from ray_ddp.data.transforms import Normalize
-from ray_ddp.engine.frozen_origin import origin_of, refuse_other_origin
+from ray_ddp.engine.frozen_origin import Built, origin_of, refuse_other_origin
 from ray_ddp.engine.kernels import kernels_for
 from ray_ddp.engine.model import build_model
 from ray_ddp.errors import InputError, StorageError, suggestion
 from ray_ddp.inference.forward import outputs_of
-from ray_ddp.packaging.bundle import open_bundle
+from ray_ddp.packaging.bundle import open_bundle, own_modules_kept
 from ray_ddp.packaging.resolve import find_recipe
 from ray_ddp.recipe import Batch, DataInfo, MapDataset, Recipe, with_options
 from ray_ddp.recipes import BUILT_IN
+from ray_ddp.redaction import REDACTED, add_secrets
+from ray_ddp.store import provenance
 from ray_ddp.store.folder import Folder, open_folder
 from ray_ddp.store.run import BUNDLE, CONFIG, Document, read_config
 
@@ -101,39 +105,72 @@ class SavedRun:
             )
 
 
-@preserved_generators()
 def load_run(
-    run: Location, weights: str = "best", recipe: Recipe | Location | None = None
+    run: Location,
+    weights: str = "best",
+    recipe: Recipe | Location | None = None,
+    *,
+    trust_code: bool = False,
 ) -> SavedRun:
     """Returns a run's model with what is needed to use it.
 
     Unless the recipe is built in or given here, this runs the stored code that made those weights.
-    The caller's random generators are left as they were.
+    The caller's classes, modules and random generators are left as they were.
 
     Args:
         run: A run folder, on a disk or s3://, or the Result of `fit`.
         weights: "best" by the validation score, or "last".
         recipe: A recipe to use in place of the stored one.
+        trust_code: Whether to run stored code that this user did not store.
 
     Raises:
-        InputError: If there is no such run, its weights do not fit the recipe, or its frozen
-            weights have changed.
+        InputError: If there is no such run, its code is not trusted, its weights do not fit the
+            recipe, or its frozen weights have changed.
     """
+    with own_modules_kept():
+        return open_saved_run(run, weights, recipe, trust_code)
+
+
+def load_model(
+    run: Location,
+    weights: str = "best",
+    recipe: Recipe | Location | None = None,
+    *,
+    trust_code: bool = False,
+) -> nn.Module:
+    """Returns the model of `load_run`: a plain Module, on the CPU and in evaluation mode."""
+    return load_run(run, weights, recipe, trust_code=trust_code).model
+
+
+@preserved_generators()
+def open_saved_run(
+    run: Location, weights: str, recipe: Recipe | Location | None, trust_code: bool
+) -> SavedRun:
+    """Is `load_run` for a command, in which the stored modules go on winning over all others."""
     folder = open_folder(run)
-    try:
-        config = read_config(folder)
-        if config is None:
-            raise _no_run(folder)
-        settings = config["settings"]
-        state, weights_file, manifest = run_weights(folder, weights)
+
+    def build(manifest: Manifest | None) -> tuple[Recipe, dict[str, Option], Built]:
         code = manifest.get("code", config.get("older_code")) if manifest else None
         spec = code["recipe"] if code else settings["recipe"]
-        found = recipe if isinstance(recipe, Recipe) else _recipe(folder, spec, code, recipe)
+        found = recipe
+        if not isinstance(found, Recipe):
+            found = _recipe(folder, spec, code, found, trust_code)
+        options = _options(found, settings["options"]) | implied_options(config)
+        widen = config.get("widened", False)
+        return found, options, build_model(found, info, options, settings["seed"], widen)
+
+    def frozen_sources() -> Iterator[Mapping[str, object]]:
+        known = Checkpoints(folder).known
+        yield from build(known[max(known)])[2].frozen_sources()
+
+    try:
+        if not (config := read_config(folder) or {}):
+            raise _no_run(folder)
+        settings, info = config["settings"], DataInfo.from_saved(config["info"])
+        state, weights_file, manifest = run_weights(folder, weights, frozen_sources)
+        found, options, built = build(manifest)
     except StorageError as error:
         raise InputError(str(error)) from None
-    info, options = DataInfo.from_saved(config["info"]), {**found.options, **settings["options"]}
-    options |= implied_options(config)
-    built = build_model(found, info, options, settings["seed"])
     model = built.model
     if config.get("frozen") and not built.read_restoring:
         refuse_other_origin(str(folder), config["frozen"], built, origin_of(model))
@@ -145,20 +182,32 @@ def load_run(
     return SavedRun(model.eval(), info, settings, options, found, weights_file, folder)
 
 
-def load_model(
-    run: Location, weights: str = "best", recipe: Recipe | Location | None = None
-) -> nn.Module:
-    """Returns the model of `load_run`: a plain Module, on the CPU and in evaluation mode."""
-    return load_run(run, weights, recipe).model
+def _options(recipe: Recipe, stored: Mapping[str, Option]) -> dict[str, Option]:
+    """A secret, which no run stores, comes from the variable of its name or from the recipe."""
+    options = {**recipe.options, **stored}
+    for name, value in stored.items():
+        if isinstance(value, str) and REDACTED in value:
+            options[name] = os.environ.get(name.upper()) or recipe.options.get(name) or value
+    add_secrets(options)
+    return options
 
 
-def _recipe(folder: Folder, spec: str, code: CodeRecord | None, given: Location | None) -> Recipe:
+def _recipe(
+    folder: Folder, spec: str, code: CodeRecord | None, given: Location | None, trust_code: bool
+) -> Recipe:
     if given or spec in BUILT_IN:
         return find_recipe(os.fspath(given or spec))[0]
+    path = folder.path(code["file"] if code else BUNDLE)
     if (bundle := read_bundle(folder, code)) is None:
         raise InputError(
-            f"{folder.path(code['file'] if code else BUNDLE)}, the code of these weights, is "
-            "missing or damaged. Pass the run's recipe as --recipe."
+            f"{path}, the code of these weights, is missing or damaged. Pass the run's recipe as "
+            "--recipe."
+        )
+    if not (trust_code or provenance.is_recorded("code", hashlib.sha256(bundle).hexdigest())):
+        raise InputError(
+            f"opening this run would execute the code in {path}, and there is no record that you "
+            "stored it from this machine. If you trust whoever made the run, add --trust-code "
+            "(trust_code=True in Python). Or pass your own copy of its recipe as --recipe."
         )
     return open_bundle(bundle)
 

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, TextIO, TypeAlias
 
 from ray_ddp.events import Event, Notice, Printed, WarningRaised
 from ray_ddp.logs import notes_sent_to
+from ray_ddp.redaction import redacted
 
 if TYPE_CHECKING:
     from _typeshed import ReadableBuffer
@@ -51,7 +52,7 @@ class _LineSink(io.RawIOBase):
 def lines_sent_to(emit: Emit, stderr: bool = False) -> Iterator[None]:
     """Replaces sys.stdout, or sys.stderr, by a stream of Printed events. No descriptor changes."""
     original = sys.stderr if stderr else sys.stdout
-    sink = _LineSink(original, lambda line: emit(Printed(line, to_stderr=stderr)))
+    sink = _LineSink(original, lambda line: emit(Printed(redacted(line), to_stderr=stderr)))
     stream = io.TextIOWrapper(sink, "utf-8", "backslashreplace", write_through=True)  # type: ignore[type-var]
     with (contextlib.redirect_stderr if stderr else contextlib.redirect_stdout)(stream):
         try:
@@ -73,7 +74,8 @@ def notes_and_warnings_sent_to(emit: Emit) -> Iterator[None]:
         line: str | None = None,
     ) -> None:
         base = next(c for c in category.__mro__ if _is_built_in(c) and issubclass(c, Warning))
-        emit(WarningRaised(str(message), category.__name__, base.__name__, filename, lineno))
+        text = redacted(str(message))
+        emit(WarningRaised(text, category.__name__, base.__name__, filename, lineno))
 
     before, warnings.showwarning = warnings.showwarning, show
     try:

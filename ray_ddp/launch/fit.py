@@ -84,7 +84,7 @@ def fit(
     clip_grad_norm: float | None = UNSET,
     ema: Option = UNSET,
     sync: Sync = UNSET,
-    precision: Literal["fp32", "tf32", "bf16", "fp16"] | None = UNSET,
+    precision: Literal["fp32", "tf32", "bf16", "fp16", "native"] | None = UNSET,
     compile: bool = UNSET,
     deterministic: bool = UNSET,
     reproducible: Option = UNSET,
@@ -141,7 +141,13 @@ def launch(
     request = LaunchRequest(config, recipe, command)
     speaks = request.launcher != "torchrun" or os.environ.get("RANK") == "0"
     turn = contextlib.nullcontext() if request.launcher == "ray" else _training_here
-    with turn, _terminal(request) as terminal, Signals() as signals, preserved_generators():
+    with (
+        turn,
+        contextlib.closing(request),
+        _terminal(request) as terminal,
+        Signals() as signals,
+        preserved_generators(),
+    ):
         if request.launcher == "ray":
             from ray_ddp.launch.ray.driver import launch_on_ray
 

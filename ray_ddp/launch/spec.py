@@ -17,6 +17,7 @@ from typing import Any
 
 from ray_ddp import paging
 from ray_ddp.checkpoint.code import Code
+from ray_ddp.checkpoint.frozen import FrozenWeightsLost
 from ray_ddp.checkpoint.identity import describe_settings
 from ray_ddp.checkpoint.manifest import Checkpoints
 from ray_ddp.checkpoint.result import kept_result, restore_result
@@ -25,7 +26,6 @@ from ray_ddp.config import Config, ResolvedConfig, storage_or_default
 from ray_ddp.data.shards.settings import ShardSettings, set_shard_settings
 from ray_ddp.data.streams.stream import Stream
 from ray_ddp.engine.advice import advised
-from ray_ddp.engine.datasets import data_path
 from ray_ddp.engine.resume import finished_summary, inherited_settings, stored_run
 from ray_ddp.engine.settings import resolve_config
 from ray_ddp.engine.streams.checks import check_for_stream
@@ -40,10 +40,13 @@ from ray_ddp.errors import (
 )
 from ray_ddp.events import Summary
 from ray_ddp.launch.ray.ray_data import NeedsRay, load_sets_for_ray, no_ray_started
-from ray_ddp.packaging.bundle import bundle_object, bundle_spec
+from ray_ddp.packaging.bundle import bundle_for_storage
+from ray_ddp.packaging.digests import digests_of, discount_changes
 from ray_ddp.packaging.resolve import find_recipe, is_file_spec, split_spec
 from ray_ddp.recipe import Recipe
+from ray_ddp.redaction import add_secrets, redacted_command
 from ray_ddp.report.trackers.clients import require_clients
+from ray_ddp.store import provenance
 from ray_ddp.store.folder import Folder, open_folder
 from ray_ddp.store.run import SUMMARY, write_json
 
@@ -57,6 +60,9 @@ class LaunchSpec:
     config: ResolvedConfig
     recipe: Recipe
     bundle: bytes  # the recipe's code, for the run folder
+
+    def __post_init__(self) -> None:
+        add_secrets({"data": self.config.data, **self.config.options})  # on a worker too
 
     def inheriting(self, settings: Mapping[str, Any]) -> "LaunchSpec":
         return dataclasses.replace(self, config=dataclasses.replace(self.config, **settings))
@@ -73,8 +79,14 @@ class LaunchRequest:
         self.launcher = config.launcher or ("torchrun" if started_as_rank else "ray")
         self.storage = storage_or_default(config.storage_path)
         self.name = config.name or _new_name(config.recipe, self.launcher)
+        self._loaded: tuple[Recipe, Mapping[str, str]] | None = None
         self._was_named = config.name is not None
         self.config = dataclasses.replace(config, launcher=self.launcher, storage_path=self.storage)
+
+    @property
+    def recipe_spec(self) -> str | None:
+        """--recipe, or None if the recipe is an object."""
+        return None if self.recipe else self.config.recipe
 
     @functools.cached_property
     def folder(self) -> Folder:
@@ -91,20 +103,25 @@ class LaunchRequest:
         if self.launcher == "torchrun" and self.command[0] != "torchrun":
             return f"Resume by starting the ranks as before, with --name {shlex.quote(self.name)}."
         command = self.command if self._was_named else [*self.command, "--name", self.name]
-        return f"Resume with: {shlex.join(command)}"
+        return f"Resume with: {shlex.join(redacted_command(command))}"
 
     def load(self) -> LaunchSpec:
         """Runs the recipe's file, if it has one, and resolves the settings."""
-        if self.recipe:
-            recipe, bundle = self.recipe, bundle_object(self.recipe, for_workers=False)
-        else:
-            recipe, module = find_recipe(self.config.recipe)
-            bundle = bundle_spec(self.config.recipe, module)
+        recipe = self.recipe or find_recipe(self.config.recipe)[0]
         config = resolve_config(dataclasses.replace(self.config, name=self.name), recipe)
+        add_secrets(config.options)
+        self._loaded = recipe, digests_of(recipe)
+        bundle = bundle_for_storage(recipe, self.recipe_spec, self._loaded[1])
+        provenance.record("code", hashlib.sha256(bundle).hexdigest())
         require_clients(config.report_to)
         if config.init_from:
             open_folder(config.init_from)  # refuses an address with keys in it
         return LaunchSpec(config, recipe, bundle)
+
+    def close(self) -> None:
+        """Notes what the launch has done to the recipe, which this process may fit again."""
+        if self._loaded and self.command is None:
+            discount_changes(*self._loaded)
 
     def record_failure(self, error: RayDDPError) -> None:
         """Marks a run that had begun as failed or stopped, and adds how to go on to the error.
@@ -140,16 +157,17 @@ def check_before_start(spec: LaunchSpec, folder: Folder, data_is_here: bool) -> 
     checkpoints = Checkpoints(folder)
     config = spec.inheriting(inherited_settings(checkpoints, spec.config)).config
     stored = stored_run(checkpoints, describe_settings(config) | {"best": spec.recipe.best})
+    summary = None
     with advised(None), paging.enabled(config.shard != "none"):
         workload = try_workload(spec.recipe, config) if data_is_here else None
-        if workload:
-            stored = stored_run(checkpoints, workload.identity())
+        if workload:  # without the data, only rank 0 can tell whether it is the same run
+            identity = workload.identity()
+            stored = stored_run(checkpoints, identity)
+            code = Code(config.recipe, spec.bundle)
+            summary = finished_summary(checkpoints, config, stored, code, identity)
         if data_is_here and config.init_from and not stored:
-            initial_weights(config.init_from)
-    path, summary = data_path(config.data), None
-    # Only rank 0 can tell whether another path holds the same stream.
-    if workload or not (data_is_here and stored) or stored.get("data_path") == (path and str(path)):
-        summary = finished_summary(checkpoints, config, stored, Code(config.recipe, spec.bundle))
+            with contextlib.suppress(FrozenWeightsLost):  # which rank 0 may rebuild
+                initial_weights(config.init_from)
     if summary is None:
         folder.check_guards()
     return summary

@@ -1,171 +1,136 @@
 """A recipe and its sibling modules as one zip: sent to workers, and kept in the run folder."""
 
-import ast
 import contextlib
 import dataclasses
-import functools
 import hashlib
 import io
 import json
-import os
 import sys
 import tempfile
 import zipfile
-from collections.abc import Iterable
+from collections.abc import Iterator, Mapping
+from importlib.machinery import PathFinder
 from pathlib import Path
-from types import CodeType, ModuleType
-from typing import NoReturn
+from types import ModuleType
 
 import cloudpickle
 
 from ray_ddp.checkpoint.code import CODE, INDEX, PICKLE
-from ray_ddp.data.cache import cache_root
+from ray_ddp.data.cache import cache_root, make_private, make_private_folder, open_private
 from ray_ddp.errors import InputError
+from ray_ddp.packaging.pickling import pickle_for_storage, unpickle
 from ray_ddp.packaging.resolve import find_recipe, is_file_spec, split_spec
+from ray_ddp.packaging.sources import (
+    DYNAMIC_IMPORTS,
+    files_of,
+    is_users,
+    loaded_files,
+    read_sources,
+    root_of,
+    without_secrets,
+)
 from ray_ddp.reachable import is_users_file
 from ray_ddp.recipe import Recipe
-
-MAX_FILES, MAX_BYTES = 5000, 50 << 20
-MAX_KEPT_PICKLE = 1 << 20  # a larger one has captured its data, which a run folder leaves out
 
 _roots: set[Path] = set()  # from which bundles have been imported
 
 
-def bundle_spec(spec: str, module: ModuleType) -> bytes:
+def bundle_for_workers(recipe: Recipe, spec: str | None) -> bytes:
+    """Packs all that the recipe may need, secrets and data too. `spec` is None for an object.
+
+    Functions from a script or notebook go by value, and those from modules go with the module.
+    """
+    if spec is not None:
+        spec, root, files = _located(spec)
+        return _pack({"spec": spec}, root, read_sources(root, files, True) if root else {})
+    try:
+        pickled = cloudpickle.dumps(_fields(recipe))
+    except Exception as error:
+        raise InputError(
+            f"the recipe cannot be sent to workers ({error}). Create such objects inside its "
+            "data() or model(), or pass launcher='inline'."
+        ) from None
+    root = _home(recipe)
+    sources = read_sources(root, loaded_files(root), True) if root else {}
+    return _pack({"spec": None}, root, sources, pickled)
+
+
+def bundle_for_storage(recipe: Recipe, spec: str | None, digests: Mapping[str, str]) -> bytes:
+    """Packs the code that the recipe uses, without secrets or samples, for its run folder."""
+    index: dict[str, object] = {"spec": None, "digests": digests}
+    files: list[Path] = []
+    root, pickled, whole_packages = None, None, False
+    if spec is not None:
+        index["spec"], root, files = _located(spec)
+    else:
+        with contextlib.suppress(Exception):  # the run can train without it
+            pickled, private, modules, index["functions"] = pickle_for_storage(_fields(recipe))
+            index["private"] = private and _keep_private(private)
+            root, whole_packages = _home(recipe), bool(DYNAMIC_IMPORTS & modules)
+            files = [file for module in modules if root for file in files_of(root, module)]
+            files += loaded_files(root) if root and whole_packages else []
+    sources = read_sources(root, files, whole_packages) if root else {}
+    return _pack(
+        index, root, {name: without_secrets(each) for name, each in sources.items()}, pickled
+    )
+
+
+def _fields(recipe: Recipe) -> dict[str, object]:
+    return {field.name: getattr(recipe, field.name) for field in dataclasses.fields(recipe)}
+
+
+def _home(recipe: Recipe) -> Path | None:
+    homes = (getattr(value, "__module__", "") for value in (recipe.model, recipe.data))
+    return next(filter(None, (root_of(sys.modules.get(home)) for home in homes)), None)
+
+
+def _located(spec: str) -> tuple[str, Path | None, list[Path]]:
+    """Returns a recipe's spec inside a bundle, its root and its files. It has been imported."""
     where, attribute = split_spec(spec)
     if is_file_spec(where):
-        file = Path(str(module.__file__))
-        return _pack(f"{file.name}:{attribute}", file.parent, [file], None)
-    root = _root_of(module)
-    return _pack(spec, root, _whole(root, where.split(".")[0]) if root else [], None)
-
-
-def bundle_object(recipe: Recipe, for_workers: bool) -> bytes:
-    """Functions from a script or notebook go by value; those from modules go with the module."""
-    values = {field.name: getattr(recipe, field.name) for field in dataclasses.fields(recipe)}
-    homes = (getattr(value, "__module__", "") for value in (recipe.model, recipe.data))
-    root = next(filter(None, (_root_of(sys.modules.get(home)) for home in homes)), None)
-    loaded = (vars(module).get("__file__") for module in list(sys.modules.values()) if module)
-    files = [Path(file) for file in loaded if root and file and _is_users(file, root)]
-    if for_workers:
-        try:
-            return _pack(None, root, files, cloudpickle.dumps(values))
-        except Exception as error:
-            raise InputError(
-                f"the recipe cannot be sent to workers ({error}). Create such objects inside its "
-                "data() or model(), or pass launcher='inline'."
-            ) from None
-    for kept in (values, {**values, "data": _data_not_kept}):
-        with contextlib.suppress(Exception):  # the run can train without it
-            pickler = _Pickler(buffer := io.BytesIO())
-            pickler.dump(kept)
-            if buffer.tell() <= MAX_KEPT_PICKLE or kept is not values:
-                return _pack(None, root, files, buffer.getvalue(), pickler.functions())
-    return _pack(None, None, [], None)
-
-
-class _Pickler(cloudpickle.Pickler):
-    """Also takes a digest of the functions, since the same recipe never pickles the same twice."""
-
-    def __init__(self, file: io.BytesIO) -> None:
-        super().__init__(file)
-        self._seen: set[str] = set()
-
-    def reducer_override(self, value: object) -> object:
-        if isinstance(value, CodeType):
-            constants = [
-                sorted(map(repr, each)) if isinstance(each, frozenset) else each
-                for each in value.co_consts
-                if not isinstance(each, CodeType)
-            ]
-            self._seen.add(repr((value.co_code, value.co_names, constants)))
-        return super().reducer_override(value)
-
-    def functions(self) -> str:
-        return hashlib.sha256(repr(sorted(self._seen)).encode()).hexdigest()[:16]
-
-
-def _data_not_kept(_path: object) -> NoReturn:
-    raise InputError("this run's recipe held its data in memory. Pass its code as --recipe.")
-
-
-def _root_of(module: ModuleType | None) -> Path | None:
-    """The folder from which a module of the user's own is imported."""
-    if module is None:
-        return None
-    file = getattr(module, "__file__", None)
-    if file is None:
-        return Path.cwd() if module.__name__ == "__main__" else None
-    path = Path(file).absolute()
-    root = path.parents[module.__name__.count(".") + (path.name == "__init__.py")]
-    return root if _is_users(path, root) else None
-
-
-@functools.cache  # every `fit` asks it of thousands of loaded modules
-def _is_users(file: str | Path, root: Path) -> bool:
-    if not is_users_file(os.fspath(file)):
-        return False
-    return Path(file).suffix == ".py" and Path(file).is_relative_to(root)
-
-
-def _whole(root: Path, name: str) -> list[Path]:
-    single = root / f"{name}.py"
-    found = [single] if single.is_file() else (root / name).rglob("*.py")
-    return [path for path in found if _is_users(path, root)]
-
-
-def _with_imports(root: Path, files: Iterable[Path]) -> dict[Path, bytes]:
-    """Reads the import statements, which also finds modules imported inside functions."""
-    contents: dict[Path, bytes] = {}
-    seen: set[str] = set()
-    waiting, size = list(files), 0
-    while waiting:
-        if (path := waiting.pop()) in contents or not path.is_file():
-            continue
-        contents[path] = path.read_bytes()
-        size += len(contents[path])
-        if len(contents) > MAX_FILES or size > MAX_BYTES:
-            raise InputError(
-                f"the recipe imports more than {MAX_FILES} files or {MAX_BYTES >> 20} MB from "
-                f"{root}. Install that code as a package instead."
-            )
-        for name in _imported_names(contents[path]) - seen:
-            seen.add(name)
-            waiting += _whole(root, name)
-    return contents
-
-
-@functools.lru_cache(MAX_FILES)  # a sweep bundles the same files for every run
-def _imported_names(source: bytes) -> frozenset[str]:
-    names: list[str] = []
-    with contextlib.suppress(SyntaxError, ValueError):
-        for node in ast.walk(ast.parse(source)):
-            if isinstance(node, ast.Import):
-                names += (alias.name for alias in node.names)
-            elif isinstance(node, ast.ImportFrom) and node.module and not node.level:
-                names.append(node.module)
-    return frozenset(name.split(".")[0] for name in names)
+        file = Path(where).expanduser().absolute()
+        return f"{file.name}:{attribute}", file.parent, [file]
+    root = root_of(sys.modules.get(where))
+    return spec, root, files_of(root, where) if root else []
 
 
 def _pack(
-    spec: str | None,
+    index: Mapping[str, object],
     root: Path | None,
-    files: list[Path],
-    pickled: bytes | None,
-    functions: str | None = None,
+    sources: Mapping[str, bytes],
+    pickled: bytes | None = None,
 ) -> bytes:
-    index = {"spec": spec, "root": root and str(root)}
-    members = {INDEX: json.dumps(index | ({"functions": functions} if functions else {})).encode()}
+    members = {CODE + name: content for name, content in sources.items()}
+    members[INDEX] = json.dumps({**index, "root": root and str(root)}, sort_keys=True).encode()
     if pickled:
         members[PICKLE] = pickled
-    if root:
-        for path, content in _with_imports(root, files).items():
-            members[CODE + path.relative_to(root).as_posix()] = content
     buffer = io.BytesIO()
     with zipfile.ZipFile(buffer, "w") as archive:
         for name, content in sorted(members.items()):
             archive.writestr(zipfile.ZipInfo(name), content)
     return buffer.getvalue()
+
+
+def _private_file(sha256: str) -> Path:
+    return cache_root() / "recipes" / f"{sha256}.pkl"
+
+
+def _keep_private(content: bytes) -> str:
+    """Puts a pickle that has samples into the user's cache, and returns its checksum."""
+    sha256 = hashlib.sha256(content).hexdigest()
+    if _read_private(sha256) is None:
+        with contextlib.suppress(OSError):
+            make_private_folder((file := _private_file(sha256)).parent)
+            with open(file, "wb", opener=open_private) as opened:
+                opened.write(content)
+    return sha256
+
+
+def _read_private(sha256: str) -> bytes | None:
+    with contextlib.suppress(OSError):
+        content = _private_file(sha256).read_bytes()
+        return content if hashlib.sha256(content).hexdigest() == sha256 else None
+    return None
 
 
 def open_bundle(bundle: bytes) -> Recipe:
@@ -179,28 +144,48 @@ def open_bundle(bundle: bytes) -> Recipe:
             root = _unpack(archive, code, hashlib.sha256(bundle).hexdigest()[:20])
     _import_from(root, {name.split("/")[1].removesuffix(".py") for name in code})
     if pickled:
-        return Recipe(**cloudpickle.loads(pickled))
+        own = _read_private(index["private"]) if index.get("private") else None
+        return Recipe(**unpickle(own or pickled))
     if index["spec"] is None:
         raise InputError("this run's recipe could not be stored. Pass it as --recipe.")
     in_file = is_file_spec(split_spec(index["spec"])[0])
     return find_recipe(str(root / index["spec"]) if in_file else index["spec"])[0]
 
 
+@contextlib.contextmanager
+def own_modules_kept() -> Iterator[None]:
+    """Has the caller's own modules win again over those of the bundles that the block opens."""
+    path, modules, roots = list(sys.path), dict(sys.modules), set(_roots)
+    try:
+        yield
+    finally:
+        # Behind the caller's, for what the stored functions import when they are called.
+        sys.path[:] = [*path, *(entry for entry in sys.path if entry not in path)]
+        for name in sys.modules.keys() - modules.keys():
+            if _is_from(sys.modules[name], _roots - roots):
+                own = PathFinder.find_spec(name.partition(".")[0], path)
+                if own and not any(
+                    Path(own.origin or "").is_relative_to(r) for r in _roots - roots
+                ):
+                    del sys.modules[name]
+        sys.modules.update({n: m for n, m in modules.items() if sys.modules.get(n) is not m})
+
+
 def recipes_modules() -> list[ModuleType]:
     """Returns the loaded modules of recipes and their siblings, which other processes may lack."""
     by_value = cloudpickle.list_registry_pickle_by_value()
-    loaded = {name: module for name, module in list(sys.modules.items()) if module}
-    files = {name: vars(module).get("__file__") for name, module in loaded.items()}
-    return [
-        loaded[name]
-        for name, file in files.items()
-        if name in by_value or (file and any(_is_users(file, root) for root in _roots))
-    ]
+    loaded = [(name, module) for name, module in list(sys.modules.items()) if module]
+    return [module for name, module in loaded if name in by_value or _is_from(module, _roots)]
+
+
+def _is_from(module: ModuleType | None, roots: set[Path]) -> bool:
+    file = module and vars(module).get("__file__")
+    return bool(file) and any(is_users(file, root) for root in roots)
 
 
 def _holds(path: Path, content: bytes) -> bool:
     try:
-        return path.read_bytes() == content
+        return content in (own := path.read_bytes(), without_secrets(own))
     except OSError:
         return False
 
@@ -208,20 +193,23 @@ def _holds(path: Path, content: bytes) -> bool:
 def _unpack(archive: zipfile.ZipFile, names: list[str], digest: str) -> Path:
     target = cache_root() / "recipes" / digest
     if not target.exists():
-        target.parent.mkdir(parents=True, exist_ok=True)
+        make_private_folder(target.parent)
         with tempfile.TemporaryDirectory(dir=target.parent) as staging:
             archive.extractall(staging, names)
+            make_private(Path(staging))
             with contextlib.suppress(OSError):  # another worker was first
                 Path(staging, CODE).rename(target)
     return target
 
 
 def _import_from(root: Path, names: set[str]) -> None:
-    """Two runs may each have a `model.py`. One that an earlier bundle brought makes way."""
+    """Has the bundle's modules take the place of others of the user's with the same names."""
     for name, module in list(sys.modules.items()):
         if name.split(".")[0] in names - {"__main__"}:
-            home = Path(getattr(module, "__file__", None) or root)
-            if not home.is_relative_to(root) and any(map(home.is_relative_to, _roots)):
+            file = getattr(module, "__file__", None) or next(
+                iter(getattr(module, "__path__", ())), ""
+            )
+            if file and is_users_file(file) and not Path(file).is_relative_to(root):
                 del sys.modules[name]
     if names:
         _roots.add(root)

@@ -11,6 +11,7 @@ from ray_ddp.config import Option
 from ray_ddp.events import Event, Summary
 from ray_ddp.hooks import MetricLogger
 from ray_ddp.monitor import Monitor
+from ray_ddp.redaction import redacted
 from ray_ddp.report.jsonl import JsonlLogger
 from ray_ddp.report.tensorboard import EventWriter
 from ray_ddp.report.trackers.group import Trackers
@@ -95,6 +96,7 @@ class FolderLog(RunLog):
         self._submit(write)
 
     def text(self, step: int, tag: str, text: str) -> None:
+        text = redacted(text)
         self._submit(functools.partial(self._events.text, step, tag, text))
         self._submit(functools.partial(self._trackers.text, step, tag, text))
 

@@ -14,6 +14,7 @@ from rich.progress import BarColumn, Progress, TextColumn
 
 from ray_ddp.events import Evaluated, Event, Notice, Printed, RunStarted, StepsTaken, WarningRaised
 from ray_ddp.report import text
+from ray_ddp.wording import for_terminal
 
 LINE_SECONDS = 5
 MAX_WAITING_CHARACTERS = 32 << 20  # of printed lines that nobody reads; later ones are dropped
@@ -59,7 +60,8 @@ class Terminal:
     def _work(self) -> None:
         with contextlib.closing(self._screen):
             while event := self._next():
-                with contextlib.suppress(OSError):  # a closed pipe is no reason to lose the run
+                # A closed pipe, or the caller's narrow stream, is no reason to lose the run.
+                with contextlib.suppress(OSError, UnicodeError):
                     self._screen.draw(event)
 
     def _next(self) -> Event | None:
@@ -112,8 +114,8 @@ class _Screen:
                 self._say(text.evaluation_line(event))
             case Notice() if not event.once or self._is_new(event.text):
                 self._say(event.text, event.style)
-            case Printed(to_stderr=False):
-                self._say(event.text)
+            case Printed(to_stderr=False):  # the recipe's own line, whose colours are meant
+                self._put(event.text)
             case Printed():
                 self._end_bar()
                 self._write(self._err, event.text)
@@ -130,7 +132,10 @@ class _Screen:
         self._seen.add(key)
         return new
 
-    def _say(self, line: str, style: str | None = None) -> None:
+    def _say(self, message: str, style: str | None = None) -> None:
+        self._put(for_terminal(message), style)
+
+    def _put(self, line: str, style: str | None = None) -> None:
         if self._console.is_terminal:
             self._console.print(line, style=style)
         else:
@@ -138,9 +143,7 @@ class _Screen:
         self._last_line = time.monotonic()
 
     def _write(self, stream: TextIO, line: str) -> None:
-        encoding = stream.encoding or "utf-8"
-        stream.write(line.encode(encoding, "backslashreplace").decode(encoding) + "\n")
-        stream.flush()
+        print(line, file=stream, flush=True)
 
     def _warn(self, event: WarningRaised) -> None:
         """Goes through the caller's own hook, so that it can log or record the warning."""

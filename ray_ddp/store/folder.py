@@ -64,6 +64,10 @@ class Folder(abc.ABC):
 
         return self._retry("read", name, attempt)
 
+    def stamp(self, name: str) -> object:
+        """Returns what changes when the file does, without reading it. None if there is none."""
+        return self._retry("read", name, lambda: self._stamp(name))
+
     def names(self, name: str = "") -> list[str]:
         return sorted(self._retry("list", name, lambda: self._names(name)))
 
@@ -144,6 +148,8 @@ class Folder(abc.ABC):
     @abc.abstractmethod
     def _open(self, name: str) -> IO[bytes] | None: ...
     @abc.abstractmethod
+    def _stamp(self, name: str) -> object: ...
+    @abc.abstractmethod
     def _names(self, name: str) -> list[str]: ...
     @abc.abstractmethod
     def _write(self, name: str, content: Content) -> None: ...
@@ -190,7 +196,9 @@ class DiskFolder(Folder):
     def _place(self, name: str) -> Path:
         # Never the root: were it gone (an unmounted disk), a new one would hide the loss.
         for parent in reversed(Path(name).parents[:-1]):
-            (self.root / parent).mkdir(exist_ok=True)
+            with contextlib.suppress(FileExistsError):
+                (self.root / parent).mkdir()
+                _sync_folder((self.root / parent).parent)
         return self.root / name
 
     def _open(self, name: str) -> io.BufferedReader | None:
@@ -198,6 +206,13 @@ class DiskFolder(Folder):
             return (self.root / name).open("rb")
         except (FileNotFoundError, NotADirectoryError, IsADirectoryError):
             return None
+
+    def _stamp(self, name: str) -> object:
+        try:
+            status = (self.root / name).stat()
+        except (FileNotFoundError, NotADirectoryError):
+            return None
+        return status.st_size, status.st_mtime_ns, status.st_ctime_ns
 
     def _write(self, name: str, content: Content) -> None:
         target = self._place(name)
@@ -209,6 +224,7 @@ class DiskFolder(Folder):
                 os.fsync(file.fileno())
             self._guard()
             partial.replace(target)
+            _sync_folder(target.parent)  # before an older checkpoint is pruned
         finally:
             partial.unlink(missing_ok=True)
 
@@ -246,6 +262,16 @@ class DiskFolder(Folder):
         except OSError as error:
             if error.errno not in (errno.ENOTEMPTY, errno.ENOENT):
                 raise
+
+
+def _sync_folder(path: Path) -> None:
+    """Makes a new name in the folder outlast a power cut, on file systems that can."""
+    with contextlib.suppress(OSError):
+        descriptor = os.open(path, os.O_RDONLY)
+        try:
+            os.fsync(descriptor)
+        finally:
+            os.close(descriptor)
 
 
 def open_folder(location: str | os.PathLike, name: str = "", retry_seconds: float = 0.0) -> Folder:

@@ -6,9 +6,10 @@ from collections.abc import Mapping
 from typing import Any, TypeAlias
 
 from ray_ddp.errors import InputError
+from ray_ddp.redaction import redacted_settings, redacted_values
 from ray_ddp.store.folder import Folder
 
-FORMAT_VERSION = 3  # the newest that is read
+FORMAT_VERSION = 4  # the newest that is read, and that of every config.json that is written
 FIRST_FORMAT = 1  # a file states the oldest version that can read it
 CONFIG, SUMMARY, METRICS, WEIGHTS = "config.json", "summary.json", "metrics.jsonl", "model.pt"
 BUNDLE, RAY_LOG, CHECKPOINTS, MANIFEST = "recipe.zip", "ray.log", "checkpoints", "manifest.json"
@@ -101,7 +102,7 @@ def read_config(folder: Folder) -> Document | None:
     config, copy = parse_json(content), parse_json(folder.read(CONFIG_COPY))
     if isinstance(config.get("format_version"), int):
         check_format(config, folder.path(CONFIG))
-    if not missing_key(copy, CONFIG_KEYS) and missing_key(config, copy):
+    if _is_more_whole(copy, config):
         config = copy
     elif content is None:
         return None
@@ -112,7 +113,22 @@ def read_config(folder: Folder) -> Document | None:
             "--name (--init-from carries the weights over)."
         )
     check_format(config, folder.path(CONFIG))
-    return config
+    return config if config["format_version"] >= 4 else _without_secrets(config)
+
+
+def has_damaged_config(folder: Folder) -> bool:
+    """Tells whether `read_config` takes the copy."""
+    return _is_more_whole(parse_json(folder.read(CONFIG_COPY)), parse_json(folder.read(CONFIG)))
+
+
+def _is_more_whole(copy: Document, config: Document) -> bool:
+    return not missing_key(copy, CONFIG_KEYS) and bool(missing_key(config, copy))
+
+
+def _without_secrets(config: Document) -> Document:
+    """Returns a config.json of format 1 to 3, which held secrets, as format 4 has it."""
+    texts = redacted_values({key: config[key] for key in ["data_path"] if key in config})
+    return config | texts | {"settings": redacted_settings(config["settings"])}
 
 
 def read_summary(folder: Folder) -> Document:

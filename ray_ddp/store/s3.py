@@ -125,6 +125,14 @@ class S3Folder(Folder):
             keys = pages.search("[Contents[].Key, CommonPrefixes[].Prefix][]")
             return [key.removeprefix(prefix) for key in keys if key]
 
+    def _stamp(self, name: str) -> object:
+        key = self._key_of(name)
+        with self.connection.client() as client:
+            listed = client.list_objects_v2(Bucket=self._bucket, Prefix=key, MaxKeys=1)
+        return next(
+            (each["ETag"] for each in listed.get("Contents", ()) if each["Key"] == key), None
+        )
+
     def _names(self, name: str) -> list[str]:
         return list({each.rstrip("/") for each in self._list(name, "/")} - {""})
 

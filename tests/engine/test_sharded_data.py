@@ -5,9 +5,12 @@ import dataclasses
 import functools
 import os
 import shutil
+import time
 from pathlib import Path
 
 import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
 import pytest
 import torch
 from torch import nn
@@ -26,7 +29,7 @@ from tests import runs
 from tests.data.shard_files import as_row, rows, write_parquet, write_tars
 from tests.engine.workloads import awkward
 from tests.object_server import serving
-from tests.processes import Process, run_ranks
+from tests.processes import Process, run_ranks, start_ranks
 
 BATCH = 22
 
@@ -286,3 +289,28 @@ def test_an_outage_of_the_datas_server_costs_no_step(monkeypatch):
         with pytest.raises(ray_ddp.TrainingError, match=r"cannot read s3://bucket/part-000"):
             fit(recipe, "run", data=server.address("bucket"), storage_timeout=0.1)
     assert runs.checkpoints("run") == [int(Path("step").read_text())]
+
+
+def fit_through_a_stall(address):
+    more = {"timeout": 1, "storage_timeout": 30, "max_steps": 25}
+    ray_ddp.fit(dataclasses.replace(train_only, callbacks=[Outage()]), data=address, **more)
+
+
+@pytest.mark.slow
+def test_a_wait_for_a_block_is_not_taken_for_being_stuck():
+    write_parquet("bucket", [800])
+    with serving(".") as server:
+        ranks = start_ranks(2, server.address("bucket"), target=fit_through_a_stall)
+        ranks[0].wait_for(Path("outage").exists)
+        time.sleep(4)
+        assert int(Path("step").read_text()) < 25
+        Path("outage").unlink()
+        assert all("stuck" not in rank.wait() for rank in ranks)
+
+
+def test_a_row_without_a_label_is_named_before_step_1():
+    write_parquet("set", [800])
+    pq.write_table(pa.Table.from_pylist([*rows(), rows()[0] | {"y": None}]), "set/z.parquet")
+    with pytest.raises(InputError, match=r"z\.parquet has no value for y"):
+        fit(dataclasses.replace(train_only, callbacks=[Outage()]), "run", data="set")
+    assert not Path("step").exists()

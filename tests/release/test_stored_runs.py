@@ -46,7 +46,7 @@ def last_manifest(name):
 
 def test_it_resumes_to_the_releases_end(stored):
     name, end = stored
-    stopped = ray_ddp.load_model(f"runs/{name}", "last").state_dict()
+    stopped = ray_ddp.load_model(f"runs/{name}", "last", trust_code=True).state_dict()
     config = Path("runs", name, "config.json")
     documents = json.loads(config.read_text()), last_manifest(name)
     output = run_ranks(cases.CASES[name][1], name, target=cases.fit)
@@ -61,9 +61,9 @@ def test_it_resumes_to_the_releases_end(stored):
 
 def test_it_evaluates_as_in_the_release(stored):
     name, end = stored
-    given = []
+    given = ["--trust-code"]
     if name == "captured":
-        refusal = Process("ray_ddp.evaluate", f"runs/{name}").wait(2)
+        refusal = Process("ray_ddp.evaluate", f"runs/{name}", *given).wait(2)
         assert "held its data in memory" in refusal
         given = ["--recipe", f"{cases.__file__}:captured"]
     output = Process("ray_ddp.evaluate", f"runs/{name}", *given).wait()
@@ -76,10 +76,11 @@ def test_it_evaluates_as_in_the_release(stored):
 
 def test_it_loads_and_exports(stored):
     name, end = stored
-    run = ray_ddp.load_run(f"runs/{name}", "last")
+    run = ray_ddp.load_run(f"runs/{name}", "last", trust_code=True)
     inputs = cases.example_inputs(run)
     torch.testing.assert_close(run.model(inputs), end["outputs"], **CLOSE)
-    Process("ray_ddp.export", f"runs/{name}", "--format", "pt2", "--weights", "last").wait()
+    flags = ["--format", "pt2", "--weights", "last", "--trust-code"]
+    Process("ray_ddp.export", f"runs/{name}", *flags).wait()
     exported = torch.export.load(f"runs/{name}/model.pt2").module()
     if run.normalize:
         pixels = (127 * (inputs + 1)).to(torch.uint8)

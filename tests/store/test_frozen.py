@@ -118,26 +118,52 @@ def test_init_from_gives_the_frozen_weights_too():
         same_bits(ray_ddp.load_model(f"runs/{name}").middle.weight.data, source["middle.weight"])
 
 
-@pytest.mark.parametrize("fault", ["is missing", "has changed"])
-def test_a_lost_copy_is_refused(fault):
-    fit(max_steps=5)
+def damage(fault):
     (file,) = stored()
-    content = file.read_bytes()
     if fault == "is missing":
         file.unlink()
     else:
         torch.save({name: value + 1 for name, value in torch.load(file).items()}, file)
-    assert_refused(f"{file.name}.*{fault}.*Restore")
-    same_bits(ray_ddp.load_model("runs/run", "last").state_dict(), runs.weights("run"))
+
+
+def stop_at_5(**settings):
+    with pytest.raises(ray_ddp.TrainingError):
+        fit(callbacks=[small.At(6, lambda _: 1 / 0)], **settings)
+
+
+@pytest.mark.parametrize("fault", ["is missing", "has changed"])
+def test_a_lost_copy_that_model_cannot_give_is_refused(fault):
+    stop_at_5(model=unseeded)
+    (file,) = stored()
+    content = file.read_bytes()
+    damage(fault)
+    before = runs.contents("run")
+    with pytest.raises(InputError, match=f"{file.name}.*{fault}.*Restore"):
+        fit(model=unseeded)
+    assert runs.contents("run") == before
     file.write_bytes(content)
-    fit()
+    fit(model=unseeded)
 
 
-def test_a_copy_that_is_removed_under_a_live_run_does_not_end_it():
-    removal = small.At(2, lambda _: shutil.rmtree("runs/run/frozen"))
-    fit(max_steps=8, callbacks=[removal])
+@pytest.mark.parametrize("fault", ["is missing", "has changed"])
+def test_a_lost_copy_is_rebuilt_from_the_model(fault):
+    fit("whole", model=skips_the_download)
+    stop_at_5(model=skips_the_download)
+    (file,), last = stored(), ray_ddp.load_model("runs/run", "last").state_dict()
+    content = file.read_bytes()
+    damage(fault)
+    same_bits(ray_ddp.load_model("runs/run", "last").state_dict(), last)
+    fit("other", model=skips_the_download, init_from="runs/run", max_steps=1)
+    fit(model=skips_the_download)
+    runs.assert_same_bits("run", "whole")
+    assert file.read_bytes() == content
+
+
+@pytest.mark.parametrize("fault", ["is missing", "has changed"])
+def test_a_copy_that_is_lost_under_a_live_run_does_not_end_it(fault):
+    fit(model=unseeded, max_steps=8, callbacks=[small.At(7, lambda _: damage(fault))])
     assert "frozen" not in manifest(8)
-    fit(max_steps=9)
+    fit(model=unseeded, max_steps=9)
 
 
 def test_a_replaced_base_model_is_refused_and_rounding_is_not():
@@ -212,7 +238,7 @@ def test_only_our_unused_files_are_removed():
 
 def test_the_first_run_of_format_2_resumes():
     shutil.copytree(ROOT / "tests/fixtures/format-2", "runs/run")
-    same_bits(ray_ddp.load_model("runs/run").state_dict(), runs.weights("run"))
+    same_bits(ray_ddp.load_model("runs/run", trust_code=True).state_dict(), runs.weights("run"))
     fit()
     fit("whole")
     torch.testing.assert_close(runs.weights("run"), runs.weights("whole"), rtol=1e-4, atol=1e-4)

@@ -143,7 +143,7 @@ def test_a_folder_of_format_1_opens_and_resumes():
 def test_a_newer_format_is_refused():
     fit(max_steps=1)
     file = Path("runs/run/config.json")
-    file.write_text(file.read_text().replace('"format_version": 1', '"format_version": 4'))
+    file.write_text(file.read_text().replace('"format_version": 4', '"format_version": 5'))
     with pytest.raises(InputError, match="Upgrade ray_ddp"):
         fit()
 

@@ -24,7 +24,7 @@ from ray_ddp.launch.ray.log_capture import logging_to
 from ray_ddp.launch.ray.ray_data import names_ray_data, no_ray_started, require_room
 from ray_ddp.launch.signals import Signals
 from ray_ddp.launch.spec import LaunchRequest, LaunchSpec, check_before_start, running_users_code
-from ray_ddp.packaging.bundle import bundle_object
+from ray_ddp.packaging.bundle import bundle_for_workers
 from ray_ddp.report.terminal import Terminal
 from ray_ddp.report.trackers.clients import client_variables
 from ray_ddp.report.trackers.group import report_finished_run
@@ -54,7 +54,7 @@ def launch_on_ray(request: LaunchRequest, terminal: Terminal, signals: Signals) 
             if summary := check_before_start(spec, folder, data_is_here=is_local):
                 report_finished_run(spec.config, folder, summary["steps"])
                 return RunOutcome(None, summary, already_finished=True)
-            recipe = bundle_object(spec.recipe, for_workers=True) if request.recipe else spec.bundle
+            recipe = bundle_for_workers(spec.recipe, request.recipe_spec)
         driver = driver.with_variables(client_variables(spec.config.report_to))
         if isinstance(folder, DiskFolder) and "working_dir_files" in folder.root.parts:
             emit(Notice("Note: Ray deletes this run's folder after the job. Set --storage-path."))

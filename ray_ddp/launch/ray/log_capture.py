@@ -9,7 +9,7 @@ from typing import IO
 
 from ray_ddp.errors import StorageError
 from ray_ddp.launch.ray import _compat
-from ray_ddp.logs import LOGGER
+from ray_ddp.logs import LOGGER, RedactingFormatter
 from ray_ddp.store.folder import DiskFolder, Folder
 from ray_ddp.store.run import RAY_LOG
 
@@ -28,7 +28,7 @@ def logging_to(folder: Folder, verbose: bool) -> Iterator[None]:
             log = stack.enter_context(tempfile.TemporaryFile("a+", errors="replace"))
             stack.callback(_upload, log, folder)
         handler = logging.StreamHandler(log)
-        handler.setFormatter(logging.Formatter(FORMAT))
+        handler.setFormatter(RedactingFormatter(FORMAT))
         ray_logger = logging.getLogger("ray")
         stack.callback(setattr, ray_logger, "handlers", ray_logger.handlers)
         ray_logger.handlers = [*ray_logger.handlers, handler] if verbose else [handler]

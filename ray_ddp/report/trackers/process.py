@@ -5,7 +5,6 @@ import functools
 import json
 import logging
 import os
-import re
 import signal
 import subprocess
 import sys
@@ -14,13 +13,13 @@ import time
 from collections.abc import Mapping
 
 from ray_ddp.errors import StorageError
+from ray_ddp.redaction import redacted
 from ray_ddp.report.trackers.clients import IGNORED_VARIABLES, TITLES, Opening
 from ray_ddp.report.trackers.link import write_link
 from ray_ddp.sigterm import hold_sigterm
 from ray_ddp.store.background import BackgroundWriter
 from ray_ddp.store.folder import Folder
 from ray_ddp.store.run import Document, json_line
-from ray_ddp.wording import escaped
 
 logger = logging.getLogger(__name__)
 QUIET_SECONDS = 5.0  # of waiting at the end, before the user is told why
@@ -117,5 +116,4 @@ def report_failure(tracker: str, cause: str) -> None:
 
 
 def _shown(text: str) -> str:
-    without_password = re.sub(r"(?<=://)[^/\s]*@", "", text)
-    return escaped(" ".join(without_password.split())[:MAX_CAUSE_LENGTH])
+    return " ".join(redacted(text).split())[:MAX_CAUSE_LENGTH]

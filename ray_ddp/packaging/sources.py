@@ -1,0 +1,157 @@
+"""Finds the user's source files that a recipe imports, and takes the secrets out of them."""
+
+import ast
+import contextlib
+import functools
+import sys
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+from types import ModuleType
+
+from ray_ddp.errors import InputError
+from ray_ddp.reachable import is_users_file
+from ray_ddp.redaction import MIN_LENGTH, REDACTED, is_secret, redacted_forms
+
+MAX_FILES, MAX_BYTES = 5000, 50 << 20
+DYNAMIC_IMPORTS = {"import_module", "__import__"}  # with which any file of a package may be used
+
+
+def root_of(module: ModuleType | None) -> Path | None:
+    """Returns the folder from which a module of the user's own is imported."""
+    if module is None:
+        return None
+    file = getattr(module, "__file__", None)
+    if file is None:
+        return Path.cwd() if module.__name__ == "__main__" else None
+    path = Path(file).absolute()
+    root = path.parents[module.__name__.count(".") + (path.name == "__init__.py")]
+    return root if is_users(path, root) else None
+
+
+@functools.cache  # every `fit` asks it of thousands of loaded modules
+def is_users(file: str | Path, root: Path) -> bool:
+    """Tells whether it is a Python file of the user's own under `root`."""
+    path = Path(file)
+    return is_users_file(str(file)) and path.suffix == ".py" and path.is_relative_to(root)
+
+
+def loaded_files(root: Path) -> list[Path]:
+    """Returns the files under `root` of all the modules that this process has imported."""
+    files = (vars(module).get("__file__") for module in list(sys.modules.values()) if module)
+    return [Path(file) for file in files if file and is_users(file, root)]
+
+
+def files_of(root: Path, module: str) -> list[Path]:
+    """Returns the files that importing a module by its dotted name runs."""
+    parts = module.split(".")
+    places = (root.joinpath(*parts[:length]) for length in range(1, len(parts) + 1))
+    files = (file for at in places for file in (at / "__init__.py", Path(f"{at}.py")))
+    return [file for file in files if is_users(file, root) and file.is_file()]
+
+
+def read_sources(root: Path, files: Iterable[Path], whole_packages: bool) -> dict[str, bytes]:
+    """Returns the files and all that they import, also inside functions, by their relative paths.
+
+    Raises InputError if that is too much.
+    """
+    contents: dict[str, bytes] = {}
+    seen: set[str] = set()
+    first = list(files)
+    waiting, size = list(first), 0
+    while waiting:
+        path = waiting.pop()
+        name = path.relative_to(root)
+        if name.as_posix() in contents or not path.is_file():
+            continue
+        source = contents[name.as_posix()] = path.read_bytes()
+        size += len(source)
+        if len(contents) > MAX_FILES or size > MAX_BYTES:
+            raise InputError(
+                f"the recipe imports more than {MAX_FILES} files or {MAX_BYTES >> 20} MB from "
+                f"{root}. Install that code as a package instead."
+            )
+        imported = _imports(source, name.parts[:-1])
+        if not whole_packages and DYNAMIC_IMPORTS & imported:
+            return read_sources(root, first, whole_packages=True)
+        for module in (imported | {name.parts[0]}) - seen:
+            seen.add(module)
+            waiting += files_of(root, module)
+            if whole_packages:
+                package = (root / module.partition(".")[0]).rglob("*.py") if module else ()
+                waiting += (each for each in package if is_users(each, root))
+    return contents
+
+
+@functools.lru_cache(MAX_FILES)  # a sweep bundles the same files for every run
+def _imports(source: bytes, package: tuple[str, ...]) -> frozenset[str]:
+    """Returns the modules that a file may import, and those of DYNAMIC_IMPORTS that it names."""
+    names: list[str] = []
+    for node in _nodes_but_main(source):
+        if isinstance(node, ast.Import):
+            names += (alias.name for alias in node.names)
+        elif isinstance(node, ast.ImportFrom):
+            base = package[: len(package) + 1 - node.level] if node.level else ()
+            parent = [*base, *filter(None, [node.module])]
+            names += (".".join([*parent, alias.name]) for alias in node.names)
+        elif (used := getattr(node, "attr", getattr(node, "id", ""))) in DYNAMIC_IMPORTS:
+            names.append(used)
+    return frozenset(names)
+
+
+def _nodes_but_main(source: bytes) -> Iterator[ast.AST]:
+    """Leaves out what only runs when the file is a script."""
+    with contextlib.suppress(SyntaxError, ValueError):
+        for statement in ast.parse(source).body:
+            parts: list[ast.stmt] = [statement]
+            if (
+                isinstance(statement, ast.If)
+                and ast.unparse(statement.test) == "__name__ == '__main__'"
+            ):
+                parts = statement.orelse
+            for part in parts:
+                yield from ast.walk(part)
+
+
+@functools.lru_cache(MAX_FILES)
+def without_secrets(source: bytes) -> bytes:
+    """Returns the source with REDACTED in the place of each secret that is written into it."""
+    try:
+        nodes = list(ast.walk(ast.parse(source)))
+    except (SyntaxError, ValueError):
+        return source
+    for node in nodes:
+        for name, value in _named_texts(node):
+            if is_secret(name, value) and len(value) >= MIN_LENGTH and not _names_a_variable(value):
+                for quote in "\"'":
+                    quoted = f"{quote}{value}{quote}".encode(errors="replace")
+                    source = source.replace(quoted, f"{quote}{REDACTED}{quote}".encode())
+    for node in nodes:
+        if (text := _text(node)) and (hidden := redacted_forms(text)) != text:
+            source = source.replace(text.encode(errors="replace"), hidden.encode(errors="replace"))
+    return source
+
+
+def _named_texts(node: ast.AST) -> Iterator[tuple[str, str]]:
+    """Yields each text that the node assigns to a name, passes as a keyword or files under one."""
+    pairs: Iterable[tuple[ast.AST | None, ast.AST | None]] = ()
+    if isinstance(node, ast.Assign | ast.AnnAssign):
+        pairs = [(node.targets[0] if isinstance(node, ast.Assign) else node.target, node.value)]
+    elif isinstance(node, ast.keyword):
+        pairs = [(node, node.value)]
+    elif isinstance(node, ast.Dict):
+        pairs = zip(node.keys, node.values, strict=True)
+    for target, value in pairs:
+        key = target.slice if isinstance(target, ast.Subscript) else target
+        names = (getattr(key, field, None) for field in ("id", "attr", "arg"))
+        # A plain word is more likely a label, as in {"password": "account"}.
+        if (text := _text(value)) and not (isinstance(node, ast.Dict) and text.isalpha()):
+            yield next(filter(None, names), _text(key)), text
+
+
+def _text(node: ast.AST | None) -> str:
+    return node.value if isinstance(node, ast.Constant) and isinstance(node.value, str) else ""
+
+
+def _names_a_variable(text: str) -> bool:
+    """Tells whether it is such as "HF_TOKEN", which says where a secret is."""
+    return text.isupper() and text.isidentifier() and is_secret(text, text)
