@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterable, Sized
+from types import ModuleType
 from typing import NoReturn
 
 import numpy as np
@@ -33,7 +34,9 @@ def may_be_samples(value: object) -> bool:
     if isinstance(value, tuple):  # pickle and code are full of tuples of names and of mixed ones
         is_alike = len(set(map(type, value))) == 1 and not all(map(_is_identifier, value))
         return len(value) > MAX_CONSTANT and is_alike
-    return isinstance(value, list | set | frozenset) and len(value) > MAX_CONSTANT
+    if isinstance(value, list | set | frozenset) and len(value) > MAX_CONSTANT:
+        return not all(callable(each) or isinstance(each, ModuleType) for each in value)
+    return False
 
 
 class Samples:

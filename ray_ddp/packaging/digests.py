@@ -19,7 +19,7 @@ import torch
 
 from ray_ddp.reachable import is_users_class, is_users_file
 from ray_ddp.recipe import FUNCTIONS, Recipe
-from ray_ddp.redaction import REDACTED, add_secrets, is_secret, redactor
+from ray_ddp.redaction import REDACTED, add_secrets, is_secret, redacted, redactor
 
 # What decides a result, and is not compared as a setting is.
 FIELDS = (
@@ -86,12 +86,18 @@ class _Walk:
     def __init__(self) -> None:
         self._named: dict[str, set[str]] = collections.defaultdict(set)
         self._known: dict[int, tuple[object, str]] = {}  # holds them, so that no id is used twice
+        self._secrets: set[str] = set()
         self._depth, self._redacted = 0, redactor()
 
     def digests(self, recipe: Recipe) -> dict[str, str]:
         for name in FIELDS:
             value = getattr(recipe, name)
-            self._variable(name, None if isinstance(value, str) else value or None)
+            is_unset = isinstance(value, str) or (
+                isinstance(value, list | tuple | dict) and not value
+            )
+            self._variable(name, None if is_unset else value)
+        if any(self._redacted(each) != redacted(each) for each in self._secrets):
+            return _Walk().digests(recipe)  # other text may hold a secret that was only now found
         return {name: _digest(sorted(each)) for name, each in self._named.items()}
 
     def _variable(self, name: str, value: object) -> None:
@@ -100,6 +106,7 @@ class _Walk:
     def _under(self, name: object, value: object) -> str:
         if isinstance(name, str) and is_secret(name, value):
             add_secrets({name: value})
+            self._secrets.add(str(value))
             return REDACTED
         return self._of(value)
 

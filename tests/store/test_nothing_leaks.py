@@ -52,6 +52,7 @@ def elsewhere(monkeypatch, tmp_path):
 
 USES_THE_ENVIRONMENT = """
 T, HEADERS = os.environ["HF_TOKEN"], {"x": "Bearer " + os.environ["HF_TOKEN"]}
+HEADERS["y"] = "Basic " + typed
 PLACE, EVERYTHING = os.environ["WAREHOUSE"], os.environ
 def model(info, api_key, password=typed):
     assert T and HEADERS and PLACE and EVERYTHING and api_key and password
@@ -147,6 +148,21 @@ def test_samples_stay_with_the_user_and_constants_go_with_the_run(classes, elsew
         ray_ddp.evaluate.main(["runs/run", "--trust-code"])
     if classes == "3":
         torch.testing.assert_close(ray_ddp.load_model("runs/run", trust_code=True)(X), expected)
+
+
+def test_a_data_function_that_captures_only_constants_goes_with_the_run(elsewhere, capsys):
+    source = """
+MEAN, STEPS = torch.zeros(4), [nn.Identity() for _ in range(6)]
+def data(path):
+    torch.nn.functional, torch.nn.init, torch.utils.data, torch.optim, torch.linalg
+    rows = torch.utils.data.TensorDataset(STEPS[5](torch.eye(4) - MEAN), torch.arange(4) % 3)
+    return rows, torch.utils.data.Subset(rows, [0, 1, 2])
+recipe = ray_ddp.Recipe(data, small.recipe.model)
+"""
+    fit(recipe=notebook(source))
+    elsewhere()
+    ray_ddp.evaluate.main(["runs/run", "--trust-code"])
+    assert "3 samples" in capsys.readouterr().out
 
 
 @pytest.fixture
