@@ -86,7 +86,7 @@ class Host:
         pinned = [] if self.core is None else ["taskset", "-c", str(self.core)]
         enter = ["nsenter", "-t", str(self.pid), "--net", "--mount", "--pid", "--uts"]
         environment = {"HOME": HOME, "USER": "root", "PATH": SEARCH_PATH, "LANG": "C.UTF-8"}
-        environment |= NEVER_CALL_OUT | {name: str(value) for name, value in variables.items()}
+        environment |= self.lab.variables | {name: str(value) for name, value in variables.items()}
         with open(log, "w") if log else contextlib.nullcontext(subprocess.PIPE) as output:
             return subprocess.Popen(
                 [*pinned, *enter, "bash", "-c", f"cd && {script}"],
@@ -109,7 +109,7 @@ class Host:
             "PermitRootLogin": "yes",
             "UsePAM": "no",
             "StrictModes": "no",
-            "SetEnv": " ".join(f"{name}={value}" for name, value in NEVER_CALL_OUT.items()),
+            "SetEnv": " ".join(f"{name}={value}" for name, value in self.lab.variables.items()),
         }
         flags = shlex.join(f"-o{name}={value}" for name, value in options.items())
         self.run(f"$(command -v sshd) -f /dev/null {flags}")
@@ -139,7 +139,9 @@ class Host:
 
 
 class Lab:
-    def __init__(self):
+    def __init__(self, **variables):
+        """Every command on a host gets the variables, also one that comes over SSH."""
+        self.variables = NEVER_CALL_OUT | variables
         if os.geteuid() != 0:
             raise SystemExit("Test hosts need root, to make namespaces. Run this with sudo.")
         self.folder = Path(tempfile.mkdtemp(prefix="ray_ddp-hosts-", dir="/var/tmp"))

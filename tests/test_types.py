@@ -1,11 +1,9 @@
 """What a user's type checker and editor see."""
 
 import inspect
-import os
 import re
 import subprocess
 import sys
-from pathlib import Path
 
 import pytest
 
@@ -35,16 +33,12 @@ ray_ddp.fitt(recipe)  # wrong
 
 
 @pytest.mark.slow
-def test_mypy_finds_the_mistakes_and_nothing_else():
-    Path("program.py").write_text(PROGRAM)
-    options = ["--follow-imports=silent", "--ignore-missing-imports"]
-    done = subprocess.run(
-        [sys.executable, "-m", "mypy", *options, "program.py"],
-        env=os.environ | {"MYPYPATH": str(ROOT)},
-        capture_output=True,
-        text=True,
-    )
-    found = {int(line) for line in re.findall(r"^program\.py:(\d+): error", done.stdout, re.M)}
+def test_mypy_finds_the_mistakes_and_nothing_else(tmp_path):
+    """With the cache of `make lint`, which has read torch already."""
+    (program := tmp_path / "program.py").write_text(PROGRAM)
+    command = [sys.executable, "-m", "mypy", program]
+    done = subprocess.run(command, cwd=ROOT, capture_output=True, text=True)
+    found = {int(line) for line in re.findall(r"/program\.py:(\d+): error", done.stdout, re.M)}
     wrong = {n for n, line in enumerate(PROGRAM.splitlines(), 1) if line.endswith("# wrong")}
     assert found == wrong, done.stdout
 

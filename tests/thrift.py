@@ -1,4 +1,4 @@
-"""Variables that save processor time in the tests' processes, and change no result.
+"""Variables that save processor time in the tests' processes.
 
 Benchmarks do without them, since they measure what a user gets.
 """
@@ -11,6 +11,10 @@ VARIABLES = {
     # An idle thread that spins doubles the cost of a small run, and delays the other tests.
     "OMP_WAIT_POLICY": "PASSIVE",
     "OPENBLAS_THREAD_TIMEOUT": "4",
+    "RAY_worker_niceness": "0",  # at Ray's 15, workers starve beside other tests
+    # Finding the vector instructions builds a program for each, and loads it in a new Python.
+    "TORCHINDUCTOR_VEC_ISA_OK": "0",
+    "TORCHINDUCTOR_COMPILE_THREADS": "1",
     "PYTHONPATH": str(SITE),
 }
 

@@ -9,9 +9,10 @@ import time
 
 import pytest
 
-from tests import runs, troubled
+from tests import runs, thrift, troubled
 from tests.hosts import HOME, Lab
 from tests.processes import ROOT, run_ranks, wait_for
+from tests.references import unbroken_run
 
 pytestmark = pytest.mark.cluster
 
@@ -99,7 +100,7 @@ class Cluster:
 def cluster():
     if os.geteuid() != 0:
         pytest.exit("make test-cluster needs root, to make namespaces. Run it with sudo.", 2)
-    with Lab() as lab:
+    with Lab(**thrift.VARIABLES) as lab:
         yield Cluster(lab)
 
 
@@ -157,8 +158,10 @@ def test_a_recipe_reaches_nodes_without_it_and_other_data_fails_in_preflight(clu
 def test_an_elastic_run_outlives_a_host_and_grows_again(cluster, fault):
     cluster.order("slow")
     cluster.order("steps")
-    flags = ["--epochs", "80", "--reproducible", "--recipe"]
-    job, output = cluster.submit(fault, " ".join([*flags, "troubled.py --num-workers 1:2"]))
+    flags = ["--epochs", "80", "--reproducible"]
+    job, output = cluster.submit(
+        fault, " ".join([*flags, "--recipe troubled.py --num-workers 1:2"])
+    )
 
     def until(pattern):
         began = time.monotonic()
@@ -187,9 +190,8 @@ def test_an_elastic_run_outlives_a_host_and_grows_again(cluster, fault):
         lost = min(seconds for seconds in after if seconds > 2)  # past the step under way
     print("\n".join(line for line in shown.splitlines() if "resuming" in line))
     print(f"{fault}: training again after {lost:.0f} s; two workers {back:.0f} s after its return")
-    run_ranks(2, *flags, troubled.FILE, "--name", "local")
     run = cluster.fetch() / fault
-    runs.assert_same_run(run, "local")
+    runs.assert_same_run(run, unbroken_run(2, *flags))
     runs.assert_one_value_a_step(run, range(10, 801, 10))
 
 

@@ -7,7 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from tests import runs, troubled
+from tests import runs, thrift, troubled
 from tests.cluster.pods import JOB, RayPod, Submitter
 from tests.hosts import Lab
 from tests.processes import run_ranks
@@ -29,7 +29,7 @@ def start_cluster(lab, suffix, volume):
 def test_no_eviction_costs_a_step_and_a_new_cluster_resumes():
     if os.geteuid() != 0:
         pytest.exit("make test-cluster needs root, to make namespaces. Run it with sudo.", 2)
-    with Lab() as lab:
+    with Lab(**thrift.VARIABLES) as lab:
         volume = lab.folder / "volume"
         volume.mkdir()
         shutil.copy(troubled.FILE, volume)
