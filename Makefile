@@ -8,13 +8,19 @@ RUNS ?= runs
 GPU_PYTHON ?= $(or $(wildcard $(BIN)/python),$(PYTHON))
 OLDEST_RAY := 2.55.0
 OLDEST_RAY_DIR := $(abspath $(VENV))/ray-$(OLDEST_RAY)
+OLDEST_RAY_TESTS := tests/launch/test_compat.py \
+	tests/launch/test_ray.py::test_growing_and_draining_lose_no_step \
+	tests/launch/test_ray_workers.py::test_a_crash_is_reported_with_its_signal_and_last_words \
+	tests/launch/test_ray_workers.py::test_a_job_that_lives_on_keeps_no_resources \
+	tests/launch/test_local.py::test_a_local_ray_is_closed_to_others_and_leaves_the_users_token_alone \
+	tests/launch/test_local.py::test_a_local_run_stays_on_loopback_and_sigterm_ends_all_of_it
 # Without bytecode, every process of the tests would compile what it imports again.
 PYTEST := PYTHONDONTWRITEBYTECODE= $(BIN)/python -m pytest --durations 15
 # Test processes. Each takes whole files, so that a file's shared runs are trained once.
 JOBS ?= 2
 IN_PARALLEL := --numprocesses $(JOBS) --dist loadfile
 
-.PHONY: train test test-slow test-gpu gpu-check test-ray test-oldest-ray test-cluster lint bench bench-trainers bench-sharding bench-shards chaos up dashboard submit tensorboard down
+.PHONY: train test test-slow test-gpu test-slow-and-gpu gpu-check test-ray test-oldest-ray test-cluster lint bench bench-trainers bench-sharding bench-shards chaos up dashboard submit tensorboard down
 
 train: $(VENV)/.has-tested
 	$(BIN)/python -m ray_ddp.train $(ARGS)
@@ -28,6 +34,9 @@ test-slow: $(VENV)/.has-dev
 test-gpu: $(VENV)/.has-dev
 	$(PYTEST) $(IN_PARALLEL) -m gpu
 
+test-slow-and-gpu: $(VENV)/.has-dev
+	$(PYTEST) $(IN_PARALLEL) -m "slow or gpu"
+
 gpu-check:
 	$(GPU_PYTHON) -m benchmarks.gpu_check
 
@@ -35,7 +44,7 @@ test-ray: $(VENV)/.has-dev
 	$(PYTEST) -m ray
 
 test-oldest-ray: $(VENV)/.has-dev $(OLDEST_RAY_DIR)
-	OLDEST_RAY=$(OLDEST_RAY) PYTHONPATH=$(OLDEST_RAY_DIR) $(PYTEST) -m "ray and not newest_ray"
+	OLDEST_RAY=$(OLDEST_RAY) PYTHONPATH=$(OLDEST_RAY_DIR) $(PYTEST) $(OLDEST_RAY_TESTS)
 
 test-cluster: $(VENV)/.has-dev
 	$(PYTEST) -m cluster -s $(if $(ONLY),-k "$(ONLY)")

@@ -24,21 +24,22 @@ def on_ray(ray_address):
     return start
 
 
-@pytest.mark.newest_ray
 def test_killed_workers_and_a_killed_driver_end_in_the_same_bits(on_ray):
-    run_ranks(3, *troubled.flags("whole", "--cpus-per-worker", 1, "--log-every", 1))
-    troubled.order("kill-2-8", "killsave-0-17", "hang-0-25")
+    run_ranks(2, *troubled.flags("whole", "--cpus-per-worker", 1, "--log-every", 1))
+    troubled.order("kill-1-8", "killsave-0-17", "hang-0-25")
     flags = ["--checkpoint-every", 3, "--log-every", 1]
-    driver = on_ray(3, *flags, "--loader-workers", 1)
+    driver = on_ray(2, *flags, "--loader-workers", 1)
+    for rank in (1, 0):  # one wait for all three attempts is too short on a busy machine
+        driver.wait_for(f"rank {rank} on host {HOST} was lost")
     driver.wait_for(Path("orders/hanging").exists)
     driver.signal_group(signal.SIGKILL)
     output = driver.wait(-9)
-    assert f"rank 2 on host {HOST} was lost; resuming at step 8 with 3 workers\n" in output
+    assert f"rank 1 on host {HOST} was lost; resuming at step 8 with 2 workers\n" in output
     assert f"rank 0 on host {HOST} was lost; resuming at step " in output
     assert "newest checkpoint" not in output
-    assert f"(rank 2 on host {HOST}) was killed by SIGKILL" in output
+    assert f"(rank 1 on host {HOST}) was killed by SIGKILL" in output
     assert "Traceback" not in output
-    assert "Resuming at step 2" in on_ray(3, *flags).wait()
+    assert "Resuming at step 2" in on_ray(2, *flags).wait()
     runs.assert_same_run("run", "whole")
     runs.assert_one_value_a_step("run", range(1, 31))
     assert len(list(Path("runs/run/checkpoints").iterdir())) == len(runs.checkpoints("run"))

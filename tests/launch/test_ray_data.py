@@ -59,7 +59,6 @@ def test_workers_that_leave_it_no_cpu_are_refused(flags, ray_address):
     assert "Ray Data needs one that is free" in output
 
 
-@pytest.mark.newest_ray
 def test_another_launcher_starts_a_local_ray_for_it(flags):
     train(*flags, "--launcher", "inline", "--epochs", 1).wait()
     assert runs.summary("run")["steps"] == 6

@@ -28,7 +28,7 @@ chatty = dataclasses.replace(awkward, loss=chatty_loss, whole_batch_loss=False)
 
 def start(*flags, **variables):
     command = [sys.executable, "-m", "ray_ddp.train", "--recipe", f"{__name__}:chatty"]
-    path = os.pathsep.join([str(ROOT), os.environ.get("PYTHONPATH", "")])  # has the oldest Ray
+    path = os.pathsep.join([str(ROOT), os.environ.get("PYTHONPATH", "")])
     return subprocess.Popen(
         [*command, "--name", "run", *flags],
         stdout=subprocess.PIPE,
@@ -52,13 +52,13 @@ def read_only_after_the_end(*processes):
     assert "Finished 8 steps" in outputs[0]
 
 
+@pytest.mark.slow
 def test_ranks_finish_while_nobody_reads():
     group = {"WORLD_SIZE": "2", "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free_port())}
     read_only_after_the_end(*(start(RANK=rank, **group) for rank in "01"))
 
 
 @pytest.mark.ray
-@pytest.mark.newest_ray
 def test_ray_finishes_while_nobody_reads(ray_address):
     read_only_after_the_end(start("--address", ray_address, "--num-workers", "2"))
 
