@@ -1,7 +1,8 @@
 """The reference workloads as a tuned GPU script, which is the harder yardstick there.
 
-The data lives on the device and is augmented there. It uses cuDNN's autotuning, TF32,
-channels-last, fused SGD and DDP with bucket views, and never waits for the device.
+The data lives on the device and is augmented there. It uses cuDNN's autotuning, channels-last,
+fused SGD and DDP with bucket views, and never waits for the device. Like the other contenders,
+it leaves TF32 as torch has it.
 
     torchrun --standalone --nproc-per-node 2 plain_gpu.py mnist-cnn DATA --steps 500 --use-gpu
 """
@@ -63,7 +64,7 @@ if __name__ == "__main__":
     arguments = parse_args()
     if arguments.device == "cuda":
         torch.cuda.set_device(int(os.environ["LOCAL_RANK"]))
-        torch.backends.cudnn.benchmark = torch.backends.cuda.matmul.allow_tf32 = True
+        torch.backends.cudnn.benchmark = True
     dist.init_process_group("nccl" if arguments.device == "cuda" else "gloo")
     train(arguments)
     dist.destroy_process_group()

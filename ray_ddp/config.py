@@ -13,7 +13,7 @@ MAX_WORKERS = 4096
 MAX_NAME_BYTES = 200
 SCHEDULES = ("constant", "cosine", "linear", "step")
 EXACT_STRATEGIES = ("auto", "buckets", "ddp", "all-reduce", "gather-scatter", "shared-memory")
-FULL_PRECISIONS = ("fp32", "tf32")  # which differ only in how a GPU rounds products
+FULL_PRECISIONS = ("auto", "fp32", "tf32")  # which differ only in how a GPU rounds products
 INEXACT_STRATEGIES = ("fp16", "powersgd", "none")
 # Released recipes may have options of these names, which win. So they are parsed with the options.
 NEWER_SETTINGS = (
@@ -162,8 +162,8 @@ class Config:
     )  # fmt: skip
     precision: str | None = _setting(
         SPEED, None, one_of(*FULL_PRECISIONS, "bf16", "fp16", "native"),
-        "fp32|tf32|bf16|fp16|native",
-        "fp16 scales the loss (default: fp32 on CPUs, tf32 on GPUs)",
+        "auto|fp32|tf32|bf16|fp16|native",
+        "fp16 scales the loss (default: auto, which leaves torch's TF32 switches as they are)",
     )  # fmt: skip
     compile: bool = _switch(SPEED, "make the forward pass, loss and backward pass one graph")
     deterministic: bool = _switch(SPEED, "use only repeatable kernels (matters on GPUs)")

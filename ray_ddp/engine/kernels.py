@@ -5,7 +5,6 @@ from collections.abc import Iterator
 
 import torch
 
-from ray_ddp.config import FULL_PRECISIONS
 from ray_ddp.data import nested
 from ray_ddp.device import is_gpu
 from ray_ddp.recipe import Batch
@@ -16,12 +15,12 @@ MAX_TUNED_SHAPES = 8
 
 @contextlib.contextmanager
 def kernels_for(device: torch.device, precision: str, autotune: bool = False) -> Iterator[None]:
-    """Sets torch's switches for the block. Under autocast, TF32 stays as torch has it."""
+    """Sets torch's switches for the block. Only "fp32" and "tf32" touch those of TF32."""
     if not is_gpu(device):
         yield
         return
     before, backends = get_torch_settings(), torch.backends
-    if precision in FULL_PRECISIONS:
+    if precision in ("fp32", "tf32"):
         # Through torch's older and newer switches both, since it raises where they disagree.
         is_tf32 = precision == "tf32"
         torch.set_float32_matmul_precision("high" if is_tf32 else "highest")

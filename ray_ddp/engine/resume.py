@@ -55,10 +55,9 @@ def inherited_settings(checkpoints: Checkpoints, config: ResolvedConfig) -> dict
     inherited["legacy_splits"] = has_legacy_splits(stored)
     if before.get("reproducible") and config.shard != "full":
         inherited["reproducible"] = True
-    if before["use_gpu"] and before["precision"] == "fp32" and not config.precision_was_given:
-        inherited["precision"] = "fp32"
-    if before["precision"] == "native" and not config.precision_was_given:
-        inherited["precision"] = "native"
+    lasting = ("fp32", "native", "tf32") if config.use_gpu else ("fp32", "native")
+    if before["precision"] in lasting and not config.precision_was_given:
+        inherited["precision"] = before["precision"]
     implied = {k: v for k, v in implied_options(stored).items() if k in config.options}
     return inherited | ({"options": {**config.options, **implied}} if implied else {})
 

@@ -21,8 +21,9 @@ def resolve_config(config: Config, recipe: Recipe) -> ResolvedConfig:
     values |= {name: getattr(recipe, name) for name in names if values[name] is None}
     values["options"] = parse_options(given, recipe.options)
     values["precision_was_given"] = config.precision is not None
-    if config.precision in (None, "tf32"):
-        values["precision"] = "tf32" if config.use_gpu else "fp32"
+    values["precision"] = config.precision or "auto"
+    if config.precision == "tf32" and not config.use_gpu:
+        values["precision"] = "fp32"
     resolved = ResolvedConfig(**values)
     if recipe.scheduler and (resolved.schedule != "constant" or resolved.warmup_steps):
         raise InputError(

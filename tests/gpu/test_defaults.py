@@ -41,31 +41,47 @@ def switches_of(name, recipe=awkward, **settings):
     return json.loads(Path("switches.json").read_text())
 
 
+def switches_in_prediction(name):
+    saved, seen = ray_ddp.load_run(f"runs/{name}"), []
+    saved.model.register_forward_hook(lambda *_: seen.append(switches()[:2]))
+    saved.predict(torch.zeros(2, 5), f"{machine.TYPE}:0")
+    return seen[-1]
+
+
 def padded(samples):
     inputs, labels = torch.utils.data.default_collate(samples)
     return {"x": inputs, "target": labels, "padding": torch.zeros(int(inputs[0, 0].abs() * 1000))}
 
 
 def check_switches():
-    assert switches_of("default") == [True, True, True]
+    assert switches_of("default") == [False, True, True]
     assert switches_of("exact", precision="fp32", deterministic=True) == [False, False, False]
-    assert switches_of("reproducible", reproducible=True) == [True, True, False]
+    assert switches_of("reproducible", reproducible=True) == [False, True, False]
     assert switches_of("half", precision="bf16") == [False, True, True]
     forward = lambda model, batch: (model(batch["x"]), batch["target"])  # noqa: E731
     varying = dataclasses.replace(awkward, collate=padded, forward=forward, epochs=4)
-    assert switches_of("varying", varying) == [True, True, False]
-    switches_of("strict", precision="fp32", max_steps=2)
-    assert switches_of("strict") == [False, False, True]
+    assert switches_of("varying", varying) == [False, True, False]
+    for precision, is_tf32 in (("fp32", False), ("tf32", True)):
+        switches_of(precision, precision=precision, max_steps=2)
+        assert switches_of(precision, max_steps=4) == [is_tf32, is_tf32, True]
+        assert switches_in_prediction(precision) == [is_tf32, is_tf32]
+    assert switches_of("tf32", precision="auto") == [False, True, True]
+
+    torch.backends.cuda.matmul.allow_tf32, torch.backends.cudnn.allow_tf32 = True, False
     switches_of("moved", use_gpu=False, max_steps=2)
-    assert switches_of("moved") == [True, True, True]
+    assert switches_in_prediction("moved") == [True, False]
+    assert switches_of("moved") == [True, False, True]
+    torch.backends.cuda.matmul.allow_tf32, torch.backends.cudnn.allow_tf32 = False, True
+
     torch.backends.fp32_precision = "tf32"  # the newer of torch's two ways
     with kernels_for(torch.device(machine.TYPE, 0), "fp32"):
         assert torch.backends.cudnn.conv.fp32_precision == "ieee"
         assert torch.get_float32_matmul_precision() == "highest"
 
 
-def test_kernels_follow_the_flags_the_batches_and_the_stored_run():
-    assert "--precision is now tf32, not fp32" in machine.start(check_switches).wait()
+def test_kernels_follow_the_script_the_flags_the_batches_and_the_stored_run():
+    shown = machine.start(check_switches).wait()
+    assert shown.count("--precision is now") == 1 and "is now auto, not tf32" in shown
 
 
 def check_residence():
