@@ -51,6 +51,14 @@ def is_loopback(address: str) -> bool:
         return address == "localhost"
 
 
+def outside_addresses() -> list[str]:
+    """Returns the IPv4 addresses at which other machines may reach this one."""
+    up = {name for name, interface in psutil.net_if_stats().items() if interface.isup}
+    held = (each for name, own in psutil.net_if_addrs().items() if name in up for each in own)
+    found = {each.address for each in held if each.family == socket.AF_INET}
+    return sorted(address for address in found if not is_loopback(address))
+
+
 def address_towards(peer: str) -> str:
     """Returns this machine's address on the route to `peer`, without sending anything."""
     with socket.socket(socket.AF_INET6 if ":" in peer else socket.AF_INET, socket.SOCK_DGRAM) as s:

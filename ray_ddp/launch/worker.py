@@ -34,6 +34,7 @@ from ray_ddp.launch.control.client import CoordinatorClient, report_of
 from ray_ddp.launch.environment import environment_defaults
 from ray_ddp.launch.loading import load_on_rank, share_samples
 from ray_ddp.launch.ray.ray_data import with_ray_if_needed
+from ray_ddp.launch.rendezvous import listening_store
 from ray_ddp.launch.spec import LaunchSpec
 from ray_ddp.monitor import WARM_UP_SECONDS
 from ray_ddp.store.folder import Folder
@@ -224,17 +225,3 @@ def _process_group(
         yield tcp_connections() - others
         if not nccl or isinstance(client.report, RunOutcome):  # NCCL could wait for a dead peer
             dist.destroy_process_group()
-
-
-def listening_store(address: str, port: int, timeout: datetime.timedelta) -> dist.TCPStore:
-    """Serves a TCPStore on one address. Given only a name, it would listen on all of them."""
-    family = socket.AF_INET6 if ":" in address else socket.AF_INET
-    listener = socket.create_server((address, port), family=family)
-    return dist.TCPStore(
-        address,
-        listener.getsockname()[1],
-        is_master=True,
-        timeout=timeout,
-        wait_for_workers=False,
-        master_listen_fd=listener.detach(),
-    )

@@ -2,6 +2,7 @@
 
 import threading
 import time
+from collections.abc import Iterable
 
 from ray_ddp.errors import TrainingError
 from ray_ddp.launch.control.coordinator import Coordinator
@@ -12,9 +13,15 @@ LONGEST_TICK = 1.0  # time in which this process was itself suspended counts aga
 
 
 class CoordinatorService:
-    def __init__(self, coordinator: Coordinator, host: str, probes_hosts: bool = False) -> None:
+    def __init__(
+        self,
+        coordinator: Coordinator,
+        host: str,
+        probes_hosts: bool = False,
+        digests: Iterable[str] = (),
+    ) -> None:
         self._coordinator = coordinator
-        self._server = ControlServer(host, coordinator, probes_hosts)
+        self._server = ControlServer(host, coordinator, probes_hosts, digests)
         self.address = self._server.address
         threading.Thread(target=self._keep_time, name="coordinator", daemon=True).start()
 

@@ -1,13 +1,14 @@
-"""Requests and replies over TCP, for those who know the token.
+"""Requests and replies over TCP, for those who have a token.
 
 torch's TCPStore would not do: it has no authentication, and asks the name server about each client.
 """
 
-import hmac
+import hashlib
 import secrets
 import socket
 import socketserver
 import threading
+from collections.abc import Iterable
 from typing import NamedTuple, Protocol
 
 from ray_ddp.launch.control.messages import Join, Reply, Request, decode, encode
@@ -23,6 +24,15 @@ class Address(NamedTuple):
     token: str
 
 
+def new_token() -> str:
+    return secrets.token_hex(TOKEN_LENGTH // 2)
+
+
+def digest_of(token: bytes) -> str:
+    """Returns what a server knows a token by. It may be public, as it does not give the token."""
+    return hashlib.sha256(token).hexdigest()
+
+
 class Handler(Protocol):
     def handle(self, request: Request) -> Reply:
         """Answers without waiting for anything."""
@@ -34,17 +44,21 @@ class Handler(Protocol):
 class ControlServer(socketserver.ThreadingTCPServer):
     """Serves `handler` on a free port of `host`, with a thread for each connection.
 
+    It admits the token in its `address`, and the tokens that have these `digests`.
     With `probes_hosts`, a client counts as gone after VANISHED_SECONDS without a sign of its host.
     """
 
     daemon_threads = True
     request_queue_size = 1024
 
-    def __init__(self, host: str, handler: Handler, probes_hosts: bool = False) -> None:
+    def __init__(
+        self, host: str, handler: Handler, probes_hosts: bool = False, digests: Iterable[str] = ()
+    ) -> None:
         self.address_family = socket.AF_INET6 if ":" in host else socket.AF_INET
         super().__init__((host, 0), _Session)
         self.handler, self.probes_hosts = handler, probes_hosts
-        self.address = Address(host, self.server_address[1], secrets.token_hex(TOKEN_LENGTH // 2))
+        self.address = Address(host, self.server_address[1], new_token())
+        self.digests = {digest_of(self.address.token.encode()), *digests}
         threading.Thread(target=self.serve_forever, args=(0.1,), daemon=True).start()
 
     def close(self) -> None:
@@ -61,8 +75,7 @@ class _Session(socketserver.StreamRequestHandler):
         vanished = False
         try:
             self.request.settimeout(CONNECT_SECONDS)
-            token = self.rfile.read(TOKEN_LENGTH)
-            if not hmac.compare_digest(token, self.server.address.token.encode()):
+            if digest_of(self.rfile.read(TOKEN_LENGTH)) not in self.server.digests:
                 return
             self.request.settimeout(None)
             if self.server.probes_hosts:
