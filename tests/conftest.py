@@ -50,7 +50,7 @@ def ray_address():
         "    print(ray.get_runtime_context().gcs_address, flush=True)\n"
         "    sys.stdin.read()"
     )
-    os.environ["RAY_AUTH_TOKEN"] = uuid.uuid4().hex
+    os.environ.update(RAY_AUTH_MODE="token", RAY_AUTH_TOKEN=uuid.uuid4().hex)
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
     with subprocess.Popen([sys.executable, "-c", script], cwd=HOME, **pipes) as head:
         os.environ["TEST_RAY_PID"] = str(head.pid)

@@ -15,6 +15,7 @@ from ray_ddp.launch.control.coordinator import Coordinator, Policy
 from ray_ddp.launch.control.messages import Join, WorkersStarted
 from ray_ddp.launch.control.service import CoordinatorService
 from ray_ddp.launch.control.transport import Address, digest_of, new_token
+from ray_ddp.launch.ray.session_folder import refuse_temporary_storage
 from ray_ddp.launch.rendezvous import Meeting, meet
 from ray_ddp.launch.signals import Signals
 from ray_ddp.launch.spec import LaunchRequest, LaunchSpec
@@ -81,6 +82,8 @@ def _train(
     alone = request.launcher == "inline"  # so each warning shows once as it is
 
     def load() -> LaunchSpec:
+        if client.rank == 0:
+            refuse_temporary_storage(request.folder)
         spec = request.load()
         token = stack.enter_context(locked(request.folder)) if client.rank == 0 else ""
         token = client.all_gather("lock", token)[0]

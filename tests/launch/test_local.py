@@ -2,8 +2,12 @@
 
 import contextlib
 import ipaddress
+import os
 import signal
 import socket
+import stat
+import subprocess
+import sys
 import threading
 import time
 from pathlib import Path
@@ -11,9 +15,10 @@ from pathlib import Path
 import psutil
 import pytest
 
+import ray_ddp
 from ray_ddp.launch.machine import usable_cores
 from tests import offline, runs, troubled
-from tests.processes import is_gone, map_tree, train, wait_for
+from tests.processes import Process, is_gone, map_tree, train, wait_for
 
 pytestmark = pytest.mark.ray
 
@@ -78,6 +83,41 @@ def test_a_local_run_stays_on_loopback_and_sigterm_ends_all_of_it(monkeypatch, t
     assert ("workers share" in output) == (usable_cores() < 3)
     assert "INFO" not in output
     assert "INFO" in Path("runs/run/ray.log").read_text()
+
+
+ASK_FOR_NODES = "import ray, sys; ray._raylet.GcsClient(sys.argv[1]).get_all_node_info(timeout=20)"
+
+
+def start_and_ask_as_another_client():
+    import ray
+    from ray._raylet import AuthenticationTokenLoader, get_authentication_mode
+
+    mode, users = get_authentication_mode(), dict(os.environ)  # Ray remembers what it has read
+
+    def ask(variables):
+        command = [sys.executable, "-c", ASK_FOR_NODES, ray.get_runtime_context().gcs_address]
+        return subprocess.run(command, env=variables, capture_output=True, text=True)
+
+    with ray_ddp.local_cluster():
+        assert ask(os.environ).returncode == 0
+        refused = ask(users)
+        assert refused.returncode and "Authentication" in refused.stderr, refused.stderr
+        session = Path(ray._private.worker._global_node.get_session_dir_path())
+        assert stat.S_IMODE(session.parents[1].stat().st_mode) == 0o700
+    assert not [name for name in os.environ if name.startswith("RAY_AUTH")]
+    assert os.environ["RAY_TMPDIR"] == users["RAY_TMPDIR"]
+    assert get_authentication_mode() == mode
+    assert AuthenticationTokenLoader.instance().get_raw_token(True) == "the user's own"
+
+
+def test_a_local_ray_is_closed_to_others_and_leaves_the_users_token_alone(monkeypatch, tmp_path):
+    for name in ("RAY_AUTH_MODE", "RAY_AUTH_TOKEN"):
+        monkeypatch.delenv(name, raising=False)
+    (tmp_path / "ray_bootstrap_config.yaml").write_text("{}")
+    (file := tmp_path / ".ray/auth_token").parent.mkdir()
+    file.write_text("the user's own")
+    Process(start_and_ask_as_another_client, HOME=tmp_path).wait()
+    assert file.read_text() == "the user's own"
 
 
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGKILL])

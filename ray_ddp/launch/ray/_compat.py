@@ -136,7 +136,6 @@ def start_trimmed_ray(cpus: int, object_store_bytes: int | None, show_logs: bool
             ("ray_constants", "RAY_ENABLE_UV_RUN_RUNTIME_ENV", False),
         ]:
             stack.enter_context(_replaced(f"ray._private.{module}", path, value))
-        forget_token()
         ray.init(
             "local",
             num_cpus=cpus,
@@ -155,8 +154,9 @@ def start_trimmed_ray(cpus: int, object_store_bytes: int | None, show_logs: bool
         )
 
 
-def forget_token() -> None:
-    """Has Ray read its authentication token anew."""
+def reload_authentication() -> None:
+    """Has Ray read RAY_AUTH_MODE and its token anew. It must not be running."""
+    _find("ray._raylet", "Config").initialize("")
     _find("ray._raylet", "AuthenticationTokenLoader").instance().reset_cache()
 
 

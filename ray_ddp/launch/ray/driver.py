@@ -22,13 +22,13 @@ from ray_ddp.launch.ray import _compat, local
 from ray_ddp.launch.ray.driver_process import DriverProcess
 from ray_ddp.launch.ray.log_capture import logging_to
 from ray_ddp.launch.ray.ray_data import names_ray_data, no_ray_started, require_room
+from ray_ddp.launch.ray.session_folder import refuse_temporary_storage
 from ray_ddp.launch.signals import Signals
 from ray_ddp.launch.spec import LaunchRequest, LaunchSpec, check_before_start, running_users_code
 from ray_ddp.packaging.bundle import bundle_for_workers
 from ray_ddp.report.terminal import Terminal
 from ray_ddp.report.trackers.clients import client_variables
 from ray_ddp.report.trackers.group import report_finished_run
-from ray_ddp.store.folder import DiskFolder
 from ray_ddp.store.lock import locked
 from ray_ddp.wording import count
 
@@ -37,6 +37,7 @@ logger = logging.getLogger(__name__)
 
 def launch_on_ray(request: LaunchRequest, terminal: Terminal, signals: Signals) -> RunOutcome:
     """Trains on Ray's workers. This process holds the lock and runs the coordinator."""
+    refuse_temporary_storage(request.folder)
     emit, driver = functools.partial(_show, terminal), DriverProcess.capture()
     with notes_and_warnings_sent_to(emit), contextlib.ExitStack() as stack:
         with collector_paused(for_good=request.command is not None):
@@ -56,8 +57,6 @@ def launch_on_ray(request: LaunchRequest, terminal: Terminal, signals: Signals) 
                 return RunOutcome(None, summary, already_finished=True)
             recipe = bundle_for_workers(spec.recipe, request.recipe_spec)
         driver = driver.with_variables(client_variables(spec.config.report_to))
-        if isinstance(folder, DiskFolder) and "working_dir_files" in folder.root.parts:
-            emit(Notice("Note: Ray deletes this run's folder after the job. Set --storage-path."))
 
         policy = Policy(
             timeout=spec.config.timeout,

@@ -5,7 +5,6 @@ import os
 import re
 import secrets
 import subprocess
-import tempfile
 import threading
 from collections.abc import Iterator
 
@@ -16,10 +15,9 @@ from ray_ddp.launch.environment import environment
 from ray_ddp.launch.machine import usable_cores
 from ray_ddp.launch.ray import _compat
 from ray_ddp.launch.ray.scheduling import starting_in_batch_policy
-from ray_ddp.sockets import socket_folder
+from ray_ddp.launch.ray.session_folder import private_temporary_folder
 
 OBJECT_STORE_BYTES = 200 << 20  # only the recipe goes through it, and more would spill to disk
-LONGEST_SOCKET = "/ray/session_2000-01-01_00-00-00_000000_0000000/sockets/plasma_store"
 CLEAN_UP_SECONDS = 2.0
 # What Ray and the launcher set for each worker.
 WORKERS_OWN = re.compile(r"RAY_.*|.*_VISIBLE_DEVICES|(LOCAL_)?(RANK|WORLD_SIZE)")
@@ -60,6 +58,7 @@ def started(verbose: bool, object_store_bytes: int | None) -> Iterator[None]:
 
         if ray.is_initialized():
             raise InputError("Ray is already running in this process; call fit without this.")
+        stack.enter_context(_closed_to_others())
         stack.enter_context(_compat.loopback_only())
         stack.callback(_shut_down)
         with starting_in_batch_policy():
@@ -78,18 +77,34 @@ def dead_daemon() -> str | None:
 
 
 def _variables() -> dict[str, str]:
-    temporary = os.environ.get("RAY_TMPDIR") or tempfile.gettempdir()
     return {
         "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # loopback, and no lookup of a public route
         "RAY_USAGE_STATS_ENABLED": "0",
         "RAY_ENABLE_UV_RUN_RUNTIME_ENV": "0",
-        "RAY_AUTH_TOKEN": os.environ.get("RAY_AUTH_TOKEN") or secrets.token_hex(32),
-        "RAY_TMPDIR": socket_folder(temporary, LONGEST_SOCKET),
         # There is no API server. Ray Train's cleaner would look for one for 12 s, and might find
         # that of another cluster, where the run's controller is unknown and so counts as dead.
         "RAY_API_SERVER_ADDRESS": "http://127.0.0.1:0",
         "RAY_TRAIN_METRICS_ENABLED": "0",
     }
+
+
+@contextlib.contextmanager
+def _closed_to_others() -> Iterator[None]:
+    """Has a Ray that starts in the block demand a token, and keep its files in a private folder.
+
+    With the token in a variable, Ray neither reads nor writes the user's token file.
+    """
+    variables = {
+        "RAY_AUTH_MODE": "token",
+        "RAY_AUTH_TOKEN": os.environ.get("RAY_AUTH_TOKEN") or secrets.token_hex(32),
+        "RAY_TMPDIR": private_temporary_folder(),
+    }
+    try:
+        with environment(variables):
+            _compat.reload_authentication()
+            yield
+    finally:
+        _compat.reload_authentication()
 
 
 @contextlib.contextmanager
@@ -140,4 +155,3 @@ def _shut_down() -> None:
         for process in descendants:
             with contextlib.suppress(psutil.Error):
                 process.kill()
-        _compat.forget_token()
