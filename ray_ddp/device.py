@@ -1,5 +1,6 @@
 """All that depends on the kind of GPU. Tests put a stand-in in CUDA's place."""
 
+import abc
 from collections.abc import Sequence
 from typing import Protocol, Self
 
@@ -58,8 +59,35 @@ class Accelerator(Protocol):
     def reset_peak_memory(self, device: torch.device) -> None:
         """Call once the device is started."""
 
+    def count_memory(self, device: torch.device, counts: bool) -> None:
+        """Says whether what is allocated from now on counts for `peak_memory`."""
 
-class Cuda:
+
+class PeakMemory(abc.ABC):
+    """Gives an Accelerator a peak that leaves stretches out, from one that can only be reset."""
+
+    _earlier_peak, _counts = 0, True
+
+    @abc.abstractmethod
+    def allocators_peak(self, device: torch.device) -> int: ...
+
+    @abc.abstractmethod
+    def reset_allocators_peak(self, device: torch.device) -> None: ...
+
+    def peak_memory(self, device: torch.device) -> int:
+        return max(self._earlier_peak, self.allocators_peak(device) if self._counts else 0)
+
+    def reset_peak_memory(self, device: torch.device) -> None:
+        self._earlier_peak, self._counts = 0, True
+        self.reset_allocators_peak(device)
+
+    def count_memory(self, device: torch.device, counts: bool) -> None:
+        if counts != self._counts:
+            self._earlier_peak, self._counts = self.peak_memory(device), counts
+            self.reset_allocators_peak(device)
+
+
+class Cuda(PeakMemory):
     type, backend = "cuda", "nccl"
 
     def count(self) -> int:
@@ -92,10 +120,10 @@ class Cuda:
     def free_memory(self, device: torch.device) -> int:
         return torch.cuda.mem_get_info(device)[0]
 
-    def peak_memory(self, device: torch.device) -> int:
+    def allocators_peak(self, device: torch.device) -> int:
         return torch.cuda.max_memory_allocated(device)
 
-    def reset_peak_memory(self, device: torch.device) -> None:
+    def reset_allocators_peak(self, device: torch.device) -> None:
         torch.cuda.reset_peak_memory_stats(device)
 
 

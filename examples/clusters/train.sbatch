@@ -18,7 +18,7 @@ set -u
 SAVE_SECONDS=120 # for the last save; keep it below the 180 above
 MAX_RESTARTS=20  # ends a job that never gets anywhere within its time limit
 
-# torchrun kills its ranks this long after a SIGTERM. Its own default is 30 s.
+# torchrun kills its ranks this long after a SIGTERM. Before torch 2.12 it is always 30 s.
 export TORCH_ELASTIC_SHUTDOWN_TIMEOUT=$SAVE_SECONDS
 
 out_of_time=false

@@ -52,6 +52,12 @@ def advice_for(error: BaseException, micro_batch_size: int | None) -> str | None
             "--deterministic and --reproducible allow only kernels that repeat, and torch has none "
             "for this operation on a GPU. Start a run without them, or replace that layer."
         )
+    if "device-side assert" in text:
+        return (
+            "a kernel met a value out of range, most often a label beyond the model's classes or a "
+            "token or index beyond its table. The traceback may show a later line: run with "
+            "CUDA_LAUNCH_BLOCKING=1, or without --use-gpu, to see the right one."
+        )
     if MIXED_DEVICES.search(text):
         return (
             "the model and the batch are on the GPU. Move what meets them there too, with "

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 import torch
 
 from ray_ddp.data import nested
-from ray_ddp.device import is_gpu
+from ray_ddp.device import accelerator, is_gpu
 from ray_ddp.recipe import Batch
 from ray_ddp.torch_settings import get_torch_settings, set_torch_settings
 
@@ -36,14 +36,24 @@ def kernels_for(device: torch.device, precision: str, autotune: bool = False) ->
 
 
 class Shapes:
-    """Turns autotuning off when batches keep changing shape, since each new one is timed anew."""
+    """Follows cuDNN's autotuning, which tries its algorithms anew for each shape of batch.
+
+    Those trials can take gigabytes, so such a pass does not count for the peak memory. When
+    batches keep changing shape, autotuning is turned off.
+    """
 
     def __init__(self, device: torch.device) -> None:
-        self._watches = is_gpu(device) and torch.backends.cudnn.benchmark
+        self._device, self._on_gpu = device, is_gpu(device)
         self._seen: set[tuple[torch.Size, ...]] = set()
 
     def see(self, batch: Batch) -> None:
-        if self._watches:
-            self._seen.add(tuple(tensor.shape for _, tensor in nested.tensors(batch)))
-            if len(self._seen) > MAX_TUNED_SHAPES:
-                torch.backends.cudnn.benchmark = self._watches = False
+        """Call before each pass."""
+        if not self._on_gpu:
+            return
+        tunes = False
+        if torch.backends.cudnn.benchmark:
+            shapes = tuple(tensor.shape for _, tensor in nested.tensors(batch))
+            if shapes not in self._seen:
+                self._seen.add(shapes)
+                torch.backends.cudnn.benchmark = tunes = len(self._seen) <= MAX_TUNED_SHAPES
+        accelerator().count_memory(self._device, not tunes)

@@ -21,10 +21,11 @@ from ray_ddp.device import accelerator
 from ray_ddp.errors import InputError
 from ray_ddp.launch.control.client import CoordinatorClient, report_of
 from ray_ddp.launch.control.detector import SUSPICION_SECONDS
+from ray_ddp.launch.environment import environment, environment_defaults
 
 CHECK_SECONDS, SECONDS_PER_RANK = 60.0, 0.25
 BACKSTOP_SECONDS = 20.0
-CHECKED_VALUES = 1 << 20  # enough that NCCL sets up the protocol that gradients will use
+CHECKED_VALUES = 1 << 20
 LEAST_SHARED_BYTES = 1 << 30
 SEE_MORE = "Run again with NCCL_DEBUG=INFO and --verbose to see NCCL's own log."
 DRIVER = "the driver. Update it, or install a torch that is built for it and for this GPU"
@@ -38,7 +39,7 @@ INTERFACE = (
     "allow TCP on all ports, and try NCCL_IB_DISABLE=1"
 )
 CAUSES = (  # by what the error says; the first that fits
-    (r"duplicate gpu", "two ranks on one GPU. Give each its own, or use --backend gloo"),
+    (r"duplicate gpu|same gpu", "two ranks on one GPU. Give each its own, or use --backend gloo"),
     (r"out of memory", "a GPU whose memory is taken. Look for other processes with nvidia-smi"),
     (r"busy or unavailable", "another process that holds the GPU. Look with nvidia-smi"),
     (r"/dev/shm|shared memory", SHARED),
@@ -95,6 +96,21 @@ def claimed_gpu(
         with _deadline(client, CHECK_SECONDS, lambda: _kernel_failure(silent)):
             device = stack.enter_context(started_gpu(find))
         yield device
+
+
+@contextlib.contextmanager
+def nccl_variables() -> Iterator[None]:
+    """Sets what NCCL and torch read when a group is made and first used."""
+    defaults = {
+        # Every algorithm connects in `check_link`, and not when a step first needs it.
+        "NCCL_RUNTIME_CONNECT": "0",
+        # torch's watchdog would abort the process before it reports the recipe's CUDA error.
+        "TORCH_NCCL_RETHROW_CUDA_ERRORS": "0",
+    }
+    # With torchrun's 1, the watchdog would release unfinished sums into a process that lives on.
+    # With 3 they stay unfinished, and the coordinator ends the attempt.
+    with environment_defaults(defaults), environment({"TORCH_NCCL_ASYNC_ERROR_HANDLING": "3"}):
+        yield
 
 
 def check_link(client: CoordinatorClient, device: torch.device, one_host: bool) -> None:

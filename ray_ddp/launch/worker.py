@@ -62,6 +62,7 @@ class _Peer(NamedTuple):
     host: str
     address: str
     visible_gpus: str | None
+    nccl_host: str | None  # NCCL takes ranks that differ in it for ranks on different hosts
 
 
 def run_worker(
@@ -80,7 +81,8 @@ def run_worker(
     with contextlib.ExitStack() as stack:
         stack.enter_context(torch.inference_mode(False))  # which also turns gradients on
         try:
-            own = _Peer(socket.gethostname(), env.address, os.environ.get("CUDA_VISIBLE_DEVICES"))
+            variables = map(os.environ.get, ("CUDA_VISIBLE_DEVICES", "NCCL_HOSTID"))
+            own = _Peer(socket.gethostname(), env.address, *variables)
             peers = [_Peer(*each) for each in client.all_gather("peers", own)]
             device = torch.device("cpu")
             if config.use_gpu:
@@ -165,9 +167,13 @@ def _run(
 def _gpu_by_position(
     client: CoordinatorClient, config: Config, peers: list[_Peer]
 ) -> Callable[[], torch.device]:
-    """Ranks that see the same GPUs take them in turn. Over gloo, several may share one."""
-    sharing = [rank for rank, peer in enumerate(peers) if peer == peers[client.rank]]
-    gpu.require_gpus(len(sharing) if config.uses_nccl else 1)
+    """Ranks that see the same GPUs take them in turn.
+
+    Several may share one over gloo, or if NCCL takes them for different hosts.
+    """
+    own = peers[client.rank]
+    sharing = [rank for rank, peer in enumerate(peers) if peer[:3] == own[:3]]
+    gpu.require_gpus(peers.count(own) if config.uses_nccl else 1)
     if len(sharing) > (found := accelerator().count()):
         note = f"Note: {len(sharing)} workers share {count(found, 'GPU')}, and gain no speed."
         client.emit(Notice(note, once=True))
@@ -203,6 +209,8 @@ def _process_group(
     backend = f"cpu:gloo,{accelerator().type}:{accelerator().backend}" if nccl else "gloo"
     with contextlib.ExitStack() as stack:
         stack.enter_context(environment_defaults(machine.interface_variables(env.address)))
+        if nccl:
+            stack.enter_context(gpu.nccl_variables())
         stack.callback(setattr, sys, "excepthook", sys.excepthook)  # torch replaces it
         store = env.store
         if store is None and one_host:  # a file needs no port and makes no name lookup
@@ -223,5 +231,8 @@ def _process_group(
         )
         del store  # so that it goes with the group, before its folder does
         yield tcp_connections() - others
-        if not nccl or isinstance(client.report, RunOutcome):  # NCCL could wait for a dead peer
+        if not nccl or isinstance(client.report, RunOutcome):
             dist.destroy_process_group()
+        else:  # NCCL's orderly end could wait for a dead peer, and torch publishes no other
+            with contextlib.suppress(RuntimeError):  # a GPU that has failed must not hide why
+                dist.distributed_c10d._abort_process_group()

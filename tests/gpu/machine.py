@@ -9,10 +9,12 @@ import torch
 from tests import processes
 
 IS_REAL = os.environ.get("TEST_GPU") == "cuda"
-COUNT = torch.cuda.device_count() if IS_REAL else 4
+VISIBLE = (os.environ.get("CUDA_VISIBLE_DEVICES") or "0,1,2,3").split(",")
+COUNT = torch.cuda.device_count() if IS_REAL else len(VISIBLE)
 TYPE = "cuda" if IS_REAL else "standin"
+# NCCL lets ranks share a GPU if it takes them for different hosts. They then talk over sockets.
+AS_HOSTS = {"NCCL_NET": "Socket", "NCCL_P2P_DISABLE": 1, "NCCL_SHM_DISABLE": 1, "TEST_AS_HOSTS": 1}
 
-two_gpus = pytest.mark.skipif(COUNT < 2, reason="needs two GPUs")
 stand_in_only = pytest.mark.skipif(IS_REAL, reason="needs the stand-in")
 real_only = pytest.mark.skipif(not IS_REAL, reason="needs a real GPU")
 
@@ -30,6 +32,8 @@ def plug_in():
 
 
 def _with_gpus(target, *arguments):
+    if "TEST_AS_HOSTS" in os.environ:
+        os.environ["NCCL_HOSTID"] = f"host-of-rank-{os.environ['RANK']}"
     plug_in()
     target(*arguments) if callable(target) else processes.run_as_main(target, *arguments)
 
@@ -39,6 +43,8 @@ def start(target, *arguments, **variables):
 
 
 def start_ranks(count, target, *arguments, **variables):
+    """Ranks that outnumber the machine's GPUs share them, also under NCCL."""
+    variables = (AS_HOSTS if count > COUNT else {}) | variables
     return processes.start_ranks(count, target, *arguments, target=_with_gpus, **variables)
 
 
@@ -49,7 +55,7 @@ def run_ranks(count, target, *arguments, expected=0, **variables):
 
 def one_gpu():
     """The variables that leave a process only the first."""
-    return {"CUDA_VISIBLE_DEVICES": os.environ.get("CUDA_VISIBLE_DEVICES", "0").split(",")[0]}
+    return {"CUDA_VISIBLE_DEVICES": VISIBLE[0]}
 
 
 def on_wait(note):

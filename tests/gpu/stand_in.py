@@ -15,7 +15,7 @@ import torch._dynamo  # first, since it inspects functions that `install` replac
 import torch.distributed as dist
 from torch.utils.backend_registration import _setup_privateuseone_for_python_backend
 
-from ray_ddp.device import set_accelerator
+from ray_ddp.device import PeakMemory, set_accelerator
 from tests.gpu import kernels
 
 TYPE = "standin"
@@ -36,7 +36,7 @@ PACKING = ("_pack_padded_sequence", "_pack_padded_sequence_backward", "_ctc_loss
 NOT_INDEXED = (torch.uint16, torch.uint32, torch.uint64)
 
 
-class StandIn:
+class StandIn(PeakMemory):
     """The Accelerator. Tests change its attributes to make other machines."""
 
     type, backend = TYPE, "gloo"
@@ -84,11 +84,11 @@ class StandIn:
     def free_memory(self, device):
         return self.memory
 
-    def peak_memory(self, device):
+    def allocators_peak(self, device):
         """Is the largest single tensor, which is enough to tell runs apart."""
         return self.peak
 
-    def reset_peak_memory(self, device):
+    def reset_allocators_peak(self, device):
         self.peak = 0
 
     def wait(self, what):

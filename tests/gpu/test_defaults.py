@@ -84,6 +84,33 @@ def test_kernels_follow_the_script_the_flags_the_batches_and_the_stored_run():
     assert shown.count("--precision is now") == 1 and "is now auto, not tf32" in shown
 
 
+class Tuned(nn.Linear):
+    """Takes a workspace as cuDNN does: 4 MB to try each new shape, and 40 kB from then on."""
+
+    def __init__(self):
+        super().__init__(5, 3)
+        self.tried = set()
+
+    def forward(self, inputs):
+        is_trial = torch.backends.cudnn.benchmark and len(inputs) not in self.tried
+        if torch.backends.cudnn.benchmark:
+            self.tried.add(len(inputs))
+            inputs.new_empty(1_000_000 if is_trial else 10_000)
+        return super().forward(inputs)
+
+
+def fit_tuned():
+    recipe = dataclasses.replace(awkward, model=lambda info: Tuned())
+    ray_ddp.fit(recipe, launcher="inline", use_gpu=True, name="run", log_every=1)
+
+
+def test_the_peak_memory_leaves_out_cudnns_trials_of_every_shape():
+    """The first step, an epoch's short last one and the validation each have a new shape."""
+    machine.start(fit_tuned).wait()
+    peaks = [row["peak_memory_gb"] * 1e9 for row in runs.metrics("run")]
+    assert peaks[0] < 40_000 and peaks[1:] == pytest.approx([40_000] * 7)
+
+
 def check_residence():
     gpu, feeds, begin = machine.plug_in(), [], ArrayFeed.__init__
     ArrayFeed.__init__ = lambda self, *given: feeds.append(self) or begin(self, *given)

@@ -12,6 +12,7 @@ import torch.distributed as dist
 from torch import nn
 
 import ray_ddp
+from ray_ddp.engine.advice import advice_for
 from ray_ddp.launch import gpu as checks
 from ray_ddp.launch.control.client import report_of
 from ray_ddp.launch.control.messages import Bug, LostContact
@@ -104,6 +105,24 @@ def test_a_gpu_that_runs_no_kernel_is_named_with_the_build(fault, command):
 def test_nccl_needs_a_gpu_for_each_rank():
     shown = machine.run_ranks(2, "ray_ddp.train", "--use-gpu", expected=2, **machine.one_gpu())
     assert "2 in all, and this machine has 1 with CUDA_VISIBLE_DEVICES='0'" in shown
+
+
+@pytest.mark.parametrize(
+    "words",
+    [
+        "Duplicate GPU detected : rank 0 and rank 1 both on CUDA device 1000",  # NCCL 2.28
+        "Multiple Ranks are using the same GPU/Partition.",  # 2.30
+    ],
+)
+def test_two_ranks_on_one_gpu_are_named_in_either_of_nccls_wordings(words):
+    error = NCCL.format("invalid usage", "ncclInvalidUsage: This usually reflects", words)
+    assert "likely cause is two ranks on one GPU" in checks._link_failure(error, one_host=True)
+
+
+def test_a_device_side_assert_is_a_bug_with_a_fix():
+    error = torch.AcceleratorError("CUDA error: device-side assert triggered")
+    assert isinstance(report_of(error), Bug)
+    assert "label" in advice_for(error, 8) and "CUDA_LAUNCH_BLOCKING=1" in advice_for(error, 8)
 
 
 def test_in_training_only_a_remote_nccl_error_is_a_lost_peer_and_none_is_cut_short():

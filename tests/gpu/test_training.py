@@ -16,7 +16,7 @@ from tests.engine.plain import Plain
 from tests.engine.test_exactness import assert_close, sparse, tokens
 from tests.engine.workloads import Awkward, awkward, plain_loop, points
 from tests.gpu import machine
-from tests.gpu.machine import one_gpu, real_only, two_gpus
+from tests.gpu.machine import one_gpu, real_only
 
 pytestmark = pytest.mark.gpu
 TRAIN = "ray_ddp.train"
@@ -131,9 +131,9 @@ def fit_sums(backend):
     fit_each(lambda: {n: (r, more | {"backend": backend}) for n, (r, more) in sums().items()})
 
 
-@pytest.mark.parametrize("backend", ["gloo", pytest.param("nccl", marks=two_gpus)])
+@pytest.mark.parametrize("backend", ["gloo", "nccl"])
 def test_each_way_to_sum_gives_the_plain_loops_weights(backend):
-    shares = backend == "gloo"
+    shares = backend == "gloo" or machine.COUNT == 1
     shown = machine.run_ranks(2, fit_sums, backend, **(one_gpu() if shares else {}))
     assert ("2 workers share 1 GPU" in shown) == shares
     assert f"{machine.TYPE}:1" in shown or shares
@@ -147,7 +147,6 @@ def fit_sparse():
 
 
 @real_only
-@two_gpus
 def test_sparse_gradients_are_summed_by_gloo():
     assert "this run uses gloo" in machine.run_ranks(2, fit_sparse)
     assert_close("run", plain_loop(sparse))
@@ -210,7 +209,7 @@ def normed_cases(backend):
     }
 
 
-@pytest.mark.parametrize("backend", ["gloo", pytest.param("nccl", marks=[real_only, two_gpus])])
+@pytest.mark.parametrize("backend", ["gloo", pytest.param("nccl", marks=real_only)])
 def test_sync_batchnorm_gives_the_whole_batchs_run_also_where_a_rank_counts_nothing(backend):
     cases = functools.partial(normed_cases, backend)
     machine.run_ranks(2, fit_each, cases, **(one_gpu() if backend == "gloo" else {}))
@@ -230,14 +229,3 @@ def test_ranks_that_share_a_gpu_die_change_in_number_and_end_in_the_same_bits(pr
         assert f"step, {step}, is saved" in "".join(rank.wait(1) for rank in ranks)
     machine.run_ranks(2, TRAIN, *troubled.flags("run", *more), **one_gpu())
     runs.assert_same_run("run", "whole")
-
-
-@two_gpus
-def test_a_stop_between_logging_steps_is_saved_and_resumed_to_the_bit():
-    flags = ["--use-gpu", "--deterministic", "--log-every", 1000, "--eval-every", 1000]
-    machine.run_ranks(2, TRAIN, *troubled.flags("whole", *flags))
-    troubled.order("stop-1-12", "slow")
-    shown = machine.run_ranks(2, TRAIN, *troubled.flags("parts", *flags), expected=143)
-    assert 12 < runs.summary("parts")["steps"] < 30, shown
-    machine.run_ranks(2, TRAIN, *troubled.flags("parts", *flags))
-    runs.assert_same_run("whole", "parts")

@@ -99,7 +99,7 @@ def data(tmp_path_factory):
     return path
 
 
-@pytest.fixture(scope="module", params=[1, pytest.param(2, marks=machine.two_gpus)])
+@pytest.fixture(scope="module", params=[1, 2], ids=["alone", "nccl"])
 def counted(data, request):
     folder = data / f"on-{request.param}"
     folder.mkdir()

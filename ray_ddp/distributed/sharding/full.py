@@ -6,7 +6,6 @@ from typing import TypeVar
 
 import torch
 from torch import Tensor, nn
-from torch.distributed.fsdp import FSDPModule
 from torch.optim import Optimizer
 
 from ray_ddp import paging
@@ -29,6 +28,7 @@ from ray_ddp.wording import some_of
 Value = TypeVar("Value")
 NOTABLE_SHARE = 0.05  # of the weights, if they are not split
 LARGE_UNIT_SHARE = 0.6
+HAS_FSDP = torch.__version__ >= "2.14.dev0"  # 2.13 has the names, but has never been tried
 
 
 class FullySharded(Sharded):
@@ -41,7 +41,7 @@ class FullySharded(Sharded):
     _sharded: ShardedModel | None = None
 
     def check(self) -> None:
-        if not hasattr(FSDPModule, "set_reduce_scatter_unused_params"):
+        if not HAS_FSDP:
             raise InputError(
                 f"--shard full needs an FSDP that torch {torch.__version__} lacks. Install torch "
                 "2.14, or use --shard optimizer."
