@@ -1,8 +1,9 @@
 """Runs the GPU tests and a short benchmark within ten minutes, and writes a report.
 
-It needs torch 2.11 or later and a GPU, but neither Ray nor any data.
+It needs torch 2.11 or later and one GPU, but neither Ray nor any data.
 """
 
+import argparse
 import collections
 import contextlib
 import importlib.metadata
@@ -11,25 +12,39 @@ import json
 import os
 import signal
 import site
-import statistics
 import subprocess
 import sys
 import time
 import uuid
-from dataclasses import dataclass, field
 from pathlib import Path
-from xml.etree import ElementTree
 
 from benchmarks import harness
+from benchmarks.gpu_report import (
+    EXIT_CODES,
+    NO_TIME,
+    NOT_CHOSEN,
+    OURS,
+    PLAIN,
+    TUNED,
+    Findings,
+    report,
+)
 
 ROOT = harness.HERE.parent
 REPORT = ROOT / "gpu-report.md"
-TESTS = [ROOT / f"tests/gpu/test_{name}.py" for name in ("training", "waits", "ray")]
-TEST_SECONDS, ALL_SECONDS, GRACE_SECONDS = 400, 560, 10
-ROUNDS, MOST_GPUS, SHOWN_LINES, ACCURACY_MARGIN = 3, 4, 12, 0.1
+# Each part's files in tests/gpu, and which of their tests it takes.
+TESTS = {
+    "nccl": (["nccl", "training", "waits"], "nccl"),
+    "sharding": (["sharding"], ""),
+    "training": (["training", "waits"], "not nccl"),
+    "ray": (["ray"], ""),
+}
+PARTS = [*TESTS, "benchmark"]
+ALL_SECONDS, GRACE_SECONDS = 560, 10
+LEAST_SECONDS = 120  # with less left, no further part begins
+ROUNDS, MOST_GPUS, ACCURACY_MARGIN = 3, 4, 0.1
 # Samples a step on each GPU, as in plain_ddp.py, and steps.
 WORKLOADS = {"mnist-mlp": (8, 1000), "mnist-cnn": (32, 600), "cifar10-vgg11": (64, 200)}
-OURS, PLAIN, TUNED = "ray_ddp", "plain DDP", "tuned script"
 PACKAGES = {"PIL": "pillow", "sklearn": "scikit-learn", "yaml": "pyyaml"} | {
     name: name
     for name in (
@@ -37,14 +52,6 @@ PACKAGES = {"PIL": "pillow", "sklearn": "scikit-learn", "yaml": "pyyaml"} | {
         "threadpoolctl", "pytest", "hypothesis",
     )
 }  # fmt: skip
-
-
-@dataclass
-class Findings:
-    passed: int = 0
-    skipped: collections.Counter = field(default_factory=collections.Counter)  # by the reason
-    failures: dict = field(default_factory=dict)  # what failed -> the end of what it said
-    results: dict = field(default_factory=dict)  # (workload, contender) -> each round's
 
 
 def obstacle():
@@ -57,6 +64,8 @@ def obstacle():
         return f"it needs torch 2.11 or later, and this is {torch.__version__}."
     if not torch.cuda.is_available():
         return f"torch {torch.__version__} finds no GPU that it can use. Check nvidia-smi."
+    if not torch.distributed.is_nccl_available():
+        return f"torch {torch.__version__} is built without NCCL."
     if (numpy := importlib.metadata.version("numpy")).startswith("1."):
         return f"it needs numpy 2, and this is {numpy}."
     if missing := [
@@ -88,19 +97,18 @@ def run(command, deadline, **variables):
             return None, f"{output}\nThe time ran out."
 
 
-def run_tests(paths, deadline, findings):
-    record = Path("tests.xml").absolute()
-    command = [sys.executable, "-m", "pytest", *paths, "-p", "no:cacheprovider", "--tb=short", "-v"]
-    code, output = run([*command, f"--junitxml={record}"], deadline, TEST_GPU="cuda")
-    for case in ElementTree.parse(record).iter("testcase") if record.exists() else ():
-        if problems := [*case.iter("failure"), *case.iter("error")]:
-            findings.failures[case.get("name")] = problems[0].text or problems[0].get("message")
-        elif (skipped := case.find("skipped")) is not None:
-            findings.skipped[skipped.get("message")] += 1
-        elif case.get("name"):  # the one that was interrupted has none
-            findings.passed += 1
-    if code is None or not (findings.failures or (code == 0 and findings.passed)):
-        findings.failures["the tests as a whole"] = output
+def run_tests(part, deadline, findings):
+    """Goes by NCCL's own log for whether it was called."""
+    (names, chosen), folder = TESTS[part], Path(part).absolute()
+    folder.mkdir()
+    files = [ROOT / f"tests/gpu/test_{name}.py" for name in names]
+    command = [sys.executable, "-m", "pytest", *files, "-k", chosen, "-o", "addopts=", "-v"]
+    command += ["-p", "no:cacheprovider", "--tb=short", f"--junitxml={folder}/tests.xml"]
+    log = {"NCCL_DEBUG": "INFO", "NCCL_DEBUG_SUBSYS": "COLL", "NCCL_DEBUG_FILE": f"{folder}/%p.log"}
+    code, output = run(command, deadline, TEST_GPU="cuda", **log)
+    findings.add_tests(part, folder / "tests.xml", code, output)
+    for file in folder.glob("*.log"):
+        findings.add_nccl_log(file.read_text(errors="replace"))
 
 
 def contenders(workload, data, ranks, flags):
@@ -129,6 +137,7 @@ def run_benchmark(ranks, flags, deadline, findings):
     data, round_seconds = Path("data").absolute(), 0.0
     synthetic.write_mnist(data, 8192, 500)
     synthetic.write_cifar10(data, 4096, 200)
+    findings.results = {workload: {} for workload in WORKLOADS}
     for number in range(ROUNDS):
         began = time.monotonic()
         if number and began + round_seconds > deadline - GRACE_SECONDS:
@@ -138,12 +147,12 @@ def run_benchmark(ranks, flags, deadline, findings):
                 print(f"Timing {workload}, {who}", file=sys.stderr, flush=True)
                 code, output = run(command, deadline, RAY_DDP_CACHE=str(data / "cache"))
                 if code == 0:
-                    findings.results.setdefault((workload, who), []).append(read(output))
+                    findings.results[workload].setdefault(who, []).append(read(output))
                 elif code is not None or not number:
                     findings.failures[f"{workload}, {who}"] = output
         round_seconds = time.monotonic() - began
     for workload in WORKLOADS:
-        ours, plain = (findings.results.get((workload, who)) for who in (OURS, PLAIN))
+        ours, plain = map(findings.results[workload].get, (OURS, PLAIN))
         if ours and plain and ours[0]["val_accuracy"] < plain[0]["accuracy"] - ACCURACY_MARGIN:
             findings.failures[f"{workload}, accuracy"] = (
                 f"{ours[0]['val_accuracy']:.1%}, where plain DDP has {plain[0]['accuracy']:.1%}"
@@ -165,75 +174,57 @@ def describe_machine():
                 f"{title} {subprocess.check_output(command, text=True, timeout=10).strip()}"
             )
     ray = importlib.util.find_spec("ray") and f"Ray {importlib.metadata.version('ray')}"
-    return "; ".join(
-        [*lines, f"torch {torch.__version__}", ray or "no Ray", f"{os.cpu_count()} CPUs"]
+    nccl = ".".join(map(str, torch.cuda.nccl.version()))
+    lines += [f"torch {torch.__version__}", f"NCCL {nccl}", ray or "no Ray"]
+    return "; ".join([*lines, f"{os.cpu_count()} CPUs"])
+
+
+def run_parts(chosen, gpus, deadline):
+    findings = Findings(gpus)
+    for part in PARTS:
+        if part not in chosen:
+            findings.left_out[part] = NOT_CHOSEN
+        elif part == "ray" and not importlib.util.find_spec("ray"):
+            findings.left_out[part] = "Ray is not installed"
+        elif findings.passed and deadline - time.monotonic() < LEAST_SECONDS:
+            findings.left_out[part] = NO_TIME
+        elif part in TESTS:
+            print(f"Testing {part}", file=sys.stderr, flush=True)
+            run_tests(part, deadline, findings)
+        else:
+            ranks = 1 << min(gpus, MOST_GPUS).bit_length() - 1  # so that no batch is short
+            run_benchmark(ranks, ["--use-gpu"], deadline, findings)
+    return findings
+
+
+def part_names(text):
+    if not set(names := text.split(",")) <= set(PARTS):
+        raise argparse.ArgumentTypeError(f"choose among {','.join(PARTS)}, not {text!r}")
+    return names
+
+
+def main(arguments=None):
+    began, parser = time.monotonic(), argparse.ArgumentParser(description=__doc__)
+    parser.add_argument(
+        "--only", type=part_names, default=PARTS, metavar="PARTS", help=f"of {','.join(PARTS)}"
     )
-
-
-def report(machine, ranks, findings, seconds):
-    skipped = "".join(f"; {n} skipped ({reason})" for reason, n in findings.skipped.items())
-    lines = [
-        f"### make gpu-check: {'FAILED' if findings.failures else 'passed'}",
-        "",
-        f"{machine}; {seconds:.0f} s.",
-        "",
-        f"Tests: {findings.passed} passed{skipped}.",
-        "",
-        f"Samples a second under torchrun, on made-up data. Ranks: {ranks}. Median and range:",
-        "",
-        f"| Recipe | {PLAIN} | {TUNED} | {OURS} | over the faster | data, compute, sync ms | GB |",
-        "|---|---|---|---|---|---|---|",
-        *(_row(workload, findings.results) for workload in WORKLOADS),
-    ]
-    by_text = collections.defaultdict(list)  # tests that share a fixture fail alike
-    for name, text in findings.failures.items():
-        by_text["\n".join(line[:200] for line in text.splitlines()[-SHOWN_LINES:])].append(name)
-    for text, (first, *others) in by_text.items():
-        more = f" and {len(others)} more" if others else ""
-        lines += [
-            "",
-            f"Failed: `{first}`{more}",
-            "",
-            *(f"    {line}" for line in text.splitlines()),
-        ]
-    return "\n".join(lines) + "\n"
-
-
-def _row(workload, results):
-    rates = {
-        who: [each["samples_per_second"] for each in results.get((workload, who), [])]
-        for who in (PLAIN, TUNED, OURS)
-    }
-    cells = [workload, *(harness.spread(each) if each else "not run" for each in rates.values())]
-    if not all(rates.values()):
-        return f"| {' | '.join(cells)} | | | |"
-    *theirs, ours = map(statistics.median, rates.values())
-    last = results[workload, OURS][-1]
-    split = ", ".join(f"{last[f'{part}_ms']:.2f}" for part in ("data", "compute", "sync"))
-    cells += [f"{ours / max(theirs):.2f}x", split, f"{last.get('peak_memory_gb', 0):.2f}"]
-    return f"| {' | '.join(cells)} |"
-
-
-def main():
-    began, findings = time.monotonic(), Findings()
+    parser.add_argument("--seconds", type=int, default=ALL_SECONDS, help="default: %(default)s")
+    args = parser.parse_args(arguments)
     if why := obstacle():
         sys.exit(f"gpu-check cannot run: {why}")
     import torch
 
-    # A power of two, so that no batch is short.
-    ranks = 1 << min(torch.cuda.device_count(), MOST_GPUS).bit_length() - 1
     machine = describe_machine()
     os.environ["PYTHONUSERBASE"] = site.getuserbase()  # since HOME is about to change
     os.environ["PYTHONPATH"] = os.pathsep.join([str(ROOT), *filter(None, sys.path[1:])])
     with harness.scratch():
-        print(f"Testing on {machine}", file=sys.stderr, flush=True)
-        run_tests(TESTS, began + TEST_SECONDS, findings)
-        run_benchmark(ranks, ["--use-gpu"], began + ALL_SECONDS, findings)
-    text = report(machine, ranks, findings, time.monotonic() - began)
+        print(machine, file=sys.stderr, flush=True)
+        findings = run_parts(args.only, torch.cuda.device_count(), began + args.seconds)
+    text = report(machine, findings, time.monotonic() - began)
     print(text)
     REPORT.write_text(text)
     print(f"This report is in {REPORT}.", file=sys.stderr)
-    sys.exit(1 if findings.failures else 0)
+    sys.exit(EXIT_CODES[findings.verdict])
 
 
 if __name__ == "__main__":

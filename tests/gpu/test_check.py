@@ -1,71 +1,115 @@
 """The logic of `make gpu-check`, on the CPU."""
 
-import subprocess
 import sys
 import time
 from pathlib import Path
 
 import pytest
+import torch
 
 from benchmarks import gpu_check
-from benchmarks.gpu_check import OURS, Findings, report, run_benchmark, run_tests
-from tests.processes import PATIENCE, ROOT
+from benchmarks.gpu_report import OURS, Findings, report
+from tests.processes import PATIENCE
 
 pytestmark = pytest.mark.gpu
 
-MIXED = """
-import os, pytest
-def test_sees_real_gpus(): assert os.environ["TEST_GPU"] == "cuda"
-def test_wrong(): assert 1 + 1 == 3, "```the sum is off"
-@pytest.mark.skip(reason="needs two GPUs")
-def test_skipped(): pass
-"""
+PASSED = '<testcase name="test_right"/>'
+SKIPPED = '<testcase name="test_full"><skipped message="needs torch 2.14"/></testcase>'
+FAILED = '<testcase name="test_wrong"><failure>line\nE   ```the sum is off</failure></testcase>'
+CALL = (
+    "box:7:7 [0] NCCL INFO {}: opCount 1f sendbuff 0x7f00 recvbuff 0x7f00 count 64 datatype 7 op 0 "
+    "root 0 comm 0x5600 [nranks={}] stream 0x5700\n"
+)
+CALLS = CALL.format("AllReduce", 2) * 2 + CALL.format("Broadcast", 2)
 
 
-def tried(source, seconds=PATIENCE):
-    Path("test_some.py").write_text(source)
-    run_tests(["test_some.py"], time.monotonic() + seconds, findings := Findings())
+def found(cases, code=0, log=CALLS):
+    findings, record = Findings(gpus=1), Path("tests.xml")
+    if cases is not None:
+        record.write_text(f"<testsuites><testsuite>{cases}</testsuite></testsuites>")
+    findings.add_tests("nccl", record, code, "pytest's last words")
+    findings.add_nccl_log(log)
     return findings
 
 
 def test_without_a_gpu_it_says_so_and_fails(monkeypatch):
-    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
-    command = ["make", "-C", ROOT, "gpu-check", f"GPU_PYTHON={sys.executable}"]
-    done = subprocess.run(command, capture_output=True, text=True)
-    assert done.returncode and "finds no GPU" in done.stderr
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
+    with pytest.raises(SystemExit, match="finds no GPU"):
+        gpu_check.main([])
 
 
-def test_the_report_counts_the_tests_and_quotes_a_failure():
-    text = report("a machine", 1, tried(MIXED), 5)
-    assert "gpu-check: FAILED" in text and "1 passed; 1 skipped (needs two GPUs)" in text
-    assert "Failed: `test_wrong`" in text and "\n    E   AssertionError: ```the sum is off" in text
+def test_a_part_that_does_not_exist_is_refused_with_those_that_do(capsys):
+    with pytest.raises(SystemExit, match="2"):
+        gpu_check.main(["--only", "nccl,shards"])
+    assert "choose among nccl,sharding," in capsys.readouterr().err
+
+
+def test_the_report_counts_nccls_calls_and_says_what_was_left_out():
+    text = report("a machine", found(PASSED + SKIPPED), 5)
+    assert "gpu-check: passed" in text and "1 of `nccl`" in text
+    assert "2 AllReduce, 1 Broadcast." in text
+    assert "- `test_full`: needs torch 2.14." in text and "- NCCL's speed, peer-to-peer" in text
+
+
+def test_the_report_quotes_a_failure():
+    text = report("a machine", found(PASSED + FAILED, code=1), 5)
+    assert "gpu-check: FAILED" in text
+    assert "Failed: `test_wrong`\n\n    line\n    E   ```the sum is off" in text
+
+
+@pytest.mark.parametrize("log", ["", CALL.format("AllReduce", 1)])
+def test_it_cannot_pass_unless_nccl_was_called_between_ranks(log):
+    text = report("a machine", found(PASSED, log=log), 5)
+    assert "gpu-check: INCOMPLETE" in text and "NCCL was never called" in text
 
 
 @pytest.mark.parametrize(
-    ("source", "seconds"),
+    ("cases", "code"),
+    [(PASSED + "<testcase/>", None), (None, 0), ("", 5)],
+    ids=["out of time", "crashed", "none collected"],
+)
+def test_tests_that_did_not_end_are_a_failure(cases, code):
+    assert found(cases, code).failures == {"nccl, as a whole": "pytest's last words"}
+
+
+def test_a_command_that_hangs_is_ended():
+    command = [sys.executable, "-c", "import time; time.sleep(600)"]
+    code, output = gpu_check.run(command, time.monotonic() + 0.2)
+    assert code is None and output.endswith("The time ran out.")
+
+
+@pytest.mark.parametrize(
+    ("seconds", "verdict", "line"),
     [
-        ("import time\ndef test_hangs(): time.sleep(600)", 3),
-        ("import os\ndef test_crashes(): os._exit(0)", PATIENCE),
-        ("import pytest\ndef test_skipped(): pytest.skip('no')", PATIENCE),
+        (3600, "passed", "- `training`, `ray`, `benchmark`: it was not chosen."),
+        (1, "INCOMPLETE", "- `sharding`: the time ran out before it began."),
     ],
 )
-def test_tests_that_did_not_run_are_no_pass(source, seconds):
-    findings = tried(source, seconds)
-    assert findings.failures and not findings.passed
+def test_only_the_chosen_parts_run_and_only_in_time(monkeypatch, seconds, verdict, line):
+    def run(command, deadline, **variables):
+        assert all(word.is_file() for word in command if isinstance(word, Path))
+        assert variables["TEST_GPU"] == "cuda"
+        Path(variables["NCCL_DEBUG_FILE"].replace("%p", "7")).write_text(CALLS)
+        Path(command[-1].removeprefix("--junitxml=")).write_text(f"<testsuite>{PASSED}</testsuite>")
+        return 0, ""
+
+    monkeypatch.setattr(gpu_check, "run", run)
+    findings = gpu_check.run_parts(["sharding", "nccl"], 2, time.monotonic() + seconds)
+    assert findings.verdict == verdict and line in report("a machine", findings, 5)
 
 
 def test_the_benchmark_runs_each_contender(monkeypatch):
     monkeypatch.setattr(gpu_check, "WORKLOADS", {"mnist-mlp": (8, 200)})
     monkeypatch.setattr(gpu_check, "ROUNDS", 1)
-    run_benchmark(1, [], time.monotonic() + PATIENCE, findings := Findings())
-    assert not findings.failures and findings.results["mnist-mlp", OURS][0]["steps"] == 200
-    *others, ours = sorted(findings.results.items(), key=lambda each: each[0][1] == OURS)
-    ratio = ours[1][0]["samples_per_second"] / max(r[0]["samples_per_second"] for _, r in others)
-    text = report("a machine", 1, findings, 5)
-    assert "gpu-check: passed" in text and f"| {ratio:.2f}x |" in text
+    gpu_check.run_benchmark(1, [], time.monotonic() + PATIENCE, findings := Findings(gpus=1))
+    rounds = findings.results["mnist-mlp"]
+    assert not findings.failures and rounds[OURS][0]["steps"] == 200
+    rates = {who: each[0]["samples_per_second"] for who, each in rounds.items()}
+    ratio = rates.pop(OURS) / max(rates.values())
+    assert len(rates) == 2 and f"| {ratio:.2f}x |" in report("a machine", findings, 5)
 
 
 def test_a_benchmark_without_time_fails():
-    run_benchmark(1, [], time.monotonic(), findings := Findings())
-    assert "| mnist-cnn | not run | not run | not run |" in report("a machine", 1, findings, 5)
+    gpu_check.run_benchmark(1, [], time.monotonic(), findings := Findings(gpus=1))
+    assert "| mnist-cnn | not run | not run | not run |" in report("a machine", findings, 5)
     assert len(findings.failures) == 9

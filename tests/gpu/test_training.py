@@ -147,7 +147,7 @@ def fit_sparse():
 
 
 @real_only
-def test_sparse_gradients_are_summed_by_gloo():
+def test_sparse_gradients_are_summed_by_gloo_in_place_of_nccl():
     assert "this run uses gloo" in machine.run_ranks(2, fit_sparse)
     assert_close("run", plain_loop(sparse))
 
