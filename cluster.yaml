@@ -1,8 +1,8 @@
 # A Ray cluster on AWS: a CPU head, and GPU workers that come and go with the jobs.
-# Run `ray up cluster.yaml` from this folder. docs/cluster.md has the role and bucket it needs.
-# Edit the four lines marked EDIT.
+# Run `ray up cluster.yaml` from this folder. docs/cluster.md has the bucket, the role and the
+# security group that it needs. Edit the five lines marked EDIT.
 
-cluster_name: ray-ddp
+cluster_name: ray-ddp # the role may start and end only instances that are tagged with this name
 max_workers: 4 # EDIT: the most GPU machines that may run, and be billed, at once
 
 provider:
@@ -41,6 +41,8 @@ available_node_types:
       ImageId: &image resolve:ssm:/aws/service/deeplearning/ami/x86_64/base-oss-nvidia-driver-gpu-ubuntu-24.04/latest/ami-id
       # On workers too, which Ray would leave without one: rank 0 writes the checkpoints.
       IamInstanceProfile: &profile { Name: ray-ddp-node }
+      # Without one, Ray would make a group that opens SSH to every address.
+      SecurityGroupIds: &groups [YOUR-SECURITY-GROUP] # EDIT: its id, sg-...
       BlockDeviceMappings:
         - DeviceName: /dev/sda1
           Ebs: { VolumeSize: 150, VolumeType: gp3, DeleteOnTermination: true }
@@ -51,6 +53,7 @@ available_node_types:
       InstanceType: g5.xlarge
       ImageId: *image
       IamInstanceProfile: *profile
+      SecurityGroupIds: *groups
       BlockDeviceMappings:
         - DeviceName: /dev/sda1
           # In MiB/s. gp3's default is 125, and a g5.xlarge takes 417 in bursts.

@@ -1,3 +1,4 @@
+import fnmatch
 import json
 import os
 import re
@@ -18,11 +19,12 @@ from ray_ddp.config import Config
 from tests.processes import ROOT
 
 FILES = ["cluster.yaml", "examples/clusters/ssh.yaml"]
-RAYJOB = "examples/clusters/rayjob.yaml"
+RAYJOB, POLICY = "examples/clusters/rayjob.yaml", "examples/clusters/aws-policy.json"
 
 
 def load(name):
-    return yaml.safe_load((ROOT / name).read_text())
+    """Returns the file's last document."""
+    return list(yaml.safe_load_all((ROOT / name).read_text()))[-1]
 
 
 def listed(suffix):
@@ -85,6 +87,50 @@ def test_the_rayjobs_command_fits_its_pods_and_writes_to_the_shared_volume():
         assert drain < pod["terminationGracePeriodSeconds"]
 
 
+def test_the_network_policy_admits_the_jobs_pods_and_others_only_to_the_job_server():
+    policy, job = yaml.safe_load_all((ROOT / RAYJOB).read_text())
+    assert policy["kind"] == "NetworkPolicy" and policy["spec"]["policyTypes"] == ["Ingress"]
+    own, cluster = policy["spec"]["podSelector"], job["spec"]["rayClusterSpec"]
+    for group in (cluster["headGroupSpec"], *cluster["workerGroupSpecs"]):
+        assert group["template"]["metadata"]["labels"] == own["matchLabels"]
+    among_themselves, others = policy["spec"]["ingress"]
+    assert among_themselves == {"from": [{"podSelector": own}]}
+    assert [each["port"] for each in others["ports"]] == [8265]
+    submitter, operator = (each["podSelector"]["matchLabels"] for each in others["from"])
+    assert submitter == {"batch.kubernetes.io/job-name": job["metadata"]["name"]} and operator
+
+
+def role_allows(action, resource, **context):
+    """Evaluates the policy as IAM does, as far as it goes: no Deny, and only StringEquals."""
+
+    def matches(name, patterns):
+        listed = [patterns] if isinstance(patterns, str) else patterns
+        return any(fnmatch.fnmatchcase(name, pattern) for pattern in listed)
+
+    return any(
+        matches(action, each["Action"])
+        and matches(resource, each["Resource"])
+        and each.get("Condition", {"StringEquals": {}})["StringEquals"].items() <= context.items()
+        for each in json.loads((ROOT / POLICY).read_text())["Statement"]
+    )
+
+
+def test_the_role_has_only_the_clusters_own_instances_and_cannot_change_the_data():
+    own, instance = load("cluster.yaml")["cluster_name"], "arn:aws:ec2:us-west-2:1:instance/i-1"
+    for action, key in [
+        ("ec2:RunInstances", "aws:RequestTag/ray-cluster-name"),
+        ("ec2:CreateTags", "aws:ResourceTag/ray-cluster-name"),
+        ("ec2:TerminateInstances", "aws:ResourceTag/ray-cluster-name"),
+    ]:
+        assert role_allows(action, instance, **{key: own})
+        assert not role_allows(action, instance, **{key: "another"})
+        assert not role_allows(action, instance)
+    assert not role_allows("ec2:CreateTags", instance, **{"aws:RequestTag/ray-cluster-name": own})
+    assert role_allows("ec2:CreateTags", instance, **{"ec2:CreateAction": "RunInstances"})
+    shard = "arn:aws:s3:::YOUR-DATA-BUCKET/train-0.tar"
+    assert role_allows("s3:GetObject", shard) and not role_allows("s3:PutObject", shard)
+
+
 def closed(schema):
     """The schema, refusing the fields that Kubernetes would drop without a word."""
     schema = dict(schema)
@@ -116,11 +162,14 @@ def test_aws_bootstrap_and_node_creation_under_moto(monkeypatch):
 
     monkeypatch.setattr(aws.time, "sleep", lambda seconds: None)
     monkeypatch.setenv("HOME", str(Path.cwd()))
-    config = prepare_config(load("cluster.yaml"))
     with mock_aws():
+        ec2 = boto3.client("ec2", load("cluster.yaml")["provider"]["region"])
+        group = ec2.create_security_group(GroupName="ray-ddp", Description="nodes")["GroupId"]
+        edited = (ROOT / "cluster.yaml").read_text().replace("YOUR-SECURITY-GROUP", group)
+        config = prepare_config(yaml.safe_load(edited))
         iam = boto3.client("iam")
         iam.create_role(RoleName="ray-ddp-node", AssumeRolePolicyDocument="{}")
-        policy = (ROOT / "examples/clusters/aws-policy.json").read_text()
+        policy = (ROOT / POLICY).read_text()
         iam.put_role_policy(RoleName="ray-ddp-node", PolicyName="ray-ddp", PolicyDocument=policy)
         iam.create_instance_profile(InstanceProfileName="ray-ddp-node")
         iam.add_role_to_instance_profile(
@@ -128,7 +177,6 @@ def test_aws_bootstrap_and_node_creation_under_moto(monkeypatch):
         )
         config = aws.bootstrap_aws(AWSNodeProvider.fillout_available_node_types_resources(config))
         provider = AWSNodeProvider(config["provider"], config["cluster_name"])
-        ec2 = boto3.client("ec2", config["provider"]["region"])
         image = ec2.describe_images()["Images"][0]["ImageId"]  # moto does not resolve SSM names
         kinds = config["available_node_types"]
         for kind, node_type in kinds.items():
@@ -136,6 +184,11 @@ def test_aws_bootstrap_and_node_creation_under_moto(monkeypatch):
         nodes = [each["Instances"][0] for each in ec2.describe_instances()["Reservations"]]
         assert sorted(node["InstanceType"] for node in nodes) == ["g5.xlarge", "m6i.xlarge"]
         assert all(node["IamInstanceProfile"]["Arn"].endswith("/ray-ddp-node") for node in nodes)
+        for node in nodes:
+            assert {"Key": "ray-cluster-name", "Value": config["cluster_name"]} in node["Tags"]
+            assert [each["GroupId"] for each in node["SecurityGroups"]] == [group]
+        (untouched,) = ec2.describe_security_groups(GroupIds=[group])["SecurityGroups"]
+        assert untouched["IpPermissions"] == []
         zone = config["provider"]["availability_zone"]
         subnets = [each["node_config"]["SubnetIds"] for each in kinds.values()]
         assert [len(offered) for offered in subnets] == [1, 1]

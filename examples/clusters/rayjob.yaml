@@ -1,5 +1,27 @@
 # A training job on Kubernetes, for KubeRay 1.6 or later. docs/kubernetes.md has the image and the
 # volume that it needs. Edit the lines marked EDIT, and give this file to `kubectl apply -f`.
+
+# Ranks trust whatever reaches their ports, so only the job's own pods may.
+apiVersion: networking.k8s.io/v1
+kind: NetworkPolicy
+metadata:
+  name: ray-ddp
+spec:
+  podSelector: &own
+    matchLabels: { ray-ddp/job: ray-ddp }
+  policyTypes: [Ingress]
+  ingress:
+    - from:
+        - podSelector: *own
+    # The job's submitter and KubeRay's operator call Ray's job server, which asks for the token.
+    - ports: [{ protocol: TCP, port: 8265 }]
+      from:
+        - podSelector:
+            matchLabels: { batch.kubernetes.io/job-name: ray-ddp } # the RayJob's name
+        - namespaceSelector: {}
+          podSelector:
+            matchLabels: { app.kubernetes.io/component: kuberay-operator }
+---
 apiVersion: ray.io/v1
 kind: RayJob
 metadata:
@@ -24,6 +46,7 @@ spec:
         object-store-memory: "500000000" # ray_ddp puts no data there
       template:
         metadata:
+          labels: &labels { ray-ddp/job: ray-ddp } # for the NetworkPolicy
           annotations:
             cluster-autoscaler.kubernetes.io/safe-to-evict: "false"
         spec:
@@ -74,6 +97,8 @@ spec:
         rayStartParams:
           object-store-memory: "500000000"
         template:
+          metadata:
+            labels: *labels
           spec:
             terminationGracePeriodSeconds: 120
             securityContext: *user

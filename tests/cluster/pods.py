@@ -10,7 +10,7 @@ import yaml
 from tests.hosts import HOME
 from tests.processes import ROOT, wait_for
 
-JOB = yaml.safe_load((ROOT / "examples/clusters/rayjob.yaml").read_text())
+_, JOB = yaml.safe_load_all((ROOT / "examples/clusters/rayjob.yaml").read_text())
 CLUSTER = JOB["spec"]["rayClusterSpec"]
 HEAD, (WORKERS,) = CLUSTER["headGroupSpec"], CLUSTER["workerGroupSpecs"]
 DOCKERFILE = (ROOT / "examples/clusters/Dockerfile").read_text().replace("\\\n", "")
