@@ -38,7 +38,7 @@ test-slow-and-gpu: $(VENV)/.has-dev
 	$(PYTEST) $(IN_PARALLEL) -m "slow or gpu"
 
 gpu-check:
-	$(GPU_PYTHON) -m benchmarks.gpu_check
+	$(GPU_PYTHON) -m benchmarks.gpu_check $(if $(ONLY),--only "$(ONLY)")
 
 test-ray: $(VENV)/.has-dev
 	$(PYTEST) -m ray
