@@ -149,6 +149,15 @@ class Gated(nn.BatchNorm1d):
         return super().forward(inputs).sigmoid()
 
 
+class Tempered(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.scale = nn.Parameter(torch.ones(3))
+
+    def forward(self, outputs, labels):
+        return nn.functional.cross_entropy(outputs * self.scale, labels)
+
+
 class Grows(ray_ddp.Callback):
     def before_step(self, run):
         if run.step == 2:
@@ -203,7 +212,7 @@ def mistakes():
             changed(loss=nn.CrossEntropyLoss(shared), callbacks=[Reweighs(shared)]),
             {},
         ),
-        "half": (changed(model=lambda info: nn.Linear(5, 3).half()), {"precision": "fp16"}),
+        "half": (changed(loss=Tempered().half()), {"precision": "fp16"}),
         "nan-for-a-while": (
             changed(loss=spoilt, callbacks=[Spoils()], steps=40, eval_every=40),
             {"log_every": 40},
