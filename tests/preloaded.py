@@ -5,10 +5,10 @@ Ray and the trackers' clients are left out: they read a test's variables when th
 
 import contextlib
 import importlib
-import sys
 
 from ray_ddp.imports import collector_paused
-from ray_ddp.packaging.bundle import bundle_spec
+from ray_ddp.packaging.sources import read_sources, without_secrets
+from tests.processes import ROOT
 
 MODULES = (
     "torch._dynamo",
@@ -27,4 +27,6 @@ with collector_paused(for_good=True):
     for name in MODULES:
         with contextlib.suppress(ImportError):  # `make gpu-check` installs nothing
             importlib.import_module(name)
-    bundle_spec("tests:recipe", sys.modules["tests"])  # which keeps what each test file imports
+    # Both keep what they have parsed, which every `fit` of a test's recipe asks for.
+    for source in read_sources(ROOT, [ROOT / "tests/__init__.py"], whole_packages=True).values():
+        without_secrets(source)
