@@ -163,7 +163,8 @@ class Config:
     precision: str | None = _setting(
         SPEED, None, one_of(*FULL_PRECISIONS, "bf16", "fp16", "native"),
         "auto|fp32|tf32|bf16|fp16|native",
-        "fp16 scales the loss (default: auto, which leaves torch's TF32 switches as they are)",
+        "fp16 scales the loss, and native trains half-precision weights as they are (default: "
+        "auto, which has float32 weights and leaves torch's TF32 switches alone)",
     )  # fmt: skip
     compile: bool = _switch(SPEED, "make the forward pass, loss and backward pass one graph")
     deterministic: bool = _switch(SPEED, "use only repeatable kernels (matters on GPUs)")

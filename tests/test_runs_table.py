@@ -90,9 +90,8 @@ def test_released_runs_beside_a_new_one(table, monkeypatch):
 
     shutil.copytree(RELEASED / "format-1", "runs/old")
     settings = json.loads(Path("runs/old/config.json").read_text())["settings"]
-    kept = {
-        name: settings[name] for name in ("epochs", "batch_size", "micro_batch_size", "max_steps")
-    }
+    names = "epochs", "batch_size", "micro_batch_size", "max_steps", "precision"
+    kept = {name: settings[name] for name in names}
     fit("new", "digits", storage_path="runs", **kept)
     assert list(table("runs")["old"]) == ["status", "steps", "best"]
     assert list(table("runs/old")) == ["old"]

@@ -22,13 +22,12 @@ def rescue(
 ) -> None:
     """Offers this rank's state, and saves it if this rank is chosen. The trainer is then spent.
 
-    The engine's own errors are about the state or the storage, so they leave nothing to save.
+    The engine's own errors leave nothing to save if they are about the state or the storage.
     """
     run, communicator = trainer.run, trainer.run.communicator
     monitor, is_writer = communicator.monitor, communicator.rank == 0
-    if isinstance(error, DataUnavailable):  # the state is sound, as after any data set's OSError
-        error = OSError(str(error))
-    if not trainer.can_rescue or isinstance(error, TrainingError | RunStopped):
+    is_ours = isinstance(error, TrainingError | RunStopped)
+    if not trainer.can_rescue or (is_ours and not isinstance(error, DataUnavailable)):
         return
     with communicator.isolated(), monitor.extend_timeout():
         try:

@@ -84,7 +84,7 @@ def fit(
     clip_grad_norm: float | None = UNSET,
     ema: Option = UNSET,
     sync: Sync = UNSET,
-    precision: Literal["fp32", "tf32", "bf16", "fp16", "native"] | None = UNSET,
+    precision: Literal["auto", "fp32", "tf32", "bf16", "fp16", "native"] | None = UNSET,
     compile: bool = UNSET,
     deterministic: bool = UNSET,
     reproducible: Option = UNSET,

@@ -22,6 +22,7 @@ from ray_ddp.launch.spec import LaunchRequest, LaunchSpec
 from ray_ddp.launch.worker import WorkerEnv, run_worker
 from ray_ddp.report.terminal import Terminal
 from ray_ddp.store.lock import guard_by_token, locked
+from ray_ddp.wording import for_terminal
 
 ONLY_ATTEMPT = 1  # torchrun restarts whole processes, and with them the coordinator
 
@@ -101,7 +102,7 @@ def _train(
 def _exit_now(terminal: Terminal, error: RayDDPError) -> NoReturn:
     """For a main thread that is stuck in a collective or the user's code, and cannot unwind."""
     if not error.reported:
-        terminal.show(Printed(f"error: {error}", to_stderr=True))
+        terminal.show(Printed(for_terminal(f"error: {error}"), to_stderr=True))
     terminal.close(UNWIND_SECONDS)
     os._exit(error.exit_code)
 

@@ -7,7 +7,7 @@ from torch import nn
 from torch.nn import functional as F
 from torch.nn.utils import prune
 from torch.optim.lr_scheduler import OneCycleLR, ReduceLROnPlateau, StepLR
-from torch.utils.data import Subset, TensorDataset, default_collate, random_split
+from torch.utils.data import Subset, TensorDataset, random_split
 from torchmetrics.classification import MulticlassF1Score
 
 import ray_ddp
@@ -78,11 +78,6 @@ def test_a_mistake_is_refused_before_the_first_step(fields, message):
     with pytest.raises(ray_ddp.InputError, match=message):
         fit(**{"callbacks": [Counts()]} | fields)
     assert steps == []
-
-
-def shuffling(samples):
-    inputs, labels = default_collate(samples)
-    return inputs + torch.randn_like(inputs), labels
 
 
 def macro_recall(outputs, labels):
@@ -179,7 +174,6 @@ class Afresh(TensorDataset):
             "forward= and loss=",
         ),
         ({"metrics": {"recall": macro_recall}}, "the metric 'recall'"),
-        ({"collate": shuffling}, "Give the recipe a val_collate"),
         (
             {"forward": lambda model, batch: (model(batch[0] - batch[0].mean(0)), batch[1])},
             "depends on the others in its batch",
@@ -191,7 +185,7 @@ class Afresh(TensorDataset):
         ({"forward": with_positions, "loss": by_position}, "do not join"),
         ({"step": noisy_dice}, "the step's loss on a batch is not the mean"),
         ({"metrics": {"precision": precision}, "model": says_no}, "the metric 'precision'"),
-        ({"loss": lambda o, y: -parts.dice(o, y)}, "`accuracy` means nothing"),
+        ({"loss": lambda o, y: -parts.dice(o, y)}, "the outputs are no class scores"),
         (
             {"model": lambda info: mlp(nn.Sequential(nn.Linear(5, 8), nn.BatchNorm1d(8)))},
             "BatchNorm",

@@ -286,7 +286,7 @@ def test_an_outage_of_the_datas_server_costs_no_step(monkeypatch):
     write_parquet("bucket", [800])
     with serving(".") as server:
         recipe = dataclasses.replace(train_only, callbacks=[Outage()])
-        with pytest.raises(ray_ddp.TrainingError, match=r"cannot read s3://bucket/part-000"):
+        with pytest.raises(ray_ddp.StorageError, match=r"cannot read s3://bucket/part-000"):
             fit(recipe, "run", data=server.address("bucket"), storage_timeout=0.1)
     assert runs.checkpoints("run") == [int(Path("step").read_text())]
 

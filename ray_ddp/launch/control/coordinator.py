@@ -11,7 +11,7 @@ import threading
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
-from ray_ddp.errors import InputError, RayDDPError, RunStopped, TrainingError
+from ray_ddp.errors import DataUnavailable, InputError, RayDDPError, RunStopped, TrainingError
 from ray_ddp.events import Event, Notice, Printed, RunOutcome, RunStarted, StopReason
 from ray_ddp.launch.control.detector import Fault, WorkerStatus, detect_fault
 from ray_ddp.launch.control.messages import (
@@ -323,7 +323,7 @@ class Coordinator:
                 # Bad settings and missing files may be one host's; a divergence is the whole run's.
                 if self._policy.name_hosts and type(error) is InputError and host not in str(error):
                     error.args = (f"on host {host}: {error}",)
-                if isinstance(error, InputError):
+                if isinstance(error, InputError | DataUnavailable):
                     self._on_failure(error)
                 else:  # the state or the storage is at fault, or the user will not wait
                     self.fail(error)

@@ -12,6 +12,7 @@ from dataclasses import dataclass, field
 from typing import Any, TypeAlias
 
 from ray_ddp.errors import (
+    DataUnavailable,
     Diverged,
     InputError,
     RayDDPError,
@@ -23,7 +24,15 @@ from ray_ddp.events import Event, Placement, RunOutcome, StopReason
 
 ERRORS: dict[str, type[RayDDPError]] = {
     kind.__name__: kind
-    for kind in (RayDDPError, InputError, TrainingError, Diverged, StorageError, RunStopped)
+    for kind in (
+        RayDDPError,
+        InputError,
+        TrainingError,
+        Diverged,
+        StorageError,
+        DataUnavailable,
+        RunStopped,
+    )
 }
 
 
