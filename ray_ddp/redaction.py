@@ -12,6 +12,8 @@ from typing import Any
 
 REDACTED = "***"
 MIN_LENGTH = 6  # a shorter secret is hidden under its name, and not searched for in other text
+MAX_SECRETS = 8  # in one list
+MIN_TOKEN = 10  # characters, where the name leaves a doubt
 
 SECRET_WORDS = frozenset(
     [
@@ -45,7 +47,10 @@ KINDS_OF_KEY = frozenset(
         "database",
         "db",
         "encryption",
+        "github",
         "hf",
+        "hub",
+        "huggingface",
         "license",
         "master",
         "private",
@@ -91,17 +96,22 @@ VOCABULARY_WORDS = frozenset(
         "unk",
         "unknown",
         "use",
+        "user",
     ]
 )
 # A pattern's group is the secret. Braces and % leave templates such as f"//{user}:{key}@" alone.
 SECRET_FORMS = re.compile(
     r"(?<=://)[^\s/:@]*:(?![{$]|%[s(])([^\s/]+)(?=@)"
+    r"|(?<=://)[^\s/:@[]*:(?![{$]|%[s(]|\d*/)([^\s@]+)(?=@)"  # with a slash, after no port
     r"|(?<=://)([\w.~-]{16,})(?=@)"
+    r"|(?<=\bBearer )(?=[^\s'\"]*\d)([\w+/=.~-]{8,})"
+    r"|(?i:[?&](?:x-amz-date|x-goog-date|expires)=)(\d\w*)"  # which is renewed with a signature
     r"|(?i:[?&;](?:[\w.-]*(?:token|secret|password|signature|credential|(?:api|access|account)"
     r"[_-]?key)|pwd|sig|key|auth)=)(?![{$]|%[s(])([^\s&;#'\"]+)"
     r"|\b(hf_[A-Za-z0-9]{30,}|gh[pousr]_[A-Za-z0-9]{30,}|sk-[\w-]{30,}|A[KS]IA[A-Z0-9]{16})\b"
     r"|(?<=\w )password=(?![{$]|%[s(])([^\s'\"]+)"  # as in libpq's "host=db password=..."
 )
+WORDS = re.compile(r"[\W_]*(?:[^\W\d_]{1,12}(?:[_ :]+|$)){1,3}")  # as "eng_Latn", and no token
 OPAQUE = re.compile(r"(?=.*\d)[\w+=.~-][\w+/=.~-]{15,}")
 # The settings that hold free text. The others are numbers or fixed words.
 TEXT_SETTINGS = ("data", "init_from", "address", "storage_path")
@@ -114,14 +124,28 @@ def is_secret(name: str, value: object) -> bool:
     return isinstance(value, str) and bool(value) and _is_secret(name, value)
 
 
+def secrets_under(name: object, value: object) -> list[str]:
+    """Returns the secrets in a variable: a text, bytes, or several, as in `auth=(me, word)`."""
+    is_few = type(value) in (tuple, list) and len(value) <= MAX_SECRETS  # type: ignore[arg-type]
+    items: Iterable[object] = value if is_few else [value]  # type: ignore[assignment]
+    texts = (each.decode() if type(each) is bytes and each.isascii() else each for each in items)
+    return [str(text) for text in texts if isinstance(name, str) and is_secret(name, text)]
+
+
 def _is_secret(name: str, value: str) -> bool:
     *before, last = _words(name)
     if last in ("file", "path", "dir", "credentials") and value.startswith(("/", "~/", "./")):
         return False
     if last in SECRET_WORDS or {"secret", "password"}.intersection(before):
         return True
-    if last == "token":
-        return VOCABULARY_WORDS.isdisjoint(before[-1:]) and not value.startswith(("<", "["))
+    if last in ("keys", "tokens"):
+        return before[-1:] in (["api"], ["access"])
+    is_random = len(value) >= MIN_TOKEN and not WORDS.fullmatch(value) and value[0] != "/"
+    if last == "token":  # which in a language model's recipe is as often one of its vocabulary
+        is_special = VOCABULARY_WORDS.intersection(before[-1:]) or value.startswith(("<", "["))
+        return not is_special and (is_random or not KINDS_OF_KEY.isdisjoint(before))
+    if last in ("pass", "pw", "pwd") and not before:
+        return is_random
     return last in AMBIGUOUS_WORDS and bool(
         KINDS_OF_KEY.intersection(before) or OPAQUE.fullmatch(value)
     )
@@ -137,6 +161,11 @@ def add_secrets(named: Mapping[str, object]) -> None:
     for name, value in named.items():
         if isinstance(value, str) and value != REDACTED:
             _given.update(secrets_in(name, value))
+
+
+def add_secret(value: str) -> None:
+    """Has `redacted` hide this text wherever it turns up."""
+    _given.add(value)
 
 
 def secrets_in(name: str, value: str) -> list[str]:

@@ -7,7 +7,8 @@ import contextlib
 import importlib
 
 from ray_ddp.imports import collector_paused
-from ray_ddp.packaging.sources import read_sources, without_secrets
+from ray_ddp.packaging.literals import without_secrets
+from ray_ddp.packaging.sources import read_sources
 from tests.processes import ROOT
 
 MODULES = (

@@ -1,7 +1,7 @@
 import pytest
 
 from ray_ddp import redaction
-from ray_ddp.packaging.sources import without_secrets
+from ray_ddp.packaging.literals import without_secrets
 from ray_ddp.redaction import is_secret, redacted, redacted_command
 from ray_ddp.wording import for_terminal
 
@@ -29,6 +29,12 @@ def test_what_only_sounds_like_a_secret_is_none():
     ordinary = {
         "pad_token": "pad",
         "token": "<image>",
+        "lang_token": "eng_Latn",
+        "pool_token": "first_token",
+        "instance_token": "sks",
+        "user_token": "### Human: ",
+        "db_keys": "customer",
+        "pass": "green",
         "tokenizer": "gpt2",
         "max_tokens": "12",
         "label_key": "sentence1",
@@ -38,6 +44,7 @@ def test_what_only_sounds_like_a_secret_is_none():
         "PASSWORD_FILE": "/run/password",
     }
     assert [name for name, value in ordinary.items() if is_secret(name, value)] == []
+    assert all(is_secret(name, OPAQUE[:12]) for name in ("slack_token", "pwd", "api_keys"))
     assert is_secret("openai_key", OPAQUE)
 
 
@@ -45,6 +52,9 @@ def test_what_only_sounds_like_a_secret_is_none():
     ("text", "shown"),
     [
         ("postgresql://me:p@ss@db/x", "postgresql://me:***@db/x"),
+        ("mysql://me:a/b@db/x", "mysql://me:***@db/x"),
+        (f"Bearer {OPAQUE} of the Bearer plant", "Bearer *** of the Bearer plant"),
+        ("https://h/a?X-Amz-Date=20260101T0Z&v=1", "https://h/a?X-Amz-Date=***&v=1"),
         ("redis://:word@db", "redis://:***@db"),
         (f"https://{OPAQUE}@host/repo", "https://***@host/repo"),
         ("https://h/a?v=1&X-Amz-Signature=ab&n=2", "https://h/a?v=1&X-Amz-Signature=***&n=2"),
@@ -77,3 +87,20 @@ def test_source_loses_the_secrets_that_are_written_into_it_and_nothing_else():
     written = f'TOKEN = "{OPAQUE}"\nc = connect("mysql://me:word@db")\n'
     hidden = 'TOKEN = "***"\nc = connect("mysql://me:***@db")\n'
     assert without_secrets((kept + written).encode()).decode() == kept + hidden
+
+
+@pytest.mark.parametrize(
+    "line",
+    [
+        'os.environ.setdefault("WANDB_API_KEY", "%s")',
+        'os.getenv("MY_API_TOKEN", "%s")',
+        'def fetch(url, api_key="%s"): pass',
+        'parser.add_argument("--api-key", default="%s")',
+        'USER, PASSWORD = "someone", "%s"',
+        'get(url, auth=("me", "%s"))',
+        'SECRET_KEY = b"%s"',
+        '# password = "%s"',
+    ],
+)
+def test_each_way_to_write_a_secret_into_source(line):
+    assert without_secrets((line % OPAQUE).encode()).decode() == line % "***"

@@ -2,6 +2,7 @@
 
 import contextlib
 import hashlib
+import inspect
 import json
 import math
 import os
@@ -55,6 +56,8 @@ def _columns(name: str, value: object, samples: int, depth: int) -> Iterator[tup
     elif isinstance(value, Dataset) or is_users_class(type(value)):
         is_set = isinstance(value, Sized) and hasattr(value, "__getitem__")
         samples, parts = len(value) if is_set else samples, getattr(value, "__dict__", {})  # type: ignore[arg-type]
+        if is_set and inspect.isfunction(read := type(value).__getitem__):  # type: ignore[index]
+            parts = dict([*inspect.getclosurevars(read).nonlocals.items(), *parts.items()])
         if isinstance(value, ConcatDataset):
             parts = dict(enumerate(value.datasets))
     elif isinstance(value, torch.Tensor | np.ndarray) or hasattr(type(value), "iloc"):

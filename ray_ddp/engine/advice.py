@@ -1,4 +1,4 @@
-"""Adds the fix to the errors that torch raises on a GPU, or when memory runs out."""
+"""Adds the fix to the errors that torch raises on a GPU, in half precision, or without memory."""
 
 import contextlib
 import re
@@ -14,6 +14,7 @@ MIXED_DEVICES = re.compile(
     r"on the same device|Input type \(.*\) and weight type \(.*\) should be the same|"
     r"indices should be either on cpu or"
 )
+MIXED_TYPES = re.compile(r"(must|to) have the same dtype|expected scalar type|and bias type")
 PREFIX = "Fix: "
 
 
@@ -62,6 +63,12 @@ def advice_for(error: BaseException, micro_batch_size: int | None) -> str | None
         return (
             "the model and the batch are on the GPU. Move what meets them there too, with "
             ".to(outputs.device), or .to(run.device) in a callback."
+        )
+    if MIXED_TYPES.search(text) and re.search("BFloat16|Half", text):
+        return (
+            "trainable weights in half precision are made float32, since small updates would round "
+            "to nothing. Drop the casts to half precision, add --precision bf16 to compute in it, "
+            "or add --precision native to train the weights in it too."
         )
     if "Attempting to unscale FP16 gradients" in text:
         return "--precision fp16 needs float32 parameters. Drop .half(), or use --precision bf16."

@@ -78,9 +78,9 @@ def origin_of(model: nn.Module) -> Origin | None:
     if not (tensors := frozen_tensors(model)):
         return None
     distinct = {id(each): each for each in tensors.values()}
-    sketches = {key: _sketch(each) for key, each in distinct.items()}
+    sketches = {key: sketch(each) for key, each in distinct.items()}
     named = {name: sketches[id(each)] for name, each in tensors.items()}
-    return {"drawn_with": _drawn_with(model), "tensors": named}
+    return {"drawn_with": drawn_with(model), "tensors": named}
 
 
 def refuse_other_origin(where: str, first: Origin | None, built: Built, now: Origin | None) -> None:
@@ -93,8 +93,9 @@ def refuse_other_origin(where: str, first: Origin | None, built: Built, now: Ori
     state = built.model.state_dict()
     differing = [
         name
-        for name, sketch in now["tensors"].items()
-        if name in first["tensors"] and not _is_near(first["tensors"][name], sketch, state[name])
+        for name, numbers in now["tensors"].items()
+        if name in first["tensors"]
+        and not is_near(first["tensors"][name], numbers, state[name].dtype)
     ]
     if not differing:
         return
@@ -109,7 +110,7 @@ def refuse_other_origin(where: str, first: Origin | None, built: Built, now: Ori
             for name in changed
             if name in second
             and second[name].data_ptr() != state[name].data_ptr()  # as from a cache
-            and _is_near(now["tensors"][name], _sketch(second[name]), state[name])
+            and is_near(now["tensors"][name], sketch(second[name]), state[name].dtype)
         ]
     if changed:
         raise InputError(
@@ -125,7 +126,8 @@ def refuse_other_origin(where: str, first: Origin | None, built: Built, now: Ori
     )
 
 
-def _drawn_with(model: nn.Module) -> list[str]:
+def drawn_with(model: nn.Module) -> list[str]:
+    """Returns all that decides which weights a seed draws."""
     packages = {"torch", *(type(layer).__module__.partition(".")[0] for layer in model.modules())}
     versions = {name: getattr(sys.modules.get(name), "__version__", None) for name in packages}
     devices = {parameter.device.type for parameter in model.parameters()}
@@ -133,14 +135,15 @@ def _drawn_with(model: nn.Module) -> list[str]:
     return [*libraries, platform.machine(), *sorted(devices)]
 
 
-def _is_near(one: list[float], other: list[float], like: Tensor) -> bool:
+def is_near(one: list[float], other: list[float], dtype: torch.dtype) -> bool:
+    """Tells whether two sketches differ by no more than rounding."""
     # In half precision, a few numbers that lie between two others round the other way.
-    coarse = torch.finfo(like.dtype).eps / 4 if like.is_floating_point() else 0
+    coarse = torch.finfo(dtype).eps / 4 if dtype.is_floating_point else 0
     allowed = max(ROUNDING, coarse) * one[0]
     return all(abs(a - b) <= allowed for a, b in zip(one, other, strict=True))
 
 
-def _sketch(tensor: Tensor) -> list[float]:
+def sketch(tensor: Tensor) -> list[float]:
     """Returns numbers that rounding hardly moves, which a checksum is not. It must never change."""
     tensor = tensor.detach().cpu()
     flat = (torch.view_as_real(tensor.resolve_conj()) if tensor.is_complex() else tensor).flatten()

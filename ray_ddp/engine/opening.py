@@ -21,6 +21,7 @@ from ray_ddp.engine.frozen_origin import origin_of, refuse_other_origin
 from ray_ddp.engine.plan import make_plan
 from ray_ddp.engine.resume import plan_resume, stored_run
 from ray_ddp.engine.run import Run
+from ray_ddp.engine.start import refuse_other_start, sketch_of, start_of
 from ray_ddp.engine.trainer import Trainer
 from ray_ddp.engine.workload import Workload
 from ray_ddp.events import Placement, RunOutcome, RunStarted
@@ -64,6 +65,7 @@ def open_run(
     checkpoints = Checkpoints(folder, sources) if folder else None
     stored = read_config(checkpoints.folder) if checkpoints and checkpoints.any_written() else None
     frozen = origin_of(workload.model) if checkpoints else None
+    start = start_of(workload.built) if checkpoints else None
     # Release 8e2e648 trained no weights of a loss and tuned nothing. Its runs go on as they began.
     identity["trains_loss"] = communicator.broadcast(not stored or stored.get("trains_loss", False))
     identity["tuned"] = communicator.broadcast(not stored or stored.get("tuned", False))
@@ -73,11 +75,15 @@ def open_run(
     if checkpoints:
         stored = stored_run(checkpoints, identity)
         identity["frozen"] = stored.get("frozen") if stored else frozen
+        identity["start"] = stored.get("start") if stored else start
         refuse_other_origin(str(folder), identity["frozen"], workload.built, frozen)
         has_schedule = config.schedule != "constant" or workload.recipe.scheduler is not None
         own_resume, checkpoint = plan_resume(
             checkpoints, config, stored, code, identity, communicator.size, has_schedule
         )
+        if own_resume.finished and start:
+            first = identity["start"]
+            refuse_other_start(str(folder), first, start, workload.built, config.init_from)
     resume = communicator.broadcast(own_resume)
     if resume.finished:
         if folder:
@@ -111,6 +117,7 @@ def open_run(
     if config.init_from and not resume.resumes:
         if communicator.rank == 0:
             weights = initial_weights(config.init_from, sources)
+            identity["start"]["init_from"] = sketch_of(weights)
             origin = str(open_folder(config.init_from))
             resume.notes.append(load_matching(strategy.model, weights, origin))
         strategy.broadcast_weights()

@@ -47,6 +47,23 @@ class ClassScore:
 
 def score(run: SavedRun, stored: Document, dataset: MapDataset, device: torch.device) -> Evaluation:
     """Scores the set as the run scored its validation set. `stored` is the run's config.json."""
+    conflict = class_conflict(run.info.classes, dataset, "scored")
+    try:
+        evaluation, notes = _score(run, stored, dataset, device)
+    except Exception as error:  # as the loss raises for a label beyond the model's classes
+        if conflict:
+            raise InputError(conflict) from error
+        raise
+    if conflict and uses_class_scores(run.recipe, evaluation.scores):
+        raise InputError(conflict)
+    for note in [*notes, f"Warning: {conflict}"] if conflict else notes:
+        logger.warning("%s", note)
+    return evaluation
+
+
+def _score(
+    run: SavedRun, stored: Document, dataset: MapDataset, device: torch.device
+) -> tuple[Evaluation, list[str]]:
     recipe, settings = run.recipe, run.settings
     alone = Communicator(device, NullMonitor())
     trained = _trained(run, stored, alone)
@@ -62,13 +79,7 @@ def score(run: SavedRun, stored: Document, dataset: MapDataset, device: torch.de
     with kernels_for(device, settings["precision"]):
         scores = Evaluator(validation, load, alone).evaluate(run.model, predictions.add)
     assert isinstance(scores, dict)  # nobody can ask for a stop
-    if conflict := class_conflict(run.info.classes, dataset, "scored"):
-        if uses_class_scores(recipe, scores):
-            raise InputError(conflict)
-        dry.notes.append(f"Warning: {conflict}")
-    for note in dry.notes:
-        logger.warning("%s", note)
-    return Evaluation(scores, predictions.summarize()[0])
+    return Evaluation(scores, predictions.summarize()[0]), dry.notes
 
 
 def _trained(run: SavedRun, stored: Document, alone: Communicator) -> Trained:

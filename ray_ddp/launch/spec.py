@@ -28,6 +28,7 @@ from ray_ddp.data.streams.stream import Stream
 from ray_ddp.engine.advice import advised
 from ray_ddp.engine.resume import finished_summary, inherited_settings, stored_run
 from ray_ddp.engine.settings import resolve_config
+from ray_ddp.engine.start import refuse_other_start, start_of
 from ray_ddp.engine.streams.checks import check_for_stream
 from ray_ddp.engine.workload import Workload, load_workload
 from ray_ddp.errors import (
@@ -165,6 +166,9 @@ def check_before_start(spec: LaunchSpec, folder: Folder, data_is_here: bool) -> 
             stored = stored_run(checkpoints, identity)
             code = Code(config.recipe, spec.bundle)
             summary = finished_summary(checkpoints, config, stored, code, identity)
+            if summary and stored:
+                starts = stored.get("start"), start_of(workload.built)
+                refuse_other_start(str(folder), *starts, workload.built, config.init_from)
         if data_is_here and config.init_from and not stored:
             with contextlib.suppress(FrozenWeightsLost):  # which rank 0 may rebuild
                 initial_weights(config.init_from)

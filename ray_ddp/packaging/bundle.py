@@ -18,7 +18,8 @@ import cloudpickle
 from ray_ddp.checkpoint.code import CODE, INDEX, PICKLE
 from ray_ddp.data.cache import cache_root, make_private, make_private_folder, open_private
 from ray_ddp.errors import InputError
-from ray_ddp.packaging.pickling import pickle_for_storage, unpickle
+from ray_ddp.packaging.literals import without_secrets
+from ray_ddp.packaging.pickling import pickle_for_storage, pickle_for_workers, unpickle
 from ray_ddp.packaging.resolve import find_recipe, is_file_spec, split_spec
 from ray_ddp.packaging.sources import (
     DYNAMIC_IMPORTS,
@@ -27,7 +28,6 @@ from ray_ddp.packaging.sources import (
     loaded_files,
     read_sources,
     root_of,
-    without_secrets,
 )
 from ray_ddp.reachable import is_users_file
 from ray_ddp.recipe import Recipe
@@ -44,7 +44,7 @@ def bundle_for_workers(recipe: Recipe, spec: str | None) -> bytes:
         spec, root, files = _located(spec)
         return _pack({"spec": spec}, root, read_sources(root, files, True) if root else {})
     try:
-        pickled = cloudpickle.dumps(_fields(recipe))
+        pickled = pickle_for_workers(_fields(recipe))
     except Exception as error:
         raise InputError(
             f"the recipe cannot be sent to workers ({error}). Create such objects inside its "

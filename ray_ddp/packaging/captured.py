@@ -1,8 +1,10 @@
 """Tells which values that a recipe captures are samples, and stands in for what is left out."""
 
+import dis
+import itertools
 import math
-from collections.abc import Iterable, Sized
-from types import ModuleType
+from collections.abc import Iterable, Iterator, Sized
+from types import FunctionType, ModuleType
 from typing import NoReturn
 
 import numpy as np
@@ -10,9 +12,12 @@ import torch
 
 from ray_ddp.errors import InputError
 from ray_ddp.hooks import Callback
+from ray_ddp.packaging.digests import codes_in
 
 MAX_CONSTANT = 4  # numbers or items, as in a mean for each channel
 MAX_NAME, MAX_TEXT = 40, 2000  # characters of a class's name, and of a prompt or a docstring
+MAX_WORDS = 3  # of a class's name
+MANY_ROWS = 100  # from which a value is taken for samples, whatever function captures it
 MAX_ATTRIBUTES = 100  # a larger dict is no object's or module's
 PASS_THE_RECIPE = "Pass the run's recipe as --recipe, or as recipe= in Python."
 DATA_LEFT_OUT = (
@@ -50,21 +55,39 @@ class Samples:
                 self._rows[shape[1:]] = min(shape[0], self._rows.get(shape[1:], shape[0]))
 
     def include(self, value: object) -> bool:
-        """Tells whether a value that `may_be_samples` is, or is a copy of, some of them."""
+        """Tells whether a value that `may_be_samples` is, or looks like, some of them."""
         is_held = id(value) in self._held
-        if isinstance(value, torch.nn.Parameter | dict):
+        if isinstance(value, torch.nn.Parameter):
             return False
         if isinstance(value, torch.Tensor | np.ndarray):
             if value.ndim > 1:
-                return len(value) >= max(self._rows.get(value.shape[1:], np.inf), MAX_CONSTANT + 1)
+                fewest = min(self._rows.get(value.shape[1:], MANY_ROWS), MANY_ROWS)
+                return len(value) >= max(fewest, MAX_CONSTANT + 1)
+            if isinstance(value, np.ndarray) and value.dtype.kind in "OUS":
+                return is_held or (len(value) >= MANY_ROWS and _are_rows(value))
             is_whole, is_long = (
                 "int" in str(value.dtype),
                 len(value) >= min(self._rows.values(), default=np.inf),
             )
             return is_held + is_whole + is_long >= 2  # labels, and not a mean for each feature
+        if isinstance(value, dict):
+            return (is_held or len(value) >= MANY_ROWS) and _are_rows(value.values())
         if isinstance(value, list | tuple | set | frozenset):
-            return is_held and not all(isinstance(v, str) and len(v) <= MAX_NAME for v in value)
+            if is_held:
+                return not all(map(_is_name, value))
+            return len(value) >= MANY_ROWS and _are_rows(value)
         return is_held or _is_table(value)
+
+
+def _are_rows(items: Iterable[object]) -> bool:
+    """Tells whether most are sentences or records. A vocabulary has names and numbers."""
+    kinds = list, tuple, dict, np.ndarray, torch.Tensor
+    rows = [not _is_name(each) if isinstance(each, str) else type(each) in kinds for each in items]
+    return 2 * sum(rows) > len(rows)
+
+
+def _is_name(value: object) -> bool:
+    return isinstance(value, str) and len(value) <= MAX_NAME and len(value.split()) <= MAX_WORDS
 
 
 def _is_table(value: object) -> bool:
@@ -99,7 +122,15 @@ class LeftOut:
 
     __call__ = __getitem__ = __iter__ = __contains__ = __eq__ = __array__ = _refuse
     __str__ = __format__ = __fspath__ = __add__ = __radd__ = __float__ = __int__ = _refuse
-    __hash__ = object.__hash__
+    __hash__ = _refuse
+
+
+def variables_read(function: FunctionType) -> Iterator[tuple[str, bool]]:
+    """Yields each use of a variable from outside a function, and if it takes only the `shape`."""
+    for code in codes_in(function.__code__):
+        for step, following in itertools.pairwise(dis.get_instructions(code)):
+            if step.opname in ("LOAD_GLOBAL", "LOAD_DEREF"):
+                yield step.argval, (following.opname, following.argval) == ("LOAD_ATTR", "shape")
 
 
 def shape_of(value: object) -> list[int]:

@@ -11,15 +11,17 @@ import hashlib
 import os
 import random
 import re
+import time
 import types
 from collections.abc import Iterable, Iterator, Mapping
 
 import numpy as np
 import torch
 
+from ray_ddp.packaging.literals import secrets_of
 from ray_ddp.reachable import is_users_class, is_users_file
 from ray_ddp.recipe import FUNCTIONS, Recipe
-from ray_ddp.redaction import REDACTED, add_secrets, is_secret, redacted, redactor
+from ray_ddp.redaction import REDACTED, add_secret, is_secret, redacted, redactor, secrets_under
 
 # What decides a result, and is not compared as a setting is.
 FIELDS = (
@@ -29,6 +31,7 @@ FIELDS = (
 MAX_ITEMS = 2000  # of a container, which is sampled evenly beyond that
 MAX_ARRAY_BYTES = 64 << 20  # likewise
 MAX_OBJECTS, MAX_DEPTH = 200_000, 60  # beyond which a value counts only by its type
+RECENT_SECONDS = 30 * 86400  # a number so near the clock is a START = time.time(), and no setting
 LAUNCH_VARIABLES = re.compile(r"(LOCAL_)?(RANK|WORLD_SIZE)|(SLURM|MASTER|RAY|CUDA)_.*")
 # They differ from process to process, and do not steer training.
 IGNORED_LIBRARIES = frozenset(
@@ -87,6 +90,8 @@ class _Walk:
         self._named: dict[str, set[str]] = collections.defaultdict(set)
         self._known: dict[int, tuple[object, str]] = {}  # holds them, so that no id is used twice
         self._secrets: set[str] = set()
+        self._capitals: set[str] = set()  # the texts in the code that may name a variable
+        self._reads_environment = False
         self._depth, self._redacted = 0, redactor()
 
     def digests(self, recipe: Recipe) -> dict[str, str]:
@@ -96,6 +101,8 @@ class _Walk:
                 isinstance(value, list | tuple | dict) and not value
             )
             self._variable(name, None if is_unset else value)
+        if self._reads_environment:
+            self._environment()
         if any(self._redacted(each) != redacted(each) for each in self._secrets):
             return _Walk().digests(recipe)  # other text may hold a secret that was only now found
         return {name: _digest(sorted(each)) for name, each in self._named.items()}
@@ -104,15 +111,31 @@ class _Walk:
         self._named[name].add(self._under(name, value))
 
     def _under(self, name: object, value: object) -> str:
-        if isinstance(name, str) and is_secret(name, value):
-            add_secrets({name: value})
-            self._secrets.add(str(value))
+        if found := secrets_under(name, value):
+            self._hide(found)
             return REDACTED
         return self._of(value)
+
+    def _hide(self, secrets: Iterable[str]) -> None:
+        for secret in secrets:
+            add_secret(secret)
+            self._secrets.add(secret)
+
+    def _environment(self) -> None:
+        """Adds the variables that a text in the code names, or begins as "EXP_" does."""
+        for text in self._capitals:
+            begun = [n for n in os.environ if n.startswith(text)] if text.endswith("_") else [text]
+            names = sorted(name for name in begun if not LAUNCH_VARIABLES.fullmatch(name))
+            values = {name: os.environ.get(name) for name in names}
+            self._variable(
+                f"${text}", {n: v for n, v in values.items() if not is_secret(n, v or n)}
+            )
 
     def _of(self, value: object) -> str:
         if isinstance(value, str | bytes):
             return ascii(self._redacted(os.fsdecode(value)))
+        if isinstance(value, float) and 0 <= time.time() - value < RECENT_SECONDS:
+            return "a time"
         if value is None or isinstance(value, int | float | complex):
             return repr(value)
         if id(value) not in self._known:
@@ -153,6 +176,7 @@ class _Walk:
             yield function.__qualname__
             yield from (self._under(*pair) for pair in named_values(function))
             return
+        self._hide(secrets_of(function.__code__))
         yield self._of(function.__code__)
         codes = list(codes_in(function.__code__))
         names = {name for code in codes for name in code.co_names}
@@ -171,18 +195,12 @@ class _Walk:
                 for attribute in sorted(names & vars(value).keys()):
                     self._variable(f"{name}.{attribute}", vars(value)[attribute])
             elif isinstance(value, int | float):  # two closures may swap theirs
-                yield repr(value) if name in function.__code__.co_freevars else ""
-        if names & {"environ", "getenv"}:
-            for text in (each for code in codes for each in code.co_consts):
-                if (
-                    isinstance(text, str)
-                    and text.isupper()
-                    and not LAUNCH_VARIABLES.fullmatch(text)
-                ):
-                    value = os.environ.get(text)
-                    self._variable(
-                        f"${text}", REDACTED if is_secret(text, value or text) else value
-                    )
+                yield self._of(value) if name in function.__code__.co_freevars else ""
+        self._reads_environment |= bool(names & {"environ", "getenv"})
+        constants = (each for code in codes for each in code.co_consts)
+        self._capitals.update(
+            each for each in constants if isinstance(each, str) and each.isupper()
+        )
 
     def _class(self, kind: type) -> Iterator[str]:
         yield kind.__name__

@@ -1,9 +1,11 @@
-"""Pickles a recipe for its run folder, without secrets, values from the environment or samples."""
+"""Pickles a recipe: whole for its workers, and for its run folder without secrets or samples."""
 
+import collections
 import contextlib
 import dis
 import functools
 import hashlib
+import importlib
 import io
 import json
 import os
@@ -27,9 +29,12 @@ from ray_ddp.packaging.captured import (
     data_left_out,
     may_be_samples,
     shape_of,
+    variables_read,
 )
 from ray_ddp.packaging.digests import named_values
-from ray_ddp.redaction import REDACTED, is_secret, redacted, redactor
+from ray_ddp.packaging.literals import secrets_of
+from ray_ddp.reachable import is_users_file
+from ray_ddp.redaction import REDACTED, WORDS, is_secret, redacted, redactor, secrets_under
 
 # The fields that no model needs, each with what takes its place if it captures samples.
 DATA_FIELDS = {
@@ -40,6 +45,9 @@ DATA_FIELDS = {
     "callbacks": [CallbacksLeftOut()],
 }
 MAX_PRIVATE_DATA, MAX_PRIVATE = 1 << 20, 64 << 20  # of the user's own copy, with `data` and without
+SECRET_LEFT_OUT = (
+    "this run's recipe uses a value that has the name of a secret, and was not stored."
+)
 MIN_ENVIRONMENT_VALUE = 8  # a shorter one is as likely to be equal by chance
 SYSTEM_VARIABLES = re.compile(
     r"USER(NAME)?|LOGNAME|HOSTNAME|LANG(UAGE)?|(COLOR)?TERM|(LC|XDG|CONDA|PYTHON|VIRTUAL_ENV).*"
@@ -61,6 +69,12 @@ class Pickled(NamedTuple):
     functions: str  # a digest of the bytecode, by which formats 1 to 3 tell an edit
 
 
+def pickle_for_workers(fields: Fields) -> bytes:
+    """Returns a recipe's fields with all that they capture. Raises whatever pickle raises."""
+    _Whole(file := io.BytesIO()).dump(fields)
+    return file.getvalue()
+
+
 def pickle_for_storage(fields: Fields) -> Pickled:
     """Returns a recipe's fields as they are stored. Raises whatever pickle raises."""
     held: list[object] = []
@@ -69,9 +83,13 @@ def pickle_for_storage(fields: Fields) -> Pickled:
         found = _samples_in(fields[name])
         held += found
         public[name] = stand_in if found else fields[name]
-    stored = _Pickler(Samples(held).include)
+    has_stand_ins = bool(held)
+    for name in ("collate", "val_collate"):  # which may look the rows up by their numbers
+        held += (each for each in _samples_in(fields[name]) if len(shape_of(each)) > 1)
+    samples, measured = Samples(held), _only_measured(public)
+    stored = _Pickler(lambda value: id(value) in measured or samples.include(value))
     stored.dump(public)
-    if not (held or stored.left_out):
+    if not (has_stand_ins or stored.left_out):
         return Pickled(stored.content(), None, stored.modules, stored.functions())
     without_data = {**fields, "data": data_left_out}
     for kept, limit in (fields, MAX_PRIVATE_DATA), (without_data, MAX_PRIVATE):
@@ -81,6 +99,24 @@ def pickle_for_storage(fields: Fields) -> Pickled:
                 stored.content(), own.content(), stored.modules | own.modules, own.functions()
             )
     return Pickled(stored.content(), None, stored.modules, stored.functions())
+
+
+def _only_measured(fields: Fields) -> set[int]:
+    """Returns the ids of the values of which the functions take no more than the `shape`."""
+    met = collections.Counter[int]()
+
+    def count(candidate: object) -> bool:
+        met[id(candidate)] += 1
+        return True
+
+    (trial := _Pickler(count)).dump(fields)
+    measured, used = collections.Counter[int](), set[int]()
+    for function in trial.users_functions:
+        variables = collections.ChainMap(dict(named_values(function)), function.__globals__)
+        for name, is_shape in set(variables_read(function)):
+            (measured if is_shape else used).update([id(variables.get(name))])
+    # One that was met more often is also part of another object.
+    return {key for key, times in measured.items() if key not in used and times >= met[key]}
 
 
 def _samples_in(value: object) -> list[object]:
@@ -106,7 +142,16 @@ class _Limited(io.BytesIO):
         return super().write(piece)
 
 
-class _Pickler(cloudpickle.Pickler):
+class _Whole(cloudpickle.Pickler):
+    def reducer_override(self, value: object) -> object:
+        # cloudpickle takes `torch.classes` along for code that has `torch` and any `.classes`.
+        is_special = isinstance(value, types.ModuleType) and type(value) is not types.ModuleType
+        if is_special and sys.modules.get(name := vars(value)["__name__"]) is value:
+            return importlib.import_module, (name,)
+        return super().reducer_override(value)
+
+
+class _Pickler(_Whole):
     """`leaves_out` is asked about each value that may be samples."""
 
     def __init__(self, leaves_out: Callable[[object], bool], limit: int = sys.maxsize) -> None:
@@ -116,10 +161,11 @@ class _Pickler(cloudpickle.Pickler):
         self._leaves_out, self._redacted = leaves_out, redactor()
         self._environment = _environment()
         self._secrets: set[str] = set()  # by the names under which the recipe keeps them
-        self._source: dict[int, object] = {}  # the parts of code, which are no data
+        self._source: dict[int, object] = {}  # the parts of code and of models, which are no data
         self._codes: set[str] = set()
         self.modules: set[str] = set()
         self.left_out = False
+        self.users_functions: list[types.FunctionType] = []
 
     def content(self) -> bytes:
         return self._file.getvalue()
@@ -129,8 +175,10 @@ class _Pickler(cloudpickle.Pickler):
 
     def persistent_id(self, value: object) -> str | None:
         """Returns what is stored in the place of a value, which `_Unpickler` reads."""
-        if value is os.environ:
+        if value is os.environ or _is_copy_of_environment(value):
             return json.dumps(["environment"])
+        if type(value) is collections.OrderedDict and hasattr(value, "_metadata"):  # a state_dict
+            self._source |= {id(each): each for each in (value, *value.values())}
         if id(value) not in self._source and may_be_samples(value) and self._leaves_out(value):
             self.left_out = True
             return json.dumps(["samples", shape_of(value)])
@@ -147,6 +195,11 @@ class _Pickler(cloudpickle.Pickler):
             self.modules.add(str(getattr(value, "__module__", "")))
         if isinstance(value, types.FunctionType):
             self._note_secrets(dict(named_values(value)))
+            if is_users_file(value.__code__.co_filename):
+                self._secrets |= secrets_of(value.__code__)
+                self.users_functions.append(value)
+        elif isinstance(value, torch.nn.Module):
+            self._source |= {id(each): each for each in value.buffers(recurse=False)}
         elif isinstance(value, types.CodeType):
             self._note_code(value)
         elif type(value) is torch.Tensor and value.layout is torch.strided:
@@ -157,11 +210,8 @@ class _Pickler(cloudpickle.Pickler):
         return super().reducer_override(value)
 
     def _note_secrets(self, named: Mapping[object, object]) -> None:
-        self._secrets.update(
-            str(value)
-            for name, value in named.items()
-            if isinstance(name, str) and is_secret(name, value)
-        )
+        for name, value in named.items():
+            self._secrets.update(secrets_under(name, value))
 
     def _note_code(self, code: types.CodeType) -> None:
         parts = code.co_consts, *code.co_consts, code.co_code, code.co_linetable
@@ -191,12 +241,23 @@ class _Pickler(cloudpickle.Pickler):
             if held == text or (held in text and not held.replace("_", "").isalpha()):
                 before, _, after = text.partition(held)
                 digest = None if is_secret(name, held) else _digest(held)
-                parts = [before, [name, digest], after.replace(held, REDACTED)]
+                for _, other in self._environment:
+                    before, after = (each.replace(other, REDACTED) for each in (before, after))
+                parts = [before, [name, digest], after]
                 break
         else:
+            # A plain word may be a label or a key, which "***" would silently change.
+            if text in self._secrets and WORDS.fullmatch(text) and id(value) not in self._source:
+                return json.dumps(["word"])
             parts = [REDACTED] if text in self._secrets else parts
         parts = [self._redacted(each) if isinstance(each, str) else each for each in parts]
         return None if parts == [text] else json.dumps([type(value) is bytes, *parts])
+
+
+def _is_copy_of_environment(value: object) -> bool:
+    if type(value) is not dict or "PATH" not in value:
+        return False
+    return all(isinstance(held, str) and os.getenv(str(n)) == held for n, held in value.items())
 
 
 def _is_interned(text: str) -> bool:
@@ -240,6 +301,8 @@ class _Unpickler(pickle.Unpickler):
                 return os.environ
             case ["samples", shape]:
                 return LeftOut(DATA_LEFT_OUT, shape)
+            case ["word"]:
+                return LeftOut(f"{SECRET_LEFT_OUT} {PASS_THE_RECIPE}", [1])
             case [is_bytes, before, [name, digest], after]:
                 value = os.environ.get(name, REDACTED)
                 if digest not in (None, _digest(value)):

@@ -1,4 +1,4 @@
-"""Finds the user's source files that a recipe imports, and takes the secrets out of them."""
+"""Finds the user's source files that a recipe imports."""
 
 import ast
 import contextlib
@@ -10,7 +10,6 @@ from types import ModuleType
 
 from ray_ddp.errors import InputError
 from ray_ddp.reachable import is_users_file
-from ray_ddp.redaction import MIN_LENGTH, REDACTED, is_secret, redacted_forms
 
 MAX_FILES, MAX_BYTES = 5000, 50 << 20
 DYNAMIC_IMPORTS = {"import_module", "__import__"}  # with which any file of a package may be used
@@ -110,48 +109,3 @@ def _nodes_but_main(source: bytes) -> Iterator[ast.AST]:
                 parts = statement.orelse
             for part in parts:
                 yield from ast.walk(part)
-
-
-@functools.lru_cache(MAX_FILES)
-def without_secrets(source: bytes) -> bytes:
-    """Returns the source with REDACTED in the place of each secret that is written into it."""
-    try:
-        nodes = list(ast.walk(ast.parse(source)))
-    except (SyntaxError, ValueError):
-        return source
-    for node in nodes:
-        for name, value in _named_texts(node):
-            if is_secret(name, value) and len(value) >= MIN_LENGTH and not _names_a_variable(value):
-                for quote in "\"'":
-                    quoted = f"{quote}{value}{quote}".encode(errors="replace")
-                    source = source.replace(quoted, f"{quote}{REDACTED}{quote}".encode())
-    for node in nodes:
-        if (text := _text(node)) and (hidden := redacted_forms(text)) != text:
-            source = source.replace(text.encode(errors="replace"), hidden.encode(errors="replace"))
-    return source
-
-
-def _named_texts(node: ast.AST) -> Iterator[tuple[str, str]]:
-    """Yields each text that the node assigns to a name, passes as a keyword or files under one."""
-    pairs: Iterable[tuple[ast.AST | None, ast.AST | None]] = ()
-    if isinstance(node, ast.Assign | ast.AnnAssign):
-        pairs = [(node.targets[0] if isinstance(node, ast.Assign) else node.target, node.value)]
-    elif isinstance(node, ast.keyword):
-        pairs = [(node, node.value)]
-    elif isinstance(node, ast.Dict):
-        pairs = zip(node.keys, node.values, strict=True)
-    for target, value in pairs:
-        key = target.slice if isinstance(target, ast.Subscript) else target
-        names = (getattr(key, field, None) for field in ("id", "attr", "arg"))
-        # A plain word is more likely a label, as in {"password": "account"}.
-        if (text := _text(value)) and not (isinstance(node, ast.Dict) and text.isalpha()):
-            yield next(filter(None, names), _text(key)), text
-
-
-def _text(node: ast.AST | None) -> str:
-    return node.value if isinstance(node, ast.Constant) and isinstance(node.value, str) else ""
-
-
-def _names_a_variable(text: str) -> bool:
-    """Tells whether it is such as "HF_TOKEN", which says where a secret is."""
-    return text.isupper() and text.isidentifier() and is_secret(text, text)

@@ -157,6 +157,13 @@ def test_nested_json_has_one_type_from_its_first_line_on():
     assert list(read_shards("a.jsonl")) == samples
 
 
+@pytest.mark.parametrize("orient", ["columns", "index", "split", "table"])
+def test_a_table_that_is_one_json_object_is_not_taken_for_a_sample(orient):
+    pd.DataFrame({"x": [1, 2, 3]}).to_json("a.json", orient=orient)
+    with pytest.raises(InputError, match="lines=True"):
+        read_shards("a.json")
+
+
 def test_csv_as_pandas_and_spreadsheets_save_it():
     Path("a.csv").write_text(',zip,size, n,\n0,01234,5" pipe,NA,\n,,,,\n\n1,00501,6",2,')
     assert list(read_shards("a.csv")) == [

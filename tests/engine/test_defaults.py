@@ -10,6 +10,7 @@ from torch import nn
 from torch.utils.data import TensorDataset, default_collate
 
 import ray_ddp
+import ray_ddp.evaluate
 from ray_ddp import InputError
 from tests import runs
 from tests.store.small import At, fit
@@ -73,6 +74,25 @@ class Adapted(nn.Module):
 
     def forward(self, inputs):
         return self.head(self.base(inputs.bfloat16()).float())
+
+
+def test_a_cast_to_half_precision_is_told_of_the_widening():
+    def forward(model, batch):
+        return model(batch[0].bfloat16()).float(), batch[1]
+
+    with pytest.raises(ray_ddp.RayDDPError, match="--precision native"):
+        fit(recipe=recipe(lambda _: network().bfloat16(), forward=forward))
+
+
+def test_evaluate_names_a_class_that_the_model_lacks():
+    def data(path):
+        classes = "abcd" if path else "abc"
+        (dataset := TensorDataset(X, torch.arange(96) % len(classes))).classes = list(classes)
+        return dataset, None
+
+    fit(recipe=ray_ddp.Recipe(data, network, epochs=1))
+    with pytest.raises(InputError, match="label 3 is 'd' in the scored set"):
+        ray_ddp.evaluate.main(["runs/run", "--data", ".", "--split", "all"])
 
 
 def test_a_frozen_base_keeps_its_type_and_is_not_trained_in_it(capsys):

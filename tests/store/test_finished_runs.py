@@ -52,6 +52,46 @@ def test_each_edit_and_captured_value_gives_other_digests(monkeypatch):
     assert digests_of(notebook(CELL)) != first
 
 
+@pytest.mark.parametrize(("name", "variable"), [("name", "RATE"), ("'EXP_' + name", "EXP_RATE")])
+def test_a_variable_that_a_helper_reads_counts_and_the_clock_does_not(name, variable, monkeypatch):
+    source = f"""
+import time
+START, setting = time.time(), lambda name: float(os.getenv({name}, 0))
+recipe = ray_ddp.Recipe(small.recipe.data, lambda _: START and nn.Dropout(setting("RATE")))
+"""
+    first = digests_of(notebook(source))
+    assert digests_of(notebook(source)) == first
+    monkeypatch.setenv(variable, "0.5")
+    assert digests_of(notebook(source)) != first
+
+
+def from_a_file(_info):
+    (model := torch.nn.Linear(4, 3)).load_state_dict(torch.load("start.pt"))
+    return model
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [{"init_from": "start.pt"}, {"recipe": dataclasses.replace(small.recipe, model=from_a_file)}],
+)
+def test_a_finished_run_is_refused_for_other_weights_to_begin_from(settings):
+    torch.save(torch.nn.Linear(4, 3).state_dict(), "start.pt")
+    fit(max_steps=2, **settings)
+    assert fit(**settings).summary == fit(**settings).summary
+    torch.save(torch.nn.Linear(4, 3).state_dict(), "start.pt")
+    with pytest.raises(InputError, match="other weights than it began from"):
+        fit(**settings)
+
+
+def test_unseeded_weights_are_no_other_start():
+    def model(_info):
+        torch.seed()
+        return torch.nn.Linear(4, 3)
+
+    recipe = dataclasses.replace(small.recipe, model=model)
+    assert fit(recipe=recipe).summary == fit(recipe=recipe).summary
+
+
 def test_a_finished_run_is_refused_for_other_values_and_left_as_it_was():
     summary = fit(recipe=notebook(CELL)).summary
     before = runs.contents("run")
@@ -92,7 +132,16 @@ class Rows(Dataset):
         return torch.ones(4), self.label(self.rows, index)
 
 
+def closing_over(labels):
+    class Closed(Rows):
+        def __getitem__(self, index):
+            return torch.ones(4), labels[index]
+
+    return Closed([0] * len(labels))
+
+
 SETS = {
+    "closure": closing_over,
     "list": lambda y: [(torch.ones(4), label) for label in torch.tensor(y)],
     "array": lambda y: Rows(np.array(y)),
     "fractions": lambda y: Rows(torch.tensor(y) / 7),

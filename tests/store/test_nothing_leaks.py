@@ -3,6 +3,7 @@
 import dataclasses
 import importlib
 import io
+import linecache
 import secrets
 import sys
 import zipfile
@@ -35,7 +36,9 @@ def files_with(content):
 def notebook(source, **variables):
     """Returns the recipe that a cell makes, whose functions are pickled by value."""
     space = {"__name__": "notebook", "torch": torch, "nn": nn, "np": np, "small": small}
-    exec(f"import os, ray_ddp\n{source}", space := space | variables)
+    source, cell = f"import os, ray_ddp\n{source}", f"<cell {secrets.token_hex(4)}>"
+    linecache.cache[cell] = len(source), None, source.splitlines(keepends=True), cell  # as IPython
+    exec(compile(source, cell, "exec"), space := space | variables)
     return dataclasses.replace(space["recipe"], epochs=1, batch_size=8)
 
 
@@ -85,6 +88,46 @@ def test_no_secret_is_stored_or_shown_and_a_rotated_one_is_the_same_run(monkeypa
     )
     with pytest.raises(InputError, match="Give it again as --data"):
         ray_ddp.evaluate.main(["runs/run"])
+
+
+HAS_SECRETS_IN_ALL_PLACES = """
+import dataclasses
+@dataclasses.dataclass
+class Settings:
+    url: str = os.environ["DATABASE_URL"]
+    customer: str = os.environ["CUSTOMER"]
+AUTH, SECRET_KEY, COPY = ("me", words[0]), words[1].encode(), dict(os.environ)
+def model(info):
+    assert Settings and AUTH and SECRET_KEY and COPY and dict(password="x%s")
+    return nn.Linear(4, 3)
+recipe = ray_ddp.Recipe(small.recipe.data, model)
+"""
+
+
+def test_literals_containers_and_copies_of_the_environment_hide_their_secrets(monkeypatch):
+    monkeypatch.setenv("CUSTOMER", customer := secrets.token_hex(8))
+    monkeypatch.setenv("DATABASE_URL", "postgresql://me:made-up-1@db/x")
+    monkeypatch.setenv("PIN", "zq4711")
+    for _ in range(2):
+        words = [secrets.token_hex(8) for _ in range(3)]
+        fit(recipe=notebook(HAS_SECRETS_IN_ALL_PLACES % words[2], words=words))
+        assert not any(map(files_with, [*words, customer, "made-up-1", "zq4711"]))
+    torch.testing.assert_close(
+        ray_ddp.load_model("runs/run", "last").state_dict(), runs.weights("run")
+    )
+
+
+def test_a_word_that_may_be_no_secret_is_kept_or_refused_and_never_replaced():
+    source = """
+SIZES, lang_token, TOPICS = {"eng_Latn": 5, "account": 7}, "eng_Latn", {"password": "account"}
+model = lambda _: nn.Linear(4, SIZES.get(%s, 3))
+recipe = ray_ddp.Recipe(small.recipe.data, model)
+"""
+    fit(recipe=notebook(source % "lang_token"))
+    assert ray_ddp.load_model("runs/run").out_features == 5
+    fit("other", notebook(source % 'TOPICS["pass" + "word"]'))
+    with pytest.raises(InputError, match=r"name of a secret.*--recipe"):
+        ray_ddp.load_model("runs/other")
 
 
 def test_a_value_from_the_environment_is_read_again_and_must_be_the_same(monkeypatch):
@@ -148,6 +191,44 @@ def test_samples_stay_with_the_user_and_constants_go_with_the_run(classes, elsew
         ray_ddp.evaluate.main(["runs/run", "--trust-code"])
     if classes == "3":
         torch.testing.assert_close(ray_ddp.load_model("runs/run", trust_code=True)(X), expected)
+
+
+@pytest.mark.parametrize(
+    "fields",
+    [
+        "lambda _: nn.Linear(few.shape[1], 3)",
+        "lambda _: nn.Linear(len(many.mean(0)), 3)",
+        "lambda _: nn.Linear(4, len({text[:2] for text in texts}) + 2)",
+        "lambda _: nn.Linear(len(records[0]), 3)",
+        "small.recipe.model, collate=lambda rows: (few[: len(rows)], Y[: len(rows)])",
+    ],
+)
+def test_samples_that_data_does_not_capture_are_left_out_too(fields):
+    many, texts = X.repeat(3, 1), [f"the row {n} of the set" for n in range(100)]
+    captured = {"few": X, "many": many, "texts": texts, "records": dict(enumerate(many.numpy()))}
+    fit(recipe=notebook(f"recipe = ray_ddp.Recipe(small.recipe.data, {fields})", Y=Y, **captured))
+    assert not files_with(X[5].numpy().tobytes()) and not files_with(texts[5])
+    torch.testing.assert_close(
+        ray_ddp.load_model("runs/run", "last").state_dict(), runs.weights("run")
+    )
+
+
+def test_weights_a_vocabulary_and_a_measured_constant_go_with_the_run(elsewhere):
+    source = """
+BASE, WORDS = nn.Linear(4, 200).state_dict(), {f"word {n}": n for n in range(200)}
+def model(info):
+    (first := nn.Linear(MIX.shape[0], WORDS["word 199"] + 1)).load_state_dict(BASE)
+    return Net(first, nn.Linear(200, 3))
+class Net(nn.Sequential):
+    def forward(self, inputs):
+        return super().forward(inputs @ MIX)
+recipe = ray_ddp.Recipe(small.recipe.data, model)
+"""
+    fit(recipe=(recipe := notebook(source, MIX=torch.randn(4, 4))))
+    elsewhere()
+    (expected := recipe.model(None)).load_state_dict(runs.weights("run"))
+    model = ray_ddp.load_model("runs/run", "last", trust_code=True)
+    torch.testing.assert_close(model(X), expected(X))
 
 
 def test_a_data_function_that_captures_only_constants_goes_with_the_run(elsewhere, capsys):

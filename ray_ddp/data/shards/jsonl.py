@@ -23,6 +23,10 @@ STRING = re.compile(rb'"(?:[^"\\\n]++|\\.)*+"?')
 LONG = re.compile(rb"[:,\[ ](-?[0-9]{19,}+)(?![.eE])")
 STEPS, NO_BRACKETS = bytes.maketrans(b"[{]}", b"\1\1\xff\xff"), bytes({*range(256)} - {*b"[{]}"})
 FIX = "JSON Lines has one object on each line, and a key's values must be of one type."
+ONE = (
+    "Write an object on each line, as to_json(orient='records', lines=True) does. If it is one "
+    "sample, name the file .jsonl."
+)
 MAX_DEPTH, MAX_KEYS = 32, 10_000
 
 
@@ -53,6 +57,9 @@ class JsonLines(Rows):
                 raise unreadable(file, piece.line, error, FIX) from None
             blocks.append((piece.start, piece.start + len(piece.raw), len(table), table.nbytes))
             filled.append({name for name in table.column_names if not table[name].null_count})
+        is_one = file.path.endswith((".json", ".json.gz")) and sum(b[2] for b in blocks) == 1
+        if is_one and any(_holds_records(field.type) for field in schema):
+            raise unreadable(file, 1, "it is one object, whose values seem to hold the rows", ONE)
         nulls: dict[str, int] = {}
         for number, names in enumerate(filled):
             nulls = dict.fromkeys(set(schema.names) - names, number) | nulls
@@ -115,6 +122,10 @@ def _as_written(type: pa.DataType) -> pa.DataType:
     if pa.types.is_list(type):
         return pa.list_(_as_written(type.value_type))
     return pa.string() if pa.types.is_timestamp(type) else type
+
+
+def _holds_records(type: pa.DataType) -> bool:
+    return pa.types.is_nested(type.value_type if pa.types.is_list(type) else type)
 
 
 def _keys(type: pa.DataType) -> int:
