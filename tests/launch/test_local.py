@@ -125,6 +125,7 @@ def test_no_process_outlives_the_driver(number):
     troubled.order("hang-0-12")
     driver = train(*troubled.flags("run"))
     driver.wait_for(Path("orders/hanging").exists)
+    driver.wait_for(Path("runs/run/checkpoints/step-00000010/manifest.json").exists)
     processes = psutil.Process(driver.pid).children(True)
     driver.signal_group(number)
     if number == signal.SIGINT:

@@ -78,7 +78,10 @@ def launch_on_ray(request: LaunchRequest, terminal: Terminal, signals: Signals) 
                 if names_ray_data(spec.recipe):
                     cpus = _beside_ray_data(spec.config, cpus, emit)
                 _train(request, spec, coordinator, emit, driver, recipe, token, cpus, starts_ray)
-            return coordinator.outcome()
+            if (outcome := coordinator.outcome()).already_finished:
+                # Rank 0 has tried too, but this machine may be the only one with the credentials.
+                report_finished_run(spec.config, folder, outcome.summary["steps"])
+            return outcome
         except RayDDPError as error:
             if coordinator.has_trained:
                 request.record_failure(error)
