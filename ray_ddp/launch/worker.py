@@ -21,7 +21,7 @@ from ray_ddp.config import Config, ResolvedConfig
 from ray_ddp.data.sets import Sets
 from ray_ddp.device import accelerator
 from ray_ddp.distributed.communicator import Communicator
-from ray_ddp.distributed.interrupt import Connection, shut_down, tcp_connections
+from ray_ddp.distributed.interrupt import Socket, open_sockets, shut_down
 from ray_ddp.distributed.reducers.base import has_sparse_gradients
 from ray_ddp.engine.advice import advised
 from ray_ddp.engine.kernels import kernels_for
@@ -201,7 +201,7 @@ def _process_group(
     size: int,
     one_host: bool,
     seconds: float,
-) -> Iterator[set[Connection]]:
+) -> Iterator[set[Socket]]:
     """Yields the group's own connections."""
     timeout = datetime.timedelta(seconds=seconds)
     nccl = config.uses_nccl
@@ -225,12 +225,12 @@ def _process_group(
             server = listening_store(env.address, 0, timeout) if client.rank == 0 else None
             host, port = client.all_gather("store", (env.address, server.port if server else 0))[0]
             store = server or dist.TCPStore(host, port, timeout=timeout)
-        others = tcp_connections()
+        others = open_sockets()
         dist.init_process_group(
             backend, store=store, rank=client.rank, world_size=size, timeout=timeout
         )
         del store  # so that it goes with the group, before its folder does
-        yield tcp_connections() - others
+        yield open_sockets() - others
         if not nccl or isinstance(client.report, RunOutcome):
             dist.destroy_process_group()
         else:  # NCCL's orderly end could wait for a dead peer, and torch publishes no other

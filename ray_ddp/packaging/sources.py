@@ -55,7 +55,7 @@ def read_sources(root: Path, files: Iterable[Path], whole_packages: bool) -> dic
     """
     contents: dict[str, bytes] = {}
     seen: set[str] = set()
-    first = list(files)
+    first, listed = list(files), {""}
     waiting, size = list(first), 0
     while waiting:
         path = waiting.pop()
@@ -75,9 +75,9 @@ def read_sources(root: Path, files: Iterable[Path], whole_packages: bool) -> dic
         for module in (imported | {name.parts[0]}) - seen:
             seen.add(module)
             waiting += files_of(root, module)
-            if whole_packages:
-                package = (root / module.partition(".")[0]).rglob("*.py") if module else ()
-                waiting += (each for each in package if is_users(each, root))
+            if whole_packages and (package := module.partition(".")[0]) not in listed:
+                listed.add(package)
+                waiting += (each for each in (root / package).rglob("*.py") if is_users(each, root))
     return contents
 
 
