@@ -123,13 +123,13 @@ class _Walk:
 
     def _environment(self) -> None:
         """Adds the variables that a text in the code names, or begins as "EXP_" does."""
+        counted = [
+            (name, value)
+            for name, value in sorted(os.environ.items())
+            if not (LAUNCH_VARIABLES.fullmatch(name) or is_secret(name, value))
+        ]
         for text in self._capitals:
-            begun = [n for n in os.environ if n.startswith(text)] if text.endswith("_") else [text]
-            names = sorted(name for name in begun if not LAUNCH_VARIABLES.fullmatch(name))
-            values = {name: os.environ.get(name) for name in names}
-            self._variable(
-                f"${text}", {n: v for n, v in values.items() if not is_secret(n, v or n)}
-            )
+            self._variable(f"${text}", {n: v for n, v in counted if _names(text, n)})
 
     def _of(self, value: object) -> str:
         if isinstance(value, str | bytes):
@@ -250,6 +250,10 @@ class _Walk:
             yield self._redacted(re.sub(r"0x[0-9a-fA-F]+", "", repr(value)))
         if attributes := getattr(value, "__dict__", None):
             yield self._of(dict(attributes))
+
+
+def _names(text: str, variable: str) -> bool:
+    return variable.startswith(text) if text.endswith("_") else variable == text
 
 
 @functools.lru_cache(4096)

@@ -65,6 +65,13 @@ recipe = ray_ddp.Recipe(small.recipe.data, lambda _: START and nn.Dropout(settin
     assert digests_of(notebook(source)) != first
 
 
+def test_a_token_that_is_set_only_later_is_no_edit(monkeypatch):
+    source = 'recipe = ray_ddp.Recipe(small.recipe.data, lambda _: os.getenv("SLACK_TOKEN"))'
+    first = digests_of(notebook(source))
+    monkeypatch.setenv("SLACK_TOKEN", "4f1c9e02b7d34a58")
+    assert digests_of(notebook(source)) == first
+
+
 def from_a_file(_info):
     (model := torch.nn.Linear(4, 3)).load_state_dict(torch.load("start.pt"))
     return model
