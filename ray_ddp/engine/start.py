@@ -44,8 +44,10 @@ def refuse_other_start(
     where: str, first: Start | None, now: Start, built: Built, init_from: str | None
 ) -> None:
     """Raises InputError if the weights to begin from have changed, as when a file is replaced."""
-    changed = first and _model_differs(first, now, built) and "the recipe's model() gives"
-    if first and first["init_from"] and init_from:
+    if first is None:
+        return
+    changed = "the recipe's model() gives" if _model_differs(first, now, built) else ""
+    if first["init_from"] and init_from:
         with contextlib.suppress(InputError):  # a finished run does not need that file
             if not is_near(first["init_from"], sketch_of(initial_weights(init_from)), torch.float):
                 changed = f"--init-from {init_from} has"

@@ -8,6 +8,7 @@ import linecache
 import tokenize
 import types
 from collections.abc import Iterable, Iterator
+from typing import NamedTuple
 
 from ray_ddp.packaging.sources import MAX_FILES
 from ray_ddp.redaction import MIN_LENGTH, REDACTED, WORDS, is_secret, redacted_forms
@@ -18,28 +19,33 @@ LOOKUPS = frozenset(["add_argument", "get", "getenv", "putenv", "setdefault"])
 Pair = tuple[str, ast.AST | None]  # a name, and the expression that goes by it
 
 
-@functools.lru_cache(MAX_FILES)
+class _Scanned(NamedTuple):
+    secrets: frozenset[str]
+    rest: bytes
+
+
 def without_secrets(source: bytes) -> bytes:
     """Returns the source with REDACTED in the place of each secret that is written into it."""
+    return _scanned(source).rest
+
+
+def secrets_of(code: types.CodeType) -> frozenset[str]:
+    """Returns the secrets that are written into the file or notebook cell of this code."""
+    return _scanned("".join(linecache.getlines(code.co_filename)).encode(errors="replace")).secrets
+
+
+@functools.lru_cache(MAX_FILES)
+def _scanned(source: bytes) -> _Scanned:
     nodes = _nodes(source)
-    for value in _secrets(nodes):
+    secrets = _secrets(nodes)
+    for value in secrets:
         for quote in "\"'":
             quoted = f"{quote}{value}{quote}".encode(errors="replace")
             source = source.replace(quoted, f"{quote}{REDACTED}{quote}".encode())
     for node in nodes:
         if (text := _text(node)) and (hidden := redacted_forms(text)) != text:
             source = source.replace(text.encode(errors="replace"), hidden.encode(errors="replace"))
-    return source
-
-
-def secrets_of(code: types.CodeType) -> frozenset[str]:
-    """Returns the secrets that are written into the file or notebook cell of this code."""
-    return _secrets_in("".join(linecache.getlines(code.co_filename)))
-
-
-@functools.lru_cache(MAX_FILES)
-def _secrets_in(source: str) -> frozenset[str]:
-    return _secrets(_nodes(source.encode(errors="replace")))
+    return _Scanned(secrets, source)
 
 
 def _nodes(source: bytes) -> list[ast.AST]:

@@ -13,7 +13,9 @@ import pyarrow.json
 from ray_ddp.data.shards.columns import ColumnTypes, kinds_of
 from ray_ddp.data.shards.files import ShardFile
 from ray_ddp.data.shards.format import BLOCK, AddNote, Content, Scan
+from ray_ddp.data.shards.formats import JSON
 from ray_ddp.data.shards.layout import USUAL_BLOCK
+from ray_ddp.data.shards.patterns import has_suffix
 from ray_ddp.data.shards.rows import Rows, serialized
 from ray_ddp.data.shards.text import Piece, pieces, unreadable
 
@@ -57,7 +59,7 @@ class JsonLines(Rows):
                 raise unreadable(file, piece.line, error, FIX) from None
             blocks.append((piece.start, piece.start + len(piece.raw), len(table), table.nbytes))
             filled.append({name for name in table.column_names if not table[name].null_count})
-        is_one = file.path.endswith((".json", ".json.gz")) and sum(b[2] for b in blocks) == 1
+        is_one = has_suffix(file.path, JSON) and sum(b[2] for b in blocks) == 1
         if is_one and any(_holds_records(field.type) for field in schema):
             raise unreadable(file, 1, "it is one object, whose values seem to hold the rows", ONE)
         nulls: dict[str, int] = {}
