@@ -16,7 +16,7 @@ BLOCK = 10  # steps with the rescue, then as many without, since the machine's s
 def rescue_cost(recipe, data):
     """Returns the median, over pairs of blocks, of the time with the rescue over that without."""
     import ray_ddp
-    from ray_ddp.engine.rollback import Rollback
+    from ray_ddp.loop.rollback import Rollback
 
     begin, times = Rollback.begin, []
 

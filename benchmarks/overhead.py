@@ -11,7 +11,7 @@ WORKLOADS = ("mnist-mlp", "mnist-cnn")
 
 def as_rank(recipe, data):
     import ray_ddp
-    from ray_ddp.engine.trainer import Trainer
+    from ray_ddp.loop.trainer import Trainer
 
     spent = {"training": 0.0, "sync points and snapshots": 0.0, "background threads": 0.0}
 

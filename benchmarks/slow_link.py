@@ -43,7 +43,7 @@ def bucket_sizes(hosts, vgg, steps, rounds):
     results = {sizes: [] for sizes in ((1, 1), (1, 5), (5, 5), (1, 25))}
     for sizes in [*results] * rounds:
         script = (
-            "from ray_ddp.distributed.reducers import ddp;"
+            "from ray_ddp.parallel.reducers import ddp;"
             f"ddp.FIRST_BUCKET_MB, ddp.CPU_BUCKET_MB = {sizes};"
             "import runpy; runpy.run_module('ray_ddp.train', run_name='__main__')"
         )

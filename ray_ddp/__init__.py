@@ -4,16 +4,16 @@ import random
 from importlib import import_module
 from typing import TYPE_CHECKING
 
-from ray_ddp.logs import set_up_logging
+from ray_ddp.utils.logs import set_up_logging
 from ray_ddp.version import VERSION
 
 if TYPE_CHECKING:
+    from ray_ddp.callback import Callback
     from ray_ddp.data.arrays import ArrayDataset
     from ray_ddp.data.images.sets import read_images
     from ray_ddp.data.shards.sets import read_shards, read_tokens
     from ray_ddp.data.standard import read_cifar10, read_digits, read_mnist
     from ray_ddp.data.transforms import Compose, Normalize, RandomCrop, RandomHorizontalFlip
-    from ray_ddp.engine.run import Run
     from ray_ddp.errors import (
         Diverged,
         InputError,
@@ -22,10 +22,10 @@ if TYPE_CHECKING:
         StorageError,
         TrainingError,
     )
-    from ray_ddp.hooks import Callback
     from ray_ddp.inference.saved import load_model, load_run
     from ray_ddp.launch.fit import Result, fit
     from ray_ddp.launch.ray.local import local_cluster
+    from ray_ddp.loop.run import Run
     from ray_ddp.recipe import DataInfo, Recipe
 
 __version__ = VERSION
@@ -68,8 +68,8 @@ _MODULES = {
         "StorageError",
         "RunStopped",
     ),
-    "hooks": ("Callback",),
-    "engine.run": ("Run",),
+    "callback": ("Callback",),
+    "loop.run": ("Run",),
     "launch.fit": ("fit", "Result"),
     "launch.ray.local": ("local_cluster",),
     "inference.saved": ("load_model", "load_run"),

@@ -6,11 +6,12 @@ import io
 import os
 from collections.abc import Iterator
 
-from ray_ddp.cli import Parser, run
+from ray_ddp.cli.flags import Parser
+from ray_ddp.cli.main import run
 from ray_ddp.config import SETTINGS, Config, parse_value
 from ray_ddp.errors import InputError
 from ray_ddp.events import Summary
-from ray_ddp.parsers import whole
+from ray_ddp.utils.parsers import whole
 
 OWN_FLAGS = (
     "num_workers",
@@ -89,8 +90,8 @@ def _cluster(config: Config) -> Iterator[None]:
 
 def _measure(config: Config, workers: int, strategy: str, steps: int) -> Summary:
     """A real run, whose folder is removed afterwards."""
-    from ray_ddp.engine.sync_point import WARM_UP_STEPS
     from ray_ddp.launch.fit import launch
+    from ray_ddp.loop.sync_point import WARM_UP_STEPS
     from ray_ddp.store.folder import open_folder
 
     total = WARM_UP_STEPS + steps

@@ -6,8 +6,8 @@ from dataclasses import dataclass, field, fields
 from typing import Any, TypeAlias
 
 from ray_ddp.errors import InputError, suggestion
-from ray_ddp.parsers import Parser, boolean, fraction, one_of, positive, real, text, whole
-from ray_ddp.redaction import REDACTED, add_secrets
+from ray_ddp.utils.parsers import Parser, boolean, fraction, one_of, positive, real, text, whole
+from ray_ddp.utils.redaction import REDACTED, add_secrets
 
 MAX_WORKERS = 4096
 MAX_NAME_BYTES = 200

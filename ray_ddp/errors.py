@@ -6,7 +6,7 @@ import traceback
 from collections.abc import Iterable
 from pathlib import Path
 
-from ray_ddp.redaction import redacted
+from ray_ddp.utils.redaction import redacted
 
 PACKAGE = Path(__file__).parent
 

@@ -1,8 +1,9 @@
 """Score a run: loss, accuracy, precision and recall by class, and a confusion matrix."""
 
-from ray_ddp.cli import Parser, run
+from ray_ddp.cli.flags import Parser
+from ray_ddp.cli.main import run
 from ray_ddp.errors import InputError
-from ray_ddp.wording import escaped, for_terminal
+from ray_ddp.utils.wording import escaped, for_terminal
 
 
 def main(arguments: list[str]) -> None:

@@ -6,9 +6,10 @@ import tempfile
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from ray_ddp.cli import Parser, run
+from ray_ddp.cli.flags import Parser
+from ray_ddp.cli.main import run
 from ray_ddp.errors import InputError
-from ray_ddp.wording import for_terminal
+from ray_ddp.utils.wording import for_terminal
 
 if TYPE_CHECKING:
     from ray_ddp.inference.saved import SavedRun

@@ -5,9 +5,10 @@ import io
 import sys
 from pathlib import Path
 
-from ray_ddp.cli import Parser, run
+from ray_ddp.cli.flags import Parser
+from ray_ddp.cli.main import run
 from ray_ddp.errors import InputError
-from ray_ddp.wording import escaped, for_terminal, list_reasons, printable
+from ray_ddp.utils.wording import escaped, for_terminal, list_reasons, printable
 
 
 def main(arguments: list[str]) -> None:

@@ -20,9 +20,9 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
+from ray_ddp.callback import Callback
 from ray_ddp.config import NEWER_SETTINGS, SETTINGS, Option, flag, parse_value
 from ray_ddp.errors import InputError
-from ray_ddp.hooks import Callback
 
 DEFAULTED_SETTINGS = ("epochs", "batch_size", "lr", "warmup_steps", "seed")
 OPTIONAL_SETTINGS = ("steps", "eval_every", "ema")

@@ -2,7 +2,8 @@
 
 import sys
 
-from ray_ddp.cli import Parser, run
+from ray_ddp.cli.flags import Parser
+from ray_ddp.cli.main import run
 from ray_ddp.config import storage_or_default
 
 
@@ -16,7 +17,7 @@ def main(arguments: list[str]) -> None:
 
     from ray_ddp.report.listing import list_runs
     from ray_ddp.report.runs_table import table_lines
-    from ray_ddp.wording import escaped
+    from ray_ddp.utils.wording import escaped
 
     runs = list_runs(storage)
     print("\n".join(table_lines(runs)))

@@ -2,10 +2,11 @@
 
 import os
 
-from ray_ddp.cli import OPTIONS_HELP, Parser, run
+from ray_ddp.cli.flags import OPTIONS_HELP, Parser
+from ray_ddp.cli.main import run
 from ray_ddp.config import Config, flag
-from ray_ddp.imports import collector_paused
-from ray_ddp.redaction import redacted_values
+from ray_ddp.utils.imports import collector_paused
+from ray_ddp.utils.redaction import redacted_values
 
 
 def main(arguments: list[str]) -> None:

@@ -17,7 +17,7 @@ save_processor_time()
 import hypothesis  # noqa: E402
 import pytest  # noqa: E402
 
-from ray_ddp.imports import collector_paused  # noqa: E402
+from ray_ddp.utils.imports import collector_paused  # noqa: E402
 from tests import processes  # noqa: E402
 
 hypothesis.settings.register_profile("quick", derandomize=True, deadline=None, database=None)

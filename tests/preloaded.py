@@ -6,9 +6,9 @@ Ray and the trackers' clients are left out: they read a test's variables when th
 import contextlib
 import importlib
 
-from ray_ddp.imports import collector_paused
 from ray_ddp.packaging.literals import without_secrets
 from ray_ddp.packaging.sources import read_sources
+from ray_ddp.utils.imports import collector_paused
 from tests.processes import ROOT
 
 MODULES = (

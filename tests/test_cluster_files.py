@@ -14,7 +14,7 @@ from moto import mock_aws
 from packaging.requirements import Requirement
 from packaging.utils import canonicalize_name
 
-from ray_ddp.cli import Parser
+from ray_ddp.cli.flags import Parser
 from ray_ddp.config import Config
 from tests.processes import ROOT
 

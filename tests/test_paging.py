@@ -4,7 +4,7 @@ import psutil
 import torch
 from torch import nn
 
-from ray_ddp import paging
+from ray_ddp.utils import paging
 from tests.processes import Process, wait_for
 
 

@@ -1,9 +1,9 @@
 import pytest
 
-from ray_ddp import redaction
 from ray_ddp.packaging.literals import without_secrets
-from ray_ddp.redaction import is_secret, redacted, redacted_command
-from ray_ddp.wording import for_terminal
+from ray_ddp.utils import redaction
+from ray_ddp.utils.redaction import is_secret, redacted, redacted_command
+from ray_ddp.utils.wording import for_terminal
 
 OPAQUE = "4f1c9e02b7d34a58"
 

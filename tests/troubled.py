@@ -21,7 +21,7 @@ import torch.distributed as dist
 from torch import nn
 
 from ray_ddp import Recipe
-from ray_ddp.distributed.local import UnixSocketGroup
+from ray_ddp.parallel.local import UnixSocketGroup
 
 FILE = __file__
 Begun = collections.namedtuple("Begun", "step pid at")

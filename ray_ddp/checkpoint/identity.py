@@ -12,12 +12,12 @@ from ray_ddp.checkpoint.formats.v1 import stored_settings
 from ray_ddp.config import EXACT_STRATEGIES, FULL_PRECISIONS, Config, Option, flag
 from ray_ddp.data.fingerprint import Fingerprint, changed_columns, changed_shards, same_data
 from ray_ddp.errors import InputError
-from ray_ddp.parsers import real
-from ray_ddp.redaction import REDACTED, redacted, redacted_settings
 from ray_ddp.store.folder import Folder
 from ray_ddp.store.run import FORMAT_VERSION, Document
+from ray_ddp.utils.parsers import real
+from ray_ddp.utils.redaction import REDACTED, redacted, redacted_settings
+from ray_ddp.utils.wording import some_of
 from ray_ddp.version import VERSION
-from ray_ddp.wording import some_of
 
 DEFINING_SETTINGS = (
     "batch_size", "lr", "schedule", "warmup_steps", "seed", "precision",

@@ -14,11 +14,11 @@ from ray_ddp.checkpoint.manifest import Checkpoint, Checkpoints, Score, best_fir
 from ray_ddp.checkpoint.pending import PendingSaves, Save
 from ray_ddp.checkpoint.reading import states_of
 from ray_ddp.checkpoint.result import kept_step, retire_result
-from ray_ddp.logs import warn_once
 from ray_ddp.monitor import Monitor
 from ray_ddp.store.background import BackgroundWriter
 from ray_ddp.store.folder import Folder
 from ray_ddp.store.run import BUNDLE, WEIGHTS
+from ray_ddp.utils.logs import warn_once
 
 Value = TypeVar("Value")
 
@@ -140,7 +140,7 @@ class CheckpointManager:
         self._frozen = self._broadcast(record)
 
     def snapshot(self, step: int, score: Score | None) -> Save:
-        """Returns this rank's state for a later `write`. Call it with the communicator isolated."""
+        """Returns this rank's state for a later `write`. Call it with the world isolated."""
         return Save(step, self._state.snapshot(live=True), score, self._frozen)
 
     def check(self) -> None:

@@ -11,7 +11,7 @@ import numpy as np
 import torch
 from torch.optim import Optimizer
 
-from ray_ddp.hooks import StateDict
+from ray_ddp.callback import StateDict
 
 # An attribute of the outermost OrderedDict, like torch's `_metadata`, so readers see no new key.
 TABLE = "_numpy"

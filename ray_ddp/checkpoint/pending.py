@@ -16,8 +16,8 @@ from ray_ddp.checkpoint.serialization import (
     copy_to_cpu,
     tensors_in,
 )
-from ray_ddp.logs import warn_once
 from ray_ddp.store.folder import DiskFolder, Folder
+from ray_ddp.utils.logs import warn_once
 
 MAX_BYTES, MAX_SAVES = 512 << 20, 8  # but a snapshot of any size may be held by itself
 SLOW_SECONDS = 0.5  # for one checkpoint

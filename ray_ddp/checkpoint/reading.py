@@ -5,18 +5,18 @@ from typing import IO, Any
 
 from torch import Tensor
 
-from ray_ddp import paging
+from ray_ddp.callback import StateDict
 from ray_ddp.checkpoint.formats import v1, v2, v3
 from ray_ddp.checkpoint.manifest import Checkpoint, Checkpoints, Manifest
-from ray_ddp.checkpoint.pieces import Deferred, deferred_in, replaced
+from ray_ddp.checkpoint.partial import LazyTensor, lazy_tensors_in, replaced
 from ray_ddp.checkpoint.serialization import load, tensors_in
-from ray_ddp.hooks import StateDict
+from ray_ddp.utils import paging
 
 
 def states_of(checkpoint: Checkpoint) -> v1.States:
     """Returns each part's state, and closes the files.
 
-    Where the checkpoint or this launch is sharded, large tensors are `Deferred`.
+    Where the checkpoint or this launch is sharded, large tensors are `LazyTensor`.
     """
     ranks = list(filter(v3.FILE.fullmatch, checkpoint.files))
     mapped = bool(ranks) or paging.is_enabled()
@@ -28,8 +28,8 @@ def states_of(checkpoint: Checkpoint) -> v1.States:
     if not mapped:
         return states
     found = [each for each in tensors_in(states) if type(each) is Tensor]
-    new: dict[int, object] = {id(each): each for each in deferred_in(states)}
-    new |= {id(t): Deferred.joining([t]) if paging.is_large(t) else t.clone() for t in found}
+    new: dict[int, object] = {id(each): each for each in lazy_tensors_in(states)}
+    new |= {id(t): LazyTensor.joining([t]) if paging.is_large(t) else t.clone() for t in found}
     return replaced(states, new)
 
 
@@ -43,7 +43,7 @@ def whole_weights(checkpoints: Checkpoints, manifest: Manifest, weights: StateDi
     files = (load(checkpoints.open(manifest, name), mapped=True) for name in names)
     v3.join({"model": weights}, (entry for file in files for entry in file))
     keep = paging.copy_of if paging.is_enabled() else lambda tensor: tensor
-    return replaced(weights, {id(each): keep(each.fetch()) for each in deferred_in(weights)})
+    return replaced(weights, {id(each): keep(each.fetch()) for each in lazy_tensors_in(weights)})
 
 
 def load_tensors(file: IO[bytes]) -> Any:

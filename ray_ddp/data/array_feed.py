@@ -14,7 +14,7 @@ from ray_ddp.data.arrays import ArrayDataset
 from ray_ddp.data.sampler import MicroBatch
 from ray_ddp.data.transfer import to_device
 from ray_ddp.data.transforms import Compose, Normalize
-from ray_ddp.device import accelerator, is_gpu
+from ray_ddp.utils.device import accelerator, is_gpu
 
 READERS = ("batch", "raw", "inputs_at", "targets_at")
 AHEAD = 2  # micro-batches, for each thread

@@ -10,11 +10,11 @@ from numpy.typing import ArrayLike
 from torch import Tensor
 from torch.utils.data import Dataset
 
-from ray_ddp.data.strays import helped
+from ray_ddp.data.cpu_fallback import helped
 from ray_ddp.data.transfer import to_device, with_host_copy
 from ray_ddp.data.transforms import as_signed, is_built_in, typed_like
-from ray_ddp.device import send
 from ray_ddp.errors import InputError
+from ray_ddp.utils.device import send
 
 COPY_BYTES = 64 << 20
 ARRAYS = ("inputs", "targets")

@@ -17,7 +17,7 @@ import torch
 from torch.utils.data import ConcatDataset, Dataset
 
 from ray_ddp.data.cache import cache_root
-from ray_ddp.reachable import is_users_class
+from ray_ddp.utils.reachable import is_users_class
 
 MAX_DEPTH = 6  # of sets inside sets
 MAX_COLUMN_BYTES, MAX_ROWS = 64 << 20, 1 << 21  # a larger column is sampled evenly

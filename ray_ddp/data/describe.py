@@ -11,8 +11,8 @@ from ray_ddp.data.arrays import ArrayDataset, is_batched
 from ray_ddp.data.classes import class_names
 from ray_ddp.data.seeding import seed_all
 from ray_ddp.data.transforms import Compose, Normalize
-from ray_ddp.reachable import unchanged
 from ray_ddp.recipe import DataInfo, MapDataset
+from ray_ddp.utils.snapshot import unchanged
 
 TARGET_KEYS = ("label", "labels", "target", "targets", "y")
 

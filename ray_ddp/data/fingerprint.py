@@ -16,9 +16,10 @@ from ray_ddp.data.describe import split_sample
 from ray_ddp.data.seeding import seed_all, seed_generators
 from ray_ddp.data.shards.dataset import probed_part, shard_marks
 from ray_ddp.data.shards.identity import shard_changes
-from ray_ddp.data.streams.held import Held
-from ray_ddp.reachable import generators_of, unchanged
+from ray_ddp.data.streams.materialized import Materialized
 from ray_ddp.recipe import MapDataset
+from ray_ddp.utils.reachable import generators_of
+from ray_ddp.utils.snapshot import unchanged
 
 HASHED_BYTES = 256 << 20  # of an ArrayDataset's inputs; a larger one is sampled evenly
 PROBED_SAMPLES = 32  # of an ordinary Dataset, whose samples may be slow to make
@@ -72,7 +73,7 @@ def fingerprint(dataset: MapDataset | None, seed: int) -> Fingerprint | None:
         "varies": first != second,
         "reseeded": bool(generators),
     }
-    if isinstance(dataset, Held):
+    if isinstance(dataset, Materialized):
         found["stream"] = True
     elif not marks:
         found["columns"] = digests_of_columns(dataset)

@@ -28,14 +28,14 @@ from ray_ddp.data.shards.reader import Lease
 from ray_ddp.data.shards.settings import ShardSettings, get_shard_settings, set_shard_settings
 from ray_ddp.data.transfer import to_device
 from ray_ddp.data.vision import deferred
-from ray_ddp.device import CPU, accelerator, can_pin, is_gpu
 from ray_ddp.errors import InputError
 from ray_ddp.monitor import Monitor, NullMonitor
-from ray_ddp.reachable import generators_of
 from ray_ddp.recipe import Batch, Indexable, MapDataset
-from ray_ddp.sigterm import handle_sigterm, hold_sigterm
-from ray_ddp.sockets import socket_folder
-from ray_ddp.torch_settings import get_torch_settings, set_torch_settings
+from ray_ddp.utils.device import CPU, accelerator, can_pin, is_gpu
+from ray_ddp.utils.reachable import generators_of
+from ray_ddp.utils.sigterm import handle_sigterm, hold_sigterm
+from ray_ddp.utils.sockets import socket_folder
+from ray_ddp.utils.torch_settings import get_torch_settings, set_torch_settings
 
 LISTENER_PATH = "/pymp-12345678/listener-12345678"  # what multiprocessing adds to TMPDIR
 LINGER_SECONDS = 180  # that a loader process lives on after a SIGTERM, unless its rank ends it

@@ -5,7 +5,7 @@ import time
 from collections.abc import Callable
 from typing import TypeVar
 
-from ray_ddp.logs import warn_once
+from ray_ddp.utils.logs import warn_once
 
 QUICK_SECONDS = 2.0  # for an error of any other kind, which is most likely a bad file
 PASSING = {

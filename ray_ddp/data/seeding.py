@@ -8,8 +8,8 @@ from collections.abc import Callable, Iterable, Iterator
 import numpy as np
 import torch
 
-from ray_ddp.device import accelerator, generator_of
-from ray_ddp.reachable import Generator
+from ray_ddp.utils.device import accelerator, generator_of
+from ray_ddp.utils.reachable import Generator
 
 
 def derive(*parts: int | str) -> int:

@@ -11,8 +11,8 @@ from torch.nn.utils.rnn import PackedSequence
 from torch.utils.weak import WeakTensorKeyDictionary
 
 from ray_ddp.data import nested
-from ray_ddp.device import CPU, accelerator, can_pin, is_gpu, send
 from ray_ddp.recipe import Batch
+from ray_ddp.utils.device import CPU, accelerator, can_pin, is_gpu, send
 
 MAX_DEPTH = 32  # of containers and objects; what lies deeper stays where it is
 NOT_DATA = (type, types.ModuleType, types.FunctionType, types.MethodType, nn.Module)

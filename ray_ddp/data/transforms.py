@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 import torch
 from torch import Tensor
 
-from ray_ddp.device import send
+from ray_ddp.utils.device import send
 
 SLICED_FROM = 48  # pixels a side; from here a copy for each image beats one indexing call
 SIGNED = {torch.uint16: torch.int16, torch.uint32: torch.int32, torch.uint64: torch.int64}

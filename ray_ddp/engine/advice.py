@@ -6,7 +6,7 @@ from collections.abc import Iterator
 
 import torch
 
-from ray_ddp.wording import SHARDING
+from ray_ddp.utils.wording import SHARDING
 
 OUT_OF_MEMORY = re.compile(r"CUDA (error|failure).*out of memory|_STATUS_ALLOC_FAILED", re.I)
 OUT_OF_HOST_MEMORY = re.compile(r"DefaultCPUAllocator: (can't allocate|not enough) memory")

@@ -12,8 +12,8 @@ from torch import Tensor, nn
 from torch.optim import SGD, Adagrad, Adam, AdamW, Optimizer
 from torch.optim.optimizer import _global_optimizer_post_hooks, _global_optimizer_pre_hooks
 
-from ray_ddp.device import is_gpu
-from ray_ddp.distributed.optimizers import has_hooks
+from ray_ddp.parallel.optimizers import has_hooks
+from ray_ddp.utils.device import is_gpu
 
 # In narrower types the fused kernels round less often, which is a visible change.
 WIDE_TYPES = (torch.float32, torch.float64)

@@ -10,25 +10,25 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from ray_ddp.check.inexact import unjoinable_message
 from ray_ddp.data import nested
 from ray_ddp.data.reorder import joined_in_order
 from ray_ddp.data.sampler import MicroBatch
 from ray_ddp.data.seeding import seed_all
 from ray_ddp.data.source import StepBatches
-from ray_ddp.distributed.buffers import copies, put_back, tensors_named
-from ray_ddp.distributed.communicator import Communicator
-from ray_ddp.distributed.reducers.base import ComputeLoss, Weights, graph_of
-from ray_ddp.distributed.rows import is_split
-from ray_ddp.distributed.statistics import RunningStatistics
-from ray_ddp.distributed.strategy import Strategy
-from ray_ddp.engine.fillers import Filler
+from ray_ddp.engine.dummy_batch import DummyBatch
 from ray_ddp.engine.graph import Passed, StepGraph, handed_over
-from ray_ddp.engine.inexact import unjoinable_message
-from ray_ddp.engine.loss import NOTHING, Combine, Objective, StepOutput, Supervised, as_part_of
 from ray_ddp.engine.metrics import MetricAccumulator
+from ray_ddp.engine.objective import NOTHING, Combine, Objective, StepOutput, Supervised, as_part_of
 from ray_ddp.errors import InputError
+from ray_ddp.parallel.buffers import copies, put_back, tensors_named
+from ray_ddp.parallel.dtensors import is_dtensor
+from ray_ddp.parallel.reducers.base import ComputeLoss, Weights, graph_of
+from ray_ddp.parallel.running_stats import RunningStatistics
+from ray_ddp.parallel.strategy import Strategy
+from ray_ddp.parallel.world import World
 from ray_ddp.recipe import Batch
-from ray_ddp.stopwatch import Part
+from ray_ddp.utils.stopwatch import Part
 
 Batches = Callable[[], Iterable[tuple[MicroBatch, Batch]]]
 
@@ -55,7 +55,7 @@ class Gradients:
     """Leaves the whole batch's gradient in the parameters. Every rank must call it."""
 
     strategy: Strategy
-    communicator: Communicator
+    world: World
     scaler: torch.amp.GradScaler
     seed: int
     once_a_step: Collection[str]  # tensors that each forward pass advances, whatever its samples
@@ -64,7 +64,7 @@ class Gradients:
     statistics: RunningStatistics
     pools: bool  # metrics and own buffers with each sum, so that none are lost with a rank
     graph: StepGraph | None = None
-    filler: Filler | None = None  # set if the strategy's passes are collectives
+    filler: DummyBatch | None = None  # set if the strategy's passes are collectives
     _rounds: int = 0  # passes of the step under way, on the rank that has most
 
     def __call__(
@@ -79,7 +79,7 @@ class Gradients:
         """`batches` yields this rank's micro-batches. A loss on the whole batch calls it twice."""
         self.strategy.zero_grad()
         if self.filler:
-            self._rounds = max(self.communicator.all_gather_small(share.length))
+            self._rounds = max(self.world.all_gather_small(share.length))
         self.statistics.begin(share.slots)
         if objective.weighting.combine is Combine.WHOLE:
             assert isinstance(objective, Supervised)
@@ -88,7 +88,7 @@ class Gradients:
             result = self._of_parts(objective, step, share, batches, metrics, phase)
         if share.some_sit_out and self.once_a_step:
             advanced = tensors_named(self.strategy.trained, self.once_a_step)
-            self.communicator.broadcast_tensors(advanced.values())
+            self.world.broadcast_tensors(advanced.values())
         return result
 
     def _of_parts(
@@ -184,19 +184,19 @@ class Gradients:
                 del pair  # and with it the graph, if the pass is replayed
             elif self.filler:
                 self.filler.sit_out(objective)
-            self.communicator.monitor.advance()
+            self.world.monitor.advance()
         for filler in self._fillers_after(share.length):
             filler.sit_out(objective)
         put_back(trained, before, resize=False)
-        self.communicator.stopwatch.mark(Part.COMPUTE)
-        ranks = self.communicator.all_gather(own)
+        self.world.stopwatch.mark(Part.COMPUTE)
+        ranks = self.world.all_gather(own)
         parts = sorted((part for rank in ranks for part in rank), key=lambda part: part.slot)
-        self.communicator.stopwatch.mark(Part.SYNC)
+        self.world.stopwatch.mark(Part.SYNC)
         leaves = {part.slot: self._leaves(part.pair, part.flags) for part in parts}
         loss = None
         if parts:
             output = self._measure(objective, list(leaves.values()), parts, step)
-            if self.communicator.rank == 0:
+            if self.world.rank == 0:
                 metrics.add(step + 1, output, sum(part.samples for part in parts))
             loss = output.loss
         slots = [part.slot for part in own]
@@ -217,29 +217,29 @@ class Gradients:
         # A filler's backward pass must reach the same layers as the others'.
         used = [gradient is not None for gradient in gradients[0]] if gradients else None
         if self.filler:
-            used = next(filter(None, self.communicator.all_gather_small(used)), None)
+            used = next(filter(None, self.world.all_gather_small(used)), None)
         again = self._passes(batches, share) if replays else batches()
         self._backward(term, again, share.length, lambda filler: filler.term(objective, used))
         self._reduce(metrics, Weights([], False, 1.0))
         if loss is None:
             return Result(False, [])
-        return Result(True, [(loss.detach(), 1.0)] if self.communicator.rank == 0 else [])
+        return Result(True, [(loss.detach(), 1.0)] if self.world.rank == 0 else [])
 
     def _reduce(self, metrics: MetricAccumulator, weights: Weights) -> float | Tensor | None:
         """Is the strategy's `reduce_gradients`, with the other exchanges of a batch."""
-        self.communicator.stopwatch.mark(Part.COMPUTE)
+        self.world.stopwatch.mark(Part.COMPUTE)
         self.statistics.fold()
         if self.pools:
             buffers = self.strategy.buffers
             own = metrics.take(), buffers.own_copies() if buffers.copied else {}
-            pooled = self.communicator.start_all_gather(own)
+            pooled = self.world.start_all_gather(own)
         total = self.strategy.reduce_gradients(weights)
         if self.pools:
             for entries, _ in (ranks := pooled()):
                 metrics.pooled += entries
             if buffers.copied:
                 buffers.copies = [each for _, each in ranks]
-        self.communicator.stopwatch.mark(Part.SYNC)
+        self.world.stopwatch.mark(Part.SYNC)
         return total
 
     def _measure(
@@ -250,12 +250,12 @@ class Gradients:
             whole = joined_in_order(pairs, sizes, places, objective.weighting.layout)
         except nested.Unjoinable as reason:
             raise InputError(unjoinable_message(reason)) from None
-        seed_all(self.seed, "loss", step, device=self.communicator.device)
-        with self.communicator.alone():
+        seed_all(self.seed, "loss", step, device=self.world.device)
+        with self.world.alone():
             return objective.measure(*whole)
 
     def _leaves(self, pair: Batch, flags: list[bool]) -> Batch:
-        wanted, device = iter(flags), self.communicator.device
+        wanted, device = iter(flags), self.world.device
         return nested.map_tensors(
             lambda t: t.detach().to(device).requires_grad_(next(wanted)), pair
         )
@@ -265,18 +265,18 @@ class Gradients:
     ) -> tuple[list[list[Tensor | None]], list[tuple[Tensor, Tensor | None]]]:
         """Returns the gradients of each part's tensors, and on rank 0 of the loss's own weights."""
         groups = [[t for _, t in nested.tensors(part) if t.requires_grad] for part in parts]
-        weights = self.strategy.reducer.parameters if self.communicator.rank == 0 else []
+        weights = self.strategy.reducer.parameters if self.world.rank == 0 else []
         weights = [parameter for parameter in weights if parameter.requires_grad]
         inputs = [*(tensor for group in groups for tensor in group), *weights]
         found: Iterator[Tensor | None] = iter([None] * len(inputs))
         if loss is not None and loss.requires_grad and inputs:
-            with self.communicator.alone():
+            with self.world.alone():
                 found = iter(
                     torch.autograd.grad(self.scaler.scale(loss), inputs, allow_unused=True)
                 )
         gradients = [[next(found) for _ in group] for group in groups]
         direct: list[tuple[Tensor, Tensor | None]] = list(zip(weights, found, strict=True))
-        if any(is_split(weight) and gradient is not None for weight, gradient in direct):
+        if any(is_dtensor(weight) and gradient is not None for weight, gradient in direct):
             raise InputError(
                 "a loss on the whole batch reads a weight of the model, which --shard full has "
                 "split. Return that weight from `forward` with the outputs."
@@ -299,7 +299,7 @@ class Gradients:
         term: Callable[[MicroBatch, Batch], Tensor | None],
         batches: Iterable[tuple[MicroBatch, Batch]],
         length: int,
-        fill: Callable[[Filler], Tensor | None],
+        fill: Callable[[DummyBatch], Tensor | None],
     ) -> None:
         def filled(own: ComputeLoss, afterwards: contextlib.ExitStack) -> Tensor | None:
             if (loss := own()) is not None or self.filler is None:
@@ -319,13 +319,13 @@ class Gradients:
                 take(functools.partial(term, micro, batch), last, micro.slot)
             if batch is not None:
                 self.statistics.record(micro.slot)
-            self.communicator.monitor.advance()
+            self.world.monitor.advance()
         for _ in self._fillers_after(length):
             take(lambda: None, False, -1)
         if not (length and self.overlap):
             self.strategy.backward(lambda: None, last=True, slot=None)
 
-    def _fillers_after(self, passes: int) -> list[Filler]:
+    def _fillers_after(self, passes: int) -> list[DummyBatch]:
         """Returns one for each pass that another rank takes beyond these."""
         if self.filler is None:
             return []
@@ -336,7 +336,7 @@ class Gradients:
         return _with_zero_gradient(loss)
 
     def _world_of(self, micro: MicroBatch) -> contextlib.AbstractContextManager[None]:
-        return self.communicator.alone() if micro.alone else contextlib.nullcontext()
+        return self.world.alone() if micro.alone else contextlib.nullcontext()
 
 
 def _with_zero_gradient(loss: Tensor | None) -> Tensor | None:

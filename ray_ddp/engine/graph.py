@@ -13,11 +13,11 @@ from torch import Tensor, nn
 
 from ray_ddp.data import nested
 from ray_ddp.data.seeding import bookmark
-from ray_ddp.engine.loss import COMPILE_OPTIONS, Combine, Objective, StepOutput
+from ray_ddp.engine.objective import COMPILE_OPTIONS, Combine, Objective, StepOutput
 from ray_ddp.errors import RayDDPError
-from ray_ddp.logs import warn_once
-from ray_ddp.reachable import unchanged
 from ray_ddp.recipe import Batch
+from ray_ddp.utils.logs import warn_once
+from ray_ddp.utils.snapshot import unchanged
 
 # Of a gradient's norm. It finds a wrong graph, and lets a ReLU that rounding has tipped pass.
 TOLERANCE, HALF_TOLERANCE = 0.02, 0.2

@@ -6,9 +6,9 @@ from collections.abc import Iterator
 import torch
 
 from ray_ddp.data import nested
-from ray_ddp.device import accelerator, is_gpu
 from ray_ddp.recipe import Batch
-from ray_ddp.torch_settings import get_torch_settings, set_torch_settings
+from ray_ddp.utils.device import accelerator, is_gpu
+from ray_ddp.utils.torch_settings import get_torch_settings, set_torch_settings
 
 MAX_TUNED_SHAPES = 8
 

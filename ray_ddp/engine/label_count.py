@@ -13,8 +13,8 @@ from ray_ddp.engine.denominators import (
     Denominators,
     counted_targets,
 )
-from ray_ddp.logs import warn_once
 from ray_ddp.recipe import Batch
+from ray_ddp.utils.logs import warn_once
 
 # What these return holds the labels that they were given, whatever their values.
 REARRANGING = {

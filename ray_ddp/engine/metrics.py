@@ -8,9 +8,9 @@ from typing import SupportsFloat, TypeAlias, TypeGuard
 from torch import Tensor
 
 from ray_ddp.checkpoint.manifest import Score
-from ray_ddp.device import read_numbers
-from ray_ddp.engine.loss import StepOutput
+from ray_ddp.engine.objective import StepOutput
 from ray_ddp.errors import InputError, suggestion
+from ray_ddp.utils.device import read_numbers
 
 Sums: TypeAlias = dict[str, list[float]]  # name -> [sum of weight x value, sum of weights]
 Entry: TypeAlias = tuple[int, str, float, float]  # step, name, weight and value of one pass

@@ -5,10 +5,10 @@ from collections.abc import Iterator
 
 from torch import Tensor, nn
 
-from ray_ddp.distributed.buffers import NormLayer
-from ray_ddp.distributed.strategy import Strategy
-from ray_ddp.distributed.trained import Trained
-from ray_ddp.hooks import StateDict
+from ray_ddp.callback import StateDict
+from ray_ddp.parallel.buffers import NormLayer
+from ray_ddp.parallel.strategy import Strategy
+from ray_ddp.parallel.trained import TrainedModules
 
 
 class Modes:
@@ -19,7 +19,7 @@ class Modes:
     `from_pretrained` leaves every one in evaluation mode.
     """
 
-    def __init__(self, trained: Trained) -> None:
+    def __init__(self, trained: TrainedModules) -> None:
         self._trained = trained
         self.kept = dict(_set_aside(trained.model, "", parent_trains=False))
         self._frozen = [layer for layer in self.kept.values() if _is_frozen(layer)]

@@ -6,12 +6,12 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor
 
-from ray_ddp.checkpoint.pieces import fetched
+from ray_ddp.callback import StateDict, Stateful
+from ray_ddp.checkpoint.partial import fetched
 from ray_ddp.checkpoint.serialization import copy_to_cpu
-from ray_ddp.distributed.rows import as_stored, local, own_rows
-from ray_ddp.distributed.strategy import Strategy
 from ray_ddp.engine.modes import Modes
-from ray_ddp.hooks import StateDict, Stateful
+from ray_ddp.parallel.dtensors import as_stored, local, own_rows
+from ray_ddp.parallel.strategy import Strategy
 
 
 class ScoredWeights:

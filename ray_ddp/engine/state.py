@@ -8,17 +8,17 @@ from dataclasses import dataclass, field
 import torch
 from torch import Tensor
 
+from ray_ddp.callback import StateDict, Stateful
 from ray_ddp.checkpoint.formats import v3
 from ray_ddp.checkpoint.formats.v1 import States
-from ray_ddp.checkpoint.pieces import Deferred, deferred_in, fetched, replaced
+from ray_ddp.checkpoint.partial import LazyTensor, fetched, lazy_tensors_in, replaced
 from ray_ddp.checkpoint.serialization import check_loadable, copy_to_cpu, detached, tensors_in
-from ray_ddp.distributed.buffers import OfEachRank
-from ray_ddp.distributed.communicator import Communicator
-from ray_ddp.distributed.rows import is_split
 from ray_ddp.engine.metrics import Sums
 from ray_ddp.errors import InputError
 from ray_ddp.events import Notice
-from ray_ddp.hooks import StateDict, Stateful
+from ray_ddp.parallel.buffers import OfEachRank
+from ray_ddp.parallel.dtensors import is_dtensor
+from ray_ddp.parallel.world import World
 
 SENT_ALONE_BYTES = 1 << 16  # a tensor that is larger is not pickled on its way to the other ranks
 
@@ -75,7 +75,7 @@ class Ranks(enum.Enum):
     """Whose state of a part is kept, and what becomes of it on another number of workers."""
 
     FIRST = enum.auto()  # it is the same on all ranks
-    SPLIT = enum.auto()  # it may give `Piece`s, and fetches its tensors itself when it is loaded
+    SPLIT = enum.auto()  # it may give `LocalShard`s, and fetches its tensors when it is loaded
     EACH_OR_NONE = enum.auto()
     EACH_OR_FIRST = enum.auto()
 
@@ -83,8 +83,8 @@ class Ranks(enum.Enum):
 class TrainState:
     """What a checkpoint holds. Every rank adds the same parts and makes the same calls."""
 
-    def __init__(self, communicator: Communicator) -> None:
-        self._communicator = communicator
+    def __init__(self, world: World) -> None:
+        self._world = world
         self._parts: dict[str, Stateful] = {}
         self._per_rank: dict[str, Ranks] = {}
         self._split: set[str] = set()
@@ -115,15 +115,15 @@ class TrainState:
             if isinstance(state, OfEachRank):
                 states[name] = copy_to_cpu(state.ranks)
             elif name in self._per_rank:
-                if any(each := self._communicator.gather(copy_to_cpu(state))):
+                if any(each := self._world.gather(copy_to_cpu(state))):
                     states[name] = each
-            elif state and (self._communicator.rank == 0 or (everywhere and name in self._split)):
+            elif state and (self._world.rank == 0 or (everywhere and name in self._split)):
                 states[name] = detached(state) if live else copy_to_cpu(state)
-        return states if self._communicator.rank == 0 or everywhere else {}
+        return states if self._world.rank == 0 or everywhere else {}
 
     def restore(self, states: States) -> None:
         """Moves rank 0's `states` into every rank. A part that they lack stays as it is."""
-        communicator = self._communicator
+        world = self._world
         for name, part in self._parts.items():
             stored = states.pop(name, None)
             if name not in self._per_rank:
@@ -131,14 +131,14 @@ class TrainState:
                 state = state if name in self._split else fetched(state)
             else:
                 stored = fetched(stored)
-                if stored and len(stored) != communicator.size:
+                if stored and len(stored) != world.size:
                     if self._per_rank[name] is Ranks.EACH_OR_FIRST:
-                        stored = stored[:1] * communicator.size
+                        stored = stored[:1] * world.size
                     else:
                         note = f"Note: on other workers, {name} starts afresh."
-                        communicator.monitor.emit(Notice(note))
+                        world.monitor.emit(Notice(note))
                         stored = None
-                state = communicator.scatter(stored or [None] * communicator.size)
+                state = world.scatter(stored or [None] * world.size)
             if state:
                 part.load_state_dict(state)
 
@@ -150,34 +150,34 @@ class TrainState:
 
     def _broadcast(self, state: StateDict | None) -> StateDict | None:
         """Returns rank 0's state, whose large tensors each rank receives when it fetches them."""
-        communicator = self._communicator
-        if communicator.size == 1:
+        world = self._world
+        if world.size == 1:
             return state
-        large: list[Tensor | Deferred] = [
+        large: list[Tensor | LazyTensor] = [
             *filter(_is_large, tensors_in(state)),
-            *deferred_in(state),
+            *lazy_tensors_in(state),
         ]
-        likes = [each.like if isinstance(each, Deferred) else each for each in large]
+        likes = [each.like if isinstance(each, LazyTensor) else each for each in large]
         shapes = [torch.empty_like(like, device="meta") for like in likes]
         outline = replaced(state, dict(zip(map(id, large), shapes, strict=True)))
-        outline, shapes = communicator.broadcast((outline, shapes))
-        own: Sequence[Tensor | Deferred | None] = large or [None] * len(shapes)
+        outline, shapes = world.broadcast((outline, shapes))
+        own: Sequence[Tensor | LazyTensor | None] = large or [None] * len(shapes)
         incoming = {
-            id(shape): Deferred(shape, functools.partial(self._receive, shape, each))
+            id(shape): LazyTensor(shape, functools.partial(self._receive, shape, each))
             for shape, each in zip(shapes, own, strict=True)
         }
         return replaced(outline, dict(incoming))
 
-    def _receive(self, shape: Tensor, own: Tensor | Deferred | None) -> Tensor:
+    def _receive(self, shape: Tensor, own: Tensor | LazyTensor | None) -> Tensor:
         tensor = torch.empty_like(shape, device="cpu") if own is None else fetched(own)
         assert isinstance(tensor, Tensor)
-        sent = tensor.to(self._communicator.device)  # the user's process group may be NCCL alone
-        self._communicator.broadcast_tensors([sent])
+        sent = tensor.to(self._world.device)  # the user's process group may be NCCL alone
+        self._world.broadcast_tensors([sent])
         return tensor.copy_(sent)
 
 
 def _refuse_split_tensors(name: str, state: object) -> None:
-    if any(map(is_split, tensors_in(state))):
+    if any(map(is_dtensor, tensors_in(state))):
         raise InputError(
             f"the state of {name} holds a weight that --shard full has split. Keep a clone that "
             "one of its hooks has made, or use --shard optimizer."

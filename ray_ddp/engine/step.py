@@ -15,20 +15,20 @@ from ray_ddp.data import nested
 from ray_ddp.data.sampler import MicroBatch
 from ray_ddp.data.seeding import bookmark, seed_all
 from ray_ddp.data.source import StepBatches
-from ray_ddp.distributed.optimizers import has_hooks, parameters_of
 from ray_ddp.engine.compile_clock import CompileClock
 from ray_ddp.engine.fused import DirectSgd, fusing
 from ray_ddp.engine.gradients import Batches, Gradients, Result
 from ray_ddp.engine.kernels import Shapes
-from ray_ddp.engine.loss import Objective, needs_whole_batch
 from ray_ddp.engine.metrics import MetricAccumulator
-from ray_ddp.engine.schedule import LearningRates
+from ray_ddp.engine.objective import Objective, needs_whole_batch
 from ray_ddp.engine.scored_weights import ScoredWeights
 from ray_ddp.errors import InputError
+from ray_ddp.loop.schedule import LearningRates
 from ray_ddp.monitor import WARM_UP_SECONDS
+from ray_ddp.parallel.optimizers import has_hooks, parameters_of
 from ray_ddp.recipe import Batch
 from ray_ddp.report.diagnosis import StepTimes
-from ray_ddp.stopwatch import Part
+from ray_ddp.utils.stopwatch import Part
 
 logger = logging.getLogger(__name__)
 # A fused optimizer that has this drops an overflowed step on the device, so the host need not look.
@@ -50,7 +50,7 @@ class TrainStep:
         self._phases, self._fuses = phases, fuses
         self.compile_clock = CompileClock()
         self._gradients, self._rates, self._scored = gradients, rates, scored
-        self._strategy, self._communicator = gradients.strategy, gradients.communicator
+        self._strategy, self._world = gradients.strategy, gradients.world
         self._max_norm, self._seed, self.scaler = (
             config.clip_grad_norm,
             config.seed,
@@ -63,7 +63,7 @@ class TrainStep:
         }
         self._direct = {each: DirectSgd(each, fuses) for each in optimizers.values()}
         agrees = config.reproducible and self._strategy.is_sharded
-        self._agree = self._communicator.all_gather_small if agrees else None
+        self._agree = self._world.all_gather_small if agrees else None
         self._with_closure = {
             optimizer
             for group in self._optimizers.values()
@@ -74,7 +74,7 @@ class TrainStep:
         self.updates_midway = len(phases) > 1 or bool(self._with_closure)
         self.updates = 0  # begun so far
         self._keeps_batches = self.updates_midway or needs_whole_batch(phases)
-        device = self._communicator.device
+        device = self._world.device
         if self.scaler.is_enabled():
             # Starts the scaler, since this rank may get no batch.
             self.scaler.scale(torch.zeros((), device=device))
@@ -83,7 +83,7 @@ class TrainStep:
         self._norms: dict[str, Tensor] = {}  # of the last step's gradients, if it measured them
         self._awaits_gradient = set(phases)  # until a step has had one, or the user is warned
         self._sizes_seen: set[int] = set()
-        self._stopwatch, self._shapes = self._communicator.stopwatch, Shapes(device)
+        self._stopwatch, self._shapes = self._world.stopwatch, Shapes(device)
         self._samples = 0
 
     def __call__(self, step: int, share: StepBatches, measure_norm: bool) -> None:
@@ -92,7 +92,7 @@ class TrainStep:
             self._take(step, share, measure_norm)
             return
         self._sizes_seen.add(share.samples)
-        with self._communicator.monitor.extend_timeout(WARM_UP_SECONDS):
+        with self._world.monitor.extend_timeout(WARM_UP_SECONDS):
             self._take(step, share, measure_norm)
 
     def figures(self) -> dict[str, float]:
@@ -111,7 +111,7 @@ class TrainStep:
         self._stopwatch.mark(Part.OTHER)
         self._norms = {}
         fetched = self._fetch(share)
-        device = self._communicator.device
+        device = self._world.device
         kept = [(*each, bookmark(device)) for each in fetched] if self._keeps_batches else []
         for number, (phase, objective) in enumerate(self._phases.items()):
             batches: Batches = functools.partial(iter, fetched)
@@ -149,7 +149,7 @@ class TrainStep:
                 rewind()
             else:
                 position = ("step", micro.step, micro.slot, phase)
-                seed_all(self._seed, *position, device=self._communicator.device)
+                seed_all(self._seed, *position, device=self._world.device)
             yield micro, nested.map_tensors(torch.clone, batch)
 
     def _look_for_gradient(self, step: int, phase: str, warn: bool) -> None:
@@ -200,7 +200,7 @@ class TrainStep:
                 continue
             if not _is_torchs_own(optimizer) or has_hooks(optimizer):  # it may draw noise
                 position = ("update", step, phase, number)
-                seed_all(self._seed, *position, device=self._communicator.device)
+                seed_all(self._seed, *position, device=self._world.device)
             if optimizer in self._with_closure:
                 optimizer.step(self._closure(optimizer, phase, result, again))
             else:
@@ -237,15 +237,13 @@ class TrainStep:
         def closure() -> Tensor:
             result = first
             if ready != position():
-                rewind = bookmark(self._communicator.device)
+                rewind = bookmark(self._world.device)
                 result = again(MetricAccumulator())
                 rewind()  # the optimizer's own draws stay the same on every rank
                 if self._max_norm:
                     self._clip(phase)
             ready.clear()
-            ranks = self._communicator.all_gather_small(
-                [(t * share).item() for t, share in result.terms]
-            )
+            ranks = self._world.all_gather_small([(t * share).item() for t, share in result.terms])
             loss = sum(sorted(term for rank in ranks for term in rank)) * float(result.factor)
             return torch.tensor(loss, dtype=torch.float64)
 

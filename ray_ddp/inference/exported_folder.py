@@ -8,7 +8,7 @@ from ray_ddp.errors import InputError, StorageError
 from ray_ddp.inference.output import copy_of
 from ray_ddp.store.folder import DiskFolder, Folder
 from ray_ddp.store.run import parse_json, write_json
-from ray_ddp.wording import some_of
+from ray_ddp.utils.wording import some_of
 
 LISTING = "ray_ddp-export.json"  # `files`: each name that an export wrote, with its checksums
 # What from_pretrained would read in place of the export's files, or beside them.

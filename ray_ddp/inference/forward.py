@@ -6,26 +6,26 @@ from collections.abc import Mapping
 import torch
 from torch import nn
 
+from ray_ddp.check.dry_run import DryRun
 from ray_ddp.config import Option
 from ray_ddp.data import nested
+from ray_ddp.data.cpu_fallback import CpuFallback, helped_on
 from ray_ddp.data.describe import split_sample
 from ray_ddp.data.loader import Loader
 from ray_ddp.data.sampler import Batching, evaluation_rounds
-from ray_ddp.data.strays import Strays, helped_on
-from ray_ddp.distributed.communicator import Communicator
-from ray_ddp.distributed.trained import Trained
-from ray_ddp.engine.dry_run import DryRun
-from ray_ddp.engine.fitting import Fitting, for_scoring
-from ray_ddp.engine.keywords import (
+from ray_ddp.engine.objective import Supervised
+from ray_ddp.errors import InputError
+from ray_ddp.integrations.fitting import Fitting, for_scoring
+from ray_ddp.integrations.keywords import (
     KeywordForward,
     LabelledForward,
     keywords_of,
     logits_of,
     pretrained_in,
 )
-from ray_ddp.engine.loss import Supervised
-from ray_ddp.errors import InputError
 from ray_ddp.monitor import NullMonitor
+from ray_ddp.parallel.trained import TrainedModules
+from ray_ddp.parallel.world import World
 from ray_ddp.recipe import Batch, MapDataset, Recipe, collate_of
 from ray_ddp.store.run import Document
 
@@ -45,7 +45,7 @@ def outputs_of(
     keywords, is_pretrained = KeywordForward(keywords_of(model)), bool([*pretrained_in(model)])
 
     def objective_of(recipe: Recipe) -> Supervised:
-        objective = Supervised(recipe, options, settings["precision"], device, Strays())
+        objective = Supervised(recipe, options, settings["precision"], device, CpuFallback())
         if recipe.forward is None:
             objective.run_model = functools.partial(_without_targets, recipe, keywords)
         objective.run_model = helped_on(device, objective.run_model)
@@ -97,7 +97,7 @@ def _dry_run(
     settings: Document,
     device: torch.device,
 ) -> DryRun:
-    alone, trained = Communicator(device, NullMonitor()), Trained(model, None)
+    alone, trained = World(device, NullMonitor()), TrainedModules(model, None)
     return DryRun(recipe, options, trained, alone, settings["precision"], settings["seed"])
 
 

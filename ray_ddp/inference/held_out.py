@@ -8,14 +8,14 @@ from ray_ddp.checkpoint.splits import SeenImages, has_legacy_splits, read_seen_i
 from ray_ddp.data.fingerprint import fingerprint, same_data
 from ray_ddp.data.images.sets import ImageSet
 from ray_ddp.data.sets import Sets
-from ray_ddp.engine.datasets import data_path
 from ray_ddp.errors import InputError
 from ray_ddp.inference.saved import SavedRun
 from ray_ddp.launch.ray.ray_data import load_sets_for_ray
-from ray_ddp.logs import notes_sent_to
 from ray_ddp.recipe import MapDataset
+from ray_ddp.startup.datasets import data_path
 from ray_ddp.store.run import Document
-from ray_ddp.wording import count
+from ray_ddp.utils.logs import notes_sent_to
+from ray_ddp.utils.wording import count
 
 PICKED = (
     "the run chose its best weights by these test samples, which were its validation set. Pass "

@@ -11,7 +11,6 @@ from typing import IO
 
 import torch
 
-from ray_ddp.device import accelerator
 from ray_ddp.errors import InputError, StorageError
 from ray_ddp.launch.gpu import require_gpus, started_gpu
 from ray_ddp.store import provenance
@@ -27,6 +26,7 @@ from ray_ddp.store.run import (
     parse_json,
     write_json,
 )
+from ray_ddp.utils.device import accelerator
 
 OUTPUTS = "outputs.json"  # in a run folder: the checksum of each file that a command wrote there
 RUNS_OWN = (BACKUP, BUNDLE, CHECKPOINTS, CONFIG, METRICS, OUTPUTS, SUMMARY, WEIGHTS)

@@ -22,7 +22,7 @@ from ray_ddp.errors import InputError, TrainingError
 from ray_ddp.inference.exporting import TOLERANCE
 from ray_ddp.inference.saved import SavedRun
 from ray_ddp.inference.tokenizers import save_tokenizer
-from ray_ddp.wording import some_of
+from ray_ddp.utils.wording import some_of
 
 if TYPE_CHECKING:
     from peft import PeftModel

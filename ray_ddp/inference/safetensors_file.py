@@ -12,7 +12,7 @@ from ray_ddp.checkpoint.formats.v1 import stored_info
 from ray_ddp.checkpoint.weights import Weights, differing
 from ray_ddp.errors import InputError, TrainingError
 from ray_ddp.inference.saved import SavedRun
-from ray_ddp.wording import some_of
+from ray_ddp.utils.wording import some_of
 
 logger = logging.getLogger(__name__)
 

@@ -15,26 +15,26 @@ from ray_ddp.checkpoint.formats.v1 import implied_options
 from ray_ddp.checkpoint.manifest import Checkpoints, Manifest
 from ray_ddp.checkpoint.weights import make_room_for, run_weights
 from ray_ddp.config import Option
+from ray_ddp.data.cpu_fallback import returned_to_cpu
 from ray_ddp.data.images.decode import decode_new_files
 from ray_ddp.data.images.scale import GivenRange, parse_range
 from ray_ddp.data.seeding import preserved_generators
-from ray_ddp.data.strays import returned_to_cpu
-from ray_ddp.data.streams.held import held_whole
 from ray_ddp.data.streams.kinds import Source, is_stream
+from ray_ddp.data.streams.materialized import materialize
 from ray_ddp.data.transforms import Normalize
-from ray_ddp.engine.frozen_origin import Built, origin_of, refuse_other_origin
 from ray_ddp.engine.kernels import kernels_for
-from ray_ddp.engine.model import build_model
 from ray_ddp.errors import InputError, StorageError, suggestion
 from ray_ddp.inference.forward import outputs_of
 from ray_ddp.packaging.bundle import open_bundle, own_modules_kept
 from ray_ddp.packaging.resolve import find_recipe
 from ray_ddp.recipe import Batch, DataInfo, MapDataset, Recipe, with_options
 from ray_ddp.recipes import BUILT_IN
-from ray_ddp.redaction import REDACTED, add_secrets
+from ray_ddp.startup.frozen_origin import Built, origin_of, refuse_other_origin
+from ray_ddp.startup.model import build_model
 from ray_ddp.store import provenance
 from ray_ddp.store.folder import Folder, open_folder
 from ray_ddp.store.run import BUNDLE, CONFIG, Document, read_config
+from ray_ddp.utils.redaction import REDACTED, add_secrets
 
 Location = str | os.PathLike[str]
 
@@ -71,7 +71,7 @@ class SavedRun:
         those they need no target: a tensor of inputs will do. A stream is read to its end first.
         """
         seed = self.settings["seed"]
-        samples = held_whole(dataset, "data set", seed) if is_stream(dataset) else dataset
+        samples = materialize(dataset, "data set", seed) if is_stream(dataset) else dataset
         try:
             with (
                 returned_to_cpu(),

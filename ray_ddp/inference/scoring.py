@@ -7,25 +7,25 @@ from dataclasses import dataclass
 
 import torch
 
+from ray_ddp.check.dry_run import DryRun
 from ray_ddp.checkpoint.weights import saved_parts
 from ray_ddp.data.classes import class_conflict
 from ray_ddp.data.loader import Loader
 from ray_ddp.data.sampler import Batching
-from ray_ddp.distributed.attributes import Attributes
-from ray_ddp.distributed.buffers import Buffers
-from ray_ddp.distributed.communicator import Communicator
-from ray_ddp.distributed.trained import Extras, Trained
-from ray_ddp.engine.callbacks.classification import Predictions
-from ray_ddp.engine.dry_run import DryRun
-from ray_ddp.engine.evaluator import Evaluator
+from ray_ddp.engine.extra_state import Attributes
 from ray_ddp.engine.kernels import kernels_for
-from ray_ddp.engine.notes import uses_class_scores
-from ray_ddp.engine.optimizer import build_optimizers
 from ray_ddp.errors import InputError
 from ray_ddp.inference.saved import SavedRun
+from ray_ddp.loop.callbacks.classification import Predictions
+from ray_ddp.loop.evaluator import Evaluator
 from ray_ddp.monitor import NullMonitor
+from ray_ddp.parallel.buffers import Buffers
+from ray_ddp.parallel.trained import Extras, TrainedModules
+from ray_ddp.parallel.world import World
 from ray_ddp.recipe import MapDataset, collate_of
 from ray_ddp.report.pictures import Confusion
+from ray_ddp.startup.notes import uses_class_scores
+from ray_ddp.startup.optimizer import build_optimizers
 from ray_ddp.store.run import Document
 
 logger = logging.getLogger(__name__)
@@ -65,7 +65,7 @@ def _score(
     run: SavedRun, stored: Document, dataset: MapDataset, device: torch.device
 ) -> tuple[Evaluation, list[str]]:
     recipe, settings = run.recipe, run.settings
-    alone = Communicator(device, NullMonitor())
+    alone = World(device, NullMonitor())
     trained = _trained(run, stored, alone)
     dry = DryRun(recipe, run.options, trained, alone, settings["precision"], settings["seed"])
     batching = Batching(len(dataset), settings["batch_size"], settings["micro_batch_size"])
@@ -82,10 +82,10 @@ def _score(
     return Evaluation(scores, predictions.summarize()[0]), dry.notes
 
 
-def _trained(run: SavedRun, stored: Document, alone: Communicator) -> Trained:
+def _trained(run: SavedRun, stored: Document, alone: World) -> TrainedModules:
     """Gives the loss and the model what the checkpoint has of them besides model.pt."""
     device, parts = alone.device, saved_parts(run.folder, run.weights_file)
-    trained = Trained(run.model, run.recipe.loss).to(device)
+    trained = TrainedModules(run.model, run.recipe.loss).to(device)
     if extras := parts.get("extras"):
         lr, trains_loss = run.settings["lr"], stored.get("trains_loss", False)
         optimizers = build_optimizers(run.recipe, run.options, lr, trains_loss, trained)

@@ -13,14 +13,14 @@ from ray_ddp.data.images.holdout import is_legacy, legacy_splits
 from ray_ddp.data.images.sets import ImageSet, named_rows
 from ray_ddp.data.images.splits import SPLITS, TEST, VALIDATION
 from ray_ddp.data.shards.settings import ShardSettings, set_shard_settings
-from ray_ddp.data.streams.held import held_whole
+from ray_ddp.data.streams.materialized import materialize
 from ray_ddp.data.streams.stream import Stream
-from ray_ddp.engine.datasets import data_path
 from ray_ddp.errors import InputError
 from ray_ddp.inference.held_out import Request, held_out
 from ray_ddp.inference.saved import SavedRun
 from ray_ddp.launch.ray.ray_data import with_ray_if_needed
 from ray_ddp.recipe import MapDataset
+from ray_ddp.startup.datasets import data_path
 from ray_ddp.store.run import Document
 
 TITLES = {"train": "training set", "val": "validation set", "test": "test set"}
@@ -80,7 +80,7 @@ def _of_recipe(request: Request) -> Selection:
         )
     for name in sets if split == "all" else [split]:
         if isinstance(sets[name], Stream):
-            sets[name] = held_whole(sets[name].source, TITLES[name], seed)
+            sets[name] = materialize(sets[name].source, TITLES[name], seed)
             if not sets[name]:
                 raise InputError(f"the {TITLES[name]} is an empty stream. Check --data.")
     chosen = sets if split == "all" else {split: sets[split]}

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Protocol
 
 from ray_ddp.errors import InputError
 from ray_ddp.inference.saved import SavedRun
-from ray_ddp.reachable import instances_of
+from ray_ddp.utils.reachable import instances_of
 
 if TYPE_CHECKING:
     from transformers import PreTrainedModel

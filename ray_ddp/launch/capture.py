@@ -9,8 +9,8 @@ from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, TextIO, TypeAlias
 
 from ray_ddp.events import Event, Notice, Printed, WarningRaised
-from ray_ddp.logs import notes_sent_to
-from ray_ddp.redaction import redacted
+from ray_ddp.utils.logs import notes_sent_to
+from ray_ddp.utils.redaction import redacted
 
 if TYPE_CHECKING:
     from _typeshed import ReadableBuffer

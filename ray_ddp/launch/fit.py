@@ -21,7 +21,7 @@ from ray_ddp.launch.torchrun import launch_as_rank
 from ray_ddp.recipe import Recipe
 from ray_ddp.report import text
 from ray_ddp.report.terminal import Terminal
-from ray_ddp.wording import count
+from ray_ddp.utils.wording import count
 
 HURRIED_SECONDS = 2.0  # for the last lines to be read, after a signal
 _training_here = threading.RLock()  # runs in one process would share its random generators

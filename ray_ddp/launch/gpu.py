@@ -17,11 +17,11 @@ import torch
 import torch.distributed as dist
 
 from ray_ddp.data.seeding import preserved_generators
-from ray_ddp.device import accelerator
 from ray_ddp.errors import InputError
 from ray_ddp.launch.control.client import CoordinatorClient, report_of
 from ray_ddp.launch.control.detector import SUSPICION_SECONDS
 from ray_ddp.launch.environment import environment, environment_defaults
+from ray_ddp.utils.device import accelerator
 
 CHECK_SECONDS, SECONDS_PER_RANK = 60.0, 0.25
 BACKSTOP_SECONDS = 20.0

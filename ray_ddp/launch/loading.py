@@ -7,17 +7,17 @@ from collections.abc import Callable
 
 from ray_ddp.data.sets import Sets
 from ray_ddp.data.shards.settings import ShardSettings, set_shard_settings
-from ray_ddp.data.streams.held import Held
 from ray_ddp.data.streams.kinds import is_ray_data
+from ray_ddp.data.streams.materialized import Materialized
 from ray_ddp.data.streams.stream import single_process
-from ray_ddp.distributed.communicator import Communicator
-from ray_ddp.engine.workload import Workload, load_workload
 from ray_ddp.errors import InputError
 from ray_ddp.launch.control.client import CoordinatorClient
 from ray_ddp.launch.ray.ray_data import load_sets_for_ray, with_ray_if_needed
 from ray_ddp.launch.spec import LaunchSpec
-from ray_ddp.reachable import variables
-from ray_ddp.wording import some_of
+from ray_ddp.parallel.world import World
+from ray_ddp.startup.workload import Workload, load_workload
+from ray_ddp.utils.reachable import variables
+from ray_ddp.utils.wording import some_of
 
 logger = logging.getLogger(__name__)
 SENT_SAMPLES = 1024  # at a time
@@ -88,13 +88,13 @@ def _refuse_split(ranks: list[set[tuple[str, int]]]) -> None:
         logger.warning("Warning: %s", text)
 
 
-def share_samples(workload: Workload, communicator: Communicator) -> None:
+def share_samples(workload: Workload, world: World) -> None:
     """Gives every rank the samples that rank 0 holds of the streams. It is a collective."""
     for held in (workload.train, workload.val):
-        if isinstance(held, Held):
-            for start in range(0, communicator.broadcast(len(held)), SENT_SAMPLES):
+        if isinstance(held, Materialized):
+            for start in range(0, world.broadcast(len(held)), SENT_SAMPLES):
                 part = slice(start, start + SENT_SAMPLES)
-                held.pickles[part] = communicator.broadcast(held.pickles[part])
+                held.pickles[part] = world.broadcast(held.pickles[part])
 
 
 def _numbers(sets: Sets) -> list[tuple[str, int]]:

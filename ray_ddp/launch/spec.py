@@ -15,7 +15,6 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from ray_ddp import paging
 from ray_ddp.checkpoint.code import Code
 from ray_ddp.checkpoint.frozen import FrozenWeightsLost
 from ray_ddp.checkpoint.identity import describe_settings
@@ -26,11 +25,6 @@ from ray_ddp.config import Config, ResolvedConfig, storage_or_default
 from ray_ddp.data.shards.settings import ShardSettings, set_shard_settings
 from ray_ddp.data.streams.stream import Stream
 from ray_ddp.engine.advice import advised
-from ray_ddp.engine.resume import finished_summary, inherited_settings, stored_run
-from ray_ddp.engine.settings import resolve_config
-from ray_ddp.engine.start import refuse_other_start, start_of
-from ray_ddp.engine.streams.checks import check_for_stream
-from ray_ddp.engine.workload import Workload, load_workload
 from ray_ddp.errors import (
     InputError,
     RayDDPError,
@@ -41,15 +35,21 @@ from ray_ddp.errors import (
 )
 from ray_ddp.events import Summary
 from ray_ddp.launch.ray.ray_data import NeedsRay, load_sets_for_ray, no_ray_started
+from ray_ddp.loop.streams.checks import check_for_stream
 from ray_ddp.packaging.bundle import bundle_for_storage
 from ray_ddp.packaging.digests import digests_of, discount_changes
 from ray_ddp.packaging.resolve import find_recipe, is_file_spec, split_spec
 from ray_ddp.recipe import Recipe
-from ray_ddp.redaction import add_secrets, redacted_command
 from ray_ddp.report.trackers.clients import require_clients
+from ray_ddp.startup.resume import finished_summary, inherited_settings, stored_run
+from ray_ddp.startup.settings import resolve_config
+from ray_ddp.startup.start import refuse_other_start, start_of
+from ray_ddp.startup.workload import Workload, load_workload
 from ray_ddp.store import provenance
 from ray_ddp.store.folder import Folder, open_folder
 from ray_ddp.store.run import SUMMARY, write_json
+from ray_ddp.utils import paging
+from ray_ddp.utils.redaction import add_secrets, redacted_command
 
 _unnamed_runs = itertools.count()  # a script may call fit more than once
 

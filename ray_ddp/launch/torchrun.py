@@ -22,7 +22,7 @@ from ray_ddp.launch.spec import LaunchRequest, LaunchSpec
 from ray_ddp.launch.worker import WorkerEnv, run_worker
 from ray_ddp.report.terminal import Terminal
 from ray_ddp.store.lock import guard_by_token, locked
-from ray_ddp.wording import for_terminal
+from ray_ddp.utils.wording import for_terminal
 
 ONLY_ATTEMPT = 1  # torchrun restarts whole processes, and with them the coordinator
 

@@ -19,14 +19,8 @@ from threadpoolctl import threadpool_limits
 from ray_ddp.checkpoint.manifest import Checkpoints
 from ray_ddp.config import Config, ResolvedConfig
 from ray_ddp.data.sets import Sets
-from ray_ddp.device import accelerator
-from ray_ddp.distributed.communicator import Communicator
-from ray_ddp.distributed.interrupt import Socket, open_sockets, shut_down
-from ray_ddp.distributed.reducers.base import has_sparse_gradients
 from ray_ddp.engine.advice import advised
 from ray_ddp.engine.kernels import kernels_for
-from ray_ddp.engine.lifecycle import train
-from ray_ddp.engine.resume import inherited_settings
 from ray_ddp.errors import InputError
 from ray_ddp.events import Notice, RunOutcome
 from ray_ddp.launch import gpu, machine, preflight
@@ -37,9 +31,15 @@ from ray_ddp.launch.ray.ray_data import with_ray_if_needed
 from ray_ddp.launch.rendezvous import listening_store
 from ray_ddp.launch.spec import LaunchSpec
 from ray_ddp.monitor import WARM_UP_SECONDS
+from ray_ddp.parallel.interrupt import Socket, open_sockets, shut_down
+from ray_ddp.parallel.reducers.base import has_sparse_gradients
+from ray_ddp.parallel.world import World
+from ray_ddp.startup.lifecycle import train
+from ray_ddp.startup.resume import inherited_settings
 from ray_ddp.store.folder import Folder
 from ray_ddp.store.run import BUNDLE
-from ray_ddp.wording import count
+from ray_ddp.utils.device import accelerator
+from ray_ddp.utils.wording import count
 
 # Hangs are the coordinator's to notice, since it can name the rank. This is only the backstop.
 BACKSTOP_SECONDS = 2 * WARM_UP_SECONDS
@@ -150,9 +150,9 @@ def _run(
         )
     if config.use_gpu and len(peers) > 1:
         gpu.check_link(client, device, one_host)
-    communicator = Communicator(device, client, rank, len(peers), timeout)
-    stack.callback(communicator.close)
-    local = communicator.local
+    world = World(device, client, rank, len(peers), timeout)
+    stack.callback(world.close)
+    local = world.local
 
     def interrupt() -> None:
         if local:
@@ -160,8 +160,8 @@ def _run(
         shut_down(connections)
 
     client.interrupt = interrupt
-    share_samples(workload, communicator)
-    return train(workload, communicator, folder, {BUNDLE: spec.bundle})
+    share_samples(workload, world)
+    return train(workload, world, folder, {BUNDLE: spec.bundle})
 
 
 def _gpu_by_position(

@@ -29,8 +29,8 @@ from ray_ddp.packaging.sources import (
     read_sources,
     root_of,
 )
-from ray_ddp.reachable import is_users_file
 from ray_ddp.recipe import Recipe
+from ray_ddp.utils.reachable import is_users_file
 
 _roots: set[Path] = set()  # from which bundles have been imported
 

@@ -10,8 +10,8 @@ from typing import NoReturn
 import numpy as np
 import torch
 
+from ray_ddp.callback import Callback
 from ray_ddp.errors import InputError
-from ray_ddp.hooks import Callback
 from ray_ddp.packaging.digests import codes_in
 
 MAX_CONSTANT = 4  # numbers or items, as in a mean for each channel

@@ -19,9 +19,16 @@ import numpy as np
 import torch
 
 from ray_ddp.packaging.literals import secrets_of
-from ray_ddp.reachable import is_users_class, is_users_file
 from ray_ddp.recipe import FUNCTIONS, Recipe
-from ray_ddp.redaction import REDACTED, add_secret, is_secret, redacted, redactor, secrets_under
+from ray_ddp.utils.reachable import is_users_class, is_users_file
+from ray_ddp.utils.redaction import (
+    REDACTED,
+    add_secret,
+    is_secret,
+    redacted,
+    redactor,
+    secrets_under,
+)
 
 # What decides a result, and is not compared as a setting is.
 FIELDS = (

@@ -11,7 +11,7 @@ from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
 from ray_ddp.packaging.sources import MAX_FILES
-from ray_ddp.redaction import MIN_LENGTH, REDACTED, WORDS, is_secret, redacted_forms
+from ray_ddp.utils.redaction import MIN_LENGTH, REDACTED, WORDS, is_secret, redacted_forms
 
 # Calls whose first argument names a setting, and whose second or `default` is its value.
 LOOKUPS = frozenset(["add_argument", "get", "getenv", "putenv", "setdefault"])

@@ -33,8 +33,8 @@ from ray_ddp.packaging.captured import (
 )
 from ray_ddp.packaging.digests import named_values
 from ray_ddp.packaging.literals import secrets_of
-from ray_ddp.reachable import is_users_file
-from ray_ddp.redaction import REDACTED, WORDS, is_secret, redacted, redactor, secrets_under
+from ray_ddp.utils.reachable import is_users_file
+from ray_ddp.utils.redaction import REDACTED, WORDS, is_secret, redacted, redactor, secrets_under
 
 # The fields that no model needs, each with what takes its place if it captures samples.
 DATA_FIELDS = {
@@ -54,9 +54,12 @@ SYSTEM_VARIABLES = re.compile(
 )
 # Where each of cloudpickle's functions takes the id by which it would reuse a live class.
 TRACKER_ARGUMENTS = {"_make_skeleton_class": -2, "_make_skeleton_enum": -2, "_make_typevar": -1}
+# Where the names that stored recipes refer to have gone.
 RENAMED = {
-    ("ray_ddp.launch.bundle", "_data_not_kept"),
-    ("ray_ddp.packaging.bundle", "_data_not_kept"),
+    ("ray_ddp.launch.bundle", "_data_not_kept"): ("ray_ddp.packaging.captured", "data_left_out"),
+    ("ray_ddp.packaging.bundle", "_data_not_kept"): ("ray_ddp.packaging.captured", "data_left_out"),
+    ("ray_ddp.hooks", "Callback"): ("ray_ddp.callback", "Callback"),
+    ("ray_ddp.engine.run", "Run"): ("ray_ddp.loop.run", "Run"),
 }
 
 Fields = Mapping[str, object]
@@ -288,9 +291,7 @@ def unpickle(content: bytes) -> dict[str, Any]:
 
 class _Unpickler(pickle.Unpickler):
     def find_class(self, module: str, name: str) -> object:
-        if (module, name) in RENAMED:
-            return data_left_out
-        found = super().find_class(module, name)
+        found = super().find_class(*RENAMED.get((module, name), (module, name)))
         if module.startswith("cloudpickle") and name in TRACKER_ARGUMENTS:
             return functools.partial(_untracked, found, TRACKER_ARGUMENTS[name])
         return found

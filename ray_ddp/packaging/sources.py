@@ -9,7 +9,7 @@ from pathlib import Path
 from types import ModuleType
 
 from ray_ddp.errors import InputError
-from ray_ddp.reachable import is_users_file
+from ray_ddp.utils.reachable import is_users_file
 
 MAX_FILES, MAX_BYTES = 5000, 50 << 20
 DYNAMIC_IMPORTS = {"import_module", "__import__"}  # with which any file of a package may be used

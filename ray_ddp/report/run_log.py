@@ -7,17 +7,17 @@ from collections.abc import Callable, Mapping
 import numpy as np
 from PIL import Image
 
+from ray_ddp.callback import MetricLogger
 from ray_ddp.config import Option
 from ray_ddp.events import Event, Summary
-from ray_ddp.hooks import MetricLogger
 from ray_ddp.monitor import Monitor
-from ray_ddp.redaction import redacted
 from ray_ddp.report.jsonl import JsonlLogger
 from ray_ddp.report.tensorboard import EventWriter
 from ray_ddp.report.trackers.group import Trackers
 from ray_ddp.store.background import BackgroundWriter
 from ray_ddp.store.folder import Folder
 from ray_ddp.store.run import SUMMARY, write_json
+from ray_ddp.utils.redaction import redacted
 
 logger = logging.getLogger(__name__)
 

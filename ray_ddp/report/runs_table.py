@@ -6,7 +6,7 @@ from rich.cells import cell_len
 
 from ray_ddp.config import SETTINGS, flag
 from ray_ddp.report.listing import ListedRun
-from ray_ddp.wording import escaped
+from ray_ddp.utils.wording import escaped
 
 # These say where and how safely a run goes on, and change nothing that it learns.
 UNIMPORTANT = (

@@ -14,7 +14,7 @@ from rich.progress import BarColumn, Progress, TextColumn
 
 from ray_ddp.events import Evaluated, Event, Notice, Printed, RunStarted, StepsTaken, WarningRaised
 from ray_ddp.report import text
-from ray_ddp.wording import for_terminal
+from ray_ddp.utils.wording import for_terminal
 
 LINE_SECONDS = 5
 MAX_WAITING_CHARACTERS = 32 << 20  # of printed lines that nobody reads; later ones are dropped

@@ -7,7 +7,7 @@ from collections.abc import Iterator, Mapping
 from ray_ddp.events import Evaluated, Placement, RunStarted, StepsTaken, Summary
 from ray_ddp.report.tensorboard import EVENTS
 from ray_ddp.store.folder import Folder
-from ray_ddp.wording import count, escaped
+from ray_ddp.utils.wording import count, escaped
 
 
 def duration(seconds: float) -> str:

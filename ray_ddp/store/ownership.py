@@ -13,7 +13,7 @@ from ray_ddp.store.run import (
     check_format,
     parse_json,
 )
-from ray_ddp.wording import some_of
+from ray_ddp.utils.wording import some_of
 
 LOCK = ".lock"  # names the holder
 FLOCK = ".ray_ddp.flock"  # a file of its own, since on SMB others cannot read a locked one

@@ -6,8 +6,8 @@ from collections.abc import Mapping
 from typing import Any, TypeAlias
 
 from ray_ddp.errors import InputError
-from ray_ddp.redaction import redacted_settings, redacted_values
 from ray_ddp.store.folder import Folder
+from ray_ddp.utils.redaction import redacted_settings, redacted_values
 
 FORMAT_VERSION = 4  # the newest that is read, and that of every config.json that is written
 FIRST_FORMAT = 1  # a file states the oldest version that can read it

@@ -1,6 +1,6 @@
 import pytest
 
-from ray_ddp.logs import notes_sent_to
+from ray_ddp.utils.logs import notes_sent_to
 
 
 @pytest.fixture

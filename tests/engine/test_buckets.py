@@ -9,10 +9,10 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 from ray_ddp import InputError
-from ray_ddp.distributed.communicator import Communicator
-from ray_ddp.distributed.reducers import buckets
-from ray_ddp.distributed.reducers.base import Weights
 from ray_ddp.monitor import NullMonitor
+from ray_ddp.parallel.reducers import buckets
+from ray_ddp.parallel.reducers.base import Weights
+from ray_ddp.parallel.world import World
 from tests.processes import run_ranks
 
 
@@ -42,7 +42,7 @@ def check():
             row = layer(row.to(layer.weight.dtype))
         return row.square().sum()
 
-    reducer = buckets.Buckets(model, Communicator(torch.device("cpu"), NullMonitor(), rank, 2, 60))
+    reducer = buckets.Buckets(model, World(torch.device("cpu"), NullMonitor(), rank, 2, 60))
     begun, weight = step(reducer, [lambda: loss(model, inputs[rank])] * 2)
     assert begun == [2] and not searches and weight == 2 + 2 / 1024
     for row in (*inputs, *inputs):

@@ -2,8 +2,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from ray_ddp.config import Config
-from ray_ddp.engine.cadence import Cadence
-from ray_ddp.engine.settings import resolve_config
+from ray_ddp.loop.cadence import Cadence
+from ray_ddp.startup.settings import resolve_config
 from tests.engine.workloads import awkward
 
 some = st.integers(1, 12)

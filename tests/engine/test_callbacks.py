@@ -9,10 +9,10 @@ import pytest
 import torch
 
 import ray_ddp
+from ray_ddp.callback import Callback
 from ray_ddp.config import SETTINGS
-from ray_ddp.engine import build
-from ray_ddp.engine.callbacks import classification
-from ray_ddp.hooks import Callback
+from ray_ddp.loop.callbacks import classification
+from ray_ddp.startup import build
 from tests import runs, troubled
 from tests.engine import workloads
 from tests.engine.workloads import awkward, plain_loop

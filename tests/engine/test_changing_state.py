@@ -8,8 +8,8 @@ import torch
 from torch import nn
 
 import ray_ddp
-from ray_ddp.distributed.attributes import Attributes
-from ray_ddp.engine import rollback
+from ray_ddp.engine.extra_state import Attributes
+from ray_ddp.loop import rollback
 from tests import runs
 from tests.store import small
 

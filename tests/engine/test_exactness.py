@@ -152,7 +152,7 @@ def test_replicas_start_equal_even_if_built_differently():
 
 
 def without_shared_memory():
-    from ray_ddp.distributed.reducers import shared_memory
+    from ray_ddp.parallel.reducers import shared_memory
 
     shared_memory.DIRECTORY = "/nonexistent"
     ray_ddp.fit(awkward, name="run")

@@ -16,8 +16,8 @@ from torch.nn.functional import cross_entropy
 import ray_ddp
 from ray_ddp import InputError
 from ray_ddp.data.sampler import Batching
-from ray_ddp.distributed.local import UnixSocketGroup
-from ray_ddp.distributed.reducers.tree import Node, push, tree_sum
+from ray_ddp.parallel.local import UnixSocketGroup
+from ray_ddp.parallel.reducers.tree import Node, push, tree_sum
 from tests import runs, troubled
 from tests.engine import parts
 from tests.engine.plain import batches

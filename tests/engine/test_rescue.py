@@ -14,8 +14,8 @@ from torch.utils.data import Dataset
 
 import ray_ddp
 from ray_ddp import Callback, TrainingError
-from ray_ddp.distributed.local import UnixSocketGroup
-from ray_ddp.engine import rollback
+from ray_ddp.loop import rollback
+from ray_ddp.parallel.local import UnixSocketGroup
 from tests import runs, troubled
 from tests.engine import parts
 from tests.processes import run_ranks, start_ranks, train

@@ -7,7 +7,7 @@ import torch
 
 import ray_ddp
 from ray_ddp import InputError
-from ray_ddp.distributed.reducers import powersgd
+from ray_ddp.parallel.reducers import powersgd
 from tests import runs, troubled
 from tests.processes import run_ranks
 from tests.references import unbroken_run

@@ -17,7 +17,7 @@ from torch.optim.lr_scheduler import OneCycleLR, StepLR
 
 import ray_ddp
 from ray_ddp import Callback, InputError, TrainingError, evaluate
-from ray_ddp.data.streams import held
+from ray_ddp.data.streams import materialized
 from tests import runs
 from tests.engine import streams
 from tests.engine.groups import STOP, Trained, _train_all
@@ -288,7 +288,7 @@ def test_a_stream_that_was_split_before_data_is_refused():
     ],
 )
 def test_what_a_stream_cannot_do_is_refused(fit, monkeypatch, change, message):
-    monkeypatch.setattr(held, "MAX_SAMPLES", 100)
+    monkeypatch.setattr(materialized, "MAX_SAMPLES", 100)
     with pytest.raises(InputError, match=message):
         fit(recipe_of(lambda: listed(27), **change))
 

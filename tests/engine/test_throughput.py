@@ -1,13 +1,13 @@
 from unittest import mock
 
-from ray_ddp.engine.callbacks.throughput import Throughput
-from ray_ddp.engine.sync_point import Interval
+from ray_ddp.loop.callbacks.throughput import Throughput
+from ray_ddp.loop.sync_point import Interval
 from ray_ddp.report.diagnosis import StepTimes
 
 
 def test_a_pause_does_not_count_as_training():
     run, throughput, compute = mock.Mock(summary={}), Throughput(True, True), 0.0
-    run.communicator.size, run.communicator.all_gather_small = 1, lambda value: [value]
+    run.world.size, run.world.all_gather_small = 1, lambda value: [value]
     run.cadence.last_step = 15
     throughput.on_start(run)
     for number, seconds in enumerate([2.0, 900.0, 2.0]):

@@ -9,7 +9,7 @@ from torch import nn
 from torch.optim import SGD, Adagrad, Adam, AdamW
 
 import ray_ddp
-from ray_ddp.distributed.strategy import _clip_flat
+from ray_ddp.parallel.strategy import _clip_flat
 from tests import runs
 from tests.engine.workloads import awkward, plain_loop, points
 

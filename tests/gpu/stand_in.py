@@ -15,7 +15,7 @@ import torch._dynamo  # first, since it inspects functions that `install` replac
 import torch.distributed as dist
 from torch.utils.backend_registration import _setup_privateuseone_for_python_backend
 
-from ray_ddp.device import PeakMemory, set_accelerator
+from ray_ddp.utils.device import PeakMemory, set_accelerator
 from tests.gpu import kernels
 
 TYPE = "standin"

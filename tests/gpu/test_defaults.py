@@ -13,8 +13,8 @@ from torch import nn
 import ray_ddp
 from ray_ddp import ArrayDataset, Callback
 from ray_ddp.data.array_feed import ArrayFeed
-from ray_ddp.distributed.checksum import checksums
 from ray_ddp.engine.kernels import kernels_for
+from ray_ddp.parallel.checksum import checksums
 from tests import runs
 from tests.engine.workloads import awkward, points
 from tests.gpu import machine
@@ -186,7 +186,7 @@ IMAGES += ["--model", "squeezenet1_1", "--image-size", 32, "--epochs", 2, "--bat
 
 
 def resume_images():
-    from ray_ddp.engine.trainer import Trainer
+    from ray_ddp.loop.trainer import Trainer
 
     fit = Trainer.fit
 

@@ -253,9 +253,9 @@ def test_the_suggested_size_fits(shown):
 
 
 def sparse_cases():
-    from ray_ddp.distributed.reducers import choice
+    from ray_ddp.parallel.reducers import choice
 
-    def refuse(model, communicator):
+    def refuse(model, world):
         raise ray_ddp.InputError(f"DDP over {dist.get_backend()}")
 
     choice.Ddp = refuse  # which the stand-in cannot run

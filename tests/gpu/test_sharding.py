@@ -9,7 +9,7 @@ import torch
 from torch import nn
 
 import ray_ddp
-from ray_ddp.distributed.sharding.full import HAS_FSDP
+from ray_ddp.parallel.sharding.fsdp import HAS_FSDP
 from tests import runs
 from tests.engine.plain import Plain
 from tests.engine.workloads import awkward, points

@@ -125,7 +125,7 @@ def sums():
 
 
 def fit_sums(backend):
-    from ray_ddp.distributed.reducers import buckets
+    from ray_ddp.parallel.reducers import buckets
 
     buckets.BUCKET_BYTES = 1 << 20
     fit_each(lambda: {n: (r, more | {"backend": backend}) for n, (r, more) in sums().items()})

@@ -12,9 +12,9 @@ from torch import nn
 from torch.nn import functional as F
 
 import ray_ddp
-from ray_ddp.distributed.communicator import Communicator
-from ray_ddp.engine import sync_point
 from ray_ddp.engine.step import TrainStep
+from ray_ddp.loop import sync_point
+from ray_ddp.parallel.world import World
 from ray_ddp.recipes import digits
 from tests import runs, synthetic
 from tests.engine.workloads import awkward, points, sentences, tied
@@ -70,7 +70,7 @@ def cases():
 def count_all():
     """Notes each wait and each collective of the hosts, by the step that was last begun."""
     begun, found, take = [0], {}, TrainStep.__call__
-    gather = Communicator.all_gather_small
+    gather = World.all_gather_small
     sync_point.TARGET_SECONDS = 0  # so that each step is followed by a sync point
 
     def step(self, number, *rest):
@@ -78,9 +78,9 @@ def count_all():
             machine.on_wait(lambda where: found[name]["waits"][begun[0]].append(where))
         begun[0] = number + 1
         found[name]["steps"] += 1
-        Communicator.all_gather_small = lambda *call: met.append(begun[0]) or gather(*call)
+        World.all_gather_small = lambda *call: met.append(begun[0]) or gather(*call)
         take(self, number, *rest)
-        Communicator.all_gather_small = gather
+        World.all_gather_small = gather
 
     TrainStep.__call__ = step
     for name, (recipe, settings) in cases().items():

@@ -5,7 +5,7 @@ import os
 
 import pytest
 
-from ray_ddp.cli import run
+from ray_ddp.cli.main import run
 from ray_ddp.launch.ray import _compat
 from ray_ddp.train import main
 from tests.processes import ROOT, Process

@@ -5,7 +5,7 @@ import socket
 
 import torch
 
-from ray_ddp.cli import run
+from ray_ddp.cli.main import run
 from ray_ddp.launch import preflight
 from ray_ddp.train import main
 from tests.processes import run_ranks

@@ -7,7 +7,7 @@ import pytest
 
 import ray_ddp
 from ray_ddp.config import Config
-from ray_ddp.engine.settings import resolve_config
+from ray_ddp.startup.settings import resolve_config
 from tests.engine.workloads import awkward
 from tests.processes import ROOT
 from tests.release import surface

@@ -3,8 +3,8 @@
 from collections.abc import Mapping
 from typing import Any
 
+from ray_ddp.callback import StateDict
 from ray_ddp.config import Config, Option
-from ray_ddp.hooks import StateDict
 from ray_ddp.recipe import DataInfo
 from ray_ddp.store.run import WEIGHTS, Document
 

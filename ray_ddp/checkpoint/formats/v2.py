@@ -12,7 +12,7 @@ import re
 from collections.abc import Collection, Mapping
 from typing import TypedDict
 
-from ray_ddp.hooks import StateDict
+from ray_ddp.callback import StateDict
 
 VERSION = 2
 FROZEN = "frozen"  # the subfolder of a run, and a key of a manifest and of config.json

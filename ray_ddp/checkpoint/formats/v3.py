@@ -15,8 +15,8 @@ from typing import TypedDict
 
 from torch import Tensor
 
-from ray_ddp.checkpoint.pieces import Deferred, Piece
-from ray_ddp.hooks import StateDict
+from ray_ddp.callback import StateDict
+from ray_ddp.checkpoint.partial import LazyTensor, LocalShard
 
 VERSION = 3
 FILE = re.compile(r"rank-\d+-[0-9a-f]{8}\.pt")
@@ -38,7 +38,7 @@ def split(state: StateDict, path: tuple[Hashable, ...] = ()) -> tuple[StateDict,
     """Returns the state without its pieces, and those as a rank's file."""
     rest, entries = copy.copy(state), []  # which keeps torch's `_metadata`
     for key, value in state.items():
-        if isinstance(value, Piece):
+        if isinstance(value, LocalShard):
             entries.append(Entry(path=[*path, key], value=value.value, rows=value.rows))
             if value.rows:
                 rest[key] = ELSEWHERE
@@ -66,11 +66,11 @@ def join(states: StateDict, entries: Iterable[Entry]) -> None:
             rows.setdefault(tuple(entry["path"]), []).append((entry["rows"][0], entry["value"]))
         else:
             _put(states, entry["path"], entry["value"])
-    joined: dict[int, Deferred] = {}
+    joined: dict[int, LazyTensor] = {}
     for path, pieces in rows.items():
         tensors = [tensor for _, tensor in sorted(pieces, key=lambda piece: piece[0])]
         if id(tensors[0]) not in joined:
-            joined[id(tensors[0])] = Deferred.joining(tensors)
+            joined[id(tensors[0])] = LazyTensor.joining(tensors)
         _put(states, path, joined[id(tensors[0])])
 
 

@@ -16,7 +16,7 @@ from ray_ddp.data.images.scale import Extent, GivenRange, PixelRange, parse_rang
 from ray_ddp.data.images.splits import TEST
 from ray_ddp.data.images.table import list_table
 from ray_ddp.errors import InputError
-from ray_ddp.wording import list_reasons
+from ray_ddp.utils.wording import list_reasons
 
 logger = logging.getLogger(__name__)
 

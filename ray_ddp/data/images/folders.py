@@ -13,7 +13,7 @@ from ray_ddp.data.images.decode import EXTENSIONS, FORMATS, begins_as_image
 from ray_ddp.data.images.holdout import is_legacy
 from ray_ddp.data.images.splits import SPLITS, TEST, TRAIN, VALIDATION, split_in_name
 from ray_ddp.errors import InputError
-from ray_ddp.wording import count, escaped, printable
+from ray_ddp.utils.wording import count, escaped, printable
 
 logger = logging.getLogger(__name__)
 

@@ -12,7 +12,7 @@ from pathlib import Path
 from ray_ddp.data.images.folders import clean, images_in, subfolders
 from ray_ddp.data.images.splits import TEST, TRAIN, VALIDATION, split_in_name
 from ray_ddp.errors import InputError
-from ray_ddp.wording import escaped
+from ray_ddp.utils.wording import escaped
 
 logger = logging.getLogger(__name__)
 

@@ -17,7 +17,7 @@ from ray_ddp.data.images.folders import Labelled, clean
 from ray_ddp.data.images.scale import Extent, PixelRange, extent_of
 from ray_ddp.data.images.splits import SPLITS, TRAIN
 from ray_ddp.errors import InputError
-from ray_ddp.wording import escaped
+from ray_ddp.utils.wording import escaped
 
 logger = logging.getLogger(__name__)
 

@@ -11,7 +11,7 @@ from typing import NamedTuple
 import numpy as np
 
 from ray_ddp.errors import InputError
-from ray_ddp.wording import count, escaped
+from ray_ddp.utils.wording import count, escaped
 
 logger = logging.getLogger(__name__)
 

@@ -16,7 +16,7 @@ from ray_ddp.data.images.holdout import held_out_by_content, held_out_by_positio
 from ray_ddp.data.images.scale import GivenRange
 from ray_ddp.data.images.splits import ROLES, TEST, TRAIN, VALIDATION
 from ray_ddp.errors import InputError, suggestion
-from ray_ddp.wording import count, escaped
+from ray_ddp.utils.wording import count, escaped
 
 logger = logging.getLogger(__name__)
 

@@ -8,7 +8,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from ray_ddp.errors import InputError
-from ray_ddp.wording import escaped
+from ray_ddp.utils.wording import escaped
 
 logger = logging.getLogger(__name__)
 

@@ -21,7 +21,7 @@ from ray_ddp.data.images.splits import (
     splits_of_rows,
 )
 from ray_ddp.errors import InputError
-from ray_ddp.wording import escaped
+from ray_ddp.utils.wording import escaped
 
 logger = logging.getLogger(__name__)
 

@@ -6,7 +6,7 @@ from ray_ddp.data.shards.columns import NULL, Kind, joined, shown
 from ray_ddp.data.shards.files import ShardFile
 from ray_ddp.data.shards.format import Scan
 from ray_ddp.errors import InputError
-from ray_ddp.wording import some_of
+from ray_ddp.utils.wording import some_of
 
 Scans = dict[ShardFile, Scan]  # of the files that have samples
 TEXT_FIX = "For JSON Lines and CSV, column_types= gives a column one type in all files."

@@ -13,7 +13,7 @@ from typing import IO
 from ray_ddp.data.cache import cache_root, make_private_folder, open_private
 from ray_ddp.data.shards import atomic
 from ray_ddp.data.shards.format import Content
-from ray_ddp.logs import warn_once
+from ray_ddp.utils.logs import warn_once
 
 CHECKSUM_BYTES = 4
 REFILLED_FROM = 0.9  # of the limit; so a full cache is not listed for each block

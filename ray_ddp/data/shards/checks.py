@@ -14,9 +14,9 @@ from ray_ddp.data.shards.columns import FLOAT, INTEGER, TEXT
 from ray_ddp.data.shards.dataset import ShardedDataset, allows_random_access, shards_in
 from ray_ddp.data.shards.layout import MEMORY_BYTES
 from ray_ddp.errors import InputError
-from ray_ddp.logs import warn_once
-from ray_ddp.reachable import unchanged
 from ray_ddp.recipe import Batch, MapDataset, Recipe
+from ray_ddp.utils.logs import warn_once
+from ray_ddp.utils.snapshot import unchanged
 
 MOST_TRIED = 16  # blocks with missing values
 

@@ -12,8 +12,8 @@ from ray_ddp.data.permutation import LazyOrder
 from ray_ddp.data.shards.columns import Kind
 from ray_ddp.data.shards.identity import ShardMark
 from ray_ddp.data.shards.reader import BlockReader
-from ray_ddp.reachable import instances_of
 from ray_ddp.recipe import Batch, MapDataset
+from ray_ddp.utils.reachable import instances_of
 
 PROBED_SAMPLES = 64
 FEWEST_PROBED, MOST_PROBED = 4, 16  # blocks

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, TypeVar
 from ray_ddp.data.retry import retried
 from ray_ddp.data.shards.settings import get_shard_settings
 from ray_ddp.errors import DataUnavailable, InputError
-from ray_ddp.wording import escaped
+from ray_ddp.utils.wording import escaped
 
 if TYPE_CHECKING:
     from ray_ddp.data.shards.bucket import Bucket

@@ -10,7 +10,7 @@ from ray_ddp.data.shards.layout import block_bytes
 from ray_ddp.data.shards.patterns import Found, Suffixes, has_suffix, shared_folder
 from ray_ddp.data.shards.tar import Tar
 from ray_ddp.errors import InputError
-from ray_ddp.wording import some_of
+from ray_ddp.utils.wording import some_of
 
 if TYPE_CHECKING:
     import pyarrow as pa

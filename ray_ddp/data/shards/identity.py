@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from ray_ddp.wording import some_of
+from ray_ddp.utils.wording import some_of
 
 
 class ShardMark(NamedTuple):

@@ -17,7 +17,7 @@ from ray_ddp.data.shards.formats import JSON
 from ray_ddp.data.shards.layout import USUAL_BLOCK
 from ray_ddp.data.shards.patterns import has_suffix
 from ray_ddp.data.shards.rows import Rows, serialized
-from ray_ddp.data.shards.text import Piece, pieces, unreadable
+from ray_ddp.data.shards.text import LocalShard, pieces, unreadable
 
 FILLED_LINE = re.compile(rb"\S[^\r\n]*")
 OTHER_LINE = re.compile(rb"^[ \t\r]*[^{\s]", re.MULTILINE)
@@ -82,7 +82,7 @@ def _last_line_end(raw: bytes) -> int:
     return raw.rfind(b"\n") + 1
 
 
-def _inferred(file: ShardFile, piece: Piece, given: pa.Schema) -> pa.Table:
+def _inferred(file: ShardFile, piece: LocalShard, given: pa.Schema) -> pa.Table:
     if other := OTHER_LINE.search(piece.raw):
         line = piece.line + piece.raw.count(b"\n", 0, other.start())
         raise unreadable(file, line, "the line does not begin an object", FIX)

@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterable, Iterator
 from ray_ddp.data.shards.files import S3
 from ray_ddp.data.shards.trees import Tree
 from ray_ddp.errors import InputError
-from ray_ddp.wording import escaped, some_of
+from ray_ddp.utils.wording import escaped, some_of
 
 HELD_OUT = {"val", "valid", "validation", "dev", "test"}
 # A subfolder, a file in it, and the kind of table of which that is the log.

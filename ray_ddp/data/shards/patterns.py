@@ -14,7 +14,7 @@ from ray_ddp.data.shards.membership import is_data, refuse_gaps, refuse_splits, 
 from ray_ddp.data.shards.trees import Disk, Listing, Tree
 from ray_ddp.errors import InputError
 from ray_ddp.store.s3_settings import S3_SETTINGS
-from ray_ddp.wording import escaped, some_of
+from ray_ddp.utils.wording import escaped, some_of
 
 Pattern: TypeAlias = str | os.PathLike[str] | Sequence[str | os.PathLike[str]]
 # What a folder is searched for: the first group of suffixes of which it has any. "" is none.

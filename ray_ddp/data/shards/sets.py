@@ -22,9 +22,9 @@ from ray_ddp.data.shards.patterns import Pattern, find_files, shared_folder
 from ray_ddp.data.shards.reader import DECODED_BYTES, BlockReader
 from ray_ddp.data.shards.tokens import Tokens
 from ray_ddp.errors import InputError
-from ray_ddp.logs import warn_once
 from ray_ddp.recipe import Batch
-from ray_ddp.wording import some_of
+from ray_ddp.utils.logs import warn_once
+from ray_ddp.utils.wording import some_of
 
 if TYPE_CHECKING:
     import pyarrow as pa

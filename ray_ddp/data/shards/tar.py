@@ -17,7 +17,7 @@ import numpy as np
 from ray_ddp.data.shards.files import ShardFile
 from ray_ddp.data.shards.format import BLOCK, AddNote, Content, Samples, Scan
 from ray_ddp.errors import InputError
-from ray_ddp.wording import escaped
+from ray_ddp.utils.wording import escaped
 
 READ_BYTES = 8 << 20
 REMEMBERED_KEYS = 100_000  # of a file, to notice a sample whose files lie apart

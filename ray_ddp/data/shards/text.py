@@ -10,7 +10,7 @@ READ_BYTES = 8 << 20
 MAX_RECORD_BYTES = 64 << 20
 
 
-class Piece(NamedTuple):
+class LocalShard(NamedTuple):
     start: int
     raw: bytes
     line: int  # on which it begins, counted from 1
@@ -18,7 +18,7 @@ class Piece(NamedTuple):
 
 def pieces(
     file: ShardFile, start: int, size: int, end_of: Callable[[bytes], int]
-) -> Iterator[Piece]:
+) -> Iterator[LocalShard]:
     """Yields the file from `start` on in pieces of about that size, each of them valid UTF-8.
 
     `end_of` returns the end of the last whole record in bytes that begin with one, or else 0.
@@ -34,11 +34,11 @@ def pieces(
                 raise unreadable(file, line, cause, "Look for a quote or a line that does not end.")
             wanted *= 2
             continue
-        yield checked(file, piece := Piece(start, raw[:end], line))
+        yield checked(file, piece := LocalShard(start, raw[:end], line))
         start, at, line, wanted = start + end, at + end, line + piece.raw.count(b"\n"), size
 
 
-def checked(file: ShardFile, piece: Piece) -> Piece:
+def checked(file: ShardFile, piece: LocalShard) -> LocalShard:
     """Raises InputError unless the piece is UTF-8."""
     try:
         piece.raw.decode()

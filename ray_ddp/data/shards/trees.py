@@ -7,7 +7,7 @@ from typing import Protocol
 
 from ray_ddp.data.shards.files import S3, ShardFile, bucket_of, open_file, with_retries
 from ray_ddp.errors import InputError
-from ray_ddp.wording import escaped
+from ray_ddp.utils.wording import escaped
 
 
 class Tree(Protocol):

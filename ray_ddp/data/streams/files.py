@@ -6,7 +6,7 @@ import re
 from typing import TypeAlias
 
 from ray_ddp.data.streams.kinds import Source
-from ray_ddp.reachable import instances_of
+from ray_ddp.utils.reachable import instances_of
 
 MAX_FILES = 10_000  # of one list, since each checkpoint holds them
 ADDRESS = re.compile(r"\w+://\S+")

@@ -6,7 +6,7 @@ from typing import Protocol, TypeAlias, TypeGuard
 import numpy as np
 from torch.utils.data import IterableDataset
 
-from ray_ddp.hooks import StateDict
+from ray_ddp.callback import StateDict
 from ray_ddp.recipe import Batch, RayDataset
 
 Source: TypeAlias = IterableDataset | RayDataset

@@ -18,14 +18,14 @@ from typing import NamedTuple
 import cloudpickle
 
 from ray_ddp.data.loader import LINGER_SECONDS
-from ray_ddp.data.streams.held import pickled
 from ray_ddp.data.streams.kinds import Source
+from ray_ddp.data.streams.materialized import pickled
 from ray_ddp.data.streams.reader import Position, Reader, Resumed, Step
 from ray_ddp.data.streams.stream import Stream, single_process
 from ray_ddp.errors import InputError, RayDDPError, users_traceback
 from ray_ddp.recipe import Batch
-from ray_ddp.sigterm import handle_sigterm, hold_sigterm
-from ray_ddp.torch_settings import get_torch_settings, set_torch_settings
+from ray_ddp.utils.sigterm import handle_sigterm, hold_sigterm
+from ray_ddp.utils.torch_settings import get_torch_settings, set_torch_settings
 
 STEPS_AHEAD = 2
 

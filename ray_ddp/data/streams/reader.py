@@ -7,9 +7,9 @@ from typing import NamedTuple
 
 from ray_ddp.data.streams.digest import Digest
 from ray_ddp.data.streams.files import listed_files
-from ray_ddp.data.streams.held import Held, pickled
 from ray_ddp.data.streams.kinds import declared_classes
-from ray_ddp.data.streams.stream import Anchor, Pass, Stream
+from ray_ddp.data.streams.materialized import Materialized, pickled
+from ray_ddp.data.streams.stream import IteratorSnapshot, Pass, Stream
 from ray_ddp.errors import InputError
 from ray_ddp.recipe import Batch
 
@@ -24,7 +24,7 @@ class Position(NamedTuple):
     ends_epoch: bool
     origin: Digest  # of the stream's very first batch
     marks: tuple[Digest, ...]  # of the pass so far, of this step, and of the next
-    anchor: Anchor | None
+    anchor: IteratorSnapshot | None
 
 
 class Step(NamedTuple):
@@ -59,7 +59,7 @@ class Reader:
         self._epoch, self._pass = 0, Pass(stream.source, 0, batch_size, seed)
         chunks = [self._pass.peek(n) for n in range(max(2, -(-FIRST_SAMPLES // batch_size)))]
         samples = (sample for chunk in chunks for sample in chunk.samples)
-        self.first = Held(map(pickled, samples), declared_classes(stream.source))
+        self.first = Materialized(map(pickled, samples), declared_classes(stream.source))
         self.first_anchor = chunks[1].anchor
         self._origin, self._has_ended = chunks[0].own, False
 
@@ -112,7 +112,7 @@ class Reader:
     def close(self) -> None:
         self._pass.close()
 
-    def _load(self, position: Position, anchor: Anchor) -> bool:
+    def _load(self, position: Position, anchor: IteratorSnapshot) -> bool:
         with contextlib.suppress(Exception):  # as after an upgrade of the stream's library
             self._begin(position.epoch, renew=True, anchor=anchor)
             return True
@@ -133,7 +133,9 @@ class Reader:
             return False
         return all(map(Digest.matches, found.marks, position.marks))
 
-    def _begin(self, epoch: int, renew: bool = False, anchor: Anchor | None = None) -> None:
+    def _begin(
+        self, epoch: int, renew: bool = False, anchor: IteratorSnapshot | None = None
+    ) -> None:
         self._pass.close()
         if renew:
             self._stream.renew()

@@ -48,7 +48,7 @@ class Stream:
             self.source = self.make()
 
 
-class Anchor(NamedTuple):
+class IteratorSnapshot(NamedTuple):
     """A place from which a pass can go on, by the stream's own `state_dict`."""
 
     chunks: int  # read before it
@@ -60,7 +60,7 @@ class Chunk(NamedTuple):
     samples: list[Batch]  # fewer than were asked for only at the end of a pass
     own: Digest
     so_far: Digest  # of the pass, up to this chunk's end
-    anchor: Anchor | None  # the latest before this chunk
+    anchor: IteratorSnapshot | None  # the latest before this chunk
 
 
 class Pass:
@@ -71,7 +71,12 @@ class Pass:
     """
 
     def __init__(
-        self, source: Source, epoch: int | None, size: int, seed: int, anchor: Anchor | None = None
+        self,
+        source: Source,
+        epoch: int | None,
+        size: int,
+        seed: int,
+        anchor: IteratorSnapshot | None = None,
     ) -> None:
         self._source, self._size, self._anchor = source, size, anchor
         self._resumable = source if has_whole_state(source) else None
@@ -135,7 +140,7 @@ class Pass:
             except (pickle.PickleError, TypeError, AttributeError, NotImplementedError):
                 self._resumable = None  # a resume then reads the stream again
             else:
-                self._anchor = Anchor(self._read, self._so_far, state)
+                self._anchor = IteratorSnapshot(self._read, self._so_far, state)
 
     @contextlib.contextmanager
     def _reading(self) -> Iterator[None]:

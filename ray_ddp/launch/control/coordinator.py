@@ -29,7 +29,7 @@ from ray_ddp.launch.control.messages import (
     WorkersStarted,
 )
 from ray_ddp.launch.control.rescue import FALLBACK, Rescue, saved_line
-from ray_ddp.wording import count
+from ray_ddp.utils.wording import count
 
 logger = logging.getLogger(__name__)
 RESIZED = "the cluster now has room for"  # and the number, which the next attempt shows

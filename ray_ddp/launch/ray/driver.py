@@ -11,7 +11,6 @@ from collections.abc import Callable
 from ray_ddp.config import Config
 from ray_ddp.errors import InputError, RayDDPError
 from ray_ddp.events import Event, Notice, RunOutcome, StopReason, WarningRaised
-from ray_ddp.imports import collector_paused
 from ray_ddp.launch import machine
 from ray_ddp.launch.capture import notes_and_warnings_sent_to
 from ray_ddp.launch.control.client import UNWIND_SECONDS
@@ -30,7 +29,8 @@ from ray_ddp.report.terminal import Terminal
 from ray_ddp.report.trackers.clients import client_variables
 from ray_ddp.report.trackers.group import report_finished_run
 from ray_ddp.store.lock import locked
-from ray_ddp.wording import count
+from ray_ddp.utils.imports import collector_paused
+from ray_ddp.utils.wording import count
 
 logger = logging.getLogger(__name__)
 

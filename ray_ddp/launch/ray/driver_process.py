@@ -32,7 +32,7 @@ class DriverProcess:
     @classmethod
     def capture(cls) -> "DriverProcess":
         """Call it before the recipe's file runs: a worker repeats what that file does."""
-        from ray_ddp.torch_settings import get_torch_settings
+        from ray_ddp.utils.torch_settings import get_torch_settings
 
         return cls(
             argv=list(sys.argv),
@@ -63,7 +63,7 @@ class DriverProcess:
         warnings.resetwarnings()
         warnings.filters.extend(self.warning_filters)  # type: ignore[attr-defined]
 
-        from ray_ddp.torch_settings import set_torch_settings
+        from ray_ddp.utils.torch_settings import set_torch_settings
 
         set_torch_settings(self.torch_settings)
         if self.has_log_handler:

@@ -9,9 +9,9 @@ from typing import IO
 
 from ray_ddp.errors import StorageError
 from ray_ddp.launch.ray import _compat
-from ray_ddp.logs import LOGGER, RedactingFormatter
 from ray_ddp.store.folder import DiskFolder, Folder
 from ray_ddp.store.run import RAY_LOG
+from ray_ddp.utils.logs import LOGGER, RedactingFormatter
 
 MAX_UPLOAD_BYTES = 4 << 20
 FORMAT = "%(asctime)s %(levelname)s %(name)s: %(message)s"

@@ -7,7 +7,7 @@ import ray
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from ray_ddp.launch.control.messages import Join
-from ray_ddp.wording import SHARDING
+from ray_ddp.utils.wording import SHARDING
 
 TAIL_BYTES, TAIL_LINES, STACK_FRAMES = 64 << 10, 15, 6
 FETCH_SECONDS = 10

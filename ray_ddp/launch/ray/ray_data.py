@@ -13,13 +13,13 @@ from ray_ddp.config import Option
 from ray_ddp.data.sets import Sets
 from ray_ddp.data.streams.kinds import is_ray_data
 from ray_ddp.data.streams.stream import Stream
-from ray_ddp.engine.datasets import load_sets
 from ray_ddp.errors import InputError
 from ray_ddp.launch.environment import environment
 from ray_ddp.launch.ray import _compat, local
 from ray_ddp.packaging.bundle import recipes_modules
-from ray_ddp.reachable import instances_of
 from ray_ddp.recipe import Recipe
+from ray_ddp.startup.datasets import load_sets
+from ray_ddp.utils.reachable import instances_of
 
 Value = TypeVar("Value")
 NOT_RUNNING = "the recipe uses Ray while none is running. Do that inside data()."

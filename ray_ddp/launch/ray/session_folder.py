@@ -6,8 +6,8 @@ import tempfile
 from pathlib import Path
 
 from ray_ddp.errors import InputError
-from ray_ddp.sockets import socket_folder
 from ray_ddp.store.folder import DiskFolder, Folder
+from ray_ddp.utils.sockets import socket_folder
 
 PREFIX = "ray-"
 LONGEST_SOCKET = (

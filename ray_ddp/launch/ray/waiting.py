@@ -7,7 +7,7 @@ from ray_ddp.config import Config
 from ray_ddp.errors import InputError, RayDDPError, TrainingError
 from ray_ddp.events import Event, Notice
 from ray_ddp.launch.ray import cluster
-from ray_ddp.wording import count
+from ray_ddp.utils.wording import count
 
 START_SECONDS, AUTOSCALER_START_SECONDS = 60, 900
 REMINDER_SECONDS = 30

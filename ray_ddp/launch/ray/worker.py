@@ -16,7 +16,6 @@ import ray.train
 from ray_ddp.config import ResolvedConfig
 from ray_ddp.errors import InputError
 from ray_ddp.events import Event, Printed
-from ray_ddp.imports import collector_paused
 from ray_ddp.launch.capture import lines_sent_to, notes_and_warnings_sent_to
 from ray_ddp.launch.control.client import CoordinatorClient, report_of
 from ray_ddp.launch.control.messages import Join
@@ -24,6 +23,7 @@ from ray_ddp.launch.control.transport import Address
 from ray_ddp.launch.ray.backend import current_attempt
 from ray_ddp.launch.ray.driver_process import DriverProcess
 from ray_ddp.launch.ray.scheduling import leave_batch_policy
+from ray_ddp.utils.imports import collector_paused
 
 
 class RestartWorkers(Exception):
@@ -114,7 +114,6 @@ class WorkerTask:
 
                 from ray_ddp.data.sets import Sets
                 from ray_ddp.data.streams.kinds import is_ray_data
-                from ray_ddp.device import accelerator
                 from ray_ddp.launch.preflight import check_storage
                 from ray_ddp.launch.ray.cluster import worker_resources
                 from ray_ddp.launch.ray.ray_data import require_room
@@ -123,6 +122,7 @@ class WorkerTask:
                 from ray_ddp.packaging.bundle import open_bundle
                 from ray_ddp.store.folder import open_folder
                 from ray_ddp.store.lock import guard_by_token
+                from ray_ddp.utils.device import accelerator
 
             # Storage that fails at once is set up wrongly; later it may be away for a while.
             retry_seconds = self.config.storage_timeout if client.attempt > 1 else 0

@@ -13,13 +13,13 @@ import time
 from collections.abc import Mapping
 
 from ray_ddp.errors import StorageError
-from ray_ddp.redaction import redacted
 from ray_ddp.report.trackers.clients import IGNORED_VARIABLES, TITLES, Opening
 from ray_ddp.report.trackers.link import write_link
-from ray_ddp.sigterm import hold_sigterm
 from ray_ddp.store.background import BackgroundWriter
 from ray_ddp.store.folder import Folder
 from ray_ddp.store.run import Document, json_line
+from ray_ddp.utils.redaction import redacted
+from ray_ddp.utils.sigterm import hold_sigterm
 
 logger = logging.getLogger(__name__)
 QUIET_SECONDS = 5.0  # of waiting at the end, before the user is told why

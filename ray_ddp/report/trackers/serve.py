@@ -19,8 +19,8 @@ import time
 from collections.abc import Callable, Iterable
 
 from ray_ddp.report.trackers.clients import Client, Opening
-from ray_ddp.sigterm import handle_sigterm
 from ray_ddp.store.run import Document
+from ray_ddp.utils.sigterm import handle_sigterm
 
 
 def main(name: str, seconds: float) -> None:

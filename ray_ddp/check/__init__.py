@@ -1,0 +1,1 @@
+"""Tries a step before it counts, and finds out how it may be split."""

@@ -1,0 +1,117 @@
+"""The flags that the commands share. Imports nothing slow."""
+
+import argparse
+from collections.abc import Collection, Sequence
+from typing import Any, NoReturn
+
+from ray_ddp.config import NEWER_SETTINGS, SETTINGS, WHAT, WHERE, flag
+from ray_ddp.config_file import read_settings
+from ray_ddp.errors import InputError, suggestion
+from ray_ddp.utils.parsers import boolean
+
+OPTIONS_HELP = """\
+a recipe's own options are flags too; --recipe RECIPE --help lists them. Those of `images`:
+  --model NAME          a torchvision classifier, or timm/NAME (default: resnet18)
+  --image-size N        side of the square that images are cut to (default: 224)
+  --pretrained          start from the model's published weights
+  --freeze-backbone     train only the last layer
+  --no-flip             do not mirror training images
+  --skip-bad-images     go on without images that cannot be read
+  --pixel-range A,B     the values of black and white in images of more than 8 bits
+
+exit codes: 0 finished, 1 failed, 2 bad settings or data, 129, 130 or 143 stopped by a signal"""
+
+
+class Parser(argparse.ArgumentParser):
+    def __init__(self, command: str, description: str | None, **more: Any) -> None:
+        super().__init__(
+            prog=f"python -m ray_ddp.{command}",
+            description=description,
+            allow_abbrev=False,
+            formatter_class=argparse.RawDescriptionHelpFormatter,
+            **more,
+        )
+
+    def error(self, message: str) -> NoReturn:
+        unknown = message.partition("unrecognized arguments: ")[2].split(" ")[0]
+        hint = suggestion(unknown, self._option_string_actions) or " See --help."
+        raise InputError(f"{message}.{hint}")
+
+    def add_settings(self, without: Collection[str] = ()) -> None:
+        """A flag for each setting. Values stay text, and absent flags stay absent."""
+        groups: dict[str, argparse._ArgumentGroup] = {}
+        for name, setting in SETTINGS.items():
+            if name in without:
+                continue
+            title, help = setting.metadata["group"], setting.metadata["help"]
+            if title not in groups:
+                groups[title] = self.add_argument_group(title)
+            form: dict[str, Any] = {"metavar": setting.metadata["metavar"]}
+            default, is_switch = setting.default, setting.metadata["parse"] is boolean
+            if name in NEWER_SETTINGS:  # it may be a recipe's own option, with or without a value
+                form = {"metavar": form["metavar"] or "BOOL", "nargs": "?", "const": True}
+            elif is_switch:
+                form = {"action": argparse.BooleanOptionalAction}
+            if default is not None and not is_switch:
+                shown = f"{default:g}" if isinstance(default, float) else default
+                help += f" (default: {shown})"
+            groups[title].add_argument(flag(name), default=argparse.SUPPRESS, help=help, **form)
+        groups[WHAT].add_argument(
+            "--config", metavar="FILE.yaml", default=argparse.SUPPRESS,
+            help="any of these settings from a file; flags win",
+        )  # fmt: skip
+
+    def add_saved_run(self) -> None:
+        group = self.add_argument_group("the run")
+        group.add_argument("run", metavar="RUN", help="a run folder, on a disk or s3://")
+        group.add_argument(
+            "--weights", choices=("best", "last"), default="best", help="default: best"
+        )
+        group.add_argument("--recipe", help="in place of the recipe stored with the run")
+        group.add_argument(
+            "--trust-code", action="store_true", help="run stored code that you did not store"
+        )
+
+    def add_image_flags(self, skipping: str) -> None:
+        """`skipping` is the help of --skip-bad-images."""
+        group = self.add_argument_group("images")
+        group.add_argument("--skip-bad-images", action="store_true", help=skipping)
+        help = "black and white in images of more than 8 bits (default: the run's)"
+        group.add_argument("--pixel-range", metavar="A,B", help=help)
+
+    def add_use_gpu(self) -> None:
+        group = self.add_argument_group(WHERE)
+        group.add_argument("--use-gpu", action="store_true", help="compute on the first GPU")
+
+    def add_output(self, help: str, metavar: str = "FILE") -> argparse._ArgumentGroup:
+        """Returns the group, for a command's other flags on what it writes."""
+        group = self.add_argument_group("output")
+        group.add_argument("--output", metavar=metavar, help=help)
+        return group
+
+    def parse_settings(self, arguments: Sequence[str]) -> dict[str, Any]:
+        """The file's settings, then the flags. Unknown flags are kept for the recipe."""
+        known, rest = self.parse_known_args([_hyphenated(word) for word in arguments])
+        given = vars(known)
+        from_file = read_settings(given.pop("config")) if "config" in given else {}
+        return from_file | given | _recipe_options(rest)
+
+
+def _hyphenated(word: str) -> str:
+    name, equals, value = word.partition("=")
+    return name.replace("_", "-") + equals + value if word.startswith("--") else word
+
+
+def _recipe_options(words: list[str]) -> dict[str, str | bool]:
+    options: dict[str, str | bool] = {}
+    while words:
+        word = words.pop(0)
+        if not word.startswith("--") or word == "--":
+            raise InputError(
+                f"unexpected {word!r}. Settings are given as --name value; see --help."
+            )
+        name, equals, value = word[2:].partition("=")
+        if not equals and words and not words[0].startswith("--"):
+            equals, value = "=", words.pop(0)
+        options[name.replace("-", "_")] = value if equals else True
+    return options

@@ -1,0 +1,1 @@
+"""The default training loop, which drives an `Engine` by a recipe's settings."""

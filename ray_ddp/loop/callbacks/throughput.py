@@ -1,0 +1,103 @@
+"""How fast a launch trains, and where each rank's time goes."""
+
+import dataclasses
+import math
+import operator
+import socket
+from typing import NamedTuple
+
+from ray_ddp.callback import Callback
+from ray_ddp.engine.metrics import added, means
+from ray_ddp.events import StepsTaken
+from ray_ddp.loop.epochs import known
+from ray_ddp.loop.run import Run
+from ray_ddp.loop.sync_point import WARM_UP_STEPS, Interval
+from ray_ddp.report.diagnosis import StepTimes, diagnose
+
+
+class Totals(NamedTuple):
+    steps: int
+    seconds: float
+    ranks: list[StepTimes]
+
+    def since(self, earlier: "Totals") -> "Totals":
+        pairs = zip(self.ranks, earlier.ranks, strict=True)
+        ranks = [StepTimes(*map(operator.sub, now, then)) for now, then in pairs]
+        return Totals(self.steps - earlier.steps, self.seconds - earlier.seconds, ranks)
+
+    def figures(self) -> dict[str, float]:
+        """Returns samples a second over all ranks, and the mean rank's milliseconds a step."""
+        if not self.steps:
+            return {}
+        total = StepTimes(*map(sum, zip(*self.ranks, strict=True)))
+        to_ms = 1000 / self.steps / len(self.ranks)
+        return {
+            "samples_per_second": total.samples / self.seconds,
+            "data_ms": total.data * to_ms,
+            "compute_ms": total.compute * to_ms,
+            "sync_ms": total.sync * to_ms,
+        }
+
+
+class Throughput(Callback):
+    """Reports progress, logs the speed, and adds it and a diagnosis to the summary."""
+
+    def __init__(self, sync_is_auto: bool, data_is_batched: bool) -> None:
+        self._sync_is_auto, self._data_is_batched = sync_is_auto, data_is_batched
+
+    def on_start(self, run: Run) -> None:
+        nothing = Totals(0, 0.0, [StepTimes()] * run.world.size)
+        self._now = self._warm = self._logged = nothing
+        self._memory: dict[str, float] = {}
+        self._compile_seconds = 0.0
+
+    def after_sync(self, run: Run, interval: Interval) -> None:
+        before = self._now
+        steps, seconds = before.steps + len(interval.steps), before.seconds + interval.seconds
+        self._now = Totals(steps, seconds, interval.times)
+        has_compiled = interval.compile_seconds != self._compile_seconds
+        self._compile_seconds = interval.compile_seconds
+        if steps <= WARM_UP_STEPS:
+            self._warm = self._now
+        elif interval.was_paused or has_compiled:  # moving a start on leaves the interval out
+            self._warm = self._now.since(before.since(self._warm))
+            self._logged = self._now.since(before.since(self._logged))
+        overall = self._overall()
+        self._event = StepsTaken(
+            step=run.step,
+            last_step=known(run.cadence.last_step),
+            loss=means(added({}, interval.entries)).get("loss", math.nan),
+            samples_per_second=self._now.since(before).figures()["samples_per_second"],
+            step_seconds=overall.seconds / overall.steps,
+        )
+        run.records.event(self._event)
+        if interval.peak_memory:
+            self._memory = {"peak_memory_gb": interval.peak_memory / 1e9}
+        if run.cadence.logs(run.step):
+            for name, value in (self._now.since(self._logged).figures() | self._memory).items():
+                run.log(name, value)
+            self._logged = self._now
+
+    def between_syncs(self, run: Run) -> None:
+        run.records.event(dataclasses.replace(self._event, step=run.step))
+
+    def on_end(self, run: Run) -> None:
+        overall, hosts = self._overall(), run.world.all_gather_small(socket.gethostname())
+        sync = run.strategy.reducer.name
+        run.summary |= overall.figures() | self._memory
+        if self._compile_seconds:
+            run.summary["compile_seconds"] = self._compile_seconds
+        run.summary["diagnosis"] = diagnose(
+            overall.ranks, hosts, sync, self._sync_is_auto, self._data_is_batched
+        )
+
+    def _overall(self) -> Totals:
+        """Leaves out the warm-up, unless the launch had no more than that."""
+        return self._now.since(self._warm) if self._now.steps > self._warm.steps else self._now
+
+
+class NoCheckpoints(Callback):
+    """For runs that only measure speed."""
+
+    def allows_save(self, run: Run) -> bool:
+        return False

@@ -1,0 +1,234 @@
+"""Takes back a step or an evaluation that was cut short, so that the state can still be saved."""
+
+import copy
+import time
+from collections.abc import Callable, Collection, Iterable, Sequence
+from typing import TypeAlias, TypeGuard
+
+import torch
+from torch import Tensor, nn
+from torch.optim import Optimizer
+from torch.utils._pytree import tree_leaves
+
+from ray_ddp.callback import Stateful
+from ray_ddp.engine.extra_state import Attributes
+from ray_ddp.engine.step import TrainStep
+from ray_ddp.loop.callbacks.users import UsersCallbacks
+from ray_ddp.loop.run import Run
+from ray_ddp.parallel.dtensors import is_dtensor, local
+from ray_ddp.utils.snapshot import overwrite
+
+FREE_BYTES = 1 << 20  # a copy of this size is always made
+MAX_BYTES = 512 << 20
+BYTES_PER_STEP_SECOND = 50e6  # 1% of a step, at 5 GB/s
+LEAF_BYTES = 2000  # take about as long to copy as one Python value
+MEASURE_EVERY = 100  # steps, for a callback's state that was too large
+
+Container: TypeAlias = dict | list
+
+
+class Rollback:
+    """`begin` notes what the work to come may change, and `commit` says that it is finished.
+
+    Up to its update an ordinary step changes little, and that is always copied. The weights and
+    the optimizers are copied only if a step can fail after changing them, and within the limits
+    above. `written` names the tensors that forward is known to change.
+    """
+
+    def __init__(
+        self,
+        run: Run,
+        train_step: TrainStep,
+        users: UsersCallbacks,
+        written: Collection[str],
+        attributes: Attributes,
+        averages: dict[str, Tensor],
+        updated_parts: Sequence[Stateful],
+    ) -> None:
+        self._run, self._train_step, self._users = run, train_step, users
+        self._attributes, self._averages, self._updated_parts = attributes, averages, updated_parts
+        trained = run.strategy.trained
+        layers = list(trained.modules())
+        self._parameters = list(filter(_is_dense, trained.parameters()))
+        self._optimizers = [
+            each
+            for outer in run.strategy.optimizers.named.values()
+            for each in (outer, *vars(outer).values())
+            if isinstance(each, Optimizer)
+        ]
+        self._buffers = [layer._buffers for layer in layers]
+        self._always = [*map(vars, layers), *self._buffers, vars(run.progress), run.next_row]
+        self._always.append(vars(run.strategy.buffers))
+        places = (name.rpartition(".") for name in written)
+        self._written = [(trained.get_submodule(parent), key) for parent, _, key in places]
+        self._with_extra_state = [
+            layer for layer in layers if type(layer).get_extra_state != nn.Module.get_extra_state
+        ]
+        self._small, self._whole, self._samples = _Copies(), _Copies(), _Copies()
+        self._callback_bytes: dict[int, int] = {}
+        self._began_at, self._is_open = time.perf_counter(), False
+
+    def begin(self, hooks: Sequence[str], updates: bool, once: bool = False) -> None:
+        """`hooks` are those of the recipe's callbacks that will be called.
+
+        Work that is done only `once` is worth a copy however long that takes.
+        """
+        before, self._began_at = self._began_at, time.perf_counter()
+        run, callbacks = self._run, self._users.having(hooks)
+        containers: list[Container] = list(self._always)
+        for optimizer in self._optimizers:
+            for group in optimizer.param_groups:
+                containers += group, group["params"]
+        buffers = [t for each in self._buffers if each for t in each.values() if _is_dense(t)]
+        small = [tensor for tensor in buffers if tensor.nbytes <= FREE_BYTES]
+        small += [t for owner, key in self._written if (t := getattr(owner, key, None)) is not None]
+        self._states: list[tuple[Callable[..., object], object]] = [
+            (layer.set_extra_state, copy.deepcopy(layer.get_extra_state()))
+            for layer in self._with_extra_state
+        ]
+        self._uncopied: list[tuple[int, int]] = []  # callbacks, and how often each has been called
+        watched = [t for t in buffers if t.nbytes > FREE_BYTES]
+        self._has_whole = False
+        self._users.watch(None)
+        midway = updates and self._train_step.updates_midway
+        if (callbacks or midway) and (once or not run.strategy.is_sharded):  # or else no rescue
+            room = max(FREE_BYTES, (self._began_at - before) * BYTES_PER_STEP_SECOND)
+            room = MAX_BYTES if once else room
+            self._states.append((self._attributes.put_back, self._attributes.contents()))
+            for callback in callbacks:
+                self._note_callback(callback, room)
+            tensors = self._note_optimizers(containers)
+            held = (p for p in self._parameters if callbacks or p.requires_grad)
+            tensors += [local(p) if is_dtensor(p) else p for p in held]
+            size = sum(tensor.nbytes for tensor in tensors)
+            self._has_whole = size <= MAX_BYTES and (midway or size <= room)
+            if self._has_whole:
+                self._whole.take(tensors)
+                states = ((part, part.state_dict()) for part in self._updated_parts)
+                self._states += [(p.load_state_dict, copy.deepcopy(s)) for p, s in states if s]
+            elif self._users.having(hooks[:1]):  # later hooks follow an update anyway
+                watched += tensors
+                self._users.watch(hooks[0])
+        self._containers = containers, [each.copy() for each in containers]
+        self._trainable = [parameter.requires_grad for parameter in self._parameters]
+        self._small.take(small)
+        self._samples.take(watched, _some_values)
+        self._versions = [(tensor, tensor._version) for tensor in watched]
+        self._flags = run.stopping, run.stop_asked, self._train_step.updates
+        self._is_open = True
+
+    def has_callbacks(self, hook: str) -> bool:
+        return bool(self._users.having([hook]))
+
+    def commit(self) -> None:
+        self._is_open = False
+        self._run.send_media()
+
+    def restore(self) -> bool:
+        """Goes back to `begin`, unless that was committed. Returns False if it cannot."""
+        if not self._is_open:
+            return True
+        run, (stopping, stop_asked, updates) = self._run, self._flags
+        if updates != self._train_step.updates and not self._has_whole:
+            return False
+        if any(self._users.calls[key] != calls for key, calls in self._uncopied):
+            return False
+        if self._users.used_raw_data or any(t._version != v for t, v in self._versions):
+            return False
+        for container, content in zip(*self._containers, strict=True):
+            container.clear()
+            (container.update if isinstance(container, dict) else container.extend)(content)
+        for parameter, trainable in zip(self._parameters, self._trainable, strict=True):
+            parameter.requires_grad_(trainable)
+        self._small.put_back()
+        if self._has_whole:
+            self._whole.put_back()
+        for load, state in self._states:
+            load(state)
+        run.stopping, run.stop_asked = stopping, stop_asked
+        self._train_step.metrics.discard_after(run.step)
+        return self._samples.are_unchanged()
+
+    def _note_callback(self, callback: Stateful, room: float) -> None:
+        key = id(callback)
+        if self._callback_bytes.get(key, 0) <= room or self._run.step % MEASURE_EVERY == 0:
+            state = callback.state_dict()
+            sizes = (getattr(leaf, "nbytes", 0) + LEAF_BYTES for leaf in tree_leaves(state))
+            self._callback_bytes[key] = sum(sizes)
+            if self._callback_bytes[key] <= min(room, MAX_BYTES):
+                self._states += [(callback.load_state_dict, _cloned(state))] if state else []
+                return
+        self._uncopied.append((key, self._users.calls[key]))
+
+    def _note_optimizers(self, containers: list[Container]) -> list[Tensor]:
+        """Adds the containers that an update changes, and returns the tensors."""
+        containers.append(self._averages)
+        tensors = list(self._averages.values())
+        for optimizer in self._optimizers:
+            containers += optimizer.param_groups, optimizer.state
+            for state in optimizer.state.values():
+                containers.append(state)
+                for key, value in state.items():
+                    if isinstance(value, Tensor) and value.is_sparse:  # it cannot be overwritten
+                        self._states.append((state.update, {key: value.clone()}))
+                    elif isinstance(value, Tensor):
+                        tensors.append(value)
+                    elif isinstance(value, list):
+                        containers.append(value)
+        return tensors
+
+
+class _Copies:
+    """The values of some tensors, in memory that serves again while the tensors stay the same."""
+
+    def __init__(self) -> None:
+        self._tensors: Sequence[Tensor] = []
+        self._places: list[int] = []
+        self._memory: list[Tensor] = []
+        self._groups: list[tuple[list[Tensor], list[Tensor]]] = []  # of one type, to copy at once
+
+    def take(
+        self, tensors: Sequence[Tensor], part: Callable[[Tensor], Tensor] | None = None
+    ) -> None:
+        if not (tensors or self._tensors):
+            return
+        self._tensors = tensors
+        if (places := [tensor.data_ptr() for tensor in self._tensors]) != self._places:
+            self._places = places  # the views keep this memory from being used for another tensor
+            groups: dict[object, list[Tensor]] = {}
+            self._memory = [tensor.data for tensor in self._tensors]
+            for view in map(part, self._memory) if part else self._memory:
+                groups.setdefault((view.dtype, view.device), []).append(view)
+            self._groups = [(each, list(map(torch.empty_like, each))) for each in groups.values()]
+        for views, copies in self._groups:
+            torch._foreach_copy_(copies, views)
+
+    def put_back(self) -> None:
+        """Also points a tensor whose `.data` was replaced at its memory again."""
+        for view, values in self._pairs():
+            overwrite(view, values)
+        for tensor, memory in zip(self._tensors, self._memory, strict=True):
+            tensor.data = memory
+
+    def are_unchanged(self) -> bool:
+        is_in_place = [tensor.data_ptr() for tensor in self._tensors] == self._places
+        return is_in_place and all(view.equal(values) for view, values in self._pairs())
+
+    def _pairs(self) -> Iterable[tuple[Tensor, Tensor]]:
+        return (pair for group in self._groups for pair in zip(*group, strict=True))
+
+
+def _is_dense(tensor: Tensor | None) -> TypeGuard[Tensor]:
+    return tensor is not None and tensor.layout is torch.strided
+
+
+def _some_values(tensor: Tensor) -> Tensor:
+    """Returns a view of about a thousand values from all over the tensor."""
+    each = round(1000 ** (1 / max(1, tensor.ndim)))
+    return tensor[tuple(slice(None, None, 1 + size // each) for size in tensor.shape)]
+
+
+def _cloned(state: object) -> object:
+    """Is `deepcopy`, which by itself refuses a tensor that has a gradient function."""
+    tensors = (leaf for leaf in tree_leaves(state) if isinstance(leaf, Tensor))
+    return copy.deepcopy(state, {id(tensor): tensor.detach().clone() for tensor in tensors})

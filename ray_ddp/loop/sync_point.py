@@ -1,0 +1,132 @@
+"""Sync points, where the ranks pool their metrics and agree on saving and stopping.
+
+They come a few times a second, so that an ordinary step pays for none of that. Pooling waits for
+a GPU, so there it is left to the steps that log or save, and the others only ask whether to stop.
+"""
+
+import time
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from ray_ddp.engine.metrics import Entry
+from ray_ddp.engine.step import TrainStep
+from ray_ddp.events import StopReason
+from ray_ddp.loop.cadence import Cadence
+from ray_ddp.parallel.world import World
+from ray_ddp.report.diagnosis import StepTimes
+from ray_ddp.utils.device import accelerator, is_gpu
+
+TARGET_SECONDS = 0.25
+MAX_STEPS_APART = 100
+WARM_UP_STEPS = 3  # a launch's first steps, which say nothing about its speed
+
+
+@dataclass(frozen=True)
+class Interval:
+    """The steps since the last sync point. All but `seconds` is the same on every rank."""
+
+    steps: range  # each as the number finished after it
+    seconds: float  # of training; evaluation is left out
+    entries: list[Entry]  # of all ranks
+    times: list[StepTimes]  # each rank's totals since the launch began
+    seconds_since_save: float  # by rank 0's clock
+    is_writing: bool  # whether a save is not yet stored
+    was_paused: bool  # as by Ctrl-Z, so that its times say nothing
+    stop: StopReason | None
+    peak_memory: int = 0  # bytes, of the GPU that has needed most since the launch began
+    compile_seconds: float = 0.0  # of the mean rank, since the launch began
+
+
+class _Contribution(NamedTuple):
+    entries: list[Entry]
+    times: StepTimes
+    step_seconds: float
+    seconds_since_save: float
+    is_writing: bool
+    was_paused: bool
+    stop: StopReason | None
+    peak_memory: int
+    compile_seconds: float
+
+
+class SyncPoints:
+    def __init__(self, world: World, cadence: Cadence, train_step: TrainStep) -> None:
+        self._world, self._cadence, self._train_step = world, cadence, train_step
+        self._steps_apart, self._steps_taken, self._pauses = 1, 0, 0
+        self.last_step, self._last_time = 0, 0.0
+        self._on_gpu = is_gpu(world.device)
+        self._planned_step = 0
+
+    @property
+    def next_step(self) -> int:
+        """The step after which `sync` is due. It is the same on every rank."""
+        if self._cadence.steps_per_epoch:
+            return self._planned_step
+        # The end of a stream's epoch may have been found since.
+        return min(self._planned_step, self._cadence.next_action(self.last_step))
+
+    def start_interval(self, step: int) -> None:
+        """Call whenever training goes on after something else, with the steps finished."""
+        self.last_step, self._last_time = step, time.perf_counter()
+        self._plan_next(step)
+
+    def can_put_off(self, step: int, seconds_since_save: float) -> bool:
+        """Tells whether the `sync` that is due can wait. It is a collective of the hosts alone."""
+        is_warm = self._steps_taken >= WARM_UP_STEPS
+        if not (self._on_gpu and is_warm) or step >= self._cadence.next_action(self.last_step):
+            return False
+        pace = (time.perf_counter() - self._last_time) / (step - self.last_step)
+        own = self._world.monitor.stop_request, seconds_since_save, pace
+        stops, since_save, paces = zip(*self._world.all_gather_small(own), strict=True)
+        if any(stops) or self._cadence.saves(step, since_save[0]):
+            return False
+        self._follow_pace(max(paces))
+        self._plan_next(step)
+        return True
+
+    def sync(self, step: int, seconds_since_save: float, is_writing: bool) -> Interval:
+        """Pools the interval that ends with `step`, and starts the next. It is a collective."""
+        steps, started = range(self.last_step + 1, step + 1), self._last_time
+        metrics, pauses = self._train_step.metrics, self._pauses
+        self._pauses = self._world.monitor.pauses
+        own = _Contribution(
+            entries=metrics.take(),
+            times=self._train_step.times(),
+            step_seconds=(time.perf_counter() - started) / len(steps),
+            seconds_since_save=seconds_since_save,
+            is_writing=is_writing,
+            was_paused=pauses != self._pauses,
+            stop=self._world.monitor.stop_request,
+            peak_memory=accelerator().peak_memory(self._world.device) if self._on_gpu else 0,
+            compile_seconds=self._train_step.compile_clock.seconds,
+        )
+        ranks = self._world.all_gather_small(own)
+        pooled, metrics.pooled = metrics.pooled, []
+        self._steps_taken += len(steps)
+        if self._steps_taken >= WARM_UP_STEPS:
+            self._follow_pace(max(rank.step_seconds for rank in ranks))
+        self.start_interval(step)
+        return Interval(
+            steps=steps,
+            seconds=self._last_time - started,
+            entries=pooled + [entry for rank in ranks for entry in rank.entries],
+            times=[rank.times for rank in ranks],
+            seconds_since_save=ranks[0].seconds_since_save,
+            is_writing=ranks[0].is_writing,
+            was_paused=any(rank.was_paused for rank in ranks),
+            stop=agreed_stop([rank.stop for rank in ranks]),
+            peak_memory=max(rank.peak_memory for rank in ranks),
+            compile_seconds=sum(rank.compile_seconds for rank in ranks) / len(ranks),
+        )
+
+    def _follow_pace(self, step_seconds: float) -> None:
+        fitting = int(TARGET_SECONDS / step_seconds)
+        self._steps_apart = max(1, min(fitting, 2 * self._steps_apart, MAX_STEPS_APART))
+
+    def _plan_next(self, step: int) -> None:
+        self._planned_step = min(step + self._steps_apart, self._cadence.next_action(step))
+
+
+def agreed_stop(requests: list[StopReason | None]) -> StopReason | None:
+    """Returns the reason on which all ranks act. A signal outranks a preemption."""
+    return min(filter(None, requests), key=lambda r: r is StopReason.PREEMPTED, default=None)

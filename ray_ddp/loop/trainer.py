@@ -1,0 +1,221 @@
+"""The training loop that every rank runs."""
+
+import contextlib
+import logging
+from dataclasses import dataclass
+
+from ray_ddp.checkpoint.manager import CheckpointManager
+from ray_ddp.checkpoint.manifest import Score
+from ray_ddp.data.source import BatchSource
+from ray_ddp.engine.metrics import (
+    Entry,
+    UnknownScore,
+    added,
+    chosen_score,
+    means,
+    non_finite_steps,
+    ranking,
+)
+from ray_ddp.engine.scored_weights import ScoredWeights
+from ray_ddp.engine.state import TrainState
+from ray_ddp.engine.step import TrainStep
+from ray_ddp.errors import Diverged
+from ray_ddp.events import Evaluated, StopReason
+from ray_ddp.loop.backlog import Backlog
+from ray_ddp.loop.evaluator import Evaluator
+from ray_ddp.loop.rollback import Rollback
+from ray_ddp.loop.run import CallbackList, Run
+from ray_ddp.loop.schedule import LearningRates
+from ray_ddp.loop.sync_point import SyncPoints
+
+logger = logging.getLogger(__name__)
+
+
+@dataclass
+class Trainer:
+    run: Run
+    source: BatchSource
+    train_step: TrainStep
+    rates: LearningRates
+    scored: ScoredWeights
+    sync_points: SyncPoints
+    evaluator: Evaluator | None
+    state: TrainState
+    checkpoints: CheckpointManager
+    callbacks: CallbackList
+    rollback: Rollback
+    backlog: Backlog
+    can_rescue: bool  # whether this rank alone holds all that the run needs to go on
+    micro_batch_size: int
+    best: str | None  # None: the default score; "": no score
+    stop: StopReason | None = None
+    saved_step: int = 0
+    _score: tuple[int, Score | None] = (0, None)  # the last evaluation's step, and its ranking
+    _saved_score: Score | None = None
+    _first_step: int | None = None  # of this launch, once the callbacks have started
+
+    def fit(self) -> None:
+        """Returns when the run is finished or told to stop, with its last save queued."""
+        self.saved_step = self.run.step
+        self.callbacks.on_start()
+        self.state.check()
+        self.run.send_media()
+        self._first_step = self.run.step
+        self.sync_points.start_interval(self.run.step)
+        while not (self.run.finished or self.stop):
+            if self.run.evaluation_due:
+                self._evaluate()
+            else:
+                self._train()
+        if self.saved_step != self.run.step:
+            self._save()
+        # Never committed: until rank 0 has stored that save, another may have to make it.
+        self.rollback.begin(("on_end",), updates=False)
+        with self.scored.evaluating():
+            self.callbacks.on_end()
+        self.run.send_media()
+
+    def roll_back(self) -> bool:
+        """After a failure, returns to the last finished step. Tells if that can be saved."""
+        if self._first_step is None or not (self.backlog.is_complete and self.rollback.restore()):
+            return False
+        metrics = self.train_step.metrics
+        metrics.pooled += metrics.take()
+        if not self.run.strategy.buffers.knows_all_ranks():
+            return False
+        with contextlib.suppress(Diverged):
+            return not non_finite_steps(metrics.pooled) and self.callbacks.allows_save()
+        return False
+
+    def save_alone(self, again: bool) -> None:
+        """Logs and saves after `roll_back`. With `again`, also a step whose save had begun."""
+        run = self.run
+        if self.sync_points.last_step != run.step:
+            self._count(self.train_step.metrics.pooled)
+            if run.cadence.logs(run.step) and not run.evaluation_due:
+                self._log({})
+        is_saved = self._position == (self.saved_step, self._saved_score)
+        if not is_saved or (again and self._position != (self._first_step, None)):
+            self._save()
+
+    @property
+    def _position(self) -> tuple[int, Score | None]:
+        """The step, and its ranking if this launch has evaluated it."""
+        return self.run.step, self._score[1] if self._score[0] == self.run.step else None
+
+    def _train(self) -> None:
+        """Takes steps up to the next evaluation, stop or epoch."""
+        run, progress = self.run, self.run.progress
+        if self.sync_points.last_step == progress.step:  # or else an epoch has ended midway
+            self.sync_points.start_interval(progress.step)
+        for batches in self.source.steps_after(progress.step):
+            self.rollback.begin(("before_step", "after_step"), updates=True)
+            self.callbacks.before_step()
+            if run.stopping:
+                self.rollback.commit()
+                break
+            self.train_step(progress.step, batches, run.cadence.logs(progress.step + 1))
+            progress.step += 1
+            self.callbacks.after_step()
+            self.rollback.commit()
+            if progress.step == self.sync_points.next_step or run.stopping:
+                self._sync()
+                if self.stop or run.stopping or run.evaluation_due:
+                    return
+        if run.stopping and self.sync_points.last_step != progress.step:
+            self._sync()
+
+    def _sync(self) -> None:
+        run, saves = self.run, self.checkpoints
+        if not run.stopping and self.sync_points.can_put_off(run.step, saves.seconds_since_save):
+            saves.check()
+            self.callbacks.between_syncs()
+            return
+        interval = self.sync_points.sync(run.step, saves.seconds_since_save, saves.is_writing)
+        saves.check()
+        self.stop = interval.stop
+        self._count(interval.entries)
+        if not interval.is_writing:
+            self.backlog.forget_up_to(self.saved_step)
+        self.callbacks.after_sync(interval)
+        if not run.evaluation_due:  # or else the row and the checkpoint wait for the scores
+            if run.cadence.logs(run.step):
+                self._log({})
+            if run.cadence.saves(run.step, interval.seconds_since_save):
+                self._save(skippable=not self.stop)
+
+    def _count(self, entries: list[Entry]) -> None:
+        run, progress = self.run, self.run.progress
+        progress.since_log = added(progress.since_log, entries)
+        progress.since_epoch = added(progress.since_epoch, entries)
+        if run.cadence.logs(run.step) or run.stopping:
+            run.next_row.update(self.train_step.figures())
+
+    def _evaluate(self) -> None:
+        run, progress = self.run, self.run.progress
+        before, regular = progress.evaluated_step, run.cadence.evaluates_regularly(run.step)
+        self.callbacks.before_evaluation()
+        # A run that goes on from a stop between two evaluations must not be steered by this one.
+        is_extra = not (regular or run.stopping) and run.step < run.cadence.total_steps
+        self.rollback.begin(("after_evaluation",), updates=False, once=is_extra)
+        try:
+            with self.scored.evaluating():
+                scores: dict[str, float] | StopReason = {}
+                if self.evaluator:
+                    scores = self.evaluator.evaluate(
+                        run.model, self.callbacks.after_validation_batch
+                    )
+                if isinstance(scores, StopReason):
+                    self.stop = scores
+                    self.rollback.commit()
+                    return
+                progress.evaluated_step, progress.scores = run.step, scores
+                self.callbacks.after_evaluation()
+        except UnknownScore:  # the dry run cannot know what a callback will add
+            progress.evaluated_step = before
+            self._save()
+            raise
+        if is_extra and self.rollback.has_callbacks("after_evaluation"):
+            self._keep_only_scores()
+        self.rollback.commit()
+        self._score = run.step, ranking(run.scores, self.best)
+        if regular and (chosen := chosen_score(run.scores, self.best)):
+            self.rates.after_evaluation(chosen[0], run.scores[chosen[1]])
+        self._log(run.scores)
+        shown = means(progress.since_epoch, "train_") | run.scores
+        ends_epoch = run.cadence.ends_epoch(run.step)
+        run.records.event(Evaluated(run.step, run.epoch, run.cadence.epochs, ends_epoch, shown))
+        if regular:
+            progress.since_epoch = {}
+        self._save(skippable=not (run.finished or self.stop))
+
+    def _keep_only_scores(self) -> None:
+        """Undoes all that the evaluation's callbacks did, but for what they scored and logged."""
+        run, progress = self.run, self.run.progress
+        scores, logged = progress.scores, dict(run.next_row)
+        if not self.rollback.restore() and run.rank == 0:
+            logger.warning(
+                "Warning: what after_evaluation changed at this stop is too large to undo, so a "
+                "run that goes on from here will differ from one that never stopped."
+            )
+        progress.evaluated_step, progress.scores = run.step, scores
+        run.next_row.update(logged)
+
+    def _log(self, scores: dict[str, float]) -> None:
+        run = self.run
+        row = {"step": run.step, "epoch": run.epoch} | means(run.progress.since_log, "train_")
+        row |= self.rates.used() | run.next_row | scores
+        run.records.metrics(row)
+        self.backlog.add_row(row)
+        run.progress.since_log = {}
+        run.next_row.clear()
+
+    def _save(self, skippable: bool = False) -> None:
+        step, score = self._position
+        self.run.strategy.follow_freezing()
+        self.run.strategy.buffers.share_statistics()
+        if self.callbacks.allows_save():
+            self.run.records.flush()  # a resume must find every row up to this step
+            self.backlog.add_checkpoint(step, score)
+            if self.checkpoints.save(step, score, skippable):
+                self.saved_step, self._saved_score = step, score

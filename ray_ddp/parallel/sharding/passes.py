@@ -1,0 +1,219 @@
+"""The forward and backward passes of a model under FSDP2, as a reducer."""
+
+import contextlib
+import functools
+from collections.abc import Callable, Collection, Iterator, Sequence
+from typing import TypeVar
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+from torch.distributed.device_mesh import DeviceMesh
+from torch.distributed.fsdp import FSDPModule, fully_shard
+
+from ray_ddp.data import nested
+from ray_ddp.errors import InputError
+from ray_ddp.parallel.dtensors import is_dtensor, local
+from ray_ddp.parallel.reducers.base import ComputeLoss, GradientReducer
+from ray_ddp.parallel.sharding.collectives import Agreement, AllGather, ReduceScatter
+from ray_ddp.parallel.sharding.gathering import Gathering
+from ray_ddp.parallel.world import World
+from ray_ddp.recipe import Batch
+
+Value = TypeVar("Value")
+
+
+class _Root(nn.Module):
+    """Its call spans a whole pass, so a recipe may use the model's parts in any way."""
+
+    def __init__(self, model: nn.Module) -> None:
+        super().__init__()
+        self.model = model
+
+    def forward(self, run: Callable[[], Value]) -> Value:
+        return run()
+
+
+class ShardedModel:
+    """Applies FSDP2 to the model, in place. Every rank must make the same calls."""
+
+    def __init__(
+        self,
+        model: nn.Module,
+        units: Sequence[str],
+        kept_whole: Collection[Tensor],
+        world: World,
+    ) -> None:
+        group, self._root = dist.group.WORLD, _Root(model)
+        assert group is not None
+        mesh = DeviceMesh.from_group(group, world.device.type)
+        self._agreement = Agreement(world, group)
+        self._end = self._agreement.code_for("ends a pass")
+        self._idle = self._agreement.code_for("does not run the model")
+        self._reads = self._agreement.code_for("reads a weight")
+        self._depth, self._units = 0, list[FSDPModule]()
+        self._gathered: dict[Tensor, Tensor] = {}  # FSDP's whole copy of each split parameter
+        self._names: dict[Tensor, str] = {}
+        self._versions: dict[Tensor, int] = {}
+        self.on_gradient: Callable[[Tensor], None] = lambda parameter: None
+        for name in [*units, ""]:
+            self._split(model.get_submodule(name) if name else self._root, name, mesh, kept_whole)
+        self._names = {parameter: name for name, parameter in model.named_parameters()}
+        inside = {layer for name in units for layer in model.get_submodule(name).modules()}
+        for layer in (each for each in model.modules() if each not in inside):
+            if not isinstance(layer, torch.jit.ScriptModule):
+                layer.register_forward_pre_hook(self._enter, prepend=True)
+                layer.register_forward_hook(self._leave, always_call=True)
+        self.run(lambda: None)  # FSDP takes the first module that is called for the root
+
+    def run(self, forward: Callable[[], Value]) -> Value:
+        """Runs a pass that has no backward pass."""
+        results: list[Value] = []
+        self.train(lambda: results.append(forward()))
+        return results[0]
+
+    def train(self, compute_loss: ComputeLoss) -> None:
+        """Runs a forward pass and, unless it gives no loss, its backward pass."""
+        self._depth += 1
+        if (loss := self._root(compute_loss)) is not None:
+            loss.backward()
+        self._agreement.require(self._end)
+        self._depth -= 1
+        for unit in self._units:
+            unit.reshard()
+        for whole, own in self._gathered.items():
+            if whole._version != self._versions[whole]:
+                self._refuse(own, "changed")
+            if own.requires_grad != whole.requires_grad:
+                self._refuse(own, "froze or unfroze")
+        self._gathered.clear()
+
+    @contextlib.contextmanager
+    def in_callback(self) -> Iterator[None]:
+        with Gathering(functools.partial(self._agreement.require, self._reads)):
+            yield
+        self._agreement.require(self._idle)
+        for parameter in filter(is_dtensor, self._names):
+            if parameter._backward_hooks:
+                raise InputError(
+                    f"a callback has given {self._names[parameter]} a hook, which FSDP would "
+                    "ignore. Add it in model()."
+                )
+
+    def _refuse(self, parameter: Tensor, verb: str) -> None:
+        raise InputError(
+            f"forward {verb} {self._names[parameter]}, of which it has only a copy under --shard "
+            "full. Do that in a callback, or use --shard optimizer."
+        )
+
+    def _split(
+        self, layer: nn.Module, name: str, mesh: DeviceMesh, kept_whole: Collection[Tensor]
+    ) -> None:
+        places = [
+            (owner, key)
+            for owner in layer.modules()
+            for key, parameter in owner.named_parameters(recurse=False)
+            if not is_dtensor(parameter) and parameter not in kept_whole
+        ]
+        for owner, key in places:
+            owner.get_parameter(key).data = owner.get_parameter(key).data.contiguous()
+        if name:
+            layer.register_forward_hook(_own_outputs)
+        unit = fully_shard(layer, mesh=mesh, ignored_params=set(kept_whole))  # type: ignore[arg-type]
+        unit.set_gradient_divide_factor(1.0)
+        unit.set_force_sum_reduction_for_comms(True)
+        unit.set_reduce_scatter_unused_params(True, recurse=False)
+        shown = name or "the model"
+        unit.set_custom_all_gather(AllGather(self._agreement, f"runs {shown}"))  # type: ignore[arg-type]
+        unit.set_custom_reduce_scatter(ReduceScatter(self._agreement, f"sums {shown}"))  # type: ignore[arg-type]
+        split = [(owner, key, owner.get_parameter(key)) for owner, key in places]
+        layer.register_forward_pre_hook(functools.partial(self._watch, split))
+        self._units.append(unit)
+
+    def _watch(self, places: Sequence[tuple[nn.Module, str, Tensor]], *_call: object) -> None:
+        for owner, key, own in places if self._depth else ():
+            if (whole := owner.get_parameter(key)) not in self._gathered:
+                self._gathered[whole], self._versions[whole] = own, whole._version
+            if whole.requires_grad and not whole._post_accumulate_grad_hooks:
+                whole.register_post_accumulate_grad_hook(lambda _, own=own: self.on_gradient(own))
+
+    def _enter(self, *_call: object) -> None:
+        """Lets a callback call the model, which it does outside any pass."""
+        if not self._depth:
+            self._units[-1].unshard()
+        self._depth += 1
+
+    def _leave(self, *_call: object) -> None:
+        self._depth -= 1
+        if not self._depth:
+            self._gathered.clear()
+            self._units[-1].reshard()
+
+
+def _own_outputs(_layer: nn.Module, _inputs: object, outputs: Batch) -> Batch:
+    """A view would lose FSDP's hook at its first change in place, as by ReLU(inplace=True)."""
+    torch.clear_autocast_cache()  # which would keep every unit's weights, in half precision
+    if not any(_is_view(tensor) for _, tensor in nested.tensors(outputs)):
+        return None
+    return nested.map_tensors(
+        lambda tensor: tensor.clone() if _is_view(tensor) else tensor, outputs
+    )
+
+
+def _is_view(tensor: Tensor) -> bool:
+    return tensor.requires_grad and tensor._base is not None
+
+
+class Fsdp(GradientReducer):
+    """FSDP sums the split parameters' gradients in each backward pass, and `finish` the others'."""
+
+    name = "fsdp"
+
+    def __init__(self, trained: nn.Module, model: ShardedModel, world: World) -> None:
+        super().__init__(trained, world)
+        self._model, self._used, self._reached = model, set[Tensor](), set[Tensor]()
+        model.on_gradient = self._reached.add
+        self._hooks = [
+            parameter.register_post_accumulate_grad_hook(self._reached.add)
+            for parameter in self.parameters
+            if not is_dtensor(parameter)
+        ]
+        self._counts = True
+
+    def backward(self, compute_loss: ComputeLoss, last: bool, slot: int | None) -> None:
+        if slot is not None:
+            self._counts = True
+            self._reached.clear()
+            self._model.train(compute_loss)
+            self._used |= self._reached if self._counts else set()
+
+    def disregard_pass(self) -> None:
+        self._counts = False
+
+    def finish(self, flag: bool) -> bool:
+        own = [parameter in self._used for parameter in self.parameters]
+        ranks, flags = zip(*self.world.all_gather_small((own, flag)), strict=True)
+        self._used = set()
+        for parameter, *used in zip(self.parameters, *ranks, strict=True):
+            if not any(used):
+                parameter.grad = None  # in place of FSDP's zeros, so that it gets no update
+            elif not is_dtensor(parameter):
+                self._sum_whole(parameter)
+        return any(flags)
+
+    def _sum_whole(self, parameter: Tensor) -> None:
+        own = torch.zeros_like(parameter) if parameter.grad is None else parameter.grad
+        parameter.grad = torch.empty_like(parameter).copy_(self.world.all_reduce(own))
+
+    def scale(self, factor: float | Tensor) -> None:
+        if gradients := [local(p.grad) for p in self.parameters if p.grad is not None]:
+            torch._foreach_mul_(gradients, factor)
+
+    def close(self) -> None:
+        for hook in self._hooks:
+            hook.remove()
+
+    def bytes_per_step(self) -> int:
+        """Of one pass: two all-gathers and a reduce-scatter."""
+        size = self.world.size
+        return round(3 * self.gradient_bytes * (size - 1) / size)

@@ -1,0 +1,103 @@
+"""--shard optimizer: each parameter has an owner, which updates it and sends it to the others."""
+
+import contextlib
+import functools
+import itertools
+from collections.abc import Iterator, Sequence
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+from torch.optim import Optimizer
+
+from ray_ddp.callback import StateDict
+from ray_ddp.checkpoint.partial import LocalShard
+from ray_ddp.parallel.optimizers import parameters_of
+from ray_ddp.parallel.reducers.base import GradientReducer, has_sparse_gradients
+from ray_ddp.parallel.reducers.buckets import Buckets
+from ray_ddp.parallel.sharding.base import Sharded
+from ray_ddp.parallel.sharding.separable import refuse_hooks, refuse_inseparable
+
+BUCKET_BYTES = 8 << 20  # smaller parameters are sent together
+
+
+class ShardedOptimizer(Sharded):
+    """Every rank holds the whole model and its gradients, which the usual reducers sum."""
+
+    def _new_reducer(self) -> GradientReducer:
+        if self._sync != "auto" or has_sparse_gradients(self.trained):
+            return super()._new_reducer()
+        return Buckets(self.trained, self._world)  # the one that holds no second copy
+
+    def check(self) -> None:
+        refuse_inseparable(self.optimizers, by_rows=False)
+        for optimizer in self.optimizers.named.values():  # some make their state at once
+            for parameter in [p for p in optimizer.state if not self._is_own(p)]:
+                del optimizer.state[parameter]
+
+    @contextlib.contextmanager
+    def updating(self, optimizers: Sequence[Optimizer], steps: bool = True) -> Iterator[None]:
+        refuse_hooks(optimizers)  # which a callback may add
+        held = list(dict.fromkeys(p for each in optimizers for p in parameters_of(each)))
+        changed = [p for p in held if p.grad is not None or not steps]
+        hidden = {p: p.grad for p in held if not self._is_own(p)}
+        for parameter in hidden:
+            parameter.grad = None
+        yield
+        for parameter, gradient in hidden.items():
+            parameter.grad = gradient
+        for optimizer in optimizers:
+            for parameter in hidden:  # looking at it has made an empty one
+                optimizer.state.pop(parameter, None)
+        self._share(changed)
+
+    def stored(self, parameter: Tensor, state: StateDict) -> object:
+        return LocalShard(state)
+
+    def share_of(self, parameter: Tensor, state: StateDict) -> StateDict:
+        return state if self._is_own(parameter) else {}
+
+    def _is_own(self, parameter: Tensor) -> bool:
+        return self._owners[parameter] == self._world.rank
+
+    @functools.cached_property
+    def _owners(self) -> dict[Tensor, int]:
+        """The largest first, each to the rank that has least. Frozen ones may be trained later."""
+        frozen, owners = set(self._frozen_at_start), dict[Tensor, int]()
+        for group in ([p for p in self._parameters if p not in frozen], self._frozen_at_start):
+            loads = [0] * self._world.size
+            for parameter in sorted(group, key=Tensor.numel, reverse=True):
+                # From the last rank on, since rank 0 has more to do.
+                owner = owners[parameter] = min(reversed(range(len(loads))), key=loads.__getitem__)
+                loads[owner] += parameter.numel()
+        return owners
+
+    @torch.no_grad()
+    def _share(self, parameters: Sequence[Tensor]) -> None:
+        """Gives every rank each owner's values."""
+        world = self._world
+        world.monitor.enter_collective()
+        for owner in range(world.size):
+            for bucket in _buckets([p for p in parameters if self._owners[p] == owner]):
+                if len(bucket) == 1 and bucket[0].is_contiguous():
+                    dist.broadcast(bucket[0].view(-1).view(torch.uint8), owner)
+                    continue
+                flat = torch.cat([parameter.reshape(-1) for parameter in bucket])
+                dist.broadcast(flat.view(torch.uint8), owner)
+                parts = flat.split([parameter.numel() for parameter in bucket])
+                for parameter, part in zip(bucket, parts, strict=True):
+                    parameter.copy_(part.view(parameter.shape))
+        torch.autograd.graph.increment_version(parameters)  # a model may renew a cache by it
+
+
+def _buckets(parameters: Sequence[Tensor]) -> Iterator[list[Tensor]]:
+    by_type = sorted(parameters, key=lambda p: (str(p.dtype), p.nbytes))
+    for _, alike in itertools.groupby(by_type, key=lambda p: p.dtype):
+        bucket, size = list[Tensor](), 0
+        for parameter in alike:
+            if bucket and size + parameter.nbytes > BUCKET_BYTES:
+                yield bucket
+                bucket, size = [], 0
+            bucket.append(parameter)
+            size += parameter.nbytes
+        yield bucket

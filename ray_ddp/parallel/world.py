@@ -1,0 +1,166 @@
+"""The ranks of a run, and their collectives on Python objects and on tensors' values."""
+
+import contextlib
+import functools
+import pickle
+import struct
+from collections.abc import Callable, Iterable, Iterator
+from typing import TypeVar, cast
+
+import torch
+import torch.distributed as dist
+
+# Its default arguments hold the group that exists at import, which a later run would find closed.
+import torch.distributed.nn.functional
+
+from ray_ddp.monitor import Monitor
+from ray_ddp.parallel.local import UnixSocketGroup
+from ray_ddp.utils.snapshot import overwrite
+from ray_ddp.utils.stopwatch import stopwatch_for
+
+MAX_LOCAL_SUM_BYTES = 1 << 19  # above it gloo is as fast
+
+Value = TypeVar("Value")
+
+
+class World:
+    """Every rank must make the same calls in the same order.
+
+    With more than one rank it uses torch's default process group. A single rank uses none, so a
+    group that the caller has made is not touched.
+    """
+
+    def __init__(
+        self,
+        device: torch.device,
+        monitor: Monitor,
+        rank: int = 0,
+        size: int = 1,
+        timeout: float = 0.0,
+    ) -> None:
+        self.device, self.monitor = device, monitor
+        self.rank, self.size = rank, size
+        self.stopwatch = stopwatch_for(device)
+        self.local: UnixSocketGroup | None = None  # set when all ranks are on one host
+        self._own_group: dist.ProcessGroup | None = None
+        self._room = 256  # bytes, of each rank in `start_all_gather`
+        if size > 1:
+            threads = torch.get_num_threads()
+            self.local = UnixSocketGroup.connect(rank, self.all_gather, timeout, threads)
+
+    def all_gather(self, value: Value) -> list[Value]:
+        """Returns every rank's value, on every rank."""
+        self.monitor.enter_collective()
+        values = [value] * self.size
+        if self.size > 1:
+            dist.all_gather_object(values, value)
+        return values
+
+    def all_gather_small(self, value: Value) -> list[Value]:
+        """Is `all_gather` for a few kilobytes, and much faster on one host."""
+        if self.local is None:
+            return self.all_gather(value)
+        self.monitor.enter_collective()
+        return self.local.all_gather(value)
+
+    def start_all_gather(self, value: Value) -> Callable[[], list[Value]]:
+        """Is `all_gather_small` beside a sum of gradients. Call the result after that sum."""
+        if self.local:
+            return self.local.start_all_gather(value)
+        message = pickle.dumps(value)
+        padded = (struct.pack("I", len(message)) + message).ljust(self._room)[: self._room]
+        incoming = torch.empty(self.size, self._room, dtype=torch.uint8)
+        work = dist.all_gather(
+            list(incoming), torch.frombuffer(bytearray(padded), dtype=torch.uint8), async_op=True
+        )
+
+        def result() -> list[Value]:
+            self.monitor.enter_collective()
+            work.wait()
+            rows = [row.tobytes() for row in incoming.numpy()]
+            if (needed := 4 + max(struct.unpack_from("I", row)[0] for row in rows)) > self._room:
+                self._room = 2 * needed
+                return self.all_gather(value)
+            return [pickle.loads(row[4:]) for row in rows]
+
+        return result
+
+    def gather(self, value: Value) -> list[Value]:
+        """Returns every rank's value on rank 0, and an empty list elsewhere."""
+        self.monitor.enter_collective()
+        values = [value] * self.size if self.rank == 0 else []
+        if self.size > 1:
+            dist.gather_object(value, values or None)
+        return values
+
+    def broadcast(self, value: Value | None) -> Value:
+        """Returns rank 0's value. The others' are ignored."""
+        self.monitor.enter_collective()
+        box = [value]
+        if self.size > 1:
+            dist.broadcast_object_list(box)
+        return cast(Value, box[0])
+
+    def scatter(self, values: list[Value]) -> Value:
+        """Returns this rank's item of rank 0's list. The others' lists are ignored."""
+        self.monitor.enter_collective()
+        box: list[Value | None] = [values[0] if self.rank == 0 else None]
+        if self.size > 1:
+            dist.scatter_object_list(box, values if self.rank == 0 else None)
+        return cast(Value, box[0])
+
+    @torch.no_grad()
+    def broadcast_tensors(self, tensors: Iterable[torch.Tensor]) -> None:
+        """Overwrites the tensors with rank 0's values."""
+        self.monitor.enter_collective()
+        for tensor in tensors if self.size > 1 else ():
+            if tensor.layout != torch.strided:
+                continue
+            dense = tensor.detach().contiguous()
+            dist.broadcast(dense.view(-1).view(torch.uint8), 0)
+            overwrite(tensor, dense)
+
+    def all_reduce(self, tensor: torch.Tensor) -> torch.Tensor:
+        """Returns the sum of the ranks' tensors. It may overwrite this one."""
+        tensor = tensor.contiguous()
+        if self.local and tensor.is_cpu and tensor.nbytes <= MAX_LOCAL_SUM_BYTES:
+            ranks = self.all_gather_small(bytearray(tensor.view(-1).view(torch.uint8).numpy()))
+            parts = (torch.frombuffer(each, dtype=tensor.dtype) for each in ranks)
+            return functools.reduce(torch.add, parts).view(tensor.shape)
+        self.monitor.enter_collective()
+        if self.size > 1:
+            dist.all_reduce(tensor)
+        return tensor
+
+    @contextlib.contextmanager
+    def alone(self) -> Iterator[None]:
+        """Lets the user's code in the block see a world of this rank alone.
+
+        Every rank must make the first call. The block must not use this object.
+        """
+        if self.size == 1:
+            yield
+            return
+        if self._own_group is None:
+            self._own_group = dist.new_subgroups(group_size=1)[0]
+        default, dist.group.WORLD = dist.group.WORLD, self._own_group
+        try:
+            yield
+        finally:
+            dist.group.WORLD = default
+
+    @contextlib.contextmanager
+    def isolated(self) -> Iterator[None]:
+        """Makes this rank the only one, rank 0, so that the block's collectives need no other."""
+        before = self.rank, self.size, self.local
+        self.rank, self.size, self.local = 0, 1, None
+        try:
+            yield
+        finally:
+            self.rank, self.size, self.local = before
+
+    def close(self) -> None:
+        if self.local:
+            self.local.close()
+        if self._own_group and dist.is_initialized():
+            dist.destroy_process_group(self._own_group)

@@ -1,0 +1,274 @@
+"""Puts a Trainer together. A new source, callback or part of the state is added here."""
+
+import contextlib
+import functools
+from collections.abc import Iterable
+
+import torch
+
+from ray_ddp.callback import Callback, StateDict, Stateful
+from ray_ddp.check.habits import Habits
+from ray_ddp.checkpoint.code import Code
+from ray_ddp.checkpoint.manager import CheckpointManager
+from ray_ddp.config import Config
+from ray_ddp.data.array_feed import Room, is_read_only
+from ray_ddp.data.arrays import is_batched
+from ray_ddp.data.loader import Loader
+from ray_ddp.data.sampler import MicroBatch, StepSampler
+from ray_ddp.data.seeding import seed_all
+from ray_ddp.data.shards.checks import check_alike, check_missing_values
+from ray_ddp.data.source import MapSource
+from ray_ddp.engine.extra_state import Attributes
+from ray_ddp.engine.gradients import Gradients
+from ray_ddp.engine.modes import Freezing
+from ray_ddp.engine.scored_weights import ScoredWeights
+from ray_ddp.engine.state import Progress, Ranks, TrainState
+from ray_ddp.engine.step import TrainStep
+from ray_ddp.loop.backlog import Backlog
+from ray_ddp.loop.cadence import Cadence
+from ray_ddp.loop.callbacks.classification import ClassificationPictures
+from ray_ddp.loop.callbacks.early_stopping import EarlyStopping
+from ray_ddp.loop.callbacks.nan_guard import NanGuard
+from ray_ddp.loop.callbacks.profiler import Profiler
+from ray_ddp.loop.callbacks.recheck import Recheck
+from ray_ddp.loop.callbacks.replica_check import ReplicaCheck
+from ray_ddp.loop.callbacks.stale_buffers import StaleBufferCheck
+from ray_ddp.loop.callbacks.throughput import NoCheckpoints, Throughput
+from ray_ddp.loop.callbacks.users import UsersCallbacks, overrides
+from ray_ddp.loop.callbacks.weights import WeightStatistics
+from ray_ddp.loop.evaluator import Evaluator
+from ray_ddp.loop.rollback import Rollback
+from ray_ddp.loop.run import CallbackList, Run
+from ray_ddp.loop.schedule import DECAYS, LearningRates, Schedule, Schedulers
+from ray_ddp.loop.streams.source import StreamSource
+from ray_ddp.loop.sync_point import SyncPoints
+from ray_ddp.loop.trainer import Trainer
+from ray_ddp.parallel.optimizers import Wrapped
+from ray_ddp.parallel.running_stats import RunningStatistics, tracking_layers
+from ray_ddp.parallel.sharding.checkpoints import ShardedCheckpoints, shared_folder
+from ray_ddp.parallel.sharding.zero import ShardedOptimizer
+from ray_ddp.parallel.strategy import Replicated, Strategy
+from ray_ddp.parallel.trained import Extras, TrainedModules
+from ray_ddp.parallel.world import World
+from ray_ddp.recipe import MapDataset, collate_of, functions_of, with_options
+from ray_ddp.startup.compiling import compiled_phases
+from ray_ddp.startup.optimizer import build_optimizers
+from ray_ddp.startup.padding import measure_lengths
+from ray_ddp.startup.plan import Plan
+from ray_ddp.startup.workload import Workload
+from ray_ddp.store.background import BackgroundWriter
+from ray_ddp.store.folder import Folder
+from ray_ddp.utils import paging
+
+SPLIT_PARTS = ("model", "optimizer", "scored_weights")
+
+
+def build_strategy(workload: Workload, world: World, trains_loss: bool, tuned: bool) -> Strategy:
+    """Hands the workload's model to a strategy. Every rank must call it."""
+    recipe, config = workload.recipe, workload.config
+    build = functools.partial(build_optimizers, recipe, config.options, config.lr, trains_loss)
+    kind: type[Replicated] = Replicated
+    if config.shard == "optimizer":
+        kind = ShardedOptimizer
+    elif config.shard == "full":
+        from ray_ddp.parallel.sharding.fsdp import FullySharded  # FSDP is slow to import
+
+        kind = FullySharded
+    held = workload.model, recipe.loss, build, config, recipe.channels_last, world
+    with paging.building() if kind.in_step else contextlib.nullcontext():
+        strategy = kind(*held, tuned, holders=[functions_of(recipe), recipe.callbacks])
+    strategy.check()
+    return strategy
+
+
+def build_callbacks(
+    workload: Workload, plan: Plan, users: UsersCallbacks, trained: TrainedModules
+) -> list[Callback]:
+    """Returns the run's callbacks in the order in which they are called."""
+    config = workload.config
+    callbacks: list[Callback] = [
+        ReplicaCheck(),
+        StaleBufferCheck(trained.cpu_originals),
+        NanGuard(overflows_are_skipped=config.precision == "fp16"),
+        Throughput(config.sync == "auto", is_batched(workload.train)),
+        NoCheckpoints() if config.timing_only else WeightStatistics(),
+    ]
+    if config.profile:
+        callbacks.append(Profiler())
+    if workload.val is not None:
+        callbacks.append(ClassificationPictures(workload.val, workload.info.classes, config.seed))
+    own = workload.recipe.callbacks
+    # Before the recipe's callbacks, so that it sees the model as model() made it.
+    copied = [workload.train] if config.loader_workers else []
+    callbacks.append(Recheck(functions_of(workload.recipe), own, plan.still_fits, copied))
+    if own:
+        callbacks.append(users)
+    # Last, so that it sees the scores that the others add.
+    return [*callbacks, EarlyStopping(plan.best)]
+
+
+def build_trainer(
+    workload: Workload,
+    plan: Plan,
+    stored_total: int,
+    first_step: int,
+    strategy: Strategy,
+    world: World,
+    code: Code,
+    writer: BackgroundWriter,
+    folder: Folder,
+) -> Trainer:
+    """Returns a trainer at step 0, for a launch that will begin at `first_step`.
+
+    A longer run stretches the stored schedule. A shorter one only stops sooner.
+    """
+    config, recipe, habits = workload.config, workload.recipe, plan.habits
+    rank, size, device = world.rank, world.size, world.device
+    ends: list[int] = []
+    steps_per_epoch = None if workload.is_streamed else plan.batching.steps_per_epoch
+    cadence = Cadence.of(config, steps_per_epoch, ends)
+    progress = Progress(total_steps=max(stored_total, cadence.total_steps), epoch_ends=ends)
+    run = Run(strategy, world, cadence, progress)
+    rates = _rates(workload, strategy, progress.total_steps)
+    rates.check(plan.direction)
+    scored = ScoredWeights(strategy, plan.modes, config.ema)
+    scaler = torch.amp.GradScaler(device.type, enabled=config.precision == "fp16")
+    # DDP would take the gradients of a reentrant checkpoint's own backward pass for the last.
+    # Sums that start midway could also fall between a layer's own collectives differently by rank.
+    overlap = not (habits.reentrant or habits.lockstep)
+    norms = tracking_layers(strategy.trained) if strategy.reducer.communicates else []
+    folds = plan.folds_statistics and not habits.lockstep
+    is_shared = _state_is_shared(config, habits, strategy, size)
+    strategy.buffers.copied = habits.own_buffers if is_shared and size > 1 else ()
+    can_rescue = is_shared and (rank == 0 or folds or not norms)
+    phases, graph = plan.phases, None
+    if config.compile:
+        phases, graph = compiled_phases(workload, plan, strategy, world)
+    gradients = Gradients(
+        strategy=strategy,
+        world=world,
+        scaler=scaler,
+        seed=config.seed,
+        once_a_step=habits.once_a_step,
+        overlap=overlap,
+        in_step=bool(habits.lockstep) or strategy.in_step,
+        statistics=RunningStatistics(norms if folds else [], world, habits.sets_momentum),
+        pools=size > 1 and is_shared,
+        graph=graph,
+        filler=plan.filler,
+    )
+    train_step = TrainStep(phases, gradients, rates, scored, config, plan.tuned)
+
+    room = Room.on(device, config.gpu_data_fraction)
+
+    def loader(dataset: MapDataset, validation: bool, sampler: Iterable[MicroBatch]) -> Loader:
+        collate = collate_of(recipe, config.options, validation)
+        workers, seconds = config.loader_workers, config.storage_timeout
+        # Callbacks and steps may edit the arrays during the run, by ways that cannot be foreseen.
+        is_fixed = not (recipe.callbacks or recipe.step)
+        is_live = not is_fixed and is_batched(dataset) and not is_read_only(dataset)
+        own_room = None if is_live else room
+        reading = workers, own_room, seconds, is_fixed, world.monitor
+        return Loader(dataset, sampler, config.seed, device, collate, *reading)
+
+    check_alike(workload.train, workload.val)
+    for dataset, validation in ((workload.train, False), (workload.val, True)):
+        check_missing_values(dataset, collate_of(recipe, config.options, validation))
+    order = (habits.lockstep, recipe.shuffle, workload.sample_weights)
+    sampler = StepSampler(plan.batching, rank, size, config.seed, *order, workload.train, plan.lazy)
+    stream = StreamSource(workload, plan, run) if workload.is_streamed else None
+    if plan.groups_by_length and not stream:
+        wanted = sampler.samples_between(first_step, cadence.last_step)
+        sampler.lengths = measure_lengths(workload, workload.train, wanted, world)
+    # Before the evaluator's loader, to get the room.
+    source = stream or MapSource(sampler, loader(workload.train, False, sampler))
+    evaluator = None
+    if plan.validation and workload.val is not None:
+        load = functools.partial(loader, workload.val, True)
+        evaluator = Evaluator(plan.validation, load, world)
+
+    users = UsersCallbacks(recipe.callbacks, plan.modes, config.seed)
+    callbacks = build_callbacks(workload, plan, users, strategy.trained)
+    parts: dict[str, Stateful] = {
+        "model": scored.view(strategy),
+        "extras": scored.view(Extras(strategy.trained)),
+        "freezing": Freezing(strategy),
+        "optimizer": strategy.optimizer_state(),
+        "wrapped_optimizers": Wrapped(strategy.optimizers),
+        "scored_weights": scored,
+        "rates": rates,
+        "scaler": scaler,
+        "progress": progress,
+        **({"stream": stream.position} if stream else {}),  # after the progress, which it needs
+        "next_row": run.next_row,
+        **{each.state_key: each for each in callbacks if overrides(each, "state_dict")},
+        **users.parts,
+    }
+    state = TrainState(world)
+    for name, part in parts.items():
+        state.add(name, part, Ranks.SPLIT if name in SPLIT_PARTS else Ranks.FIRST)
+    state.add("compression", _Compression(strategy), Ranks.EACH_OR_NONE)
+    state.add("buffers", strategy.buffers, Ranks.EACH_OR_FIRST)
+    attributes = Attributes(strategy.trained)
+    state.add("attributes", attributes, Ranks.EACH_OR_FIRST)
+    keep, written = config.keep_checkpoints, habits.once_a_step | habits.own_buffers
+    saves = CheckpointManager(state, code, writer, world.monitor, keep, world.broadcast)
+    if strategy.is_sharded:
+        folder = shared_folder(folder, world)
+        saves = ShardedCheckpoints(state, code, writer, keep, world, folder)
+    return Trainer(
+        run=run,
+        source=source,
+        train_step=train_step,
+        rates=rates,
+        scored=scored,
+        sync_points=SyncPoints(world, cadence, train_step),
+        evaluator=evaluator,
+        state=state,
+        checkpoints=saves,
+        callbacks=CallbackList(callbacks, run),
+        rollback=Rollback(
+            run, train_step, users, written, attributes, scored.averages, (rates, scaler)
+        ),
+        backlog=Backlog(saves, run, is_kept=can_rescue and rank > 0),
+        can_rescue=can_rescue,
+        micro_batch_size=plan.batching.micro_batch_size,
+        best=plan.best,
+    )
+
+
+def _state_is_shared(config: Config, habits: Habits, strategy: Strategy, size: int) -> bool:
+    """Tells whether any one rank could go on exactly as all would have.
+
+    Under NCCL a rank's update is queued before it can know that the sum has failed.
+    """
+    has_own = strategy.is_sharded or habits.remembers or config.sync in ("powersgd", "none")
+    has_own |= not strategy.buffers.can_copy(habits.own_buffers)
+    return size == 1 or not (has_own or config.uses_nccl)
+
+
+class _Compression:
+    """The state of whichever reducer the strategy has at the time."""
+
+    def __init__(self, strategy: Strategy) -> None:
+        self._strategy = strategy
+
+    def state_dict(self) -> StateDict:
+        return self._strategy.reducer.state_dict()
+
+    def load_state_dict(self, state: StateDict) -> None:
+        self._strategy.reducer.load_state_dict(state)
+
+
+def _rates(workload: Workload, strategy: Strategy, total: int) -> LearningRates:
+    config, recipe, optimizers = workload.config, workload.recipe, strategy.optimizers.named
+    if recipe.scheduler:
+        seed_all(config.seed, "scheduler")
+        return Schedulers(optimizers, with_options(recipe.scheduler, config.options), total)
+    if config.schedule is None and callable(recipe.schedule):
+        decay = with_options(recipe.schedule, config.options)
+    elif config.schedule == "constant" and not config.warmup_steps:
+        return LearningRates(optimizers)
+    else:
+        decay = DECAYS[config.schedule or "constant"]
+    return Schedule(optimizers, decay, config.warmup_steps, total)
