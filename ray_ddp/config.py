@@ -170,6 +170,9 @@ class Config:
     deterministic: bool = _switch(SPEED, "use only repeatable kernels (matters on GPUs)")
     reproducible: bool = _switch(SPEED, "the same bits on any number of workers")
     sync_batchnorm: bool = _switch(SPEED, "share BatchNorm statistics between GPUs")
+    allow_inexact: bool = _switch(
+        SPEED, "go on where a run would be refused as inexact, or take the fastest way unchecked"
+    )
 
     shard: str = _setting(
         MEMORY, "none", one_of("none", "optimizer", "full"), "none|optimizer|full",

@@ -59,6 +59,12 @@ class PeerLost(Exception):
     """Another process of the run went away. The attempt can be retried."""
 
 
+def refuse_inexact(allowed: bool, message: str) -> None:
+    """Raises InputError unless `allowed`. The message says what would be wrong, and the fix."""
+    if not allowed:
+        raise InputError(f"{message} Or add --allow-inexact to go on as it is.")
+
+
 def suggestion(word: str, known: Iterable[str], prefix: str = "") -> str:
     """Returns a sentence that names the nearest known word, or nothing."""
     nearest = difflib.get_close_matches(word, list(known), n=1)

@@ -89,6 +89,7 @@ def fit(
     deterministic: bool = UNSET,
     reproducible: Option = UNSET,
     sync_batchnorm: bool = UNSET,
+    allow_inexact: bool = UNSET,
     shard: Option = UNSET,
     cache_limit: Option = UNSET,
     gpu_data_fraction: Option = UNSET,

@@ -83,7 +83,7 @@ def _finish(trainer: Trainer, config: Config, writer: BackgroundWriter) -> RunOu
     with _while_training(trainer, deterministic, config.compile):
         trainer.fit()
     with world.monitor.extend_timeout():
-        summary = _write_results(trainer)
+        summary = _write_results(trainer, config)
         writer.wait()
         # The broadcast also keeps every rank here until rank 0 has written all it has.
         stop = None if trainer.run.finished else trainer.stop
@@ -108,7 +108,7 @@ def _while_training(trainer: Trainer, deterministic: bool, compiles: bool) -> It
         yield
 
 
-def _write_results(trainer: Trainer) -> Summary:
+def _write_results(trainer: Trainer, config: Config) -> Summary:
     """Queues the last files, and returns the summary."""
     run = trainer.run
     summary = {
@@ -123,6 +123,7 @@ def _write_results(trainer: Trainer) -> Summary:
         "workers": run.world.size,
         "sync": run.strategy.reducer.name,
         "bytes_per_step": run.strategy.reducer.bytes_per_step(),
+        "allow_inexact": config.allow_inexact,
         **run.summary,
     }
     if run.finished:

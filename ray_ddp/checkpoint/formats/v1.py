@@ -99,6 +99,7 @@ def stored_settings(config: Config) -> Document:
         "deterministic": config.deterministic,
         "reproducible": config.reproducible,
         "sync_batchnorm": config.sync_batchnorm,
+        "allow_inexact": config.allow_inexact,
         "shard": config.shard,
         "cache_limit": config.cache_limit,
         "gpu_data_fraction": config.gpu_data_fraction,
