@@ -70,20 +70,20 @@ bench-shards: $(VENV)/.has-dev
 chaos: $(VENV)/.has-dev
 	$(BIN)/python -m benchmarks.chaos $(CHAOS_ARGS)
 
-up: $(VENV)/.has-aws
+up: $(VENV)/.has-tested
 	$(BIN)/ray up --disable-usage-stats --no-config-cache $(CLUSTER)
 
-dashboard: $(VENV)/.has-aws
+dashboard: $(VENV)/.has-tested
 	$(BIN)/ray dashboard $(CLUSTER)
 
-submit: $(VENV)/.has-aws
+submit: $(VENV)/.has-tested
 	PYTHONUNBUFFERED=1 $(BIN)/ray job submit --address http://localhost:8265 --working-dir . \
 		-- python -m ray_ddp.train $(ARGS)
 
-tensorboard: $(VENV)/.has-aws
+tensorboard: $(VENV)/.has-tested
 	$(BIN)/tensorboard --logdir "$(RUNS)"
 
-down: $(VENV)/.has-aws
+down: $(VENV)/.has-tested
 	$(BIN)/ray down $(CLUSTER)
 
 $(BIN)/python:

@@ -8,7 +8,7 @@ from collections.abc import Iterator
 
 from ray_ddp.cli.flags import Parser
 from ray_ddp.cli.main import run
-from ray_ddp.config import SETTINGS, Config, parse_value
+from ray_ddp.config import EXACT_STRATEGIES, INEXACT_STRATEGIES, SETTINGS, Config, parse_value
 from ray_ddp.errors import InputError
 from ray_ddp.events import Summary
 from ray_ddp.utils.parsers import whole
@@ -24,7 +24,7 @@ OWN_FLAGS = (
     "profile",
     "early_stop_patience",
 )
-STRATEGIES = ("shared-memory", "ddp", "all-reduce", "gather-scatter", "fp16", "powersgd", "none")
+STRATEGIES = [name for name in (*EXACT_STRATEGIES, *INEXACT_STRATEGIES) if name != "auto"]
 
 
 def main(arguments: list[str]) -> None:
@@ -47,7 +47,7 @@ def main(arguments: list[str]) -> None:
     ]
     settings = {name: value for name, value in settings.items() if name not in OWN_FLAGS}
     config = Config.from_settings(settings)
-    strategies = chosen or [name for name in STRATEGIES if _applies(settings, name)]
+    strategies = chosen or strategies_for(settings)
 
     from ray_ddp.inference.output import write_output
     from ray_ddp.report.scaling import HEADER, chart, table_row
@@ -60,9 +60,15 @@ def main(arguments: list[str]) -> None:
                 if len(summaries) == 1:
                     print(HEADER)
                 print(table_row(summaries[-1], summaries[0]), flush=True)
-    print("`none` does not communicate: it is the limit, not a way to train.")
+    if "none" in strategies:
+        print("`none` does not communicate: it is the limit, not a way to train.")
     picture = chart(summaries, f"{config.recipe}, {steps} steps")
     print(f"Chart: {write_output(output, None, 'bench.png', picture)}")
+
+
+def strategies_for(settings: dict[str, object]) -> list[str]:
+    """Returns each --sync that goes with the settings, which is "auto" if they choose their own."""
+    return [name for name in STRATEGIES if _applies(settings, name)] or ["auto"]
 
 
 def _applies(settings: dict[str, object], strategy: str) -> bool:

@@ -15,11 +15,6 @@ SCHEDULES = ("constant", "cosine", "linear", "step")
 EXACT_STRATEGIES = ("auto", "buckets", "ddp", "all-reduce", "gather-scatter", "shared-memory")
 FULL_PRECISIONS = ("auto", "fp32", "tf32")  # which differ only in how a GPU rounds products
 INEXACT_STRATEGIES = ("fp16", "powersgd", "none")
-# Released recipes may have options of these names, which win. So they are parsed with the options.
-NEWER_SETTINGS = (
-    "steps", "eval_every", "ema", "report_to", "reproducible", "gpu_data_fraction", "shard",
-    "cache_limit",
-)  # fmt: skip
 
 Option: TypeAlias = bool | int | float | str | None  # the value of a recipe's own option
 
@@ -297,14 +292,17 @@ class Config:
 
     @classmethod
     def from_settings(cls, settings: Mapping[str, Any]) -> "Config":
-        """Names that may be the recipe's options are taken for them, and checked later."""
+        """Parses settings. Other names are taken for the recipe's options, and checked later."""
         given = {name.replace("-", "_"): value for name, value in settings.items()}
-        add_secrets(given)
-        for name, value in given.items():
-            if isinstance(value, str) and (value == REDACTED or f"{REDACTED}@" in value):
-                raise InputError(f"{flag(name)} has {REDACTED} in the place of a secret. Give it.")
-        names = [name for name in given if name not in SETTINGS or name in NEWER_SETTINGS]
-        options = {name: given.pop(name) for name in names}
+        explicit = option_values(given.pop("option", None))
+        options = {name: given.pop(name) for name in list(given) if name not in SETTINGS} | explicit
+        for values in (given, options):
+            add_secrets(values)
+            for name, value in values.items():
+                if isinstance(value, str) and (value == REDACTED or f"{REDACTED}@" in value):
+                    raise InputError(
+                        f"{flag(name)} has {REDACTED} in the place of a secret. Give it."
+                    )
         return cls(**given, options=options)
 
 
@@ -324,9 +322,30 @@ class ResolvedConfig(Config):
     resumes: bool = False  # whether the folder has a checkpoint
     legacy_splits: bool = False  # whether the run began before images were split by content
     precision_was_given: bool = True
+    given_options: frozenset[str] = frozenset()
 
 
 SETTINGS = {setting.name: setting for setting in fields(Config) if setting.metadata}
+
+
+def option_name(name: str) -> str:
+    """Returns the name that tells a recipe's option from a setting, as in `--option steps`."""
+    return f"option {name}" if name in (*SETTINGS, "config", "help", "option") else name
+
+
+def named_options(options: Mapping[str, Option]) -> dict[str, Option]:
+    """Returns the options under names that can be listed beside the settings'."""
+    return {option_name(name): value for name, value in options.items()}
+
+
+def option_values(given: object) -> dict[str, object]:
+    """Parses `option`: a mapping, or one or several texts of the form NAME=VALUE."""
+    if isinstance(given, Mapping):
+        return {str(name).replace("-", "_"): value for name, value in given.items()}
+    pairs = given if isinstance(given, list | tuple) else [] if given is None else [given]
+    if not all(isinstance(pair, str) and pair.find("=") > 0 for pair in pairs):
+        raise InputError("--option must be NAME=VALUE, or in Python and YAML a mapping.")
+    return option_values(dict(pair.split("=", 1) for pair in pairs))
 
 
 def parse_options(given: Mapping[str, object], defaults: Mapping[str, Option]) -> dict[str, Option]:
@@ -336,13 +355,15 @@ def parse_options(given: Mapping[str, object], defaults: Mapping[str, Option]) -
     for name, value in given.items():
         if name not in defaults and isinstance(defaults.get(name.removeprefix("no_")), bool):
             options[name.removeprefix("no_")] = not parse_value(name, boolean, value)
+        elif name not in defaults and option_name(name) != name:
+            raise InputError(f"the recipe has no option {name!r}. The setting is {flag(name)}.")
         elif name not in defaults:
             known = [known.replace("_", "-") for known in (*SETTINGS, *defaults, "config")]
             hint = suggestion(name.replace("_", "-"), known, "--") or " See --help."
             raise InputError(f"unknown setting {flag(name)}.{hint}")
         elif value is not None:
             parse = parsers.get(type(defaults[name]), _plain)
-            options[name] = parse_value(name, parse, value)
+            options[name] = parse_value(option_name(name), parse, value)
     return options
 
 

@@ -1,11 +1,13 @@
 """Reads settings from a YAML file."""
 
 import os
+from collections.abc import Collection, Mapping
 from pathlib import Path
 
 import yaml
 from yaml.reader import ReaderError
 
+from ray_ddp.config import SETTINGS, option_values
 from ray_ddp.errors import InputError
 
 MAX_BYTES = 64 << 10
@@ -13,8 +15,18 @@ NOTHING = ("", "~", "null", "Null", "NULL")
 FORM = "Write one `setting: value` a line, with plain spaces and no tabs or no-break spaces."
 
 
-def read_settings(file: str | os.PathLike) -> dict[str, str | list[str]]:
-    """Values stay text, for the flags' own parsers: YAML would read 1:4 as 64 and 1e-3 as text."""
+def over_file(file: str | os.PathLike | None, given: Mapping[str, object]) -> dict[str, object]:
+    """Returns the file's settings and options, with the given ones in their place."""
+    stored = read_settings(file) if file else {}
+    options = option_values(stored.pop("option", None))
+    for name in given.keys() - SETTINGS.keys():
+        options.pop(name, None)
+    options |= option_values(given.get("option"))
+    return {**stored, **given, **({"option": options} if options else {})}
+
+
+def read_settings(file: str | os.PathLike) -> dict[str, object]:
+    """Returns a file's settings as text, since YAML would read 1:4 as 64 and 1e-3 as text."""
     path = Path(file).expanduser()
     try:
         root = yaml.compose(_read_bytes(path), yaml.BaseLoader)
@@ -34,11 +46,19 @@ def read_settings(file: str | os.PathLike) -> dict[str, str | list[str]]:
         return {}
     if not isinstance(root, yaml.MappingNode):
         raise InputError(f"{path} holds no settings. {FORM}")
-    settings: dict[str, str | list[str]] = {}
+    return _settings(path, root, nested=("option",))
+
+
+def _settings(
+    path: Path, root: yaml.MappingNode, nested: Collection[str] = ()
+) -> dict[str, object]:
+    settings: dict[str, object] = {}
     lines: dict[str, int] = {}
     for key, value in root.value:
         line = key.start_mark.line + 1
         parts = value.value if isinstance(value, yaml.SequenceNode) else [value]
+        if isinstance(value, yaml.MappingNode) and key.value in nested:
+            parts = []
         if not all(isinstance(node, yaml.ScalarNode) for node in (key, *parts)):
             raise InputError(f"{path}, line {line}, is nested; write one `setting: value` a line.")
         if any("\N{NO-BREAK SPACE}" in node.value and not node.style for node in (key, *parts)):
@@ -51,7 +71,9 @@ def read_settings(file: str | os.PathLike) -> dict[str, str | list[str]]:
             raise InputError(
                 f"{path} sets {key.value} on lines {lines[name]} and {line}. Keep one."
             )
-        if isinstance(value, yaml.SequenceNode):
+        if isinstance(value, yaml.MappingNode):
+            settings[name] = _settings(path, value)
+        elif isinstance(value, yaml.SequenceNode):
             settings[name] = [node.value for node in parts]
         elif value.style or value.value not in NOTHING:
             settings[name] = value.value

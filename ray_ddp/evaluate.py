@@ -21,6 +21,7 @@ def main(arguments: list[str]) -> None:
     parser.add_output("for the confusion matrix (default: RUN/confusion.png)")
     given = parser.parse_args(arguments)
 
+    from ray_ddp.checkpoint.run_config import read_config
     from ray_ddp.inference.forward import scoring_recipe
     from ray_ddp.inference.output import choose_device, write_output
     from ray_ddp.inference.saved import open_saved_run
@@ -28,7 +29,6 @@ def main(arguments: list[str]) -> None:
     from ray_ddp.inference.splits import select
     from ray_ddp.report.pictures import class_name, confusion_picture, png
     from ray_ddp.report.text import scores
-    from ray_ddp.store.run import read_config
 
     device = choose_device(given.use_gpu)
     saved = open_saved_run(given.run, given.weights, given.recipe, given.trust_code)

@@ -21,7 +21,7 @@ from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
 from ray_ddp.callback import Callback
-from ray_ddp.config import NEWER_SETTINGS, SETTINGS, Option, flag, parse_value
+from ray_ddp.config import SETTINGS, Option, parse_value
 from ray_ddp.errors import InputError
 
 DEFAULTED_SETTINGS = ("epochs", "batch_size", "lr", "warmup_steps", "seed")
@@ -118,7 +118,8 @@ class Recipe:
         best: "max:NAME" or "min:NAME". The default is accuracy, else loss.
         read_file: `path ->` one input, for predict.
         channels_last: Whether convolutions use that memory layout. "gpu": only on GPUs.
-        options: `{name: default}`. Each becomes a flag and a keyword of `fit`.
+        options: `{name: default}`. Each becomes a flag and a keyword of `fit`. One that has a
+            setting's name is set only by `--option NAME=VALUE` or `option={NAME: VALUE}`.
         forward: `(model, batch) -> (outputs, targets)`. Beside `step`, validation uses it.
         score: `(outputs, targets) -> {name: number}` on the whole validation set, on the CPU.
         steps, eval_every, ema: Defaults of the settings of those names.
@@ -185,9 +186,8 @@ class Recipe:
             value = parse_value(name, SETTINGS[name].metadata["parse"], getattr(self, name))
             object.__setattr__(self, name, value)
         for name, default in self.options.items():
-            taken = name in (*SETTINGS, "config", "help") and name not in NEWER_SETTINGS
-            if taken or not name.isidentifier():
-                raise InputError(f"a recipe cannot have an option named {flag(name)}; rename it.")
+            if not name.isidentifier():
+                raise InputError(f"option {name!r} must be named as a parameter is; rename it.")
             if not isinstance(default, bool | int | float | str | None):
                 raise InputError(f"option {name!r} must default to a number, text, bool or None.")
         for mistake, message in self._mistakes():

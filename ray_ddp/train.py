@@ -4,7 +4,7 @@ import os
 
 from ray_ddp.cli.flags import OPTIONS_HELP, Parser
 from ray_ddp.cli.main import run
-from ray_ddp.config import Config, flag
+from ray_ddp.config import Config, flag, named_options
 from ray_ddp.utils.imports import collector_paused
 from ray_ddp.utils.redaction import redacted_values
 
@@ -45,8 +45,8 @@ def _print_options(spec: str) -> None:
     print(f"\ndefaults and options of {spec}:")
     defaults = {name: getattr(recipe, name) for name in DEFAULTED_SETTINGS}
     defaults |= {name: getattr(recipe, name) for name in OPTIONAL_SETTINGS if getattr(recipe, name)}
-    for name, default in (defaults | redacted_values(recipe.options)).items():
-        print(f"  {flag(name):<22}{default}")
+    for name, default in (defaults | named_options(redacted_values(recipe.options))).items():
+        print(f"  {flag(name):<21} {default}")
 
 
 if __name__ == "__main__":

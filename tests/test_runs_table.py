@@ -85,7 +85,7 @@ def test_released_runs_beside_a_new_one(table, monkeypatch):
     assert set(found) == {path.name for path in Path("old").iterdir() if path.is_dir()}
     accuracy = max(values(Path("old/seeded").absolute(), "val_accuracy"))
     assert found["seeded"]["best"] == f"val_accuracy {accuracy:.2%}"
-    assert (found["future-names"]["steps"], found["future-names"]["--steps"]) == ("6", "7")
+    assert (found["future-names"]["steps"], found["future-names"]["--option steps"]) == ("6", "7")
     assert {run["status"] for run in found.values()} == {"stopped"}
 
     shutil.copytree(RELEASED / "format-1", "runs/old")

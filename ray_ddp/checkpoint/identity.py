@@ -9,7 +9,7 @@ import torch
 from torch import nn
 
 from ray_ddp.checkpoint.formats.v1 import stored_settings
-from ray_ddp.config import EXACT_STRATEGIES, FULL_PRECISIONS, Config, Option, flag
+from ray_ddp.config import EXACT_STRATEGIES, FULL_PRECISIONS, Config, Option, flag, option_name
 from ray_ddp.data.fingerprint import Fingerprint, changed_columns, changed_shards, same_data
 from ray_ddp.errors import InputError
 from ray_ddp.store.folder import Folder
@@ -28,8 +28,6 @@ SAME_TO_ROUNDING = {"sync": EXACT_STRATEGIES, "precision": (*FULL_PRECISIONS, "n
 KERNEL_CHOICES = ("params", "fused", "foreach", "capturable", "differentiable")
 MAX_LISTED = 10
 DATA_TITLES = {"train": "training data", "val": "validation data"}
-# What a config.json without a "recipe" section stands for.
-RELEASED_FIELDS = {"shuffle": True, "drop_last": False, "sample_weights": None, "scheduler": False}
 
 
 def versions() -> dict[str, str]:
@@ -106,7 +104,7 @@ def refuse_changes(folder: Folder, stored: Document, now: Document) -> None:
 
 def changed_streams(stored: Document, now: Document) -> list[str]:
     """Names the streams that give other samples from the same --data, as a queue does."""
-    if "data" not in now or stored.get("data_path") != now["data_path"]:
+    if "data" not in now or stored["data_path"] != now["data_path"]:
         return []
     pairs = {t: (stored["data"][part], now["data"][part]) for part, t in DATA_TITLES.items()}
     streams = (t for t, pair in pairs.items() if all(each and "stream" in each for each in pair))
@@ -116,20 +114,20 @@ def changed_streams(stored: Document, now: Document) -> list[str]:
 def _differences(stored: Document, now: Document) -> Iterator[tuple[str, object, object]]:
     was, new = stored["settings"], now["settings"]
     for name in DEFINING_SETTINGS:
-        both = {was.get(name), new[name]}
+        both = {was[name], new[name]}
         if len(both) > 1 and not both <= set(SAME_TO_ROUNDING.get(name, ())):
-            yield flag(name), was.get(name), new[name]
-    if new["reproducible"] and not was.get("reproducible"):  # a resume without the flag keeps it
+            yield flag(name), was[name], new[name]
+    if new["reproducible"] and not was["reproducible"]:  # a resume without the flag keeps it
         yield flag("reproducible"), "off", "on"
     for name, value in now.get("recipe", {}).items():
-        if (before := (RELEASED_FIELDS | stored.get("recipe", {}))[name]) != value:
+        if (before := stored["recipe"][name]) != value:
             yield f"the recipe's {name}", before, value
     # Only options that both know, so that a recipe can gain one.
     for name in was["options"].keys() & new["options"].keys():
         values = was["options"][name], new["options"][name]
         if not _same_option(*values):
             show = str if type(values[0]) is type(values[1]) else repr
-            yield flag(name), show(values[0]), show(values[1])
+            yield flag(option_name(name)), show(values[0]), show(values[1])
     if "data" in now:
         streams = changed_streams(stored, now)
         for part, title in DATA_TITLES.items():
@@ -138,14 +136,12 @@ def _differences(stored: Document, now: Document) -> Iterator[tuple[str, object,
                 columns = some_of(changed_columns(*sets))
                 where = f" (other values in {columns})" if columns else changed_shards(*sets)
                 yield title, _shown(sets[0]), _shown(sets[1]) + where
-        roles = [
-            "test set" if each.get("val_is_test") else "validation set" for each in (stored, now)
-        ]
+        roles = ["test set" if each["val_is_test"] else "validation set" for each in (stored, now)]
         if roles[0] != roles[1]:
             yield "the set that is scored", roles[0], roles[1]
         if stored["info"]["classes"] not in ([], list(now["info"]["classes"])):
             yield "classes", stored["info"]["classes"][:20], list(now["info"]["classes"][:20])
-    if now.get("widened") and "widened" not in stored:  # formats 1 to 3 trained in half precision
+    if now.get("widened") and was["precision"] != "native":  # the stored ones may be half
         wide = {k: re.sub(r"b?float16", "float32", v) for k, v in stored["tensors"].items()}
         stored = stored | {"tensors": wide}
     # Another torch may describe the same layer or optimizer in other words.

@@ -10,9 +10,8 @@ from torch import Tensor, nn
 from ray_ddp.checkpoint import frozen, serialization
 from ray_ddp.checkpoint.code import Code
 from ray_ddp.checkpoint.formats import v1, v2
-from ray_ddp.checkpoint.manifest import Checkpoint, Checkpoints, Score, best_first
+from ray_ddp.checkpoint.manifest import Checkpoints, Score, best_first
 from ray_ddp.checkpoint.pending import PendingSaves, Save
-from ray_ddp.checkpoint.reading import states_of
 from ray_ddp.checkpoint.result import kept_step, retire_result
 from ray_ddp.monitor import Monitor
 from ray_ddp.store.background import BackgroundWriter
@@ -187,9 +186,9 @@ class CheckpointManager:
         if destination := self._destination:
             self._writer.submit(lambda: destination.finish(states["model"]))
 
-    def restore(self, checkpoint: Checkpoint | None) -> None:
-        """Loads rank 0's checkpoint on every rank, so only rank 0 reads the storage."""
-        self._state.restore(states_of(checkpoint) if checkpoint else {})
+    def restore(self, states: v1.States) -> None:
+        """Loads rank 0's `states` on every rank, so only rank 0 reads the storage."""
+        self._state.restore(states)
 
     def _admits(self, score: Score | None, skippable: bool) -> bool:
         destination = self._destination

@@ -11,6 +11,7 @@ from typing import IO, NotRequired, TypeAlias, TypedDict
 from ray_ddp.checkpoint import frozen, serialization
 from ray_ddp.checkpoint.code import CodeRecord
 from ray_ddp.checkpoint.formats import v2, v3
+from ray_ddp.checkpoint.migrations import migrate_position
 from ray_ddp.checkpoint.serialization import FileRecord
 from ray_ddp.errors import InputError
 from ray_ddp.store.folder import PARTIAL, Folder
@@ -18,7 +19,7 @@ from ray_ddp.store.run import (
     BACKUP,
     CHECKPOINTS,
     CONFIG_COPY,
-    FIRST_FORMAT,
+    FORMAT_VERSION,
     MANIFEST,
     WEIGHTS,
     Document,
@@ -103,7 +104,7 @@ class Checkpoints:
             or folder.read(SAVED) is not None
             or WEIGHTS in folder.names()
             or bool(read_summary(folder).get("steps"))
-            # Release 8e2e648 made no mark, and began no second checkpoint beside half a first.
+            # Format 1 has no mark, but no second checkpoint beside half a first.
             or (len(steps) > 1 and folder.read(CONFIG_COPY) is None)
         )
 
@@ -132,9 +133,8 @@ class Checkpoints:
                     files[EVALUATED + name] = self.write(step, EVALUATED + name, state)
             else:
                 files[name] = self.write(step, name, state)
-        version = v3.VERSION if rank_files else v2.VERSION if frozen_record else FIRST_FORMAT
         manifest: Manifest = {
-            "format_version": version,
+            "format_version": FORMAT_VERSION,
             "step": step,
             "score": score,
             "position": position,
@@ -175,6 +175,7 @@ class Checkpoints:
         if not intact:
             raise Damaged(f"{MANIFEST} fails its checksum")
         check_format(manifest, self.folder.path(name_of(step)))
+        manifest["position"] = migrate_position(manifest["position"])
         return manifest
 
     def manifests(self) -> dict[int, Manifest]:

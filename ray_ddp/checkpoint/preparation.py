@@ -2,7 +2,9 @@
 
 from ray_ddp.checkpoint.code import Code, read_bundle
 from ray_ddp.checkpoint.manifest import Checkpoints
+from ray_ddp.checkpoint.migrations import keep_older_code
 from ray_ddp.checkpoint.result import has_weights, keep_result, kept_step
+from ray_ddp.checkpoint.run_config import write_config
 from ray_ddp.store.folder import PARTIAL
 from ray_ddp.store.run import (
     BUNDLE,
@@ -13,7 +15,6 @@ from ray_ddp.store.run import (
     Document,
     is_result,
     read_summary,
-    write_config,
 )
 
 
@@ -25,12 +26,8 @@ def prepare_folder(
     bundle = read_bundle(folder, None) if stored else None
     if stored:
         config["settings"]["init_from"] = stored["settings"]["init_from"]
-        config["older_code"] = stored.get("older_code")
-        unpaired = any("code" not in manifest for manifest in checkpoints.known.values())
-        if unpaired and bundle and not config["older_code"]:
-            older = Code(stored["settings"]["recipe"], bundle)
-            older.keep(folder)
-            config["older_code"] = older.record
+        keep_older_code(folder, stored, checkpoints.known.values(), bundle)
+        config |= {key: stored[key] for key in ("older_code", "pinned_options")}
         summary = read_summary(folder)
         # Only a finished run has a model.pt, whatever has become of its summary.
         if (is_result(summary) or kept_step(folder) is None) and has_weights(folder):

@@ -3,6 +3,7 @@
 import shutil
 from typing import IO
 
+from ray_ddp.checkpoint.run_config import read_config, write_config
 from ray_ddp.checkpoint.serialization import is_intact
 from ray_ddp.store.folder import Folder
 from ray_ddp.store.run import (
@@ -13,8 +14,6 @@ from ray_ddp.store.run import (
     Document,
     is_result,
     parse_json,
-    read_config,
-    write_config,
     write_json,
 )
 

@@ -1,4 +1,4 @@
-"""What a run folder says of how its data was split, and of the images that the run has seen."""
+"""What a run folder says of the images that the run has seen."""
 
 import io
 import zipfile
@@ -8,7 +8,6 @@ import numpy as np
 
 from ray_ddp.data.images.sets import ImageSet
 from ray_ddp.store.folder import Folder
-from ray_ddp.store.run import Document
 
 SEEN_IMAGES = "seen-images.npz"
 
@@ -18,11 +17,6 @@ class SeenImages(NamedTuple):
 
     train: np.ndarray
     val: np.ndarray
-
-
-def has_legacy_splits(stored: Document) -> bool:
-    """Tells from its config.json whether a run began before images were split by content."""
-    return stored.get("legacy_splits", True)
 
 
 def seen_images(train: object, val: object) -> SeenImages | None:

@@ -119,7 +119,7 @@ def initial_weights(location: str, sources: Sources = tuple) -> Weights:
     if place := re.fullmatch(rf"(.*)/{CHECKPOINTS}/step-(\d+)", parent):
         checkpoints = Checkpoints(open_folder(f"{place[1]}{mark}{query}"), sources)
         manifest = checkpoints.known.get(int(place[2]))
-        if manifest and manifest["format_version"] >= (v3 if v3.is_split(weights) else v2).VERSION:
+        if manifest and ("frozen" in manifest or any(map(v3.FILE.fullmatch, manifest["files"]))):
             try:
                 return whole_weights(checkpoints, manifest, weights)
             except Damaged as damage:

@@ -4,8 +4,8 @@ import argparse
 from collections.abc import Collection, Sequence
 from typing import Any, NoReturn
 
-from ray_ddp.config import NEWER_SETTINGS, SETTINGS, WHAT, WHERE, flag
-from ray_ddp.config_file import read_settings
+from ray_ddp.config import SETTINGS, WHAT, WHERE, flag
+from ray_ddp.config_file import over_file
 from ray_ddp.errors import InputError, suggestion
 from ray_ddp.utils.parsers import boolean
 
@@ -48,14 +48,16 @@ class Parser(argparse.ArgumentParser):
                 groups[title] = self.add_argument_group(title)
             form: dict[str, Any] = {"metavar": setting.metadata["metavar"]}
             default, is_switch = setting.default, setting.metadata["parse"] is boolean
-            if name in NEWER_SETTINGS:  # it may be a recipe's own option, with or without a value
-                form = {"metavar": form["metavar"] or "BOOL", "nargs": "?", "const": True}
-            elif is_switch:
+            if is_switch:
                 form = {"action": argparse.BooleanOptionalAction}
             if default is not None and not is_switch:
                 shown = f"{default:g}" if isinstance(default, float) else default
                 help += f" (default: {shown})"
             groups[title].add_argument(flag(name), default=argparse.SUPPRESS, help=help, **form)
+        groups[WHAT].add_argument(
+            "--option", metavar="NAME=VALUE", action="append", default=argparse.SUPPRESS,
+            help="an option of the recipe, also one that has a setting's name; may be repeated",
+        )  # fmt: skip
         groups[WHAT].add_argument(
             "--config", metavar="FILE.yaml", default=argparse.SUPPRESS,
             help="any of these settings from a file; flags win",
@@ -93,8 +95,8 @@ class Parser(argparse.ArgumentParser):
         """The file's settings, then the flags. Unknown flags are kept for the recipe."""
         known, rest = self.parse_known_args([_hyphenated(word) for word in arguments])
         given = vars(known)
-        from_file = read_settings(given.pop("config")) if "config" in given else {}
-        return from_file | given | _recipe_options(rest)
+        file = given.pop("config", None)
+        return over_file(file, given | _recipe_options(rest))
 
 
 def _hyphenated(word: str) -> str:

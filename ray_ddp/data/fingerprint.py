@@ -106,7 +106,10 @@ def same_data(one: Fingerprint | None, other: Fingerprint | None) -> bool:
         return False
     if one.get("varies") or other.get("varies"):
         return len({one.get("labels"), other.get("labels")} - {None, ""}) <= 1
-    if {one.get("reseeded"), other.get("reseeded")} == {None, True}:  # stored by release 8e2e648
+    if {one.get("reseeded"), other.get("reseeded")} == {
+        None,
+        True,
+    }:  # format 1 did not seed the set
         return True
     same_level = math.isclose(one["level"], other["level"], rel_tol=1e-6)
     return one["digest"] == other["digest"] and same_level

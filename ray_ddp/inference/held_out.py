@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from ray_ddp.checkpoint.splits import SeenImages, has_legacy_splits, read_seen_images, seen_images
+from ray_ddp.checkpoint.splits import SeenImages, read_seen_images, seen_images
 from ray_ddp.data.fingerprint import fingerprint, same_data
 from ray_ddp.data.images.sets import ImageSet
 from ray_ddp.data.sets import Sets
@@ -44,7 +44,7 @@ class Request:
         return self.weights == "best" and not self.stored.get("val_is_test")
 
     def load(self, data: str | None) -> Sets:
-        run, legacy = self.run, has_legacy_splits(self.stored)
+        run, legacy = self.run, self.stored["legacy_splits"]
         return load_sets_for_ray(run.recipe, data, run.options, run.settings["seed"], legacy)
 
     def is_runs(self, part: str, dataset: MapDataset) -> bool:

@@ -11,8 +11,8 @@ import torch
 from torch import Tensor, nn
 
 from ray_ddp.checkpoint.code import CodeRecord, read_bundle
-from ray_ddp.checkpoint.formats.v1 import implied_options
 from ray_ddp.checkpoint.manifest import Checkpoints, Manifest
+from ray_ddp.checkpoint.run_config import read_config
 from ray_ddp.checkpoint.weights import make_room_for, run_weights
 from ray_ddp.config import Option
 from ray_ddp.data.cpu_fallback import returned_to_cpu
@@ -33,7 +33,7 @@ from ray_ddp.startup.frozen_origin import Built, origin_of, refuse_other_origin
 from ray_ddp.startup.model import build_model
 from ray_ddp.store import provenance
 from ray_ddp.store.folder import Folder, open_folder
-from ray_ddp.store.run import BUNDLE, CONFIG, Document, read_config
+from ray_ddp.store.run import BUNDLE, CONFIG, Document
 from ray_ddp.utils.redaction import REDACTED, add_secrets
 
 Location = str | os.PathLike[str]
@@ -150,14 +150,17 @@ def open_saved_run(
     folder = open_folder(run)
 
     def build(manifest: Manifest | None) -> tuple[Recipe, dict[str, Option], Built]:
-        code = manifest.get("code", config.get("older_code")) if manifest else None
+        code = manifest.get("code", config["older_code"]) if manifest else None
         spec = code["recipe"] if code else settings["recipe"]
         found = recipe
         if not isinstance(found, Recipe):
             found = _recipe(folder, spec, code, found, trust_code)
-        options = _options(found, settings["options"]) | implied_options(config)
-        widen = config.get("widened", False)
-        return found, options, build_model(found, info, options, settings["seed"], widen)
+        options = _options(found, settings["options"])
+        return (
+            found,
+            options,
+            build_model(found, info, options, settings["seed"], config["widened"]),
+        )
 
     def frozen_sources() -> Iterator[Mapping[str, object]]:
         known = Checkpoints(folder).known
@@ -172,7 +175,7 @@ def open_saved_run(
     except StorageError as error:
         raise InputError(str(error)) from None
     model = built.model
-    if config.get("frozen") and not built.read_restoring:
+    if config["frozen"] and not built.read_restoring:
         refuse_other_origin(str(folder), config["frozen"], built, origin_of(model))
     try:
         make_room_for(model, state)

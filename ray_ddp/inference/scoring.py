@@ -66,7 +66,7 @@ def _score(
 ) -> tuple[Evaluation, list[str]]:
     recipe, settings = run.recipe, run.settings
     alone = World(device, NullMonitor())
-    trained = _trained(run, stored, alone)
+    trained = _trained(run, alone)
     dry = DryRun(recipe, run.options, trained, alone, settings["precision"], settings["seed"])
     batching = Batching(len(dataset), settings["batch_size"], settings["micro_batch_size"])
     whole = stored.get("whole_batch_loss") or recipe.whole_batch_loss
@@ -82,13 +82,12 @@ def _score(
     return Evaluation(scores, predictions.summarize()[0]), dry.notes
 
 
-def _trained(run: SavedRun, stored: Document, alone: World) -> TrainedModules:
+def _trained(run: SavedRun, alone: World) -> TrainedModules:
     """Gives the loss and the model what the checkpoint has of them besides model.pt."""
     device, parts = alone.device, saved_parts(run.folder, run.weights_file)
     trained = TrainedModules(run.model, run.recipe.loss).to(device)
     if extras := parts.get("extras"):
-        lr, trains_loss = run.settings["lr"], stored.get("trains_loss", False)
-        optimizers = build_optimizers(run.recipe, run.options, lr, trains_loss, trained)
+        optimizers = build_optimizers(run.recipe, run.options, run.settings["lr"], trained)
         trained.adopt(optimizers.parameters(), device)
         Extras(trained).load_state_dict(extras)
     if ranks := parts.get("attributes"):

@@ -6,7 +6,6 @@ from typing import NamedTuple
 
 from torch.utils.data import ConcatDataset
 
-from ray_ddp.checkpoint.splits import has_legacy_splits
 from ray_ddp.data.fingerprint import fingerprint, same_data
 from ray_ddp.data.images.decoded import decode_images
 from ray_ddp.data.images.holdout import is_legacy, legacy_splits
@@ -53,7 +52,7 @@ def select(
     if own is None or not ("://" in own or Path(own).exists()):  # the project may have moved
         own = run.settings["data"]
     request = Request(run, stored, data, own, split, weights)
-    with contextlib.ExitStack() as stack, legacy_splits(has_legacy_splits(stored)):
+    with contextlib.ExitStack() as stack, legacy_splits(stored["legacy_splits"]):
         if run.settings["recipe"] == "images" and (data or split == "test"):
             return _of_images(request, data or own, skip_bad)
         return with_ray_if_needed(lambda: _of_recipe(request), stack)

@@ -5,12 +5,12 @@ import dataclasses
 import os
 import sys
 import threading
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal, TypeAlias
 
 from ray_ddp.config import Config, Option
-from ray_ddp.config_file import read_settings
+from ray_ddp.config_file import over_file
 from ray_ddp.data.seeding import preserved_generators
 from ray_ddp.errors import RunStopped
 from ray_ddp.events import Notice, RunOutcome, Summary
@@ -62,6 +62,7 @@ def fit(
     recipe: Recipe | Location | None = None,
     *,
     config: Location | None = UNSET,
+    option: Mapping[str, Option | Location] | None = UNSET,
     data: Location | None = UNSET,
     init_from: Location | None = UNSET,
     num_workers: int | Sequence[int] | str | None = UNSET,
@@ -71,8 +72,8 @@ def fit(
     address: str | None = UNSET,
     launcher: Literal["ray", "torchrun", "inline"] | None = UNSET,
     epochs: int | None = UNSET,
-    steps: Option = UNSET,
-    eval_every: Option = UNSET,
+    steps: int | None = UNSET,
+    eval_every: int | None = UNSET,
     batch_size: int | None = UNSET,
     micro_batch_size: int | None = UNSET,
     lr: float | None = UNSET,
@@ -82,17 +83,17 @@ def fit(
     max_steps: int | None = UNSET,
     early_stop_patience: int | None = UNSET,
     clip_grad_norm: float | None = UNSET,
-    ema: Option = UNSET,
+    ema: float | None = UNSET,
     sync: Sync = UNSET,
     precision: Literal["auto", "fp32", "tf32", "bf16", "fp16", "native"] | None = UNSET,
     compile: bool = UNSET,
     deterministic: bool = UNSET,
-    reproducible: Option = UNSET,
+    reproducible: bool = UNSET,
     sync_batchnorm: bool = UNSET,
     allow_inexact: bool = UNSET,
-    shard: Option = UNSET,
-    cache_limit: Option = UNSET,
-    gpu_data_fraction: Option = UNSET,
+    shard: Literal["none", "optimizer", "full"] = UNSET,
+    cache_limit: float = UNSET,
+    gpu_data_fraction: float = UNSET,
     loader_workers: int = UNSET,
     storage_path: Location | None = UNSET,
     name: str | None = UNSET,
@@ -117,7 +118,8 @@ def fit(
     Args:
         recipe: A Recipe, a built-in recipe's name, "file.py[:attr]" or "module[:attr]".
         config: A YAML file of settings, over which the keywords win.
-        settings: The recipe's own options. Every other keyword is the flag of that name in
+        option: The recipe's own options by name, also those that have a setting's name.
+        settings: The recipe's other options. Every other keyword is the flag of that name in
             `python -m ray_ddp.train --help`.
 
     Raises:
@@ -128,8 +130,7 @@ def fit(
     given = {key: value for key, value in locals().items() if value is not UNSET}
     del given["recipe"], given["settings"]
     given |= settings
-    if file := given.pop("config", None):
-        given = read_settings(file) | given
+    given = over_file(given.pop("config", None), given)
     if isinstance(recipe, Recipe):
         return launch(Config.from_settings(given | {"recipe": "recipe"}), recipe)
     return launch(Config.from_settings(given | ({"recipe": recipe} if recipe else {})))

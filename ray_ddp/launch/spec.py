@@ -167,7 +167,7 @@ def check_before_start(spec: LaunchSpec, folder: Folder, data_is_here: bool) -> 
             code = Code(config.recipe, spec.bundle)
             summary = finished_summary(checkpoints, config, stored, code, identity)
             if summary and stored:
-                starts = stored.get("start"), start_of(workload.built)
+                starts = stored["start"], start_of(workload.built)
                 refuse_other_start(str(folder), *starts, workload.built, config.init_from)
         if data_is_here and config.init_from and not stored:
             with contextlib.suppress(FrozenWeightsLost):  # which rank 0 may rebuild

@@ -19,6 +19,7 @@ from typing import Any, NamedTuple
 import cloudpickle
 import torch
 
+from ray_ddp.checkpoint.migrations import RENAMED
 from ray_ddp.packaging.captured import (
     DATA_LEFT_OUT,
     MAX_ATTRIBUTES,
@@ -54,13 +55,6 @@ SYSTEM_VARIABLES = re.compile(
 )
 # Where each of cloudpickle's functions takes the id by which it would reuse a live class.
 TRACKER_ARGUMENTS = {"_make_skeleton_class": -2, "_make_skeleton_enum": -2, "_make_typevar": -1}
-# Where the names that stored recipes refer to have gone.
-RENAMED = {
-    ("ray_ddp.launch.bundle", "_data_not_kept"): ("ray_ddp.packaging.captured", "data_left_out"),
-    ("ray_ddp.packaging.bundle", "_data_not_kept"): ("ray_ddp.packaging.captured", "data_left_out"),
-    ("ray_ddp.hooks", "Callback"): ("ray_ddp.callback", "Callback"),
-    ("ray_ddp.engine.run", "Run"): ("ray_ddp.loop.run", "Run"),
-}
 
 Fields = Mapping[str, object]
 

@@ -6,10 +6,12 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 
 from ray_ddp.checkpoint.manifest import Checkpoints, Manifest, best_first, up_to
+from ray_ddp.checkpoint.run_config import read_config
+from ray_ddp.config import named_options
 from ray_ddp.errors import InputError, RayDDPError
 from ray_ddp.store.folder import Folder, open_folder
 from ray_ddp.store.lock import is_held
-from ray_ddp.store.run import CONFIG, Document, read_config, read_summary
+from ray_ddp.store.run import CONFIG, Document, read_summary
 
 READERS = 16  # on S3 each run takes several requests, and a look at its lock takes seconds
 ENDINGS = ("finished", "stopped", "failed")
@@ -80,7 +82,7 @@ def _read(folder: Folder, name: str) -> ListedRun:
         )
     options = settings.pop("options")
     best = _best(up_to(manifests, steps), config.get("best"))
-    return ListedRun(name, status, steps, best, settings | options)
+    return ListedRun(name, status, steps, best, settings | named_options(options))
 
 
 def _best(manifests: Mapping[int, Manifest], rule: str | None) -> tuple[str, float] | None:

@@ -63,10 +63,10 @@ from ray_ddp.utils import paging
 SPLIT_PARTS = ("model", "optimizer", "scored_weights")
 
 
-def build_strategy(workload: Workload, world: World, trains_loss: bool, tuned: bool) -> Strategy:
+def build_strategy(workload: Workload, world: World, tuned: bool) -> Strategy:
     """Hands the workload's model to a strategy. Every rank must call it."""
     recipe, config = workload.recipe, workload.config
-    build = functools.partial(build_optimizers, recipe, config.options, config.lr, trains_loss)
+    build = functools.partial(build_optimizers, recipe, config.options, config.lr)
     kind: type[Replicated] = Replicated
     if config.shard == "optimizer":
         kind = ShardedOptimizer

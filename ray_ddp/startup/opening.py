@@ -9,9 +9,13 @@ import torch
 from ray_ddp.checkpoint.code import Code
 from ray_ddp.checkpoint.identity import describe_optimizers
 from ray_ddp.checkpoint.manifest import Checkpoints, name_of
+from ray_ddp.checkpoint.migrations import migrate_states
 from ray_ddp.checkpoint.preparation import prepare_folder
+from ray_ddp.checkpoint.reading import states_of
+from ray_ddp.checkpoint.run_config import read_config
 from ray_ddp.checkpoint.splits import write_seen_images
 from ray_ddp.checkpoint.weights import initial_weights, load_matching
+from ray_ddp.config import named_options
 from ray_ddp.data.sampler import Batching
 from ray_ddp.engine.advice import advised
 from ray_ddp.events import Placement, RunOutcome, RunStarted
@@ -29,7 +33,7 @@ from ray_ddp.startup.start import refuse_other_start, sketch_of, start_of
 from ray_ddp.startup.workload import Workload
 from ray_ddp.store.background import BackgroundWriter
 from ray_ddp.store.folder import Folder, open_folder
-from ray_ddp.store.run import BUNDLE, Document, read_config
+from ray_ddp.store.run import BUNDLE, Document
 
 logger = logging.getLogger(__name__)
 HYPERPARAMETERS = (
@@ -66,16 +70,14 @@ def open_run(
     stored = read_config(checkpoints.folder) if checkpoints and checkpoints.any_written() else None
     frozen = origin_of(workload.model) if checkpoints else None
     start = start_of(workload.built) if checkpoints else None
-    # Release 8e2e648 trained no weights of a loss and tuned nothing. Its runs go on as they began.
-    identity["trains_loss"] = world.broadcast(not stored or stored.get("trains_loss", False))
     identity["tuned"] = world.broadcast(not stored or stored.get("tuned", False))
-    strategy = build_strategy(workload, world, identity["trains_loss"], identity["tuned"])
+    strategy = build_strategy(workload, world, identity["tuned"])
     identity["optimizer"] = describe_optimizers(strategy.optimizers.named)
     own_resume, checkpoint = None, None
     if checkpoints:
         stored = stored_run(checkpoints, identity)
-        identity["frozen"] = stored.get("frozen") if stored else frozen
-        identity["start"] = stored.get("start") if stored else start
+        identity["frozen"] = stored["frozen"] if stored else frozen
+        identity["start"] = stored["start"] if stored else start
         refuse_other_origin(str(folder), identity["frozen"], workload.built, frozen)
         has_schedule = config.schedule != "constant" or workload.recipe.scheduler is not None
         own_resume, checkpoint = plan_resume(
@@ -102,14 +104,14 @@ def open_run(
     lazy = world.broadcast(not stored or stored.get("lazy_shuffle", False))
     plan.lazy = identity["lazy_shuffle"] = lazy
     # A run keeps the score by which its checkpoints are ranked.
-    by_loss = stored.get("ranks_by_loss") if stored else not plan.is_classifier(workload.recipe)
+    by_loss = stored["ranks_by_loss"] if stored else not plan.is_classifier(workload.recipe)
     identity["ranks_by_loss"] = world.broadcast(bool(by_loss))
     if identity["ranks_by_loss"] and plan.best is None and plan.validation:
         plan.best, plan.direction = "min:loss", "min"
         plan.notes.append("Note: the outputs are no class scores, so the loss picks the best.")
     identity["whole_batch_loss"] = plan.whole_batch_loss
     identity["groups_by_length"] = plan.groups_by_length
-    if stored and stored.get("groups_by_length", False) != plan.groups_by_length:
+    if stored and stored["groups_by_length"] != plan.groups_by_length:
         resume.notes.append(
             f"Note: samples are {'now' if plan.groups_by_length else 'no longer'} grouped by "
             "`length`. That changes dropout masks and rounding from here on."
@@ -126,7 +128,10 @@ def open_run(
     trainer = build_trainer(workload, plan, *steps, strategy, world, code, writer, place)
     run = trainer.run
     if resume.resumes:
-        trainer.checkpoints.restore(checkpoint)
+        states = states_of(checkpoint) if checkpoint else {}
+        if states:
+            migrate_states(states, strategy.optimizers.given, set(strategy.model.parameters()))
+        trainer.checkpoints.restore(states)
 
     own_place = Placement(socket.gethostname(), str(run.device), torch.get_num_threads())
     places = world.gather(own_place)
@@ -160,7 +165,7 @@ def _start_log(
     run.records.summary({"status": "running", "steps": run.step})
     if run.step == 0:
         settings = {name: identity["settings"][name] for name in HYPERPARAMETERS}
-        run.records.hyperparameters(settings | identity["settings"]["options"])
+        run.records.hyperparameters(settings | named_options(identity["settings"]["options"]))
 
 
 def _started(

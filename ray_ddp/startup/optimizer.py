@@ -18,17 +18,16 @@ def build_optimizers(
     recipe: Recipe,
     options: Mapping[str, Option],
     lr: float,
-    trains_loss: bool,
     trained: TrainedModules,
 ) -> Optimizers:
-    """Offers the model's trainable parameters, and with `trains_loss` the loss's own too.
+    """Offers the model's trainable parameters, and the loss's own.
 
     Those of the loss are left out if the function adds any by itself, or if their layer is in
     evaluation mode, as a perceptual loss's network is.
     """
     own = dict(trained.model.named_parameters())
     optimizers = _call(recipe, options, lr, trained, own)
-    if trains_loss and trained.loss is not None:
+    if trained.loss is not None:
         known = set(own.values())
         of_loss = {
             f"{prefix}.{name}": parameter

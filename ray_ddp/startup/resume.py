@@ -4,30 +4,19 @@ import logging
 from dataclasses import dataclass, field
 
 from ray_ddp.checkpoint.code import Code, edits, read_bundle
-from ray_ddp.checkpoint.formats.v1 import implied_options
 from ray_ddp.checkpoint.frozen import repair
 from ray_ddp.checkpoint.identity import changed_streams, refuse_changes
 from ray_ddp.checkpoint.manifest import Checkpoint, Checkpoints, Manifest, name_of
 from ray_ddp.checkpoint.result import archive_of, has_weights, kept_result, restore_result
-from ray_ddp.checkpoint.splits import has_legacy_splits
-from ray_ddp.config import ResolvedConfig
+from ray_ddp.checkpoint.run_config import has_damaged_config, read_config, write_config
+from ray_ddp.config import SETTINGS, ResolvedConfig, flag
 from ray_ddp.data.sampler import REPRODUCIBLE_WORKERS, default_micro_batch_size
 from ray_ddp.engine.metrics import UnknownScore, chosen_score, ranking
 from ray_ddp.errors import InputError
 from ray_ddp.events import Summary
 from ray_ddp.loop.cadence import Cadence
 from ray_ddp.loop.epochs import known
-from ray_ddp.store.run import (
-    BUNDLE,
-    CONFIG,
-    WEIGHTS,
-    Document,
-    has_damaged_config,
-    is_result,
-    read_config,
-    read_summary,
-    write_config,
-)
+from ray_ddp.store.run import BUNDLE, CONFIG, WEIGHTS, Document, is_result, read_summary
 from ray_ddp.utils.redaction import redacted
 from ray_ddp.utils.wording import some_of
 
@@ -51,15 +40,22 @@ def inherited_settings(checkpoints: Checkpoints, config: ResolvedConfig) -> dict
     stored = read_config(checkpoints.folder) if checkpoints.any_written() else None
     if stored is None:
         return {}
-    before, inherited = stored["settings"], dict[str, object](resumes=True)
-    inherited["legacy_splits"] = has_legacy_splits(stored)
-    if before.get("reproducible") and config.shard != "full":
+    before = stored["settings"]
+    inherited = dict[str, object](resumes=True, legacy_splits=stored["legacy_splits"])
+    if before["reproducible"] and config.shard != "full":
         inherited["reproducible"] = True
     lasting = ("fp32", "native", "tf32") if config.use_gpu else ("fp32", "native")
     if before["precision"] in lasting and not config.precision_was_given:
         inherited["precision"] = before["precision"]
-    implied = {k: v for k, v in implied_options(stored).items() if k in config.options}
-    return inherited | ({"options": {**config.options, **implied}} if implied else {})
+    options = dict(config.options)
+    for name in (options.keys() & stored["pinned_options"]) - config.given_options:
+        options[name] = before["options"][name]
+        if name in SETTINGS and before[name] != getattr(config, name) == options[name]:
+            raise InputError(
+                f"{flag(name)} set the recipe's option when this run began, and is now the setting "
+                "of that name. Drop it, since the run keeps its option."
+            )
+    return inherited | {"options": options}
 
 
 def stored_run(checkpoints: Checkpoints, identity: Document) -> Document | None:
@@ -87,7 +83,7 @@ def _refuse_other_best(checkpoints: Checkpoints, stored: Document, best: str | N
     if not scored:
         return
     scores, value = scored[-1]["position"]["scores"], (scored[-1]["score"] or [])[0]
-    default = "min:loss" if stored.get("ranks_by_loss") else None
+    default = "min:loss" if stored["ranks_by_loss"] else None
     try:
         rules = {chosen_score(scores, each or default) for each in (best, stored.get("best", best))}
         is_same = len(rules) == 1 and (ranking(scores, best or default) or [])[:1] == [value]
@@ -200,7 +196,7 @@ def plan_resume(
             f"Note: --micro-batch-size is now {plan.micro_batch_size}, not {before}. That changes "
             "dropout masks, batched augmentation, BatchNorm's groups and rounding from here on."
         )
-    if stored["settings"].get("reproducible") and not config.reproducible:
+    if stored["settings"]["reproducible"] and not config.reproducible:
         plan.notes.append("Warning: --shard full ends --reproducible, so rounding will vary.")
     if (precision := stored["settings"]["precision"]) != config.precision:
         plan.notes.append(f"Note: --precision is now {config.precision}, not {precision}.")
@@ -227,7 +223,7 @@ def _schedule(position: Document, asked: int, has_schedule: bool) -> tuple[int, 
             f"Warning: the run is at step {step:,}, beyond the {asked:,} that are asked for, and "
             "ends there."
         ]
-    total = max(asked, position.get("first_horizon") or before)
+    total = max(asked, position["first_horizon"])
     if not (known(total) and known(before)):  # a stream, and no schedule that needs its length
         return asked, []
     notes = []
@@ -260,14 +256,14 @@ def _changes(
     identity: Document,
 ) -> str:
     """Says what may differ from when the checkpoint was made, of what a resume accepts."""
-    record = (manifest.get("code") if manifest else None) or stored.get("older_code")
+    record = (manifest.get("code") if manifest else None) or stored["older_code"]
     if record != code.record:
         if (before := read_bundle(checkpoints.folder, record)) is None:
             file = checkpoints.folder.path(record["file"] if record else BUNDLE)
             return f"{file} is missing or damaged, so the recipe's code may have changed"
         if edited := edits(before, code.bundle):
             return f"the recipe's code has changed since the run was saved ({some_of(edited)})"
-    if len({stored.get("data_files"), identity["data_files"]} - {None}) > 1:
+    if len({stored["data_files"], identity["data_files"]} - {None}) > 1:
         return "the files in --data have changed since the run was saved"
     streams = changed_streams(stored, identity)
     return f"the stream of {streams[0]} gives other samples than it did before" if streams else ""

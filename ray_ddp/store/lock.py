@@ -107,14 +107,15 @@ def lock_owner(folder: Folder) -> Document:
 
 def is_held(folder: Folder) -> bool:
     """Tells whether a launch is alive in the folder, and writes nothing. On S3 it takes seconds."""
-    return _is_held(folder, folder.read(LOCK), (FLOCK, LOCK))
-
-
-def _is_held(folder: Folder, seen: bytes | None, flocks: tuple[str, ...]) -> bool:
-    owner = parse_json(seen)
+    owner = lock_owner(folder)
     if isinstance(folder, DiskFolder) and "renewed" not in owner:
-        return any(_is_flocked(folder.root / name) for name in flocks)
-    return "pid" in owner and _is_renewed(folder, owner)
+        return _is_flocked(folder.root / FLOCK)
+    return _holds_lease(folder, owner)
+
+
+def _holds_lease(folder: Folder, owner: Document) -> bool:
+    has_lease = "renewed" in owner or not isinstance(folder, DiskFolder)
+    return has_lease and "pid" in owner and _is_renewed(folder, owner)
 
 
 def _is_flocked(path: Path) -> bool:
@@ -141,8 +142,7 @@ def _take(folder: Folder, owner: Document, stack: contextlib.ExitStack) -> None:
     """Puts on `stack` what gives the folder back."""
     has_flock = isinstance(folder, DiskFolder) and stack.enter_context(_flock(folder))
     seen, content = folder.read(LOCK), _content(owner, is_lease=not has_flock)
-    # Release 8e2e648 has its flock on the file that names the holder.
-    if _is_held(folder, seen, (LOCK,)):
+    if _holds_lease(folder, parse_json(seen)):
         raise _in_use(folder)
     if not folder.swap(LOCK, seen, content):
         folder.swap(LOCK, None, content)  # its holder may have ended while it was watched

@@ -7,10 +7,8 @@ from typing import Any, TypeAlias
 
 from ray_ddp.errors import InputError
 from ray_ddp.store.folder import Folder
-from ray_ddp.utils.redaction import redacted_settings, redacted_values
 
-FORMAT_VERSION = 4  # the newest that is read, and that of every config.json that is written
-FIRST_FORMAT = 1  # a file states the oldest version that can read it
+FORMAT_VERSION = 4  # the newest that is read, and the only one that is written
 CONFIG, SUMMARY, METRICS, WEIGHTS = "config.json", "summary.json", "metrics.jsonl", "model.pt"
 BUNDLE, RAY_LOG, CHECKPOINTS, MANIFEST = "recipe.zip", "ray.log", "checkpoints", "manifest.json"
 BACKUP = "backup"  # what repairs a run, or brings back what it had
@@ -18,21 +16,6 @@ CONFIG_COPY = f"{BACKUP}/{CONFIG}"
 
 Document: TypeAlias = dict[str, Any]  # a JSON object
 
-# What every release has written, and readers rely on.
-SETTINGS = (
-    "recipe", "data", "init_from", "launcher", "epochs", "batch_size", "micro_batch_size", "lr",
-    "schedule", "warmup_steps", "seed", "precision", "clip_grad_norm", "sync", "sync_batchnorm",
-)  # fmt: skip
-CONFIG_KEYS: Document = {
-    "settings": dict.fromkeys(SETTINGS) | {"options": {}},
-    "versions": {"torch": None},
-    "info": dict.fromkeys(("classes", "input_shape", "input_dtype", "mean", "std")),
-    "data": {"train": dict.fromkeys(("samples", "digest", "level")), "val": None},
-    "tensors": {},
-    "layers": {},
-    "optimizer": {},
-    "steps_per_epoch": None,
-}
 RESULT_KEYS = {"samples_per_second", "val_loss", "val_accuracy", "val_samples", "stopped_early"}
 
 
@@ -72,63 +55,6 @@ def parse_json(content: bytes | None) -> Document:
     except (ValueError, RecursionError):
         return {}
     return document if isinstance(document, dict) else {}
-
-
-def missing_key(document: object, model: Document) -> str | None:
-    """Returns the first key of `model`, at any depth, that the document lacks."""
-    for key, inner in model.items():
-        if not isinstance(document, dict) or key not in document:
-            return key
-        if isinstance(inner, dict):
-            if not isinstance(document[key], dict):
-                return key
-            if found := missing_key(document[key], inner):
-                return f"{key}.{found}"
-    return None
-
-
-def write_config(folder: Folder, config: Document) -> None:
-    with folder.as_series():
-        write_json(folder, CONFIG, config)
-        write_json(folder, CONFIG_COPY, config)
-
-
-def read_config(folder: Folder) -> Document | None:
-    """Returns config.json, or its copy if it is missing or damaged. None if there is neither.
-
-    Raises InputError if it is damaged beyond that, or of a newer format.
-    """
-    content = folder.read(CONFIG)
-    config, copy = parse_json(content), parse_json(folder.read(CONFIG_COPY))
-    if isinstance(config.get("format_version"), int):
-        check_format(config, folder.path(CONFIG))
-    if _is_more_whole(copy, config):
-        config = copy
-    elif content is None:
-        return None
-    if missing := missing_key(config, CONFIG_KEYS):
-        fault = f"has no {missing!r}" if config else "is damaged"
-        raise InputError(
-            f"{folder.path(CONFIG)} {fault}, and was left as it is. Restore it, or choose another "
-            "--name (--init-from carries the weights over)."
-        )
-    check_format(config, folder.path(CONFIG))
-    return config if config["format_version"] >= 4 else _without_secrets(config)
-
-
-def has_damaged_config(folder: Folder) -> bool:
-    """Tells whether `read_config` takes the copy."""
-    return _is_more_whole(parse_json(folder.read(CONFIG_COPY)), parse_json(folder.read(CONFIG)))
-
-
-def _is_more_whole(copy: Document, config: Document) -> bool:
-    return not missing_key(copy, CONFIG_KEYS) and bool(missing_key(config, copy))
-
-
-def _without_secrets(config: Document) -> Document:
-    """Returns a config.json of format 1 to 3, which held secrets, as format 4 has it."""
-    texts = redacted_values({key: config[key] for key in ["data_path"] if key in config})
-    return config | texts | {"settings": redacted_settings(config["settings"])}
 
 
 def read_summary(folder: Folder) -> Document:

@@ -217,7 +217,9 @@ def redacted_command(words: Iterable[str]) -> list[str]:
     shown: list[str] = []
     for word in words:
         name, equals, value = word.partition("=")
-        if word.startswith("--") and equals:
+        if name == "--option" and "=" in value:
+            word = f"{name}={redacted_command(['--option', value])[1]}"
+        elif (word.startswith("--") or shown[-1:] == ["--option"]) and equals:
             word = f"{name}={_redacted_value(name, value)}"
         elif shown and re.fullmatch(r"--[\w-]+", shown[-1]) and not word.startswith("--"):
             word = str(_redacted_value(shown[-1], word))

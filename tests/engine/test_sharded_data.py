@@ -19,12 +19,12 @@ from torch.utils.data import Subset, default_collate
 
 import ray_ddp
 from ray_ddp import InputError, Recipe, read_shards, read_tokens
+from ray_ddp.checkpoint.run_config import read_config, write_config
 from ray_ddp.data import retry, sampler
 from ray_ddp.data.seeding import derive
 from ray_ddp.data.shards import layout, settings
 from ray_ddp.data.shards.order import BlockOrder
 from ray_ddp.store.folder import open_folder
-from ray_ddp.store.run import read_config, write_config
 from tests import runs
 from tests.data.shard_files import as_row, rows, write_parquet, write_tars
 from tests.engine.workloads import awkward

@@ -211,7 +211,7 @@ def test_running_out_of_memory_names_the_flags():
 
 def test_each_rank_stores_its_own_rows_and_no_frozen_ones(trained):
     step = trained / "runs/chain/checkpoints/step-00000003"
-    assert json.loads((step / "manifest.json").read_text())["format_version"] == 3
+    assert json.loads((step / "manifest.json").read_text())["format_version"] == 4
     files = [torch.load(file, weights_only=True) for file in sorted(step.glob("rank-*.pt"))]
     rows = [{tuple(each["path"]): len(each["value"]) for each in file} for file in files]
     assert [each["model", "1.weight"] for each in rows] == [134, 134, 133]

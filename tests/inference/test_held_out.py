@@ -11,9 +11,9 @@ from torch import nn
 
 import ray_ddp
 from ray_ddp import InputError
+from ray_ddp.checkpoint.run_config import read_config
 from ray_ddp.inference.splits import select
 from ray_ddp.launch import spec, worker
-from ray_ddp.store.run import read_config
 from tests.pictures import COLOURS, class_folders, picture
 
 normalize = ray_ddp.Normalize([0.5] * 3, [0.25] * 3)

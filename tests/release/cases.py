@@ -97,7 +97,7 @@ CASES = {
     "captured": (captured, 1, {}),
     "derived": (derived, 1, {}),
     "images": ("images", 1, IMAGES | {"epochs": 3, "batch_size": 8, "seed": 2, "lr": 0.005}),
-    "future-names": (f"{__file__}:future_names", 1, {"steps": 7, "ema": 0.75}),
+    "future-names": (f"{__file__}:future_names", 1, {"option": {"steps": 7, "ema": 0.75}}),
 }
 STOP_STEP = 6
 

@@ -1,19 +1,23 @@
-"""Runs that release 8e2e648 left unfinished open, and end where that release ends them."""
+"""Runs that release 8e2e648 left unfinished open with all their state, and finish."""
 
+import functools
 import json
 import shutil
 from pathlib import Path
 
 import pytest
 import torch
+from torch.utils._pytree import tree_flatten_with_path
 
 import ray_ddp
+from ray_ddp.checkpoint.formats import v1
+from ray_ddp.checkpoint.migrations import migrate_states
+from ray_ddp.engine.state import TrainState
 from tests import runs
 from tests.processes import ROOT, Process, run_ranks
 from tests.release import cases
 
 FIXTURES = ROOT / "tests/fixtures/format-1-stopped"
-TIMINGS = {"samples_per_second", "data_ms", "compute_ms", "sync_ms", "diagnosis"}
 # Another processor rounds differently. A wrong seed, order or state is off by 1e-2 or more.
 CLOSE = {"rtol": 1e-4, "atol": 1e-4}
 
@@ -26,37 +30,69 @@ def stored(request):
     return name, torch.load(FIXTURES / f"{name}.end.pt", weights_only=True)
 
 
-def assert_same_figures(now, released):
-    assert now.keys() >= released.keys()
-    for key in released.keys() - TIMINGS - {"parameters"}:
-        value = released[key]
-        assert now[key] == (pytest.approx(value, 1e-3) if isinstance(value, float) else value), key
+def last_checkpoint(name):
+    """Returns the step's files and its manifest, read without the package."""
+    manifest = max(Path("runs", name).glob("checkpoints/*/manifest.json"))
+    files = {file.name: torch.load(file) for file in manifest.parent.glob("*.pt")}
+    return files, json.loads(manifest.read_text())
 
 
-def layout(document):
-    """The keys of a stored document, at every depth."""
-    if not isinstance(document, dict):
-        return set()
-    return {*document} | {f"{k}/{inner}" for k, v in document.items() for inner in layout(v)}
+def fit_and_keep_the_restored_state(name):
+    restore = TrainState.restore
+
+    def keep(state, states):
+        restore(state, states)
+        if restored := state.snapshot():
+            torch.save(v1.encode(restored), "restored.pt")
+
+    TrainState.restore = keep
+    cases.fit(name)
 
 
-def last_manifest(name):
-    return json.loads(max(Path("runs", name).glob("checkpoints/*/manifest.json")).read_text())
+def tensors(state):
+    return {path: leaf for path, leaf in tree_flatten_with_path(state)[0] if torch.is_tensor(leaf)}
 
 
-def test_it_resumes_to_the_releases_end(stored):
+def test_it_resumes_with_all_its_state_and_finishes(stored):
     name, end = stored
-    stopped = ray_ddp.load_model(f"runs/{name}", "last", trust_code=True).state_dict()
-    config = Path("runs", name, "config.json")
-    documents = json.loads(config.read_text()), last_manifest(name)
-    output = run_ranks(cases.CASES[name][1], name, target=cases.fit)
+    files, manifest = last_checkpoint(name)
+    output = run_ranks(cases.CASES[name][1], name, target=fit_and_keep_the_restored_state)
     assert f"Resuming at step {cases.STOP_STEP} " in output
-    torch.testing.assert_close(runs.weights(name), stopped | end["changed"], **CLOSE)
-    for row, expected in zip(runs.metrics(name), end["metrics"], strict=True):
-        assert_same_figures(row, expected)
-    assert_same_figures(runs.summary(name), end["summary"])
-    assert layout(json.loads(config.read_text())) >= layout(documents[0])
-    assert last_manifest(name)["position"].keys() >= documents[1]["position"].keys()
+    restored, position = torch.load("restored.pt")
+    assert json.loads(json.dumps(position)).items() >= manifest["position"].items()
+    for file, state in files.items():
+        torch.testing.assert_close(tensors(restored[file]), tensors(state), rtol=0, atol=0)
+
+    summary = runs.summary(name)
+    for key in ("status", "steps", "val_samples"):
+        assert summary[key] == end["summary"][key]
+    assert [row["step"] for row in runs.metrics(name)] == [row["step"] for row in end["metrics"]]
+    config = json.loads(Path("runs", name, "config.json").read_text())
+    assert config["format_version"] == last_checkpoint(name)[1]["format_version"] == 4
+
+
+def test_it_keeps_the_options_that_took_a_settings_flag():
+    shutil.copytree(FIXTURES / "future-names", "runs/run")
+    fit = functools.partial(ray_ddp.fit, cases.future_names, name="run", launcher="inline")
+    with pytest.raises(ray_ddp.InputError, match="--steps set the recipe's option"):
+        fit(steps=7)
+    for last in (7, 8):
+        assert fit(max_steps=last).steps == last
+    assert runs.weights("run")["0.weight"].shape == (7, 6)
+
+
+def test_a_losss_own_weights_join_the_stored_optimizer():
+    model, scale = torch.nn.Linear(2, 1), torch.nn.Parameter(torch.ones(()))
+    before = torch.optim.Adam([{"params": [model.weight]}, {"params": [model.bias]}])
+    model(torch.ones(2)).backward()
+    before.step()
+    now = torch.optim.Adam([{"params": [model.weight, scale]}, {"params": [model.bias]}])
+    states = {"optimizer": before.state_dict()}
+    migrate_states(states, now, set(model.parameters()))
+    now.load_state_dict(states["optimizer"])
+    assert scale not in now.state
+    for parameter in model.parameters():
+        torch.testing.assert_close(now.state[parameter], before.state[parameter])
 
 
 def test_it_evaluates_as_in_the_release(stored):

@@ -60,7 +60,7 @@ def test_checkpoints_are_small_and_resume_and_load(ema, capsys):
     assert stored() == [file] and file.stat().st_mtime_ns == written.st_mtime_ns
     assert written.st_size < 140_000  # the tied weight is there once
     last = Path("runs/run/checkpoints/step-00000012/model.pt")
-    assert last.stat().st_size < 10_000 and manifest(12)["format_version"] == 2
+    assert last.stat().st_size < 10_000 and "frozen" in manifest(12)
     backbone.Model().load_state_dict(runs.weights("run"))
     with pytest.raises(RuntimeError):
         backbone.Model().load_state_dict(torch.load(last), strict=False)
@@ -78,7 +78,7 @@ def test_little_that_is_frozen_stays_in_format_1():
         return nn.Sequential(nn.Linear(4, 99).requires_grad_(False), nn.Linear(99, 3))
 
     fit(model=model, max_steps=1)
-    assert not stored() and manifest(1)["format_version"] == 1 and "frozen" not in manifest(1)
+    assert not stored() and "frozen" not in manifest(1)
 
 
 class Changes(ray_ddp.Callback):

@@ -1,8 +1,7 @@
-"""Format 2 is format 1 with the frozen weights in a file that the checkpoints share.
+"""The file of frozen weights that a run's checkpoints share, since format 2.
 
-Only a manifest that names such a file has this version. In its model.pt, each tensor that is left
-out has that file's name in its place, so that a reader of model.pt alone fails, also with
-`strict=False`. Every stored name is written out here, and must never change.
+In a checkpoint's model.pt, each tensor that is left out has that file's name in its place, so that
+a reader of model.pt alone fails, also with `strict=False`.
 """
 
 import copy
@@ -14,7 +13,6 @@ from typing import TypedDict
 
 from ray_ddp.callback import StateDict
 
-VERSION = 2
 FROZEN = "frozen"  # the subfolder of a run, and a key of a manifest and of config.json
 FILE = re.compile(rf"{FROZEN}/weights-[0-9a-f]{{16}}\.pt")
 
@@ -46,5 +44,5 @@ def left_out(weights: Mapping[str, object]) -> list[str]:
 
 
 def complete(weights: StateDict, frozen: StateDict) -> None:
-    """Turns a model.pt of this format into one of format 1."""
+    """Puts the frozen tensors that a model.pt leaves out back into it."""
     weights.update({name: frozen[name] for name in left_out(weights)})

@@ -1,10 +1,8 @@
-"""Format 3 is format 2 with a file for each rank, which holds what that rank alone held.
+"""The files of a sharded checkpoint that hold what one rank alone held, since format 3.
 
-Only the manifest of a sharded launch has this version, and config.json if the shuffle is computed.
 A rank's file is a list of entries, each with the `path` of keys to a place in the state and the
 `value` there. With `rows`, the value is some rows of a tensor, and the other files have `ELSEWHERE`
-in its place, so that a reader of model.pt alone fails. Every stored name is written out here, and
-must never change.
+in its place, so that a reader of model.pt alone fails.
 """
 
 import copy
@@ -18,7 +16,6 @@ from torch import Tensor
 from ray_ddp.callback import StateDict
 from ray_ddp.checkpoint.partial import LazyTensor, LocalShard
 
-VERSION = 3
 FILE = re.compile(r"rank-\d+-[0-9a-f]{8}\.pt")
 ELSEWHERE = "split over the files rank-*.pt"
 

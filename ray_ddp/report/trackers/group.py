@@ -11,7 +11,8 @@ from typing import Self
 
 from PIL import Image
 
-from ray_ddp.config import Config, Option, ResolvedConfig
+from ray_ddp.checkpoint.run_config import read_config
+from ray_ddp.config import Config, Option, ResolvedConfig, named_options
 from ray_ddp.errors import RunStopped
 from ray_ddp.monitor import Monitor, NullMonitor
 from ray_ddp.report.pictures import png
@@ -19,7 +20,7 @@ from ray_ddp.report.trackers.clients import Opening, Status, require_clients
 from ray_ddp.report.trackers.link import LINKS, open_link, read_link
 from ray_ddp.report.trackers.process import ClientProcess, report_failure
 from ray_ddp.store.folder import Folder
-from ray_ddp.store.run import METRICS, Document, read_config
+from ray_ddp.store.run import METRICS, Document
 
 
 class Trackers:
@@ -101,7 +102,7 @@ def _parameters(settings: Document) -> dict[str, Option]:
     given = {name: value for name, value in settings.items() if name != "options"}
     return {
         name: ",".join(map(str, value)) if isinstance(value, list | tuple) else value
-        for name, value in (given | settings["options"]).items()
+        for name, value in (given | named_options(settings["options"])).items()
     }
 
 

@@ -1,0 +1,104 @@
+"""Brings what earlier releases stored up to the newest format, as it is read.
+
+The rest of the package knows only that format, and an earlier run goes on as a new one does.
+"""
+
+import logging
+from collections.abc import Collection, Iterable
+
+from torch import Tensor
+from torch.optim import Optimizer
+
+from ray_ddp.callback import StateDict
+from ray_ddp.checkpoint.code import Code
+from ray_ddp.config import SETTINGS
+from ray_ddp.store.folder import Folder
+from ray_ddp.store.run import FORMAT_VERSION, Document
+from ray_ddp.utils.redaction import redacted_settings, redacted_values
+
+logger = logging.getLogger(__name__)
+
+# Where the names that pickled recipes refer to have gone.
+RENAMED = {
+    ("ray_ddp.launch.bundle", "_data_not_kept"): ("ray_ddp.packaging.captured", "data_left_out"),
+    ("ray_ddp.packaging.bundle", "_data_not_kept"): ("ray_ddp.packaging.captured", "data_left_out"),
+    ("ray_ddp.hooks", "Callback"): ("ray_ddp.callback", "Callback"),
+    ("ray_ddp.engine.run", "Run"): ("ray_ddp.loop.run", "Run"),
+}
+# What a config.json means by the lack of a key. None stands for "not recorded".
+ABSENT: Document = {
+    "legacy_splits": True,  # images stay held out by position, or trained ones would be scored
+    "val_is_test": False,
+    "ranks_by_loss": False,
+    "groups_by_length": False,
+    "widened": False,
+    "pinned_options": [],
+    **dict.fromkeys(("data_path", "data_files", "frozen", "start", "older_code")),
+}
+ABSENT_FROM_RECIPE: Document = {
+    "shuffle": True,
+    "drop_last": False,
+    "sample_weights": None,
+    "scheduler": False,
+    "scheduler_interval": "step",
+}
+
+
+def migrate_config(stored: Document) -> Document:
+    """Returns a config.json in the newest format."""
+    config = ABSENT | stored | {"format_version": FORMAT_VERSION}
+    config["recipe"] = ABSENT_FROM_RECIPE | stored.get("recipe", {})
+    defaults = {name: setting.default for name, setting in SETTINGS.items()}
+    config["settings"] = defaults | stored["settings"]
+    if stored["format_version"] < 4:
+        config |= redacted_values({"data_path": config["data_path"]})
+        config["settings"] = redacted_settings(config["settings"])
+        _pin_options(config)
+    return config
+
+
+def _pin_options(config: Document) -> None:
+    """Lists the options that a resume takes from the run, since its command cannot have set them.
+
+    An option used to take the flag of a setting of its name. And the images recipe gave every
+    torchvision model ImageNet's mean, on which the stored weights depend.
+    """
+    options = config["settings"]["options"]
+    config["pinned_options"] = sorted(options.keys() & SETTINGS.keys())
+    has_other_mean = options.get("model") == "efficientnet_v2_l" and options.get("pretrained")
+    if has_other_mean and config["info"]["mean"][:1] == [0.485]:
+        options["imagenet_statistics"] = True
+        config["pinned_options"].append("imagenet_statistics")
+
+
+def migrate_position(position: Document) -> Document:
+    """Returns a manifest's `position` in the newest format."""
+    first = position.get("first_horizon") or position["horizon"]
+    return {"stopped_under": 0} | position | {"first_horizon": first}
+
+
+def keep_older_code(
+    folder: Folder, stored: Document, manifests: Iterable[Collection[str]], bundle: bytes | None
+) -> None:
+    """Keeps recipe.zip as `older_code`, for the checkpoints that do not name their code."""
+    if bundle and not stored["older_code"] and any("code" not in each for each in manifests):
+        older = Code(stored["settings"]["recipe"], bundle)
+        older.keep(folder)
+        stored["older_code"] = older.record
+
+
+def migrate_states(states: StateDict, optimizer: object, of_model: Collection[Tensor]) -> None:
+    """Adds the loss's own weights to the stored optimizer of a run that did not train them."""
+    if not isinstance(optimizer, Optimizer) or states.keys() & {"extras", "freezing"}:
+        return
+    stored, groups = states["optimizer"], [group["params"] for group in optimizer.param_groups]
+    known = [sum(parameter in of_model for parameter in group) for group in groups]
+    sizes = [len(group["params"]) for group in stored.get("param_groups", ())]
+    if sizes != known or sizes == list(map(len, groups)):
+        return
+    places = [n for n, p in enumerate(p for group in groups for p in group) if p in of_model]
+    stored["state"] = {places[number]: state for number, state in stored["state"].items()}
+    first = 0
+    for group, parameters in zip(stored["param_groups"], groups, strict=True):
+        group["params"] = list(range(first, first := first + len(parameters)))
+    logger.info("Note: the loss has weights of its own, which are trained from here on.")
