@@ -323,6 +323,7 @@ class ResolvedConfig(Config):
     legacy_splits: bool = False  # whether the run began before images were split by content
     precision_was_given: bool = True
     given_options: frozenset[str] = frozenset()
+    scheduler_interval: str | None = None  # the recipe's, or else the stored run's
 
 
 SETTINGS = {setting.name: setting for setting in fields(Config) if setting.metadata}

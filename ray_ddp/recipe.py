@@ -18,7 +18,6 @@ from typing import (
 from numpy.typing import ArrayLike
 from torch import Tensor, nn
 from torch.optim import Optimizer
-from torch.optim.lr_scheduler import LRScheduler
 
 from ray_ddp.callback import Callback
 from ray_ddp.config import SETTINGS, Option, parse_value
@@ -56,6 +55,13 @@ class RayDataset(Protocol):
     @property
     def context(self) -> Any: ...
     def iter_batches(self, *, batch_format: str) -> Iterable[Any]: ...
+
+
+class Scheduler(Protocol):
+    """A learning-rate scheduler, such as torch's and timm's."""
+
+    @property
+    def step(self) -> Callable[..., object]: ...
 
 
 @runtime_checkable
@@ -123,7 +129,9 @@ class Recipe:
         forward: `(model, batch) -> (outputs, targets)`. Beside `step`, validation uses it.
         score: `(outputs, targets) -> {name: number}` on the whole validation set, on the CPU.
         steps, eval_every, ema: Defaults of the settings of those names.
-        scheduler: `(optimizer, total_steps) ->` a torch scheduler, in place of `schedule`.
+        scheduler: `(optimizer, total_steps) ->` a scheduler, in place of `schedule`.
+        scheduler_interval: Whether it is stepped after each "step" or "epoch". With "epoch" the
+            function gets the number of epochs. One that is usually stepped by epoch needs this.
         callbacks: `Callback`s, which are called in this order.
         val_collate: `samples -> batch` in validation. The default is `collate`.
         shuffle, drop_last: As in a DataLoader, for the training set. No stream is shuffled.
@@ -159,7 +167,7 @@ class Recipe:
     score: Callable[..., Mapping[str, SupportsFloat]] | None = None
     steps: int | None = None
     eval_every: int | None = None
-    scheduler: Callable[..., LRScheduler | None] | None = None
+    scheduler: Callable[..., Scheduler | None] | None = None
     ema: float | None = None
     callbacks: Sequence[Callback] = ()
     val_collate: Callable[..., Batch] | None = None
@@ -168,6 +176,7 @@ class Recipe:
     sample_weights: Callable[..., Tensor | ArrayLike] | None = None
     whole_batch_loss: bool | None = None
     length: Callable[..., SupportsIndex] | None = None
+    scheduler_interval: Literal["step", "epoch"] | None = None
 
     def __post_init__(self) -> None:
         for name in FUNCTIONS:
@@ -226,6 +235,15 @@ class Recipe:
             (
                 isinstance(self.channels_last, str) and self.channels_last != "gpu",
                 f"Recipe(channels_last=...) must be True, False or 'gpu': {self.channels_last!r}.",
+            ),
+            (
+                self.scheduler_interval not in (None, "step", "epoch"),
+                "Recipe(scheduler_interval=...) must be 'step' or 'epoch': "
+                f"{self.scheduler_interval!r}.",
+            ),
+            (
+                self.scheduler_interval == "epoch" and not self.scheduler,
+                "scheduler_interval is for a `scheduler`, and the recipe has none. Drop it.",
             ),
             (
                 self.sample_weights and not self.shuffle,

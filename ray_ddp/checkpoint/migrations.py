@@ -88,10 +88,19 @@ def keep_older_code(
 
 
 def migrate_states(states: StateDict, optimizer: object, of_model: Collection[Tensor]) -> None:
+    """Brings a checkpoint's parts up to the newest format, in place."""
+    if "schedulers" in (rates := states.get("rates", {})):
+        members = {name: {"": state} for name, state in rates.pop("schedulers").items()}
+        rates |= {"members": members, "intervals": rates.pop("steps"), "evaluations": 0}
+    if isinstance(optimizer, Optimizer) and not states.keys() & {"extras", "freezing"}:
+        _add_loss_weights(states["optimizer"], optimizer, of_model)
+
+
+def _add_loss_weights(
+    stored: StateDict, optimizer: Optimizer, of_model: Collection[Tensor]
+) -> None:
     """Adds the loss's own weights to the stored optimizer of a run that did not train them."""
-    if not isinstance(optimizer, Optimizer) or states.keys() & {"extras", "freezing"}:
-        return
-    stored, groups = states["optimizer"], [group["params"] for group in optimizer.param_groups]
+    groups = [group["params"] for group in optimizer.param_groups]
     known = [sum(parameter in of_model for parameter in group) for group in groups]
     sizes = [len(group["params"]) for group in stored.get("param_groups", ())]
     if sizes != known or sizes == list(map(len, groups)):

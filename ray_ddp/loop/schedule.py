@@ -1,4 +1,4 @@
-"""The learning rates: a pure function of the step, or a torch scheduler."""
+"""The learning rates: a pure function of the step, or the recipe's scheduler."""
 
 import copy
 import math
@@ -7,11 +7,16 @@ from collections.abc import Callable, Mapping
 from typing import TypeAlias
 
 from torch.optim import Optimizer
-from torch.optim.lr_scheduler import CosineAnnealingLR, LRScheduler, OneCycleLR, ReduceLROnPlateau
+from torch.optim.lr_scheduler import OneCycleLR
 
 from ray_ddp.callback import StateDict
-from ray_ddp.errors import InputError
-from ray_ddp.utils.logs import warn_once
+from ray_ddp.config import ResolvedConfig
+from ray_ddp.data.seeding import seed_all
+from ray_ddp.errors import InputError, refuse_inexact
+from ray_ddp.loop.cadence import Cadence
+from ray_ddp.loop.scheduler import SchedulerAdapter, is_scheduler
+from ray_ddp.loop.streams.checks import reads_total
+from ray_ddp.recipe import Recipe, Scheduler, with_options
 
 Decay: TypeAlias = Callable[[int, int], float]  # (steps taken, steps in all) -> factor of the peak
 
@@ -70,10 +75,11 @@ class Schedule(LearningRates):
     """A linear warm-up, then `decay` over the rest."""
 
     def __init__(
-        self, optimizers: Mapping[str, Optimizer], decay: Decay, warmup_steps: int, total: int
+        self, optimizers: Mapping[str, Optimizer], decay: Decay, config: ResolvedConfig, total: int
     ) -> None:
         super().__init__(optimizers)
-        self._decay, self._warmup_steps, self._total = decay, warmup_steps, total
+        self._decay, self._warmup_steps, self._total = decay, config.warmup_steps, total
+        self._allow_inexact = config.allow_inexact
         if any(g.get("lr") is None for each in optimizers.values() for g in each.param_groups):
             raise InputError(
                 "the optimizer has no learning rate to schedule. Give it one, or drop `schedule` "
@@ -93,9 +99,10 @@ class Schedule(LearningRates):
             if self._used and any(
                 group["lr"] != used for group, used in zip(groups, self._used[number], strict=False)
             ):
-                warn_once(
-                    "Warning: a callback or hook sets the learning rate, and the schedule "
-                    "overwrites it. Drop `schedule` and `warmup_steps` to let it decide."
+                refuse_inexact(
+                    self._allow_inexact,
+                    "a callback or hook sets the learning rate, and the schedule would overwrite "
+                    "it. Drop `schedule` and `warmup_steps` to let it decide.",
                 )
             peaks += [float(group["lr"]) for group in groups[len(peaks) :]]  # a callback's groups
             for group, peak in zip(groups, peaks, strict=False):
@@ -110,22 +117,27 @@ class Schedule(LearningRates):
 
 
 class Schedulers(LearningRates):
-    """The recipe's torch scheduler for each optimizer."""
+    """The recipe's scheduler for each optimizer, stepped after each step, epoch or evaluation."""
 
     def __init__(
         self,
         optimizers: Mapping[str, Optimizer],
-        build: Callable[[Optimizer, int], LRScheduler | None],
-        total: int,
+        build: Callable[..., Scheduler | None],
+        config: ResolvedConfig,
+        cadence: Cadence,
+        total_steps: int,
     ) -> None:
         super().__init__(optimizers)
-        self._build, self._total, self._steps = build, total, 0
+        self._build, self._reads_total = with_options(build, config.options), reads_total(build)
+        self._config, self._cadence = config, cadence
+        self._interval = config.scheduler_interval or "step"
+        self._total = total_steps if self._interval == "step" else self._epochs_in(total_steps)
+        self._step = self._intervals = self._evaluations = 0
         self._settings = {
             name: [copy.deepcopy(group | {"params": None}) for group in optimizer.param_groups]
             for name, optimizer in optimizers.items()
         }
-        built = {name: self._built(name) for name in optimizers}
-        self._schedulers = {name: each for name, each in built.items() if each is not None}
+        self._schedulers = {name: each for name in optimizers if (each := self._built(name))}
 
     def before_step(self, step: int) -> None:
         for name in self._schedulers:
@@ -134,44 +146,51 @@ class Schedulers(LearningRates):
                     "a parameter group was added that the scheduler does not know. Make it at the "
                     "start: the recipe's optimizer function can ask for all_parameters or model."
                 )
+        self._step = step + 1
         super().before_step(step)
 
     def after_step(self) -> None:
-        self._steps += 1
-        for scheduler in self._schedulers.values():
-            if not isinstance(scheduler, ReduceLROnPlateau):
-                scheduler.step()
+        if self._interval == "step" or self._cadence.ends_epoch(self._step):
+            self._intervals += 1
+            for scheduler in self._schedulers.values():
+                if not scheduler.follows_score:
+                    scheduler.step(self._intervals)
 
     def after_evaluation(self, direction: str, score: float) -> None:
         self.check(direction)
-        for scheduler in self._plateaus():
-            scheduler.step(score)
+        self._evaluations += 1
+        for scheduler in self._schedulers.values():
+            if scheduler.follows_score:
+                scheduler.step(self._evaluations, score)
 
     def check(self, direction: str | None) -> None:
-        for scheduler in self._plateaus():
-            if direction is None:
+        for scheduler in self._schedulers.values():
+            if scheduler.follows_score and direction is None:
                 raise InputError(
-                    "ReduceLROnPlateau follows the score that `best` names, and there is none. "
-                    "Give the recipe a validation set, or name a score in `best`."
+                    f"{type(scheduler.members['']).__name__} follows the score that `best` names, "
+                    "and there is none. Give the recipe a validation set, or name one in `best`."
                 )
-            if scheduler.mode != direction:
+            for mode in {each.mode for each in scheduler.plateaus} - {direction}:
                 raise InputError(
-                    f"ReduceLROnPlateau has mode={scheduler.mode!r}, and follows the score that "
-                    f"`best` names (accuracy by default, else loss), which is best at its "
-                    f"{direction}. Pass mode={direction!r}, or set best='{scheduler.mode}:NAME', "
-                    "such as 'min:loss'."
+                    f"ReduceLROnPlateau has mode={mode!r}, and follows the score that `best` names "
+                    f"(accuracy by default, else loss), which is best at its {direction}. Pass "
+                    f"mode={direction!r}, or set best='{mode}:NAME', such as 'min:loss'."
                 )
 
     def state_dict(self) -> StateDict:
-        states = {name: each.state_dict() for name, each in self._schedulers.items()}
-        return {"total": self._total, "steps": self._steps, "schedulers": states}
+        return {
+            "total": self._total,
+            "intervals": self._intervals,
+            "evaluations": self._evaluations,
+            "members": {name: each.states() for name, each in self._schedulers.items()},
+        }
 
     def load_state_dict(self, state: StateDict) -> None:
-        """In a run that has been made longer, a scheduler goes on as if it had known all along."""
-        self._steps = state["steps"]
+        """Restores the schedulers. In a longer run they go on as if they had known all along."""
+        self._intervals, self._evaluations = state["intervals"], state["evaluations"]
         for name, scheduler in self._schedulers.items():
-            if state["total"] == self._total or isinstance(scheduler, ReduceLROnPlateau):
-                scheduler.load_state_dict(state["schedulers"][name])
+            if state["total"] == self._total or scheduler.follows_score or not self._reads_total:
+                scheduler.load_states(state["members"][name])
                 continue
             groups = self._optimizers[name].param_groups
             for group, settings in zip(groups, self._settings[name], strict=True):
@@ -180,24 +199,70 @@ class Schedulers(LearningRates):
                 group.update(copy.deepcopy(settings) | {"params": group["params"]})
             stretched = self._schedulers[name] = self._built(name) or scheduler
             with warnings.catch_warnings(action="ignore"):  # of steps without the optimizer's
-                for _ in range(self._steps):
-                    stretched.step()
+                for count in range(1, self._intervals + 1):
+                    stretched.step(count)
 
-    def _plateaus(self) -> list[ReduceLROnPlateau]:
-        return [each for each in self._schedulers.values() if isinstance(each, ReduceLROnPlateau)]
-
-    def _built(self, name: str) -> LRScheduler | None:
-        scheduler = self._build(self._optimizers[name], self._total)
-        if not (isinstance(scheduler, LRScheduler) or (scheduler is None and name)):
+    def _epochs_in(self, total_steps: int) -> int:
+        cadence = self._cadence
+        if cadence.steps_per_epoch:
+            return cadence.epoch(total_steps)
+        if cadence.asked_steps and self._reads_total:
             raise InputError(
-                "the recipe's scheduler() must return a scheduler of torch.optim.lr_scheduler, "
-                f"not {type(scheduler).__name__}."
+                "the recipe's scheduler needs the number of epochs, which --steps leaves open on a "
+                "stream. Give the run's length as --epochs."
             )
-        advice = (
-            f"of the run's {self._total:,} steps. It is stepped after each: give it total_steps."
-        )
-        if isinstance(scheduler, OneCycleLR) and scheduler.total_steps < self._total:
-            raise InputError(f"OneCycleLR spans {scheduler.total_steps:,} {advice}")
-        if isinstance(scheduler, CosineAnnealingLR) and 2 * scheduler.T_max <= self._total:
-            warn_once(f"Warning: CosineAnnealingLR rises again after {scheduler.T_max:,} {advice}")
+        return cadence.asked_epochs
+
+    def _built(self, name: str) -> SchedulerAdapter | None:
+        built = self._build(self._optimizers[name], self._total)
+        if built is None and name:
+            return None
+        if built is None or not is_scheduler(built):
+            raise InputError(
+                "the recipe's scheduler() must return a scheduler, which has a method `step`, not "
+                f"{type(built).__name__}."
+            )
+        if isinstance(built, OneCycleLR) and built.total_steps < self._total:
+            raise InputError(
+                f"OneCycleLR spans {built.total_steps:,} of the run's {self._total:,} "
+                f"{self._interval}s. Give it the function's second argument as total_steps."
+            )
+        scheduler = SchedulerAdapter(built)
+        if not scheduler.follows_score:
+            self._check_interval(scheduler)
         return scheduler
+
+    def _check_interval(self, scheduler: SchedulerAdapter) -> None:
+        """Refuses to guess. A function that uses its total of steps has written all in steps."""
+        stated, kind = self._config.scheduler_interval, type(scheduler.members[""]).__name__
+        if (scheduler.own_interval, stated) in (("epoch", None), ("step", "epoch")):
+            raise InputError(
+                f"{kind} counts {scheduler.own_interval}s, and the recipe {self._interval}s. Give "
+                f"the recipe scheduler_interval={scheduler.own_interval!r}, or change t_in_epochs."
+            )
+        if not (stated or self._reads_total) and (member := scheduler.usually_by_epoch()):
+            refuse_inexact(
+                self._config.allow_inexact,
+                f"{member} is usually stepped once an epoch, and would be stepped after each step. "
+                "Say which is meant: give the recipe scheduler_interval='epoch' or 'step'.",
+            )
+
+
+def build_rates(
+    recipe: Recipe,
+    config: ResolvedConfig,
+    optimizers: Mapping[str, Optimizer],
+    cadence: Cadence,
+    total_steps: int,
+) -> LearningRates:
+    """Returns what sets the optimizers' learning rates over a schedule of `total_steps`."""
+    if recipe.scheduler:
+        seed_all(config.seed, "scheduler")
+        return Schedulers(optimizers, recipe.scheduler, config, cadence, total_steps)
+    if config.schedule is None and callable(recipe.schedule):
+        decay = with_options(recipe.schedule, config.options)
+    elif config.schedule == "constant" and not config.warmup_steps:
+        return LearningRates(optimizers)
+    else:
+        decay = DECAYS[config.schedule or "constant"]
+    return Schedule(optimizers, decay, config, total_steps)

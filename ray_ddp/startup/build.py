@@ -15,7 +15,6 @@ from ray_ddp.data.array_feed import Room, is_read_only
 from ray_ddp.data.arrays import is_batched
 from ray_ddp.data.loader import Loader
 from ray_ddp.data.sampler import MicroBatch, StepSampler
-from ray_ddp.data.seeding import seed_all
 from ray_ddp.data.shards.checks import check_alike, check_missing_values
 from ray_ddp.data.source import MapSource
 from ray_ddp.engine.extra_state import Attributes
@@ -39,7 +38,7 @@ from ray_ddp.loop.callbacks.weights import WeightStatistics
 from ray_ddp.loop.evaluator import Evaluator
 from ray_ddp.loop.rollback import Rollback
 from ray_ddp.loop.run import CallbackList, Run
-from ray_ddp.loop.schedule import DECAYS, LearningRates, Schedule, Schedulers
+from ray_ddp.loop.schedule import build_rates
 from ray_ddp.loop.streams.source import StreamSource
 from ray_ddp.loop.sync_point import SyncPoints
 from ray_ddp.loop.trainer import Trainer
@@ -50,7 +49,7 @@ from ray_ddp.parallel.sharding.zero import ShardedOptimizer
 from ray_ddp.parallel.strategy import Replicated, Strategy
 from ray_ddp.parallel.trained import Extras, TrainedModules
 from ray_ddp.parallel.world import World
-from ray_ddp.recipe import MapDataset, collate_of, functions_of, with_options
+from ray_ddp.recipe import MapDataset, collate_of, functions_of
 from ray_ddp.startup.compiling import compiled_phases
 from ray_ddp.startup.optimizer import build_optimizers
 from ray_ddp.startup.padding import measure_lengths
@@ -129,7 +128,7 @@ def build_trainer(
     cadence = Cadence.of(config, steps_per_epoch, ends)
     progress = Progress(total_steps=max(stored_total, cadence.total_steps), epoch_ends=ends)
     run = Run(strategy, world, cadence, progress)
-    rates = _rates(workload, strategy, progress.total_steps)
+    rates = build_rates(recipe, config, strategy.optimizers.named, cadence, progress.total_steps)
     rates.check(plan.direction)
     scored = ScoredWeights(strategy, plan.modes, config.ema)
     scaler = torch.amp.GradScaler(device.type, enabled=config.precision == "fp16")
@@ -258,17 +257,3 @@ class _Compression:
 
     def load_state_dict(self, state: StateDict) -> None:
         self._strategy.reducer.load_state_dict(state)
-
-
-def _rates(workload: Workload, strategy: Strategy, total: int) -> LearningRates:
-    config, recipe, optimizers = workload.config, workload.recipe, strategy.optimizers.named
-    if recipe.scheduler:
-        seed_all(config.seed, "scheduler")
-        return Schedulers(optimizers, with_options(recipe.scheduler, config.options), total)
-    if config.schedule is None and callable(recipe.schedule):
-        decay = with_options(recipe.schedule, config.options)
-    elif config.schedule == "constant" and not config.warmup_steps:
-        return LearningRates(optimizers)
-    else:
-        decay = DECAYS[config.schedule or "constant"]
-    return Schedule(optimizers, decay, config.warmup_steps, total)

@@ -47,6 +47,8 @@ def inherited_settings(checkpoints: Checkpoints, config: ResolvedConfig) -> dict
     lasting = ("fp32", "native", "tf32") if config.use_gpu else ("fp32", "native")
     if before["precision"] in lasting and not config.precision_was_given:
         inherited["precision"] = before["precision"]
+    if stored["recipe"]["scheduler"] and not config.scheduler_interval:
+        inherited["scheduler_interval"] = stored["recipe"]["scheduler_interval"]
     options = dict(config.options)
     for name in (options.keys() & stored["pinned_options"]) - config.given_options:
         options[name] = before["options"][name]

@@ -17,6 +17,7 @@ def resolve_config(config: Config, recipe: Recipe) -> ResolvedConfig:
     values |= {name: getattr(recipe, name) for name in names if values[name] is None}
     values["options"] = parse_options(config.options, recipe.options)
     values["given_options"] = frozenset(config.options)
+    values["scheduler_interval"] = recipe.scheduler_interval
     values["precision_was_given"] = config.precision is not None
     values["precision"] = config.precision or "auto"
     if config.precision == "tf32" and not config.use_gpu:

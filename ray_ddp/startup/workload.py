@@ -78,6 +78,7 @@ class Workload:
                 # In half precision, since another processor may round them differently.
                 "sample_weights": None if weights is None else checksum([weights.bfloat16()]),
                 "scheduler": recipe.scheduler is not None,
+                "scheduler_interval": self.config.scheduler_interval or "step",
             },
             "info": stored_info(self.info),
             "data": self.fingerprints,

@@ -166,6 +166,7 @@ def meddled(changes_weights=True):
         "callbacks": [Meddling(changes_weights)],
         "optimizer": lambda parameters, lr: torch.optim.Adam(parameters, lr),
         "scheduler": lambda optimizer, total: torch.optim.lr_scheduler.StepLR(optimizer, 2),
+        "scheduler_interval": "step",
         "ema": 0.8,
     }
 

@@ -294,7 +294,8 @@ def test_what_a_stream_cannot_do_is_refused(fit, monkeypatch, change, message):
 
 
 def test_a_scheduler_that_ignores_the_total_needs_no_steps(fit):
-    fit(recipe_of(lambda: listed(27), scheduler=lambda optimizer, _: StepLR(optimizer, 5, 0.5)))
+    by_step = {"scheduler": lambda made, _: StepLR(made, 5, 0.5), "scheduler_interval": "step"}
+    fit(recipe_of(lambda: listed(27), **by_step))
     assert [row["lr"] for row in runs.metrics("run")] == [0.01, 0.005]
 
 

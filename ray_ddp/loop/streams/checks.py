@@ -16,9 +16,9 @@ def check_for_stream(recipe: Recipe, config: ResolvedConfig) -> None:
             "the stream repeat or leave out samples."
         )
     if config.schedule is None and callable(recipe.schedule):
-        what, needs_total = "the recipe's schedule", _reads_total(recipe.schedule)
-    elif recipe.scheduler:
-        what, needs_total = "the recipe's scheduler", _reads_total(recipe.scheduler)
+        what, needs_total = "the recipe's schedule", reads_total(recipe.schedule)
+    elif recipe.scheduler and config.scheduler_interval != "epoch":
+        what, needs_total = "the recipe's scheduler", reads_total(recipe.scheduler)
     else:
         what, needs_total = f"the {config.schedule} schedule", config.schedule != "constant"
     if needs_total and not config.steps:
@@ -28,7 +28,7 @@ def check_for_stream(recipe: Recipe, config: ResolvedConfig) -> None:
         )
 
 
-def _reads_total(function: object) -> bool:
+def reads_total(function: object) -> bool:
     """Is false only for a plain function that never mentions its second parameter."""
     if not isinstance(function, types.FunctionType) or function.__code__.co_argcount < 2:
         return True
