@@ -142,6 +142,7 @@ class Replicated:
         self.optimizers = build_optimizers(self.trained)
         self.trained.adopt(self.optimizers.parameters(), world.device)
         self.buffers = Buffers(self.trained, world)
+        self._allow_inexact = config.allow_inexact
         self._trains_in_half = config.precision == "native"
         self._sync = Tree.name if config.reproducible else config.sync
         self._names: dict[Tensor, str] = {p: name for name, p in self.trained.named_parameters()}

@@ -12,6 +12,7 @@ from pathlib import Path
 
 import pytest
 import torch
+from schedulefree import AdamWScheduleFree
 
 import ray_ddp
 from tests import runs
@@ -58,19 +59,36 @@ def large():
     return parts.recipe(model=lambda info: models.Large(), optimizer=models.adamw, lr=1e-3, ema=0.8)
 
 
+def speech():
+    """Its encoder skips layers at random, unless it believes that FSDP cannot take that."""
+    from transformers import Wav2Vec2Config, Wav2Vec2ForCTC
+
+    config = Wav2Vec2Config(
+        vocab_size=5, hidden_size=8, num_hidden_layers=2, num_attention_heads=1, layerdrop=0.5,
+        intermediate_size=8, conv_dim=[4], conv_stride=[8], conv_kernel=[8], mask_time_prob=0,
+        num_conv_pos_embeddings=2, num_conv_pos_embedding_groups=1, ctc_loss_reduction="mean",
+    )  # fmt: skip
+    waves = torch.arange(24 * 64, dtype=torch.float64).sin().view(24, 64)
+    clips = [{"input_values": wave, "labels": torch.tensor([1, 3])} for wave in waves]
+    model = lambda info: Wav2Vec2ForCTC(config).double()  # noqa: E731
+    return ray_ddp.Recipe(lambda path: (clips, None), model, epochs=2, batch_size=12, lr=1e-3)
+
+
 SAME = {
     "gpt": lambda: (models.gpt(ema=0.7, callbacks=[models.Sampling()]), {"clip_grad_norm": 0.3}),
     "bf16": lambda: (in_float32(), {"precision": "bf16"}),
     "fp16": lambda: (in_float32(loss=overflowing, lr=0.001), {"precision": "fp16"}),
     "convnet": lambda: (models.convnet(), {}),
     "experts": lambda: (models.experts(), {}),
+    "layerdrop": lambda: (speech(), {}),
+    "schedule-free": lambda: (parts.recipe(optimizer=AdamWScheduleFree), {}),
     "aliased": lambda: (parts.recipe(model=lambda info: models.Aliased()), {}),
     "gan": lambda: (models.gan(), {}),
     "adagrad": lambda: (parts.recipe(optimizer=lambda p, lr: torch.optim.Adagrad(p, lr)), {}),
 }
 REFUSED = {
     "lbfgs": (parts.OPTIMIZERS["lbfgs"], "optimizer", "cannot split LBFGS"),
-    "global norm": (lambda p, lr: GlobalNorm(p, lr), "optimizer", "all parameters together"),
+    "global norm": (lambda p, lr: GlobalNorm(p, lr), "optimizer", "several parameters together"),
     "hooked": (hooked, "full", "a hook on its step"),
     "muon": (muon, "full", "Use --shard optimizer"),
 }
@@ -251,9 +269,9 @@ def test_a_damaged_share_costs_only_its_checkpoint(trained):
 
 
 @pytest.mark.parametrize("name", REFUSED)
-def test_what_cannot_be_sharded_is_refused_before_step_1(trained, name):
+def test_what_cannot_be_sharded_is_refused_before_a_step_counts(trained, name):
     assert REFUSED[name][2] in (trained / f"{name}.log").read_text()
-    assert not (trained / "runs" / name / "metrics.jsonl").exists()
+    assert not runs.checkpoints(trained / "runs" / name)
 
 
 @pytest.mark.parametrize(

@@ -17,7 +17,7 @@ from ray_ddp.parallel.reducers.base import GradientReducer, has_sparse_gradients
 from ray_ddp.parallel.sharding.base import Sharded, holding, replace_parameters
 from ray_ddp.parallel.sharding.offload import offloading
 from ray_ddp.parallel.sharding.passes import Fsdp, ShardedModel
-from ray_ddp.parallel.sharding.separable import refuse_hooks, refuse_inseparable
+from ray_ddp.parallel.sharding.separable import refuse_inseparable, watching
 from ray_ddp.parallel.sharding.units import unfit_layers, units_of
 from ray_ddp.parallel.sharding.whole import kept_whole
 from ray_ddp.parallel.strategy import Trials
@@ -150,7 +150,6 @@ class FullySharded(Sharded):
     @contextlib.contextmanager
     def updating(self, optimizers: Sequence[Optimizer], steps: bool = True) -> Iterator[None]:
         """The optimizers get plain tensors, so any kernel of theirs works, and as fast."""
-        refuse_hooks(optimizers)  # which a callback may add
         rows: dict[Tensor, Tensor] = {}
         for parameter in (p for each in optimizers for p in parameters_of(each) if is_dtensor(p)):
             own = rows[parameter] = nn.Parameter(local(parameter), parameter.requires_grad)
@@ -158,7 +157,8 @@ class FullySharded(Sharded):
         with contextlib.ExitStack() as stack:
             for optimizer in optimizers:
                 stack.enter_context(holding(optimizer, rows))
-            yield
+            with watching(optimizers, set(rows.values()), True, self._world, self._allow_inexact):
+                yield
 
     def differing_ranks(self) -> list[int]:
         whole = [parameter for parameter in self._parameters if not is_dtensor(parameter)]

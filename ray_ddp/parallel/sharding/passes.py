@@ -58,6 +58,9 @@ class ShardedModel:
         self.on_gradient: Callable[[Tensor], None] = lambda parameter: None
         for name in [*units, ""]:
             self._split(model.get_submodule(name) if name else self._root, name, mesh, kept_whole)
+        # By this mark transformers turns LayerDrop off. Its generate() needs it, to stay in step.
+        for layer in (each for each in model.modules() if not hasattr(each, "generate")):
+            vars(layer).pop("_is_fsdp_managed_module", None)
         self._names = {parameter: name for name, parameter in model.named_parameters()}
         inside = {layer for name in units for layer in model.get_submodule(name).modules()}
         for layer in (each for each in model.modules() if each not in inside):

@@ -1,151 +1,189 @@
-"""Finds out whether an optimizer takes the same step when each rank updates only its share.
+"""Makes sure that an optimizer takes the same step when each rank updates only its share.
 
-Copies of it take a few steps on small stand-ins for its parameters, whole and in shares.
+Torch's own are known. The real steps of any other are watched for values that cross a share.
 """
 
-import collections
-import copy
-from collections.abc import Iterable
-from typing import NamedTuple
+import contextlib
+import functools
+import inspect
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor, optim
+from torch._ops import OpOverload
 from torch.optim import Optimizer
+from torch.overrides import TorchFunctionMode
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
+from torch.utils.weak import WeakTensorKeyDictionary
 
-from ray_ddp.data.seeding import preserved_generators, seed_all
-from ray_ddp.errors import InputError
+from ray_ddp.errors import InputError, refuse_inexact
 from ray_ddp.parallel.optimizers import Optimizers, has_hooks, parameters_of
+from ray_ddp.parallel.world import World
 
-STEPS, SIDE = 8, 34  # some optimizers factor the state of matrices from 32 rows on
-
-
-class _Share(NamedTuple):
-    """What one of three ranks holds. The last holds nothing, as a real one may."""
-
-    rank: int
-    by_rows: bool
-
-    def owns(self, number: int) -> bool:
-        return self.by_rows or number % 2 == self.rank
-
-    def cut(self, tensor: Tensor) -> Tensor:
-        if not (self.by_rows and tensor.ndim):
-            return tensor
-        half = -(-len(tensor) // 2)
-        return tensor[self.rank * half : (self.rank + 1) * half]
+BY_ELEMENT = (
+    optim.SGD, optim.Adam, optim.AdamW, optim.Adamax, optim.NAdam, optim.RAdam, optim.Adagrad,
+    optim.Adadelta, optim.RMSprop, optim.Rprop, optim.ASGD, optim.SparseAdam,
+)  # fmt: skip
+BY_PARAMETER = (optim.Adafactor, optim.Muon)
+# Operators that go element by element, without torch's tag for that.
+ELEMENTWISE = {
+    "alias", "detach", "view", "_unsafe_view", "view_as_real", "view_as_complex", "clone", "copy",
+    "_to_copy", "zero", "fill", "zeros_like", "ones_like", "full_like", "empty_like", "new_zeros",
+    "new_ones", "new_full", "new_empty", "masked_fill", "where", "floor_divide",
+}  # fmt: skip
+REDUCING_LISTS = {"_foreach_norm", "_foreach_max", "_foreach_powsum", "_foreach_mm"}
+LEAVING_TORCH = {Tensor.numpy, Tensor.tolist, Tensor.data_ptr, Tensor.__array__}
+MEASURING = {Tensor.size, Tensor.numel, Tensor.__len__, torch.numel, Tensor.shape.__get__}  # type: ignore[attr-defined]
 
 
 def refuse_inseparable(optimizers: Optimizers, by_rows: bool) -> None:
-    """Raises InputError unless whole parameters, or `by_rows` their rows, can be shared out."""
+    """Raises InputError for an optimizer that is known not to work on a share."""
     for optimizer in optimizers.named.values():
         name = type(optimizer).__name__
-        refuse_hooks([optimizer])
-        with preserved_generators(), torch.no_grad():
-            if _is_separable(optimizer, by_rows):
-                continue
-            if by_rows and _is_separable(optimizer, by_rows=False):
-                raise InputError(
-                    f"--shard full cannot split {name}, whose step needs each parameter whole. Use "
-                    "--shard optimizer, or one that goes element by element, as AdamW does."
-                )
-        raise InputError(
-            f"--shard cannot split {name}, whose step goes by all parameters together, by random "
-            "numbers, or by another optimizer. Drop --shard, or use one such as AdamW or SGD."
-        )
+        _refuse_hooks(optimizer)
+        closure = inspect.signature(optimizer.step).parameters.get("closure")
+        wraps = any(isinstance(each, Optimizer) for each in vars(optimizer).values())
+        if wraps or (closure and closure.default is closure.empty):
+            raise InputError(
+                f"--shard cannot split {name}, whose step goes by all parameters together or by "
+                "another optimizer. Drop --shard, or use one such as AdamW or SGD."
+            )
+        if by_rows and isinstance(optimizer, BY_PARAMETER):
+            raise InputError(
+                f"--shard full cannot split {name}, whose step needs each parameter whole. Use "
+                "--shard optimizer, or one that goes element by element, as AdamW does."
+            )
 
 
-def refuse_hooks(optimizers: Iterable[Optimizer]) -> None:
-    for optimizer in filter(has_hooks, optimizers):
+def _refuse_hooks(optimizer: Optimizer) -> None:
+    if has_hooks(optimizer):
         raise InputError(
             f"--shard cannot split {type(optimizer).__name__}, since a hook on its step would see "
             "only a rank's share of the gradients. Drop the hook, or --shard."
         )
 
 
-def _is_separable(optimizer: Optimizer, by_rows: bool) -> bool:
-    if any(isinstance(each, Optimizer) for each in vars(optimizer).values()):
-        return False
-    try:
-        whole, shares = _stepped(optimizer, None), [_Share(rank, by_rows) for rank in range(3)]
-        return all(_agrees(whole, _stepped(optimizer, share), share) for share in shares)
-    except Exception:
-        return False
+@contextlib.contextmanager
+def watching(
+    optimizers: Iterable[Optimizer],
+    shares: Collection[Tensor],
+    by_element: bool,
+    world: World,
+    allow_inexact: bool,
+) -> Iterator[None]:
+    """Watches the optimizers' steps in the block, and then raises InputError on all ranks or none.
+
+    No value may pass from one of the `shares` to another, nor `by_element` within one.
+    """
+    watches = []
+    with contextlib.ExitStack() as stack:
+        for optimizer in optimizers:
+            _refuse_hooks(optimizer)  # which a callback may add
+            is_known = type(optimizer) in (*BY_ELEMENT, *BY_PARAMETER)
+            if not (is_known or allow_inexact or world.size == 1):
+                watches.append(watch := _Watch(optimizer, shares, by_element))
+                for method in (m for m in ("step", "train", "eval") if hasattr(optimizer, m)):
+                    stack.enter_context(watch.around(optimizer, method))
+        yield
+    own = [watch.fault for watch in watches if watch.fault]
+    for faults in filter(None, world.all_gather_small(own) if watches else ()):
+        refuse_inexact(
+            allow_inexact,
+            f"--shard cannot split {faults[0]}. Drop --shard, or use an optimizer such as AdamW. "
+            "One that only needs each parameter whole works under --shard optimizer.",
+        )
 
 
-def _stepped(optimizer: Optimizer, share: _Share | None) -> Optimizer:
-    """Returns a copy that has stepped that share of the stand-ins, or all of them."""
-    generator, memo = torch.Generator().manual_seed(0), dict[int, object]()
+class _Watch(TorchDispatchMode):
+    """Follows which share each tensor of a step comes from, and notes the first `fault`."""
 
-    def drawn(like: Tensor) -> Tensor:
-        shape = [min(side, SIDE) for side in like.shape]
-        values = torch.randn(shape, generator=generator, dtype=like.dtype, device="cpu")
-        return (share.cut(values) if share else values).clone()
+    def __init__(self, optimizer: Optimizer, shares: Collection[Tensor], by_element: bool) -> None:
+        super().__init__()
+        self._name, self.by_element, self.fault = type(optimizer).__name__, by_element, ""
+        self.origins = WeakTensorKeyDictionary()  # tensor -> the numbers of its shares
+        for number, parameter in enumerate(parameters_of(optimizer)):
+            if parameter in shares:
+                state = _tensors(optimizer.state.get(parameter))
+                for tensor in _tensors([parameter, parameter.grad, [t for t in state if t.ndim]]):
+                    self.origins[tensor] = {number}
 
-    def owns(number: int) -> bool:
-        return share is None or share.owns(number)
+    @contextlib.contextmanager
+    def around(self, optimizer: Optimizer, name: str) -> Iterator[None]:
+        """Is active, during the block, in the optimizer's method of that name."""
+        method, was_own = getattr(optimizer, name), name in vars(optimizer)
 
-    real = _few_parameters(optimizer)
-    memo |= dict.fromkeys(map(id, parameters_of(optimizer)))
-    small = [nn.Parameter(drawn(parameter)) for parameter in real]
-    memo |= zip(map(id, real), small, strict=True)
-    state: dict[Tensor, dict] = collections.defaultdict(dict)
-    for number, (parameter, stand_in) in enumerate(zip(real, small, strict=True)):
-        for key, value in optimizer.state.get(parameter, {}).items() if owns(number) else ():
-            if isinstance(value, Tensor) and value.ndim and value.shape == parameter.shape:
-                value = value[tuple(map(slice, stand_in.shape))].cpu()
-            state[stand_in][key] = value.clone() if isinstance(value, Tensor) else value
-    other = object.__new__(type(optimizer))
-    vars(other).update(copy.deepcopy(vars(optimizer), memo | {id(optimizer.state): state}))
-    vars(other).pop("step", None)  # a scheduler's wrapper of the real one's
-    for group in other.param_groups:
-        group["params"] = [each for each in group["params"] if each is not None]
-        group.update({key: False for key in ("capturable", "fused") if group.get(key)})
-    getattr(other, "train", list)()
-    for step in range(STEPS):
-        for number, (parameter, stand_in) in enumerate(zip(real, small, strict=True)):
-            # Large and uneven, so that clipping by any norm shows.
-            gradient = drawn(parameter) * (10 + 7 * number)
-            if isinstance(other, torch.optim.SparseAdam):
-                gradient = gradient.to_sparse(1)
-            stand_in.grad = gradient if owns(number) else None
-        seed_all("probe", step)
-        other.step()
-    return other
+        @functools.wraps(method)
+        def watched(*args: object, **kwargs: object) -> object:
+            with _Reads(self), self:
+                return method(*args, **kwargs)
 
+        setattr(optimizer, name, watched)
+        try:
+            yield
+        finally:
+            delattr(optimizer, name)
+            if was_own:  # a scheduler's wrapper
+                setattr(optimizer, name, method)
 
-def _few_parameters(optimizer: Optimizer) -> list[Tensor]:
-    """Returns two of each kind in each group."""
-    kinds = collections.defaultdict(list)
-    for number, group in enumerate(optimizer.param_groups):
-        for parameter in group["params"]:
-            if parameter.is_floating_point() or parameter.is_complex():
-                kinds[number, parameter.ndim, parameter.dtype].append(parameter)
-    return [p for each in kinds.values() for p in sorted(each, key=Tensor.numel)[-2:]]
+    def note(self, fault: str) -> None:
+        self.fault = self.fault or f"{self._name}, whose step {fault}"
 
+    def __torch_dispatch__(
+        self,
+        func: OpOverload,
+        types: object,
+        args: Sequence[object] = (),
+        kwargs: Mapping[str, object] | None = None,
+    ) -> object:
+        result = func(*args, **(kwargs or {}))
+        name, given = func.overloadpacket.__name__, [*args, *(kwargs or {}).values()]
+        if torch.Tag.nondeterministic_seeded in func.tags:
+            self.note("draws random numbers")
+        elif name.startswith(("_foreach_", "_fused_")):  # one operation for each list's n-th item
+            for number, made in enumerate(_tensors(args[0] if result is None else result)):
+                own = [a[number : number + 1] if isinstance(a, list | tuple) else a for a in given]
+                self._pass_on(name, name not in REDUCING_LISTS, _tensors(own), made)
+        else:
+            is_elementwise = torch.Tag.pointwise in func.tags or name.rstrip("_") in ELEMENTWISE
+            self._pass_on(name, is_elementwise, _tensors(given), result)
+        return result
 
-def _agrees(whole: Optimizer, part: Optimizer, share: _Share) -> bool:
-    for one, other in zip(whole.param_groups, part.param_groups, strict=True):
-        if repr(one | {"params": None}) != repr(other | {"params": None}):
-            return False
-    for all_rows, own in zip(parameters_of(whole), parameters_of(part), strict=True):
-        if own.grad is None:
-            continue
-        tolerance = 8 * torch.finfo(own.dtype).eps
-        if not own.allclose(share.cut(all_rows), tolerance, tolerance):
-            return False
-        for key, value in part.state[own].items():
-            expected = whole.state[all_rows][key]
-            if not isinstance(value, Tensor):
-                if share.by_rows and value != expected:
-                    return False
-            elif (share.by_rows and value.ndim and value.shape != own.shape) or not _is_near(
-                value, share.cut(expected), tolerance
-            ):
-                return False
-    return True
+    def _pass_on(self, name: str, is_elementwise: bool, given: list[Tensor], made: object) -> None:
+        origins = set[int]().union(*(self.origins.get(tensor, ()) for tensor in given))
+        if not origins:
+            return
+        if len(origins) > 1:
+            self.note(f"takes several parameters together (in {name})")
+        elif type(made) in (float, int) or (self.by_element and not is_elementwise):
+            self.note(f"takes a parameter's elements together (in {name})")
+        for tensor in _tensors(made):
+            self.origins[tensor] = origins
+            if (base := tensor._base) is not None and any(tensor is each for each in given):
+                self.origins[base] = origins | self.origins.get(base, set())  # written through
 
 
-def _is_near(one: Tensor, other: Tensor, tolerance: float) -> bool:
-    one, other = (each.to_dense() for each in (one, other))
-    size = float(other.abs().max()) if other.numel() else 0.0
-    return one.shape == other.shape and one.allclose(other, 0, 100 * tolerance * size)
+class _Reads(TorchFunctionMode):
+    """Notes what a step learns of a share without any operator."""
+
+    def __init__(self, watch: _Watch) -> None:
+        super().__init__()
+        self._watch = watch
+
+    def __torch_function__(
+        self,
+        func: Callable[..., object],
+        types: object,
+        args: Sequence[object] = (),
+        kwargs: Mapping[str, object] | None = None,
+    ) -> object:
+        if args and isinstance(args[0], Tensor) and args[0] in self._watch.origins:
+            if func in LEAVING_TORCH:
+                self._watch.note("computes outside torch")
+            elif self._watch.by_element and func in MEASURING:
+                self._watch.note("goes by a parameter's size")
+        return func(*args, **(kwargs or {}))
+
+
+def _tensors(value: object) -> list[Tensor]:
+    return [leaf for leaf in tree_leaves(value) if isinstance(leaf, Tensor)]

@@ -16,7 +16,7 @@ from ray_ddp.parallel.optimizers import parameters_of
 from ray_ddp.parallel.reducers.base import GradientReducer, has_sparse_gradients
 from ray_ddp.parallel.reducers.buckets import Buckets
 from ray_ddp.parallel.sharding.base import Sharded
-from ray_ddp.parallel.sharding.separable import refuse_hooks, refuse_inseparable
+from ray_ddp.parallel.sharding.separable import refuse_inseparable, watching
 
 BUCKET_BYTES = 8 << 20  # smaller parameters are sent together
 
@@ -37,13 +37,17 @@ class ShardedOptimizer(Sharded):
 
     @contextlib.contextmanager
     def updating(self, optimizers: Sequence[Optimizer], steps: bool = True) -> Iterator[None]:
-        refuse_hooks(optimizers)  # which a callback may add
         held = list(dict.fromkeys(p for each in optimizers for p in parameters_of(each)))
         changed = [p for p in held if p.grad is not None or not steps]
+        # A step that joins parameters shows only on a rank that owns two of a group.
+        groups = [set(g["params"]) & set(changed) for each in optimizers for g in each.param_groups]
+        by_element = any(1 < len(g) == len({self._owners[p] for p in g}) for g in groups)
         hidden = {p: p.grad for p in held if not self._is_own(p)}
         for parameter in hidden:
             parameter.grad = None
-        yield
+        own = set(held) - hidden.keys()
+        with watching(optimizers, own, by_element, self._world, self._allow_inexact):
+            yield
         for parameter, gradient in hidden.items():
             parameter.grad = gradient
         for optimizer in optimizers:
