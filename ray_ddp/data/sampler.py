@@ -1,5 +1,6 @@
 """Which samples make up each step, and which rank computes them."""
 
+import dataclasses
 import enum
 import itertools
 from collections.abc import Iterator
@@ -146,17 +147,33 @@ class StepSampler(DistributedSampler):
         self._shards = dataset.reader if isinstance(dataset, ShardedDataset) else None
         self._is_lazy = lazy and batching.samples > MAX_LISTED_SAMPLES
         self.first_step = 0
+        self.origin = 0, 0  # the step and the epoch from which `batching` holds
         self.lengths: Lengths | None = None
         self._by_size: dict[int, Cut] = {}
         self._by_step: dict[int, Cut] = {}  # the latest few, for a loader that reads ahead
         self._order: tuple[int, Order] | None = None
 
     def set_epoch(self, epoch: int) -> None:
-        self.start_at(epoch * self.batching.steps_per_epoch)
+        self.start_at(self._start_of(epoch))
 
     def start_at(self, step: int) -> None:
-        self.epoch = step // self.batching.steps_per_epoch
+        self.epoch = self.origin[1] + (step - self.origin[0]) // self.batching.steps_per_epoch
         self.first_step = step
+
+    def resize(self, samples: int, step: int, epoch: int) -> None:
+        """Gives the set another size from that epoch on, which begins after that step."""
+        self.batching = dataclasses.replace(self.batching, samples=samples)
+        self.origin, self._order, self._by_step = (step, epoch), None, {}
+
+    def span(self, step: int) -> tuple[int, int]:
+        """Returns the step's slice of its epoch's order."""
+        return self.batching.span(step - self.origin[0])
+
+    def size(self, step: int) -> int:
+        return self.batching.size(step - self.origin[0])
+
+    def _start_of(self, epoch: int) -> int:
+        return self.origin[0] + (epoch - self.origin[1]) * self.batching.steps_per_epoch
 
     def cut(self, step: int) -> Cut:
         """Returns this rank's part of a step of the epoch."""
@@ -166,14 +183,14 @@ class StepSampler(DistributedSampler):
                     del self._by_step[next(iter(self._by_step))]
                 self._by_step[step] = self._by_length(step, self.lengths)
             return self._by_step[step]
-        if (size := self.batching.size(step)) not in self._by_size:
+        if (size := self.size(step)) not in self._by_size:
             shares = self.batching.shares(size, self.rank, self.num_replicas, self.lockstep)
             self._by_size[size] = Cut(self.batching.micro_batches(size), shares)
         return self._by_size[size]
 
     def _by_length(self, step: int, lengths: Lengths) -> Cut:
         batching, rank, ranks = self.batching, self.rank, self.num_replicas
-        indices = self.order()[slice(*batching.span(step))]
+        indices = self.order()[slice(*self.span(step))]
         places, lanes = lengths.longest_first(indices), batching.micro_batches(len(indices))
         groups = lengths.groups(indices[places], batching.micro_batch_size, lanes)
         in_a_row = _run_of(rank, ranks, len(groups))
@@ -187,12 +204,12 @@ class StepSampler(DistributedSampler):
         is_used = np.zeros(self.batching.samples, bool)
         for step in range(first, last):
             self.start_at(step)
-            is_used[self.order()[slice(*self.batching.span(step))]] = True
+            is_used[self.order()[slice(*self.span(step))]] = True
         return is_used.nonzero()[0]
 
     def steps(self) -> range:
         """The steps that are left of the epoch, each as the number taken before it."""
-        return range(self.first_step, (self.epoch + 1) * self.batching.steps_per_epoch)
+        return range(self.first_step, self._start_of(self.epoch + 1))
 
     def order(self) -> Order:
         """The epoch's samples."""
@@ -219,7 +236,7 @@ class StepSampler(DistributedSampler):
         order, blocks, planned = self.order(), None, 0
         ahead = self._shards.ahead if self._shards else 0
         for step in self.steps():
-            (first, end), cut = self.batching.span(step), self.cut(step)
+            (first, end), cut = self.span(step), self.cut(step)
             if isinstance(order, BlockOrder) and end > planned:
                 planned = max(end, first + order.stretch)
                 blocks = order.blocks(first, planned, ahead)

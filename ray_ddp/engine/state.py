@@ -36,10 +36,14 @@ class Progress:
     since_epoch: Sums = field(default_factory=dict)  # since the last regular evaluation
     stopped_under: int = 0  # the last step that was planned when a user's callback ended the run
     epoch_ends: list[int] = field(default_factory=list)  # of a stream; the cadence shares the list
+    resizes: list[list[int]] = field(default_factory=list)  # of a map-style set; shared likewise
+    is_prepared: bool = False  # whether `before_step` has been called for the next step
 
     def state_dict(self) -> StateDict:
         ends = [end for end in self.epoch_ends if end <= self.step]
-        return ({"epoch_ends": ends} if ends else {}) | {
+        resizes = [each for each in self.resizes if each[0] < self.step]
+        rare = {"epoch_ends": ends, "resizes": resizes, "is_prepared": self.is_prepared}
+        return {name: value for name, value in rare.items() if value} | {
             "step": self.step,
             "horizon": self.total_steps,
             "first_horizon": self.first_total_steps or self.total_steps,
@@ -59,6 +63,8 @@ class Progress:
         self.since_epoch = state["since_epoch"]
         self.stopped_under = state.get("stopped_under", 0)
         self.epoch_ends[:] = state.get("epoch_ends", [])
+        self.resizes[:] = state.get("resizes", [])
+        self.is_prepared = state.get("is_prepared", False)
 
 
 class NextRow(dict[str, float]):

@@ -24,13 +24,18 @@ class Cadence:
 
     @classmethod
     def of(
-        cls, config: ResolvedConfig, steps_per_epoch: int | None, ends: list[int] | None = None
+        cls,
+        config: ResolvedConfig,
+        steps_per_epoch: int | None,
+        ends: list[int] | None = None,
+        resizes: list[list[int]] | None = None,
     ) -> "Cadence":
-        """A stream has no `steps_per_epoch`, but the `ends` of its epochs so far, which grow."""
+        """Returns a cadence that follows a stream's `ends`, or a set's `resizes`, as they grow."""
         fitting = (steps for steps in LOG_INTERVALS if 15 * steps <= (steps_per_epoch or 0))
         found = FoundEpochs([] if ends is None else ends)
+        resizes = [] if resizes is None else resizes
         return cls(
-            epochs_at=EvenEpochs(steps_per_epoch) if steps_per_epoch else found,
+            epochs_at=EvenEpochs(steps_per_epoch, resizes) if steps_per_epoch else found,
             asked_steps=config.steps,
             asked_epochs=config.epochs,
             max_steps=config.max_steps,

@@ -14,23 +14,50 @@ def known(step: int) -> int | None:
 
 @dataclass(frozen=True)
 class EvenEpochs:
-    """Those of a map-style set."""
+    """Those of a map-style set. Epochs to come are taken to be as long as the latest.
 
-    length: int
+    Each of the `resizes` is the step from which the set has another size, that size, and the steps
+    that an epoch then has.
+    """
+
+    first_length: int
+    resizes: list[list[int]] = field(default_factory=list)
+
+    @property
+    def length(self) -> int:
+        return self.resizes[-1][2] if self.resizes else self.first_length
+
+    @property
+    def revision(self) -> int:
+        return len(self.resizes)
 
     def end_of(self, epoch: int) -> int:
-        return epoch * self.length
+        start, ended, length = 0, 0, self.first_length
+        for step, _, steps in self.resizes:
+            if (count := ended + (step - start) // length) >= epoch:
+                break
+            start, ended, length = step, count, steps
+        return start + (epoch - ended) * length
 
     def ended_by(self, step: int) -> int:
-        return step // self.length
+        start, ended, length = 0, 0, self.first_length
+        for later, _, steps in self.resizes:
+            if later >= step:
+                break
+            start, ended, length = later, ended + (later - start) // length, steps
+        return ended + (step - start) // length
 
 
 @dataclass(frozen=True)
 class FoundEpochs:
-    """Those of a stream. Every rank learns of an end just before the step that reaches it."""
+    """Those of a stream. Every rank learns of an end before it takes a step beyond it."""
 
     ends: list[int] = field(default_factory=list)
     length = None
+
+    @property
+    def revision(self) -> int:
+        return len(self.ends)
 
     def end_of(self, epoch: int) -> int:
         if epoch > len(self.ends):

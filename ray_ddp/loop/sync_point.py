@@ -55,15 +55,15 @@ class SyncPoints:
         self._steps_apart, self._steps_taken, self._pauses = 1, 0, 0
         self.last_step, self._last_time = 0, 0.0
         self._on_gpu = is_gpu(world.device)
-        self._planned_step = 0
+        self._planned_step, self._revision = 0, 0
 
     @property
     def next_step(self) -> int:
         """The step after which `sync` is due. It is the same on every rank."""
-        if self._cadence.steps_per_epoch:
-            return self._planned_step
-        # The end of a stream's epoch may have been found since.
-        return min(self._planned_step, self._cadence.next_action(self.last_step))
+        if self._revision != self._cadence.epochs_at.revision:  # an epoch's end has moved since
+            self._revision = self._cadence.epochs_at.revision
+            self._planned_step = min(self._planned_step, self._cadence.next_action(self.last_step))
+        return self._planned_step
 
     def start_interval(self, step: int) -> None:
         """Call whenever training goes on after something else, with the steps finished."""

@@ -104,14 +104,18 @@ class Trainer:
         return self.run.step, self._score[1] if self._score[0] == self.run.step else None
 
     def _train(self) -> None:
-        """Takes steps up to the next evaluation, stop or epoch."""
+        """Takes steps up to the next evaluation or stop."""
         run, progress = self.run, self.run.progress
         if self.sync_points.last_step == progress.step:  # or else an epoch has ended midway
             self.sync_points.start_interval(progress.step)
-        for batches in self.source.steps_after(progress.step):
+        steps = self.source.steps_after(progress.step)
+        while True:
             self.rollback.begin(("before_step", "after_step"), updates=True)
-            self.callbacks.before_step()
-            if run.stopping:
+            if not progress.is_prepared:
+                self.callbacks.before_step()
+            batches = None if run.stopping else next(steps, None)
+            progress.is_prepared = batches is None and not run.stopping
+            if batches is None:
                 self.rollback.commit()
                 break
             self.train_step(progress.step, batches, run.cadence.logs(progress.step + 1))
@@ -122,7 +126,7 @@ class Trainer:
                 self._sync()
                 if self.stop or run.stopping or run.evaluation_due:
                     return
-        if run.stopping and self.sync_points.last_step != progress.step:
+        if (run.stopping or run.evaluation_due) and self.sync_points.last_step != progress.step:
             self._sync()
 
     def _sync(self) -> None:

@@ -36,6 +36,7 @@ from ray_ddp.loop.callbacks.throughput import NoCheckpoints, Throughput
 from ray_ddp.loop.callbacks.users import UsersCallbacks, overrides
 from ray_ddp.loop.callbacks.weights import WeightStatistics
 from ray_ddp.loop.evaluator import Evaluator
+from ray_ddp.loop.resizing import follow_length
 from ray_ddp.loop.rollback import Rollback
 from ray_ddp.loop.run import CallbackList, Run
 from ray_ddp.loop.schedule import build_rates
@@ -58,6 +59,7 @@ from ray_ddp.startup.workload import Workload
 from ray_ddp.store.background import BackgroundWriter
 from ray_ddp.store.folder import Folder
 from ray_ddp.utils import paging
+from ray_ddp.utils.sharing import can_change
 
 SPLIT_PARTS = ("model", "optimizer", "scored_weights")
 
@@ -98,8 +100,7 @@ def build_callbacks(
         callbacks.append(ClassificationPictures(workload.val, workload.info.classes, config.seed))
     own = workload.recipe.callbacks
     # Before the recipe's callbacks, so that it sees the model as model() made it.
-    copied = [workload.train] if config.loader_workers else []
-    callbacks.append(Recheck(functions_of(workload.recipe), own, plan.still_fits, copied))
+    callbacks.append(Recheck(functions_of(workload.recipe), own, plan.still_fits))
     if own:
         callbacks.append(users)
     # Last, so that it sees the scores that the others add.
@@ -123,10 +124,10 @@ def build_trainer(
     """
     config, recipe, habits = workload.config, workload.recipe, plan.habits
     rank, size, device = world.rank, world.size, world.device
-    ends: list[int] = []
+    progress = Progress()
     steps_per_epoch = None if workload.is_streamed else plan.batching.steps_per_epoch
-    cadence = Cadence.of(config, steps_per_epoch, ends)
-    progress = Progress(total_steps=max(stored_total, cadence.total_steps), epoch_ends=ends)
+    cadence = Cadence.of(config, steps_per_epoch, progress.epoch_ends, progress.resizes)
+    progress.total_steps = max(stored_total, cadence.total_steps)
     run = Run(strategy, world, cadence, progress)
     rates = build_rates(recipe, config, strategy.optimizers.named, cadence, progress.total_steps)
     rates.check(plan.direction)
@@ -163,6 +164,9 @@ def build_trainer(
     def loader(dataset: MapDataset, validation: bool, sampler: Iterable[MicroBatch]) -> Loader:
         collate = collate_of(recipe, config.options, validation)
         workers, seconds = config.loader_workers, config.storage_timeout
+        if workers and can_change(recipe.callbacks, (dataset, collate)):
+            workers = 0
+            plan.notes.append("Note: a callback can change the data, so it is read in the workers.")
         # Callbacks and steps may edit the arrays during the run, by ways that cannot be foreseen.
         is_fixed = not (recipe.callbacks or recipe.step)
         is_live = not is_fixed and is_batched(dataset) and not is_read_only(dataset)
@@ -180,7 +184,8 @@ def build_trainer(
         wanted = sampler.samples_between(first_step, cadence.last_step)
         sampler.lengths = measure_lengths(workload, workload.train, wanted, world)
     # Before the evaluator's loader, to get the room.
-    source = stream or MapSource(sampler, loader(workload.train, False, sampler))
+    follow = functools.partial(follow_length, workload, sampler, run)
+    source = stream or MapSource(sampler, loader(workload.train, False, sampler), follow)
     evaluator = None
     if plan.validation and workload.val is not None:
         load = functools.partial(loader, workload.val, True)

@@ -4,23 +4,27 @@ from collections.abc import Mapping
 from pathlib import Path
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from ray_ddp.config import Option, ResolvedConfig
 from ray_ddp.data.images.holdout import legacy_splits
 from ray_ddp.data.images.sets import ImageSet
 from ray_ddp.data.seeding import seed_all
 from ray_ddp.data.sets import Sets, sets_of
+from ray_ddp.data.streams.fed import FedReader
 from ray_ddp.data.streams.kinds import is_ray_data
 from ray_ddp.data.streams.materialized import Materialized, materialize
 from ray_ddp.data.streams.read_ahead import ReadAhead
 from ray_ddp.data.streams.reader import Reader
 from ray_ddp.data.streams.stream import Stream
 from ray_ddp.errors import InputError
+from ray_ddp.loop.callbacks.users import overrides
 from ray_ddp.loop.streams.checks import check_for_stream
 from ray_ddp.recipe import MapDataset, Recipe, with_options
 from ray_ddp.store.run import Document
+from ray_ddp.utils.reachable import walk
 from ray_ddp.utils.redaction import REDACTED
+from ray_ddp.utils.sharing import can_change
 from ray_ddp.utils.snapshot import unchanged
 from ray_ddp.utils.wording import count
 
@@ -67,11 +71,23 @@ def open_sets(
     if isinstance(val, Stream):
         val = materialize(val.source, "validation set", config.seed) or None
     if isinstance(train, Stream):
-        # Ray Data reads ahead by itself, and needs this process's Ray.
-        kind = ReadAhead if config.loader_workers and not is_ray_data(train.source) else Reader
-        reader = kind(train, config.batch_size, recipe.drop_last, config.seed)
+        reader = _reader_of(train, recipe, config)
         train = reader.first
     return train, val, reader
+
+
+def _reader_of(stream: Stream, recipe: Recipe, config: ResolvedConfig) -> Reader | ReadAhead:
+    settings = stream, config.batch_size, recipe.drop_last, config.seed
+    if is_ray_data(stream.source):  # which reads ahead by itself, and needs this process's Ray
+        return Reader(*settings)
+    models = [each for each in walk([recipe.model], False) if isinstance(each, nn.Module)]
+    if not (
+        (recipe.callbacks or models) and can_change([*recipe.callbacks, *models], stream.source)
+    ):
+        return ReadAhead(*settings) if config.loader_workers else Reader(*settings)
+    hooks = ("after_step", "after_evaluation")
+    late = [each for each in recipe.callbacks if any(overrides(each, hook) for hook in hooks)]
+    return FedReader(*settings, changes_after_steps=can_change(late, stream.source))
 
 
 def unread_sets(sets: Sets, seen: Document) -> tuple[MapDataset, MapDataset | None, None]:

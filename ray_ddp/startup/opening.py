@@ -137,7 +137,7 @@ def open_run(
     places = world.gather(own_place)
     if checkpoints:
         identity["settings"]["micro_batch_size"] = batching.micro_batch_size
-        identity["steps_per_epoch"] = run.cadence.steps_per_epoch
+        identity["steps_per_epoch"] = None if workload.is_streamed else batching.steps_per_epoch
         prepare_folder(checkpoints, identity, stored, code, run.step)
         write_seen_images(checkpoints.folder, workload.train, workload.val)
         trainer.checkpoints.take_over(checkpoints.folder)

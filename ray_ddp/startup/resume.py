@@ -213,8 +213,9 @@ def plan_resume(
 
 
 def _cadence(config: ResolvedConfig, stored: Document, manifest: Manifest | None) -> Cadence:
-    ends = manifest["position"].get("epoch_ends") if manifest else None
-    return Cadence.of(config, stored["steps_per_epoch"], ends)
+    position = manifest["position"] if manifest else {}
+    found = position.get("epoch_ends"), position.get("resizes")
+    return Cadence.of(config, stored["steps_per_epoch"], *found)
 
 
 def _schedule(position: Document, asked: int, has_schedule: bool) -> tuple[int, list[str]]:

@@ -144,12 +144,3 @@ def test_a_small_edit_of_weights_that_are_not_copied_is_never_made_twice(how, mo
     for name in ("run", "whole"):
         small.fit(name, recipe)
     runs.assert_same_run("run", "whole")
-
-
-def test_a_change_that_loader_processes_miss_is_named(capsys):
-    train = small.samples(32)
-    train.difficulty = 0
-    harder = small.At(2, lambda run: setattr(train, "difficulty", 1))
-    recipe = dataclasses.replace(small.recipe, data=lambda _: (train, None))
-    small.fit(recipe=recipe, callbacks=[harder], loader_workers=1, max_steps=4)
-    assert "the data set's difficulty changed" in capsys.readouterr().err

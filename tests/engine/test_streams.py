@@ -200,7 +200,7 @@ queued = recipe_of(
 
 
 def read_a_queue(max_steps):
-    ray_ddp.fit(queued, name="run", epochs=1, max_steps=max_steps)
+    ray_ddp.fit(queued, name="run", epochs=1, max_steps=max_steps, allow_inexact=True)
 
 
 def test_a_queue_gives_each_sample_to_one_rank_and_loses_only_what_was_read_ahead():
@@ -208,16 +208,18 @@ def test_a_queue_gives_each_sample_to_one_rank_and_loses_only_what_was_read_ahea
     output = run_ranks(1, None, target=read_a_queue)
     trained = sorted(map(int, Path("trained").read_text().split()))
     assert trained == [*range(10 * BATCH), *range(11 * BATCH, 203)]
-    assert "this resume is not exact" in output
+    assert "would begin afresh" in output
     assert runs.summary("run")["stream_resume"] == "afresh"
 
 
-def test_a_change_in_what_was_consumed_is_said_and_remembered(fit):
+def test_a_change_in_what_was_consumed_is_refused_or_remembered(fit):
     rows = samples(150)
     recipe = recipe_of(lambda: Made(lambda _: rows), epochs=1)
     fit(recipe, max_steps=14)
     rows[70], rows[71] = rows[71], rows[70]
-    assert "gave other samples than before" in fit(recipe, max_steps=15)
+    with pytest.raises(InputError, match=r"gave other samples than before.*state_dict"):
+        fit(recipe)
+    assert "gave other samples than before" in fit(recipe, max_steps=15, allow_inexact=True)
     assert "goes on exactly" in fit(recipe)
     assert (runs.summary("run")["steps"], runs.summary("run")["inexact_resumes"]) == (19, 1)
 

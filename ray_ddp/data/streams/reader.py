@@ -63,7 +63,7 @@ class Reader:
         self.first_anchor = chunks[1].anchor
         self._origin, self._has_ended = chunks[0].own, False
 
-    def next_step(self) -> Step:
+    def next_step(self) -> Step | None:
         """Goes on into the next epoch after an epoch's last. Raises InputError if that is empty."""
         if self._has_ended:
             self._begin(self._epoch + 1)
@@ -129,9 +129,10 @@ class Reader:
         if self._has_ended and not position.ends_epoch:
             self._begin(position.epoch)
         self._has_ended = position.ends_epoch
-        if found is None or found[:3] != position[:3]:
-            return False
-        return all(map(Digest.matches, found.marks, position.marks))
+        return found is not None and self._is_at(found, position)
+
+    def _is_at(self, found: Position, position: Position) -> bool:
+        return found[:3] == position[:3] and all(map(Digest.matches, found.marks, position.marks))
 
     def _begin(
         self, epoch: int, renew: bool = False, anchor: IteratorSnapshot | None = None

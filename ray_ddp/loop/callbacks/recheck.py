@@ -20,7 +20,6 @@ class Recheck(Callback):
     """Acts after steps 1, 4, 16 and so on, and after the last. It changes nothing.
 
     `still_fits` tells whether the loss still combines as the dry run found; None skips that.
-    `copied` are the data sets of which loader processes have their own copies.
     """
 
     def __init__(
@@ -28,10 +27,7 @@ class Recheck(Callback):
         functions: Sequence[object],
         callbacks: Sequence[Callback],
         still_fits: Callable[[], bool] | None,
-        copied: Sequence[object],
     ) -> None:
-        self._copied = copied if callbacks else ()
-        self._data_marks: Marks | None = None
         self._roots, self._still_fits = [*functions, *callbacks], still_fits
         self._saved = [each for each in callbacks if overrides(each, "state_dict")]
         self._names: dict[int, str] = {}
@@ -44,7 +40,6 @@ class Recheck(Callback):
     def before_step(self, run: Run) -> None:
         if self._marks is None:  # by now each callback has started
             self._marks = self._unsaved(run)
-            self._data_marks = marks_of(self._copied) if run.rank == 0 else {}
         self._check_loss(run)
 
     def after_step(self, run: Run) -> None:
@@ -53,7 +48,6 @@ class Recheck(Callback):
             with run.world.monitor.extend_timeout():
                 self._check_parameters(run)
                 self._check_unsaved(run)
-                self._check_data()
             # Later, since a rank that is lost during its collective would cost this step.
             self._loss_is_due = run.step >= min(FIRST_LOSS_CHECK, run.cadence.last_step)
 
@@ -83,15 +77,6 @@ class Recheck(Callback):
             logger.warning(
                 "Warning: no checkpoint holds %s, which changed during the run. If training needs "
                 "that after a resume, keep it in the model or in a callback's state_dict.",
-                some_of(names),
-            )
-
-    def _check_data(self) -> None:
-        if self._data_marks and (names := changed(self._data_marks, marks_of(self._copied))):
-            self._data_marks = {}
-            logger.warning(
-                "Warning: the data set's %s changed during the run, but loader processes keep the "
-                "copy that they started with. Use --loader-workers 0, or the change is ignored.",
                 some_of(names),
             )
 

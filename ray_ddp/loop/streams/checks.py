@@ -15,17 +15,22 @@ def check_for_stream(recipe: Recipe, config: ResolvedConfig) -> None:
             "sample_weights draws from the whole training set, which is a stream. Drop it, and let "
             "the stream repeat or leave out samples."
         )
+    if what := needing_total(recipe, config):
+        raise InputError(
+            f"{what} needs the run's length, and a stream's is not known before its end. Give it "
+            "as --steps."
+        )
+
+
+def needing_total(recipe: Recipe, config: ResolvedConfig) -> str | None:
+    """Names the schedule if it needs the run's length, and --steps does not give that."""
     if config.schedule is None and callable(recipe.schedule):
         what, needs_total = "the recipe's schedule", reads_total(recipe.schedule)
     elif recipe.scheduler and config.scheduler_interval != "epoch":
         what, needs_total = "the recipe's scheduler", reads_total(recipe.scheduler)
     else:
         what, needs_total = f"the {config.schedule} schedule", config.schedule != "constant"
-    if needs_total and not config.steps:
-        raise InputError(
-            f"{what} needs the run's length, and a stream's is not known before its end. Give it "
-            "as --steps."
-        )
+    return what if needs_total and not config.steps else None
 
 
 def reads_total(function: object) -> bool:

@@ -10,36 +10,28 @@ from ray_ddp.callback import StateDict
 from ray_ddp.checkpoint import serialization
 from ray_ddp.config import ResolvedConfig
 from ray_ddp.data.streams.digest import Digest
-from ray_ddp.data.streams.files import lost_files
+from ray_ddp.data.streams.fed import FedReader
+from ray_ddp.data.streams.files import Files, lost_files
 from ray_ddp.data.streams.read_ahead import ReadAhead
 from ray_ddp.data.streams.reader import Position, Reader, Resumed
 from ray_ddp.data.streams.stream import IteratorSnapshot
-from ray_ddp.errors import InputError
+from ray_ddp.errors import InputError, refuse_inexact
 from ray_ddp.events import Notice
 from ray_ddp.loop.run import Run
 from ray_ddp.startup.workload import Workload
 from ray_ddp.utils.wording import some_of
 
 TICK_SECONDS = 15.0
-INEXACT = "Warning: this resume is not exact, and samples may come twice or not at all:"
 OUTCOMES = {
     Resumed.BY_STATE: (
         "Note: the stream goes on exactly, from its state_dict. Its next samples are the same."
     ),
     Resumed.BY_REPLAY: (
-        "Note: the stream goes on exactly, by replay. It was read again up to this step, and gave "
-        "the same samples."
+        "Note: the stream goes on exactly, by replay. It was read again up to this step."
     ),
-    Resumed.STATE_DIFFERS: (
-        f"{INEXACT} the stream goes on from its state_dict, but gives other samples than before."
-    ),
-    Resumed.REPLAY_DIFFERS: (
-        f"{INEXACT} the stream was read again up to this step, but gave other samples than before."
-    ),
-    Resumed.AFRESH: (
-        f"{INEXACT} the stream does not repeat, or its data has changed. Nothing is skipped, and "
-        "the epoch goes on with all that it gives now."
-    ),
+    Resumed.STATE_DIFFERS: "goes on from its state_dict, but gives other samples than before",
+    Resumed.REPLAY_DIFFERS: "was read again up to this step, but gave other samples than before",
+    Resumed.AFRESH: "does not repeat, or its data has changed, so its epoch would begin afresh",
 }
 
 
@@ -51,6 +43,9 @@ class StreamPosition:
         self._after: dict[int, Position] = {}  # the last finished step, and the one under way
         self._inexact_steps: list[int] = []
         self._files = run.world.broadcast(self._reader.files if self._reader else [])
+        self._is_fed = run.world.broadcast(isinstance(self._reader, FedReader))
+        self._allow_inexact = workload.config.allow_inexact
+        self._waiting: tuple[Position, Files] | None = None  # restored, and still to be found
         if self._reader:
             notes += _opening_notes(self._reader, workload.config)
 
@@ -60,6 +55,13 @@ class StreamPosition:
         self._after[step] = position
         if position.ends_epoch:
             self._run.progress.epoch_ends.append(step)
+
+    def note_late_end(self) -> None:
+        """Call when the last finished step turns out to have ended its epoch."""
+        step, progress = self._run.step, self._run.progress
+        if not self._run.cadence.eval_every:  # a stop at this step made only an extra evaluation
+            progress.evaluated_step = min(progress.evaluated_step, step - 1)
+        self.note(step, self._after[step]._replace(ends_epoch=True))
 
     def state_dict(self) -> StateDict:
         if (position := self._after.get(self._run.step)) is None:
@@ -77,8 +79,7 @@ class StreamPosition:
 
     def load_state_dict(self, state: StateDict) -> None:
         """Is a collective, in which rank 0 finds the place again."""
-        run, world = self._run, self._run.world
-        position = self._after[run.step] = Position(
+        position = self._after[self._run.step] = Position(
             epoch=state["epoch"],
             steps=state["steps"],
             ends_epoch=state["ends_epoch"],
@@ -86,20 +87,46 @@ class StreamPosition:
             marks=tuple(Digest(*mark) for mark in state["marks"]),
             anchor=_loaded(state["anchor"]),
         )
+        self._waiting = position, state.get("files", [])
+        self._inexact_steps = state["inexact_steps"]
+        if not self._is_fed:
+            self._notes.append(self._find_place())
+
+    def finish_restoring(self) -> None:
+        """Finds the place in a fed stream, which needs the callbacks. It is a collective."""
+        if self._waiting:
+            with self._run.world.monitor.extend_timeout():
+                note = self._find_place()
+            if self._run.rank == 0:
+                self._run.world.monitor.emit(Notice(note))
+
+    def _find_place(self) -> str:
+        """Returns a note on how it was found. Raises InputError if samples would be missed."""
+        assert self._waiting
+        run, world = self._run, self._run.world
+        (position, files), self._waiting = self._waiting, None
         found = self._seek(self._reader, position) if self._reader else None
         resumed = world.broadcast(found)
         while resumed is None:
             resumed = world.broadcast(None)
-        if resumed.is_exact and (lost := some_of(lost_files(state.get("files", []), self._files))):
+        if resumed.is_exact and (lost := some_of(lost_files(files, self._files))):
             raise InputError(
                 "the training stream has lost files since the run was saved, or a part of them: "
                 f"{lost}. Put them back, or choose another --name (--init-from carries the weights "
                 "over)."
             )
-        self._notes.append(OUTCOMES[resumed])
-        self._inexact_steps = state["inexact_steps"] + ([] if resumed.is_exact else [run.step])
+        note = OUTCOMES[resumed]
+        if not resumed.is_exact:
+            refuse_inexact(
+                self._allow_inexact,
+                f"the training stream {note}, and samples would come twice or not at all. Seed "
+                "its shuffle, or give it a state_dict and load_state_dict that hold its position.",
+            )
+            note = f"Note: as --allow-inexact permits, the stream {note}."
+            self._inexact_steps = [*self._inexact_steps, run.step]
         run.summary["stream_resume"] = resumed.value
         run.summary["inexact_resumes"] = len(self._inexact_steps)
+        return note
 
     def _seek(self, reader: Reader | ReadAhead, position: Position) -> Resumed:
         world, steps, told_at = self._run.world, 0, time.monotonic()
@@ -124,7 +151,9 @@ def _opening_notes(reader: Reader | ReadAhead, config: ResolvedConfig) -> list[s
     notes = [f"Note: rank 0 reads the stream, in its own order, and deals it out. A resume {way}."]
     if not (config.steps or config.max_steps):
         notes.append("Note: an epoch lasts until the stream ends. If it never does, pass --steps.")
-    if config.loader_workers > isinstance(reader, ReadAhead):
+    if isinstance(reader, FedReader):
+        notes.append("Note: the run can change what the stream gives, so nothing is read ahead.")
+    elif config.loader_workers > isinstance(reader, ReadAhead):
         notes.append(
             "Note: a stream has one reader, whatever --loader-workers says. Move slow work on a "
             "sample to `collate`, which the workers share."

@@ -1,8 +1,9 @@
 """The steps of a stream: rank 0 reads them, and deals each one's samples to the ranks."""
 
+import contextlib
 import dataclasses
 import pickle
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -65,11 +66,19 @@ class StreamSource:
         self._even_cuts: dict[int, list[tuple[int, list[MicroBatch]]]] = {}
 
     def steps_after(self, step: int) -> Iterator[StepBatches]:
-        world = self._run.world
-        # Opening a stream, or filling its buffer, may take long.
-        with world.monitor.extend_timeout(WARM_UP_SECONDS):
-            hand = self._next_hand()
+        self.position.finish_restoring()  # now, since `before_step` may change what it compares
+        return self._steps_after(step)
+
+    def _steps_after(self, step: int) -> Iterator[StepBatches]:
+        world, begins = self._run.world, True
         while True:
+            # Opening a stream, or filling its buffer, may take long.
+            slow = world.monitor.extend_timeout(WARM_UP_SECONDS)
+            with slow if begins else contextlib.nullcontext():
+                hand = self._next_hand()
+            if hand is None:
+                self.position.note_late_end()
+                return
             position = hand.position
             self._dealt.samples = hand.samples
             self._micros[:] = [m._replace(epoch=position.epoch, step=step) for m in hand.micros]
@@ -78,15 +87,13 @@ class StreamSource:
             some_sit_out = hand.slots < world.size and not self._plan.habits.lockstep
             batches = iter(self._loader)
             yield StepBatches(hand.total, hand.slots, len(hand.micros), some_sit_out, batches)
-            if position.ends_epoch:
-                return
-            hand = self._next_hand()
+            begins = position.ends_epoch
 
     def close(self) -> None:
         if self._reader:
             self._reader.close()
 
-    def _next_hand(self) -> _RankBatch:
+    def _next_hand(self) -> _RankBatch | None:
         world = self._run.world
         world.stopwatch.mark(Part.OTHER)
         hands = self._hands(self._reader.next_step()) if self._reader else []
@@ -95,7 +102,9 @@ class StreamSource:
         world.stopwatch.mark(Part.DATA)
         return hand
 
-    def _hands(self, step: Step) -> list[_RankBatch]:
+    def _hands(self, step: Step | None) -> Sequence[_RankBatch | None]:
+        if step is None:
+            return [None] * self._run.world.size
         hands, samples = [], step.samples
         for slots, micros in self._cuts(samples):
             own = {n: samples[n] for micro in micros for n in micro.indices.tolist()}
