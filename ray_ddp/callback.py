@@ -6,10 +6,7 @@ from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any, Protocol, TypeAlias
 
 if TYPE_CHECKING:
-    from ray_ddp.data.sampler import MicroBatch
-    from ray_ddp.engine.objective import StepOutput
     from ray_ddp.loop.run import Run
-    from ray_ddp.loop.sync_point import Interval
 
 StateDict: TypeAlias = dict[str, Any]  # tensors and plain Python values, nested in any way
 
@@ -37,9 +34,7 @@ class MetricLogger(Protocol):
 class Callback:
     """Acts at points of the loop. Every rank calls every hook at the same steps.
 
-    The public hooks are `on_start`, `before_step`, `after_step`, `after_evaluation` and `on_end`.
-    The others serve the built-in callbacks, and are not called on a recipe's. A state that is not
-    empty is saved from rank 0 and restored on every rank, before `on_start`.
+    A state that is not empty is saved from rank 0 and restored on every rank, before `on_start`.
     """
 
     @property
@@ -56,30 +51,11 @@ class Callback:
     def after_step(self, run: Run) -> None:
         """Called after the update. `run.step` counts this step."""
 
-    def after_sync(self, run: Run, interval: Interval) -> None:
-        """Called when the ranks have pooled their metrics, and before they log or save.
-
-        Which steps those are depends on timing, so this hook must not change the training.
-        """
-
-    def between_syncs(self, run: Run) -> None:
-        """Called in place of `after_sync` where pooling would wait for a GPU. It must not wait."""
-
-    def before_evaluation(self, run: Run) -> None:
-        """Called at each evaluation, also in a run without a validation set."""
-
-    def after_validation_batch(self, run: Run, micro: MicroBatch, output: StepOutput) -> None:
-        """Called for this rank's own batches, so it must not start a collective."""
-
     def after_evaluation(self, run: Run) -> None:
         """Called with `run.scores` set, before they are logged and the best is chosen.
 
         The model is in evaluation mode and has the scored weights, as in `on_end`.
         """
-
-    def allows_save(self, run: Run) -> bool:
-        """Returns False, on every rank alike, to skip the checkpoint that is due."""
-        return True
 
     def on_end(self, run: Run) -> None:
         """Called after the last save of a launch that finished or was stopped."""

@@ -101,10 +101,33 @@ class Run:
         self.stop_asked = True
 
 
+class BuiltInCallback(Callback):
+    """A callback of the loop's own, which has more hooks than a recipe's."""
+
+    def after_sync(self, run: Run, interval: Interval) -> None:
+        """Called when the ranks have pooled their metrics, and before they log or save.
+
+        Which steps those are depends on timing, so this hook must not change the training.
+        """
+
+    def between_syncs(self, run: Run) -> None:
+        """Called in place of `after_sync` where pooling would wait for a GPU. It must not wait."""
+
+    def before_evaluation(self, run: Run) -> None:
+        """Called at each evaluation, also in a run without a validation set."""
+
+    def after_validation_batch(self, run: Run, micro: MicroBatch, output: StepOutput) -> None:
+        """Called for this rank's own batches, so it must not start a collective."""
+
+    def allows_save(self, run: Run) -> bool:
+        """Returns False, on every rank alike, to skip the checkpoint that is due."""
+        return True
+
+
 class CallbackList:
     """Calls a hook of each callback, in order."""
 
-    def __init__(self, callbacks: Sequence[Callback], run: Run) -> None:
+    def __init__(self, callbacks: Sequence[BuiltInCallback], run: Run) -> None:
         self._callbacks, self._run = callbacks, run
         # A small step takes under a millisecond, so it skips the hooks that do nothing.
         self._before_step = [c for c in callbacks if type(c).before_step != Callback.before_step]

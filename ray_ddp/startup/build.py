@@ -6,7 +6,7 @@ from collections.abc import Iterable
 
 import torch
 
-from ray_ddp.callback import Callback, StateDict, Stateful
+from ray_ddp.callback import StateDict, Stateful
 from ray_ddp.check.habits import Habits
 from ray_ddp.checkpoint.code import Code
 from ray_ddp.checkpoint.manager import CheckpointManager
@@ -38,7 +38,7 @@ from ray_ddp.loop.callbacks.weights import WeightStatistics
 from ray_ddp.loop.evaluator import Evaluator
 from ray_ddp.loop.resizing import follow_length
 from ray_ddp.loop.rollback import Rollback
-from ray_ddp.loop.run import CallbackList, Run
+from ray_ddp.loop.run import BuiltInCallback, CallbackList, Run
 from ray_ddp.loop.schedule import build_rates
 from ray_ddp.loop.streams.source import StreamSource
 from ray_ddp.loop.sync_point import SyncPoints
@@ -84,10 +84,10 @@ def build_strategy(workload: Workload, world: World, tuned: bool) -> Strategy:
 
 def build_callbacks(
     workload: Workload, plan: Plan, users: UsersCallbacks, trained: TrainedModules
-) -> list[Callback]:
+) -> list[BuiltInCallback]:
     """Returns the run's callbacks in the order in which they are called."""
     config = workload.config
-    callbacks: list[Callback] = [
+    callbacks: list[BuiltInCallback] = [
         ReplicaCheck(),
         StaleBufferCheck(trained.cpu_originals),
         NanGuard(overflows_are_skipped=config.precision == "fp16"),

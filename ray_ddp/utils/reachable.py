@@ -144,13 +144,13 @@ def global_names(function: types.FunctionType) -> list[str]:
     """Returns the globals that a user's function names. A library's are its own affair."""
     if not is_users_file(function.__code__.co_filename):
         return []
-    names: list[str] = []
-    codes = [function.__code__]
-    while codes:
-        code = codes.pop()
-        names += code.co_names
-        codes += [each for each in code.co_consts if isinstance(each, types.CodeType)]
-    return [name for name in names if name in function.__globals__]
+    return [name for name in names_in(function.__code__) if name in function.__globals__]
+
+
+def names_in(code: types.CodeType) -> list[str]:
+    """Returns the globals and attributes that the code names, in its inner functions too."""
+    inner = (each for each in code.co_consts if isinstance(each, types.CodeType))
+    return [*code.co_names, *(name for each in inner for name in names_in(each))]
 
 
 def is_users_class(kind: type) -> bool:

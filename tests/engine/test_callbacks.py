@@ -9,9 +9,9 @@ import pytest
 import torch
 
 import ray_ddp
-from ray_ddp.callback import Callback
 from ray_ddp.config import SETTINGS
 from ray_ddp.loop.callbacks import classification
+from ray_ddp.loop.run import BuiltInCallback
 from ray_ddp.startup import build
 from tests import runs, troubled
 from tests.engine import workloads
@@ -29,7 +29,7 @@ def fit_with(callback, recipe=awkward, **settings):
         build.build_callbacks = BUILT_IN
 
 
-class BiasSum(Callback):
+class BiasSum(BuiltInCallback):
     def __init__(self):
         self.total, self.evaluations = torch.zeros(3), []
 
@@ -111,7 +111,7 @@ def test_hooks_come_in_order_and_stop_ends_the_run():
         return record
 
     names = ["on_start", "before_step", "after_step", "after_evaluation", "on_end"]
-    recorder = type("Recorder", (Callback,), {name: hook(name) for name in names})
+    recorder = type("Recorder", (ray_ddp.Callback,), {name: hook(name) for name in names})
     recipe = dataclasses.replace(awkward, callbacks=[recorder()])
     result = ray_ddp.fit(recipe, launcher="inline", batch_size=26)
     assert ", ".join(calls) == (

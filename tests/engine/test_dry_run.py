@@ -127,11 +127,6 @@ def precision(outputs, labels):
     return ((outputs[:, 0] > 0) & (labels == 0)).sum() / (outputs[:, 0] > 0).sum().clamp(min=1)
 
 
-class Misnamed(ray_ddp.Callback):
-    def on_epoch_end(self, run):
-        pass
-
-
 class Teaches(ray_ddp.Callback):
     def on_start(self, run):
         self.teacher = mlp()
@@ -191,7 +186,6 @@ class Afresh(TensorDataset):
             "BatchNorm",
         ),
         ({"batch_size": 25}, "last sample joins"),
-        ({"callbacks": [Misnamed()]}, "on_epoch_end is never called"),
         ({"callbacks": [Teaches()]}, "no checkpoint holds teacher"),
         ({"callbacks": [Prunes()]}, "makes no 0.weight_orig"),
         ({"loss": LATE, "callbacks": [Starts()]}, "by step 8 the loss of a batch is no longer"),

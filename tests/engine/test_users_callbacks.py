@@ -121,3 +121,18 @@ def test_a_longer_run_stretches_its_scheduler():
         ray_ddp.fit(given, launcher="inline", name="run", steps=steps, log_every=1)
     rates = [row["lr"] for row in runs.metrics("run")]
     assert (rates[2], rates[4]) == pytest.approx((0.025, 0.025))
+
+
+def test_a_method_that_only_looks_like_a_hook_is_refused():
+    class Misnamed(ray_ddp.Callback):
+        def after_step(self, run):
+            self.on_tenth_step()
+
+        def on_tenth_step(self):
+            pass
+
+        def on_epoch_end(self, run):
+            pass
+
+    with pytest.raises(ray_ddp.InputError, match="callback's on_epoch_end would never be called"):
+        ray_ddp.fit(recipe(callbacks=[Misnamed()]), launcher="inline")

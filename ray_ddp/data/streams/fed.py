@@ -3,7 +3,7 @@
 import collections
 import contextlib
 import queue
-from collections.abc import Callable, Sized
+from collections.abc import Callable, Sequence, Sized
 
 from torch import nn
 
@@ -89,5 +89,5 @@ class FedReader(Reader):
         return unchanged(self._stream.source, [each.queue for each in queues], tensors=False)
 
 
-def _any_shorter(buffers: list[Sized], lengths: list[int]) -> bool:
+def _any_shorter(buffers: Sequence[Sized], lengths: list[int]) -> bool:
     return any(len(each) < length for each, length in zip(buffers, lengths, strict=True))

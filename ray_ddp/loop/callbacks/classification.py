@@ -10,14 +10,13 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ray_ddp.callback import Callback
 from ray_ddp.data.describe import split_sample
 from ray_ddp.data.sampler import MicroBatch
 from ray_ddp.data.seeding import seed_all
 from ray_ddp.data.shards.dataset import allows_random_access
 from ray_ddp.engine.objective import StepOutput, is_classification
 from ray_ddp.loop.evaluator import MAX_UNREAD
-from ray_ddp.loop.run import Run
+from ray_ddp.loop.run import BuiltInCallback, Run
 from ray_ddp.recipe import MapDataset
 from ray_ddp.report.pictures import confusion_picture, mistakes_picture
 from ray_ddp.utils.snapshot import unchanged
@@ -75,7 +74,7 @@ class Predictions:
         self._worst = heapq.nlargest(SHOWN_MISTAKES, [*self._worst, *wrong])
 
 
-class ClassificationPictures(Callback):
+class ClassificationPictures(BuiltInCallback):
     """Logs a classifier's confusion matrix and worst mistakes at each evaluation."""
 
     def __init__(self, val: MapDataset, classes: Sequence[str], seed: int) -> None:

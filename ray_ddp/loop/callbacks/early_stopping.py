@@ -1,12 +1,12 @@
 """--early-stop-patience."""
 
-from ray_ddp.callback import Callback, StateDict
+from ray_ddp.callback import StateDict
 from ray_ddp.checkpoint.manifest import Score
 from ray_ddp.engine.metrics import ranking
-from ray_ddp.loop.run import Run
+from ray_ddp.loop.run import BuiltInCallback, Run
 
 
-class EarlyStopping(Callback):
+class EarlyStopping(BuiltInCallback):
     """Counts the evaluations since the best score, and ends the run after too many.
 
     It counts in every run, so that a patience can be given at a resume.

@@ -3,10 +3,9 @@
 import torch
 from torch import nn
 
-from ray_ddp.callback import Callback
 from ray_ddp.engine.metrics import non_finite_steps
 from ray_ddp.errors import Diverged
-from ray_ddp.loop.run import Run
+from ray_ddp.loop.run import BuiltInCallback, Run
 from ray_ddp.loop.sync_point import Interval
 from ray_ddp.parallel.buffers import NormLayer
 from ray_ddp.parallel.dtensors import local
@@ -15,7 +14,7 @@ TOLERATED_STEPS = 20  # in a row; a scaled fp16 loss overflows now and then, and
 ADVICE = "Earlier checkpoints are kept. Try a new run with a lower --lr or --clip-grad-norm."
 
 
-class NanGuard(Callback):
+class NanGuard(BuiltInCallback):
     """Raises Diverged once a bad loss has reached the weights, has lasted, or ends the run.
 
     With `overflows_are_skipped`, a loss scaler drops such steps, so they do not hold up a save.

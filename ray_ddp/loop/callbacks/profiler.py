@@ -5,14 +5,13 @@ from pathlib import Path
 
 import torch
 
-from ray_ddp.callback import Callback
-from ray_ddp.loop.run import Run
+from ray_ddp.loop.run import BuiltInCallback, Run
 from ray_ddp.loop.sync_point import WARM_UP_STEPS
 
 PROFILED_STEPS = 10
 
 
-class Profiler(Callback):
+class Profiler(BuiltInCallback):
     """Writes profile/rank-N.json, in Chrome's trace format, when the launch ends."""
 
     def __init__(self) -> None:

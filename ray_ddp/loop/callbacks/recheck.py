@@ -8,7 +8,7 @@ from ray_ddp.check.inexact import CUT
 from ray_ddp.check.side_effects import Marks, changed, marks_of
 from ray_ddp.errors import InputError
 from ray_ddp.loop.callbacks.users import overrides
-from ray_ddp.loop.run import Run
+from ray_ddp.loop.run import BuiltInCallback, Run
 from ray_ddp.utils import paging
 from ray_ddp.utils.wording import some_of
 
@@ -16,7 +16,7 @@ logger = logging.getLogger(__name__)
 FIRST_LOSS_CHECK = 16
 
 
-class Recheck(Callback):
+class Recheck(BuiltInCallback):
     """Acts after steps 1, 4, 16 and so on, and after the last. It changes nothing.
 
     `still_fits` tells whether the loss still combines as the dry run found; None skips that.

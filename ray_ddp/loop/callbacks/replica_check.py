@@ -1,11 +1,10 @@
 """Stops a run whose copies of the model have drifted apart."""
 
-from ray_ddp.callback import Callback
 from ray_ddp.errors import TrainingError
-from ray_ddp.loop.run import Run
+from ray_ddp.loop.run import BuiltInCallback, Run
 
 
-class ReplicaCheck(Callback):
+class ReplicaCheck(BuiltInCallback):
     def before_evaluation(self, run: Run) -> None:
         if differing := run.strategy.differing_ranks():
             raise TrainingError(

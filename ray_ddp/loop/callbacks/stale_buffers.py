@@ -4,13 +4,12 @@ from collections.abc import Mapping
 
 from torch import Tensor
 
-from ray_ddp.callback import Callback
 from ray_ddp.errors import InputError
-from ray_ddp.loop.run import Run
+from ray_ddp.loop.run import BuiltInCallback, Run
 from ray_ddp.parallel.checksum import checksum
 
 
-class StaleBufferCheck(Callback):
+class StaleBufferCheck(BuiltInCallback):
     """On the CPU, such as class weights given to a loss are the layer's buffer itself."""
 
     def __init__(self, originals: Mapping[str, Tensor]) -> None:

@@ -6,11 +6,10 @@ import operator
 import socket
 from typing import NamedTuple
 
-from ray_ddp.callback import Callback
 from ray_ddp.engine.metrics import added, means
 from ray_ddp.events import StepsTaken
 from ray_ddp.loop.epochs import known
-from ray_ddp.loop.run import Run
+from ray_ddp.loop.run import BuiltInCallback, Run
 from ray_ddp.loop.sync_point import WARM_UP_STEPS, Interval
 from ray_ddp.report.diagnosis import StepTimes, diagnose
 
@@ -39,7 +38,7 @@ class Totals(NamedTuple):
         }
 
 
-class Throughput(Callback):
+class Throughput(BuiltInCallback):
     """Reports progress, logs the speed, and adds it and a diagnosis to the summary."""
 
     def __init__(self, sync_is_auto: bool, data_is_batched: bool) -> None:
@@ -96,7 +95,7 @@ class Throughput(Callback):
         return self._now.since(self._warm) if self._now.steps > self._warm.steps else self._now
 
 
-class NoCheckpoints(Callback):
+class NoCheckpoints(BuiltInCallback):
     """For runs that only measure speed."""
 
     def allows_save(self, run: Run) -> bool:

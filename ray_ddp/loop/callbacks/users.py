@@ -3,6 +3,7 @@
 import collections
 import contextlib
 import copy
+import types
 from collections.abc import Callable, Mapping, Sequence
 
 from torch import Tensor
@@ -13,9 +14,11 @@ from ray_ddp.callback import Callback, StateDict
 from ray_ddp.data.seeding import seed_all
 from ray_ddp.engine.modes import Modes
 from ray_ddp.errors import InputError, PeerLost
-from ray_ddp.loop.run import Run
+from ray_ddp.loop.run import BuiltInCallback, Run
 from ray_ddp.parallel.checksum import checksum
 from ray_ddp.utils.logs import warn_once
+from ray_ddp.utils.reachable import instances_of, names_in
+from ray_ddp.utils.wording import some_of
 
 HOOKS = ("on_start", "before_step", "after_step", "after_evaluation", "on_end")
 
@@ -25,11 +28,13 @@ def overrides(callback: Callback, hook: str) -> bool:
 
 
 def unknown_hooks(callback: Callback) -> list[str]:
-    """Returns the methods that are named like hooks, and are none of a recipe's callback."""
+    """Returns the methods that are named like hooks, are none, and that no other code names."""
     kind = type(callback)
     names = (name for name in dir(kind) if name.startswith(("on_", "before_", "after_")))
-    own = (name for name in names if getattr(kind, name) is not getattr(Callback, name, None))
-    return [name for name in own if name not in HOOKS and callable(getattr(kind, name))]
+    unknown = [name for name in names if name not in HOOKS and callable(getattr(kind, name))]
+    functions = instances_of((types.FunctionType,), callback) if unknown else []
+    named = {name for function in functions for name in names_in(function.__code__)}
+    return [name for name in unknown if name not in named]
 
 
 class _State:
@@ -85,10 +90,15 @@ class _UnversionedAccess(TorchFunctionMode):
         return func(*args, **(kwargs or {}))
 
 
-class UsersCallbacks(Callback):
+class UsersCallbacks(BuiltInCallback):
     """Seeds each hook by the step, and has the ranks agree on scores and on stopping."""
 
     def __init__(self, callbacks: Sequence[Callback], modes: Modes, seed: int) -> None:
+        if unknown := [name for callback in callbacks for name in unknown_hooks(callback)]:
+            raise InputError(
+                f"a callback's {some_of(unknown)} would never be called. The hooks are "
+                f"{', '.join(HOOKS)}. Use one of those, or give the method another name."
+            )
         self._modes, self._seed = modes, seed
         self._access = _UnversionedAccess()
         self._watched: str | None = None

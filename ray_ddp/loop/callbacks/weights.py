@@ -7,8 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ray_ddp.callback import Callback
-from ray_ddp.loop.run import Run
+from ray_ddp.loop.run import BuiltInCallback, Run
 from ray_ddp.parallel.dtensors import is_dtensor, local
 
 MAX_HISTOGRAMS = 64
@@ -16,7 +15,7 @@ MAX_SAMPLE = 100_000  # values of one tensor
 Value = TypeVar("Value")
 
 
-class WeightStatistics(Callback):
+class WeightStatistics(BuiltInCallback):
     def after_evaluation(self, run: Run) -> None:
         trained = [(name, p) for name, p in run.model.named_parameters() if p.requires_grad]
         shown = dict(trained[:: -(-len(trained) // MAX_HISTOGRAMS) or 1])
