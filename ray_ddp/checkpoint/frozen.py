@@ -13,7 +13,7 @@ import shutil
 import tempfile
 from collections.abc import Callable, Collection, Iterable, Mapping
 from concurrent.futures import ThreadPoolExecutor
-from typing import IO, Any, TypeAlias
+from typing import IO, Any, TypeAlias, TypeVar
 
 import torch
 from torch import Tensor, nn
@@ -23,12 +23,14 @@ from ray_ddp.checkpoint import serialization
 from ray_ddp.checkpoint.formats import v2
 from ray_ddp.checkpoint.formats.v2 import FROZEN, FrozenRecord
 from ray_ddp.errors import InputError
+from ray_ddp.parallel.checksum import checksums
 from ray_ddp.store.folder import PARTIAL, Folder
 from ray_ddp.store.run import WEIGHTS
 from ray_ddp.utils.logs import warn_once
 
 MIN_BYTES, MIN_SHARE = 64 << 10, 0.1  # less is not worth a checkpoint that cannot stand alone
 
+Sum = TypeVar("Sum")
 Sources: TypeAlias = Callable[[], Iterable[Mapping[str, Any]]]  # gives state_dicts, if it must
 
 
@@ -66,12 +68,26 @@ def _on_cpu(tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
     return {name: plain[id(each)] for name, each in tensors.items()}
 
 
-def leave_out(weights: StateDict, record: FrozenRecord) -> StateDict | None:
-    """Returns the weights without those that the record's file holds. None if they are few."""
-    same = unchanged_names(weights, record["tensors"])
-    if not _is_much((weights[name] for name in same), weights.values()):
-        return None
-    return v2.without(weights, same, record["file"])
+class FrozenFile:
+    """A run's stored frozen weights, against which a rank compares its own at each save.
+
+    A digest needs the tensor on the CPU, and is slow. So once a tensor has matched its digest, a
+    checksum stands in for that, which is computed where the tensor is.
+    """
+
+    def __init__(self, record: FrozenRecord, just_stored: Mapping[str, Tensor]) -> None:
+        self.record, self._matched = record, _each(checksums, just_stored)
+
+    def leave_out(self, weights: StateDict) -> StateDict | None:
+        """Returns the weights without those that the file holds, or None if those are few."""
+        digests = self.record["tensors"]
+        now = _each(checksums, {n: weights[n] for n in digests if _is_plain(weights.get(n))})
+        unknown = {name: digests[name] for name in now if name not in self._matched}
+        self._matched |= {name: now[name] for name in unchanged_names(weights, unknown)}
+        same = [name for name in now if self._matched.get(name) == now[name]]
+        if not _is_much((weights[name] for name in same), weights.values()):
+            return None
+        return v2.without(weights, same, self.record["file"])
 
 
 def unchanged_names(weights: Mapping[str, Any], digests: Mapping[str, str]) -> list[str]:
@@ -175,12 +191,19 @@ def _bytes(values: Iterable[object]) -> int:
 
 
 def digests_of(tensors: Mapping[str, Tensor]) -> dict[str, str]:
+    return _each(lambda some: list(map(_digest, some)), tensors)
+
+
+def _each(
+    sums: Callable[[list[Tensor]], list[Sum]], tensors: Mapping[str, Tensor]
+) -> dict[str, Sum]:
+    """Returns each tensor's sum by its name. Those of CPU tensors are computed side by side."""
     distinct = {id(each): each for each in tensors.values()}
     if all(each.is_cpu for each in distinct.values()):
-        with ThreadPoolExecutor(torch.get_num_threads()) as pool:  # hashlib releases the GIL
-            found = list(pool.map(_digest, distinct.values()))
+        with ThreadPoolExecutor(torch.get_num_threads()) as pool:  # hashing releases the GIL
+            found = list(pool.map(lambda each: sums([each])[0], distinct.values()))
     else:  # another thread would not wait for this one's stream
-        found = [_digest(each) for each in distinct.values()]
+        found = sums(list(distinct.values()))
     by_id = dict(zip(distinct, found, strict=True))
     return {name: by_id[id(each)] for name, each in tensors.items()}
 

@@ -100,6 +100,7 @@ class CheckpointManager:
         self._writer, self._monitor, self._broadcast = writer, monitor, broadcast
         self._destination: _Destination | None = None
         self._frozen: v2.FrozenRecord | None = None
+        self._frozen_file: frozen.FrozenFile | None = None
         self._saved_at = time.monotonic()
 
     @property
@@ -123,7 +124,11 @@ class CheckpointManager:
         It returns once those are stored, so that whichever rank saves can count on the file. A run
         keeps its file for as long as a checkpoint needs it.
         """
-        self._store_frozen(frozen.frozen_tensors(model), checkpoints)
+        tensors = frozen.frozen_tensors(model)
+        is_new = checkpoints is not None and not checkpoints.known
+        self._store_frozen(tensors, checkpoints)
+        if self._frozen:
+            self._frozen_file = frozen.FrozenFile(self._frozen, tensors if is_new else {})
 
     def _store_frozen(self, tensors: Mapping[str, Tensor], checkpoints: Checkpoints | None) -> None:
         record = None
@@ -140,7 +145,7 @@ class CheckpointManager:
 
     def snapshot(self, step: int, score: Score | None) -> Save:
         """Returns this rank's state for a later `write`. Call it with the world isolated."""
-        return Save(step, self._state.snapshot(live=True), score, self._frozen)
+        return Save(step, self._state.snapshot(live=True), score, self._frozen_file)
 
     def check(self) -> None:
         """Raises the error of a background write that has failed, usually StorageError."""
@@ -161,8 +166,8 @@ class CheckpointManager:
                 if self._frozen and not skippable:  # no later save may come to make up for this one
                     self._writer.wait()
                     destination.look_for(self._frozen)
-                record = None if destination.has_lost_frozen else self._frozen
-                self.write(Save(step, states, score, record))
+                file = None if destination.has_lost_frozen else self._frozen_file
+                self.write(Save(step, states, score, file))
         self._mark_saved()
         return True
 

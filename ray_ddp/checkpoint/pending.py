@@ -7,7 +7,7 @@ from collections.abc import Callable, Mapping
 
 from ray_ddp.checkpoint.formats import v1
 from ray_ddp.checkpoint.formats.v2 import FrozenRecord
-from ray_ddp.checkpoint.frozen import leave_out
+from ray_ddp.checkpoint.frozen import FrozenFile
 from ray_ddp.checkpoint.manifest import Score
 from ray_ddp.checkpoint.serialization import (
     FileRecord,
@@ -37,10 +37,10 @@ class Save:
     rank_files: Mapping[str, FileRecord] | None = None  # those that the ranks have stored
 
     def __init__(
-        self, step: int, states: v1.States, score: Score | None, frozen: FrozenRecord | None = None
+        self, step: int, states: v1.States, score: Score | None, frozen: FrozenFile | None = None
     ) -> None:
-        rest = leave_out(states["model"], frozen) if frozen else None
-        self.frozen = frozen if rest else None
+        rest = frozen.leave_out(states["model"]) if frozen else None
+        self.frozen = frozen.record if frozen and rest else None
         states = states | {"model": rest} if rest else states
         for name, state in states.items():  # it may hold more than before step 1
             check_loadable(name, state)

@@ -15,6 +15,7 @@ from torch import nn
 
 import ray_ddp
 from ray_ddp import evaluate
+from ray_ddp.checkpoint import frozen
 from ray_ddp.errors import InputError
 from tests import runs
 from tests.processes import ROOT, run_ranks, start_ranks
@@ -101,6 +102,14 @@ def test_a_change_without_a_gradient_is_kept(how):
     fit(callbacks=[Changes(how)])
     runs.assert_same_run("run", "whole")
     assert bool(stored()) == (how != "middle")  # which is nearly all of it
+
+
+def test_a_save_takes_no_digest_of_a_weight_that_has_matched_before(monkeypatch):
+    taken, digest = [], frozen._digest
+    monkeypatch.setattr(frozen, "_digest", lambda tensor: taken.append(1) or digest(tensor))
+    for launches, last in enumerate((4, 8), 1):
+        fit(max_steps=last, checkpoint_every=1)
+        assert 0 < len(taken) <= launches * len(manifest(last)["frozen"]["tensors"])
 
 
 def test_init_from_gives_the_frozen_weights_too():
