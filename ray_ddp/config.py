@@ -295,7 +295,8 @@ class Config:
         """Parses settings. Other names are taken for the recipe's options, and checked later."""
         given = {name.replace("-", "_"): value for name, value in settings.items()}
         explicit = option_values(given.pop("option", None))
-        options = {name: given.pop(name) for name in list(given) if name not in SETTINGS} | explicit
+        options = {name: given.pop(name) for name in list(given) if name not in SETTINGS}
+        options.update(explicit)
         for values in (given, options):
             add_secrets(values)
             for name, value in values.items():
@@ -346,7 +347,7 @@ def option_values(given: object) -> dict[str, object]:
     pairs = given if isinstance(given, list | tuple) else [] if given is None else [given]
     if not all(isinstance(pair, str) and pair.find("=") > 0 for pair in pairs):
         raise InputError("--option must be NAME=VALUE, or in Python and YAML a mapping.")
-    return option_values(dict(pair.split("=", 1) for pair in pairs))
+    return option_values(dict(str(pair).split("=", 1) for pair in pairs))
 
 
 def parse_options(given: Mapping[str, object], defaults: Mapping[str, Option]) -> dict[str, Option]:

@@ -26,6 +26,11 @@ def main(arguments: list[str]) -> None:
         metavar="NAME",
         help="for hf: a folder or a model's name (default: the run's)",
     )
+    output.add_argument(
+        "--allow-inexact",
+        action="store_true",
+        help="for hf: go on if weights would be left out, or the tokenizer does not fit",
+    )
     given = parser.parse_args(arguments)
     if given.tokenizer and given.format != "hf":
         raise InputError("--tokenizer is only for --format hf.")
@@ -70,7 +75,9 @@ def _pretrained(saved: "SavedRun", given: argparse.Namespace) -> dict[str, str]:
     if os.path.isfile(str(folder)):
         raise InputError(f"{folder} is a file, and --format hf writes a folder. Change --output.")
     with tempfile.TemporaryDirectory() as staging:
-        exported = export_pretrained(saved, Path(staging), str(folder), given.tokenizer)
+        exported = export_pretrained(
+            saved, Path(staging), str(folder), given.tokenizer, given.allow_inexact
+        )
         publish(Path(staging), folder)
     return {
         "Model": exported.model,

@@ -46,7 +46,7 @@ ABSENT_FROM_RECIPE: Document = {
 
 def migrate_config(stored: Document) -> Document:
     """Returns a config.json in the newest format."""
-    config = ABSENT | stored | {"format_version": FORMAT_VERSION}
+    config: Document = ABSENT | stored | {"format_version": FORMAT_VERSION}
     config["recipe"] = ABSENT_FROM_RECIPE | stored.get("recipe", {})
     defaults = {name: setting.default for name, setting in SETTINGS.items()}
     config["settings"] = defaults | stored["settings"]

@@ -18,7 +18,7 @@ from torch import Tensor, nn
 from ray_ddp.checkpoint.serialization import tensors_in
 from ray_ddp.checkpoint.weights import Weights, differing
 from ray_ddp.data.seeding import preserved_generators, seed_all
-from ray_ddp.errors import InputError, TrainingError
+from ray_ddp.errors import InputError, TrainingError, refuse_inexact
 from ray_ddp.inference.exporting import TOLERANCE
 from ray_ddp.inference.saved import SavedRun
 from ray_ddp.inference.tokenizers import save_tokenizer
@@ -40,7 +40,9 @@ class Exported:
     tokenizer: str | None  # where it is from
 
 
-def export_pretrained(run: SavedRun, staging: Path, final: str, tokenizer: str | None) -> Exported:
+def export_pretrained(
+    run: SavedRun, staging: Path, final: str, tokenizer: str | None, allow_inexact: bool
+) -> Exported:
     """Fills the empty `staging` with what is to be at `final`. The run's model is then spent.
 
     Raises InputError if the run has no such model, and TrainingError if it loads back as another.
@@ -49,7 +51,7 @@ def export_pretrained(run: SavedRun, staging: Path, final: str, tokenizer: str |
         raise InputError("--format hf needs: pip install transformers")
     from transformers import PreTrainedModel
 
-    found = _find(run.model)
+    found = _find(run.model, allow_inexact)
     adapted = None if isinstance(found, PreTrainedModel) else cast("PeftModel", found)
     base = cast("PreTrainedModel", adapted.get_base_model() if adapted else found)
     if not isinstance(base, PreTrainedModel):
@@ -65,7 +67,7 @@ def export_pretrained(run: SavedRun, staging: Path, final: str, tokenizer: str |
     with preserved_generators(), _quietly():
         # Not the run's seed, or weights that the folder lacks would be drawn the same again.
         seed_all("export check")
-        exported.tokenizer = save_tokenizer(run, base, tokenizer, staging)
+        exported.tokenizer = save_tokenizer(run, base, tokenizer, staging, allow_inexact)
         reference = _Reference(found, base)
         if adapted:
             exported.model = _save_adapter(adapted, base, reference, staging, final)
@@ -75,7 +77,7 @@ def export_pretrained(run: SavedRun, staging: Path, final: str, tokenizer: str |
     return exported
 
 
-def _find(model: nn.Module) -> nn.Module:
+def _find(model: nn.Module, allow_inexact: bool) -> nn.Module:
     """Returns the one transformers or peft model in `model` that has all its trained weights."""
     from transformers import PreTrainedModel
 
@@ -103,8 +105,12 @@ def _find(model: nn.Module) -> nn.Module:
             "save_pretrained on it in ray_ddp.load_model(RUN)."
         )
     if outside:
-        logger.warning("Warning: only %s is exported, without %s.", what, some_of(outside))
-    elif name:
+        refuse_inexact(
+            allow_inexact,
+            f"--format hf would export only {what}, without {some_of(outside)}. Use --format "
+            "safetensors.",
+        )
+    if name:
         logger.warning("Note: %s is exported, without the forward of the Module around it.", what)
     return chosen
 

@@ -56,7 +56,7 @@ def score(run: SavedRun, stored: Document, dataset: MapDataset, device: torch.de
         raise
     if conflict and uses_class_scores(run.recipe, evaluation.scores):
         raise InputError(conflict)
-    for note in [*notes, f"Warning: {conflict}"] if conflict else notes:
+    for note in [*notes, f"Note: {conflict}"] if conflict else notes:
         logger.warning("%s", note)
     return evaluation
 

@@ -5,7 +5,7 @@ import logging
 from pathlib import Path
 from typing import TYPE_CHECKING, Protocol
 
-from ray_ddp.errors import InputError
+from ray_ddp.errors import InputError, refuse_inexact
 from ray_ddp.inference.saved import SavedRun
 from ray_ddp.utils.reachable import instances_of
 
@@ -20,11 +20,11 @@ class Preprocessor(Protocol):
 
 
 def save_tokenizer(
-    run: SavedRun, model: "PreTrainedModel", given: str | None, folder: Path
+    run: SavedRun, model: "PreTrainedModel", given: str | None, folder: Path, allow_inexact: bool
 ) -> str | None:
     """Saves the one that is `given`, else the recipe's, else that of the model's name.
 
-    Returns where it is from, or warns and returns None if there is none.
+    Returns where it is from, or None if there is none.
     """
     if given:
         found, origin = _load(given), given
@@ -40,13 +40,13 @@ def save_tokenizer(
         found = _load(origin)
     if not found:
         logger.warning(
-            "Warning: the export has no tokenizer or processor, since the recipe holds none and "
+            "Note: the export has no tokenizer or processor, since the recipe holds none and "
             "none comes with the model. Name one with --tokenizer."
         )
         return None
     for each in found:
         each.save_pretrained(folder)
-        _compare_sizes(each, model, is_guess=not given and origin == model.name_or_path)
+        _compare_sizes(each, model, not given and origin == model.name_or_path, allow_inexact)
     return f"{' and '.join(type(each).__name__ for each in found)}, from {origin}"
 
 
@@ -86,16 +86,28 @@ def _load(name: str) -> list[Preprocessor]:
     return []
 
 
-def _compare_sizes(found: Preprocessor, model: "PreTrainedModel", is_guess: bool) -> None:
+def _compare_sizes(
+    found: Preprocessor, model: "PreTrainedModel", is_guess: bool, allow_inexact: bool
+) -> None:
     from transformers import PreTrainedTokenizerBase
 
     tokenizer = getattr(found, "tokenizer", found)
     rows = getattr(model.config.get_text_config(), "vocab_size", None)
     if not rows or not isinstance(tokenizer, PreTrainedTokenizerBase):
         return
-    if len(tokenizer) > rows or (len(tokenizer) < rows and is_guess):
-        logger.warning(
-            "Warning: the tokenizer has %d tokens, and the model %d. If the run used another, as "
-            "with added tokens, name that one with --tokenizer.",
-            *(len(tokenizer), rows),
+    # Many models are published with spare rows, so a guess is in doubt only for a resized one.
+    differs = len(tokenizer) != rows and is_guess and _is_resized(model, rows)
+    if differs or (len(tokenizer) > rows and not is_guess):
+        refuse_inexact(
+            allow_inexact,
+            f"the tokenizer has {len(tokenizer)} tokens, and the model {rows}. If the run used "
+            "another, as with added tokens, name that one with --tokenizer.",
         )
+
+
+def _is_resized(model: "PreTrainedModel", rows: int) -> bool:
+    try:
+        published = type(model.config).from_pretrained(str(model.name_or_path))
+    except OSError:
+        return True
+    return getattr(published.get_text_config(), "vocab_size", None) != rows

@@ -2,7 +2,6 @@
 
 import contextlib
 import dataclasses
-import logging
 from collections.abc import Callable
 
 from ray_ddp.data.sets import Sets
@@ -10,7 +9,7 @@ from ray_ddp.data.shards.settings import ShardSettings, set_shard_settings
 from ray_ddp.data.streams.kinds import is_ray_data
 from ray_ddp.data.streams.materialized import Materialized
 from ray_ddp.data.streams.stream import single_process
-from ray_ddp.errors import InputError
+from ray_ddp.errors import refuse_inexact
 from ray_ddp.launch.control.client import CoordinatorClient
 from ray_ddp.launch.ray.ray_data import load_sets_for_ray, with_ray_if_needed
 from ray_ddp.launch.spec import LaunchSpec
@@ -19,7 +18,6 @@ from ray_ddp.startup.workload import Workload, load_workload
 from ray_ddp.utils.reachable import variables
 from ray_ddp.utils.wording import some_of
 
-logger = logging.getLogger(__name__)
 SENT_SAMPLES = 1024  # at a time
 
 
@@ -67,25 +65,25 @@ def load_on_rank(
     small = [pair for pair in _numbers(sets) if 0 <= pair[1] <= ranks]
     everyone = client.all_gather("numbers in streams", small)
     if client.rank == 0 and not is_resplit:
-        _refuse_split([{(name, value) for name, value in each} for each in everyone])
+        _refuse_split(
+            [{(name, value) for name, value in each} for each in everyone], config.allow_inexact
+        )
     return workload or load_workload(recipe, config, sets, seen)
 
 
-def _refuse_split(ranks: list[set[tuple[str, int]]]) -> None:
+def _refuse_split(ranks: list[set[tuple[str, int]]], allow_inexact: bool) -> None:
     """Looks, in each rank's numbers, for a split that was made before data() was called."""
     own = [{name for name, value in each if value == rank} for rank, each in enumerate(ranks)]
     common = set.intersection(*ranks)
     names = [
         n for n in set.intersection(*own) if any((n, r) not in common for r in range(len(own)))
     ]
-    text = (
-        f"the stream keeps each worker's rank, in {some_of(names)}, as if to read only a part. "
-        "Return the whole stream from data(): rank 0 reads it for all."
-    )
-    if names and any(value == len(ranks) for _, value in common):
-        raise InputError(text)
     if names:
-        logger.warning("Warning: %s", text)
+        refuse_inexact(
+            allow_inexact,
+            f"the stream keeps each worker's rank, in {some_of(names)}, as if to read only a part. "
+            "Return the whole stream from data(): rank 0 reads it for all.",
+        )
 
 
 def share_samples(workload: Workload, world: World) -> None:

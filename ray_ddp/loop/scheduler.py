@@ -98,8 +98,9 @@ def _members(value: object, path: str, seen: set[int]) -> Iterator[tuple[str, ob
 
 def _plain(state: StateDict) -> StateDict:
     """Returns the state without what building the scheduler again provides."""
-    if isinstance(inner := state.get("_schedulers"), list):  # torch's list of its members' states
-        state = state | {"_schedulers": [_plain(s) if isinstance(s, dict) else s for s in inner]}
+    for key in ("_schedulers", "lr_lambdas"):  # torch's lists of its parts' states
+        if isinstance(parts := state.get(key), list):
+            state = state | {key: [_plain(p) if isinstance(p, dict) else p for p in parts]}
     return {key: value for key, value in state.items() if not _is_built(value)}
 
 

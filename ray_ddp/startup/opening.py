@@ -143,7 +143,9 @@ def open_run(
         trainer.checkpoints.take_over(checkpoints.folder)
         _start_log(checkpoints.folder, run, workload, identity, writer, trackers)
         run.records.event(_started(run, workload, batching, checkpoints.folder, places))
-        for note in (*resume.notes, *plan.notes):
+        for note in resume.notes:
+            logger.info("%s", note)
+        for note in plan.notes:
             logger.log(logging.WARNING if note.startswith("Warning") else logging.INFO, "%s", note)
     if not config.timing_only:
         trainer.checkpoints.store_frozen(strategy.model, checkpoints)

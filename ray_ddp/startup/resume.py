@@ -12,12 +12,12 @@ from ray_ddp.checkpoint.run_config import has_damaged_config, read_config, write
 from ray_ddp.config import SETTINGS, ResolvedConfig, flag
 from ray_ddp.data.sampler import REPRODUCIBLE_WORKERS, default_micro_batch_size
 from ray_ddp.engine.metrics import UnknownScore, chosen_score, ranking
-from ray_ddp.errors import InputError
+from ray_ddp.errors import InputError, refuse_inexact
 from ray_ddp.events import Summary
 from ray_ddp.loop.cadence import Cadence
 from ray_ddp.loop.epochs import known
+from ray_ddp.store.folder import Folder
 from ray_ddp.store.run import BUNDLE, CONFIG, WEIGHTS, Document, is_result, read_summary
-from ray_ddp.utils.redaction import redacted
 from ray_ddp.utils.wording import some_of
 
 logger = logging.getLogger(__name__)
@@ -74,9 +74,26 @@ def stored_run(checkpoints: Checkpoints, identity: Document) -> Document | None:
             "another --name (--init-from carries the weights over)."
         )
     refuse_changes(folder, stored, identity)
+    _refuse_unused_settings(str(folder), stored["settings"], identity["settings"])
     if "best" in identity:
         _refuse_other_best(checkpoints, stored, identity["best"])
     return stored
+
+
+def _refuse_unused_settings(folder: str, before: Document, now: Document) -> None:
+    if now["init_from"] not in (None, before["init_from"]):
+        refuse_inexact(
+            now["allow_inexact"],
+            f"--init-from {now['init_from']} would not be used, since {folder} has already begun, "
+            f"from {before['init_from'] or 'its own initial weights'}. Choose another --name to "
+            "use it, or drop it.",
+        )
+    if before["reproducible"] and now["shard"] == "full":
+        refuse_inexact(
+            now["allow_inexact"],
+            f"{folder} began with --reproducible, which --shard full would end. Use --shard "
+            "optimizer.",
+        )
 
 
 def _refuse_other_best(checkpoints: Checkpoints, stored: Document, best: str | None) -> None:
@@ -129,7 +146,7 @@ def finished_summary(
             f"{folder} holds the finished result of a different run: {changed}. Undo the change, "
             "or choose another --name (--init-from carries the weights over)."
         )
-    notes = _config_notes(checkpoints, config, stored)
+    notes = _config_notes(folder)
     if kept:
         restore_result(folder, kept)
     elif has_damaged_config(folder):
@@ -173,22 +190,20 @@ def plan_resume(
     checkpoint, complaints = checkpoints.newest_good()
     manifest, cadence = checkpoint.manifest, _cadence(config, stored, checkpoint.manifest)
     step, path = manifest["step"], folder.path(name_of(manifest["step"]))
-    if step > cadence.total_steps and (kept := kept_result(folder)):
+    try:
+        _refuse_shorter(folder, step, cadence.total_steps, config.allow_inexact)
+    except InputError:
         checkpoint.close()
-        raise InputError(
-            f"{folder} finished at step {kept['summary']['steps']:,}, and a longer run has since "
-            f"got to step {step:,}, beyond the {cadence.total_steps:,} that are asked for. Ask for "
-            "more, or remove the checkpoints after that first step to go on from there."
-        )
+        raise
     if checkpoint.frozen:
         repair(folder, manifest["frozen"], checkpoint.frozen)
 
     plan = ResumePlan(config.micro_batch_size or before, resumes=True, step=step)
     plan.notes += [f"{each}; using {path}" for each in complaints]
-    plan.notes += _config_notes(checkpoints, config, stored)
+    plan.notes += _config_notes(folder)
     if changed := _changes(checkpoints, stored, manifest, code, identity):
         plan.notes.append(
-            f"Warning: {changed}. Further steps use what is there now, and each checkpoint keeps "
+            f"Note: {changed}. Further steps use what is there now, and each checkpoint keeps "
             "the code that made it."
         )
     plan.total_steps, notes = _schedule(manifest["position"], cadence.total_steps, has_schedule)
@@ -198,18 +213,28 @@ def plan_resume(
             f"Note: --micro-batch-size is now {plan.micro_batch_size}, not {before}. That changes "
             "dropout masks, batched augmentation, BatchNorm's groups and rounding from here on."
         )
-    if stored["settings"]["reproducible"] and not config.reproducible:
-        plan.notes.append("Warning: --shard full ends --reproducible, so rounding will vary.")
     if (precision := stored["settings"]["precision"]) != config.precision:
         plan.notes.append(f"Note: --precision is now {config.precision}, not {precision}.")
     if read_summary(folder).get("status") == "finished" and not has_weights(folder):
         plan.notes.append(f"Note: {folder.path(WEIGHTS)} is missing or damaged, and is made again.")
     if checkpoints.has_lost_best(manifest):
         plan.notes.append(
-            "Warning: the best checkpoint so far, or its manifest, is missing or damaged. The best "
+            "Note: the best checkpoint so far, or its manifest, is missing or damaged. The best "
             "of the others takes its place."
         )
     return plan, checkpoint
+
+
+def _refuse_shorter(folder: Folder, step: int, asked: int, allow_inexact: bool) -> None:
+    if step <= asked:
+        return
+    beyond = f"got to step {step:,}, beyond the {asked:,} that are asked for. Ask for more"
+    if kept := kept_result(folder):
+        raise InputError(
+            f"{folder} finished at step {kept['summary']['steps']:,}, and a longer run has since "
+            f"{beyond}, or remove the checkpoints after that first step to go on from there."
+        )
+    refuse_inexact(allow_inexact, f"{folder} has {beyond}, or choose another --name.")
 
 
 def _cadence(config: ResolvedConfig, stored: Document, manifest: Manifest | None) -> Cadence:
@@ -222,10 +247,7 @@ def _schedule(position: Document, asked: int, has_schedule: bool) -> tuple[int, 
     """Returns the steps that the schedule spans: those asked for, but no fewer than at first."""
     step, before = position["step"], position["horizon"]
     if asked < step:
-        return before, [
-            f"Warning: the run is at step {step:,}, beyond the {asked:,} that are asked for, and "
-            "ends there."
-        ]
+        return before, [f"Note: the run ends at step {step:,}, where it is."]
     total = max(asked, position["first_horizon"])
     if not (known(total) and known(before)):  # a stream, and no schedule that needs its length
         return asked, []
@@ -239,16 +261,9 @@ def _schedule(position: Document, asked: int, has_schedule: bool) -> tuple[int, 
     return total, notes
 
 
-def _config_notes(checkpoints: Checkpoints, config: ResolvedConfig, stored: Document) -> list[str]:
-    folder, first, notes = checkpoints.folder, stored["settings"]["init_from"], []
-    if has_damaged_config(folder):
-        notes.append(f"Note: {folder.path(CONFIG)} is missing or damaged; using its copy.")
-    if config.init_from and redacted(config.init_from) != first:
-        notes.append(
-            f"Warning: --init-from {config.init_from} is not used, since this run has already "
-            f"begun, from {first or 'its own initial weights'}. Choose another --name to use it."
-        )
-    return notes
+def _config_notes(folder: Folder) -> list[str]:
+    note = f"Note: {folder.path(CONFIG)} is missing or damaged; using its copy."
+    return [note] if has_damaged_config(folder) else []
 
 
 def _changes(

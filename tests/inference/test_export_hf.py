@@ -70,6 +70,25 @@ def assert_is_the_runs(loaded):
     same_bits(loaded(TOKENS).logits, ray_ddp.load_model("runs/run")(TOKENS).logits)
 
 
+@pytest.mark.parametrize("is_resized", [False, True])
+def test_the_names_tokenizer_is_refused_only_for_a_resized_model(is_resized):
+    base = gpt()
+    base.resize_token_embeddings(20)  # spare rows, as many published models have
+    base.save_pretrained("base")
+    tokenizer().save_pretrained("base")
+
+    def model():
+        (made := pretrained()).resize_token_embeddings(20 + is_resized)
+        return made
+
+    fit(model)
+    if is_resized:
+        with pytest.raises(InputError, match="has 16 tokens, and the model 21"):
+            hf()
+    hf(*["--allow-inexact"] * is_resized)
+    assert Path("runs/run/hf/tokenizer.json").exists()
+
+
 def test_a_model_comes_with_the_tokenizer_of_its_collate():
     from transformers import AutoModelForCausalLM, AutoTokenizer
 

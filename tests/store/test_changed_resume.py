@@ -11,6 +11,9 @@ from torch import nn
 
 import ray_ddp
 from ray_ddp import Callback, TrainingError
+from ray_ddp.checkpoint.manifest import Checkpoints
+from ray_ddp.startup.resume import stored_run
+from ray_ddp.store.folder import open_folder
 from tests import runs
 from tests.processes import ROOT
 from tests.store import small
@@ -33,7 +36,7 @@ def test_each_checkpoint_keeps_its_code(capsys):
     Path("mine.py").write_text(source.replace("return super()", "return -10 * super()"))
     capsys.readouterr()
     fit(recipe="mine.py", epochs=4)
-    assert "code has changed since the run was saved (mine.py)" in capsys.readouterr().err
+    assert "code has changed since the run was saved (mine.py)" in capsys.readouterr().out
     assert torch.equal(ray_ddp.load_model("runs/run")(inputs), outputs)
     last = runs.weights("run")
     expected = -10 * nn.functional.linear(inputs, last["weight"], last["bias"])
@@ -58,19 +61,32 @@ def test_an_edit_to_an_objects_function_is_named_and_nothing_else(capsys):
 
     for steps, factor, named in ((1, 1, False), (2, 1, False), (3, 2, True)):
         fit(recipe=with_loss(f"{factor} * F.cross_entropy(outputs, targets)"), max_steps=steps)
-        assert ("code has changed" in capsys.readouterr().err) == named
+        assert ("code has changed" in capsys.readouterr().out) == named
 
 
 def test_other_settings_at_a_resume_are_named(capsys):
     fit(max_steps=5)
     assert_refused("best: was None, now 'min:loss'", best="min:loss")
-    fit(best="max:accuracy", init_from="elsewhere.pt", micro_batch_size=2, max_steps=6)
+    assert_refused("--init-from elsewhere.pt would not be used", init_from="elsewhere.pt")
+    allowed = {"init_from": "elsewhere.pt", "allow_inexact": True}
+    result = fit(best="max:accuracy", micro_batch_size=2, max_steps=6, **allowed)
     output = "".join(capsys.readouterr())
-    assert "--init-from elsewhere.pt is not used" in output
+    assert result.summary["allow_inexact"]
     assert "--micro-batch-size is now 2, not 8" in output
-    fit()
+    assert not fit().summary["allow_inexact"]
     settings = json.loads(Path("runs/run/config.json").read_text())["settings"]
     assert (settings["init_from"], settings["micro_batch_size"]) == (None, 2)
+
+
+def test_a_resume_that_cannot_give_what_is_asked_for_is_refused():
+    with pytest.raises(TrainingError):
+        fit(callbacks=[small.At(6, lambda: 1 / 0)], reproducible=True)
+    assert_refused("beyond the 4 that are asked for.*--allow-inexact", epochs=1)
+    identity = json.loads(Path("runs/run/config.json").read_text())
+    identity["settings"]["shard"] = "full"
+    with pytest.raises(ray_ddp.InputError, match="--shard full would end"):
+        stored_run(Checkpoints(open_folder("runs/run")), identity)
+    assert fit(epochs=1, allow_inexact=True).steps > 4
 
 
 def test_a_model_is_told_that_a_resume_will_replace_its_weights():

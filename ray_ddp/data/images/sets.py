@@ -88,7 +88,7 @@ class ImageReader:
         val.is_test = any(decoded.images[row].split == TEST for row in val.rows[:1])
         if copies := len(val) - len(val.without(train.digests)):
             logger.warning(
-                "Warning: this run began with copies of training images in its validation set "
+                "Note: this run began with copies of training images in its validation set "
                 "(%d of %d), so its scores in training are too good. evaluate leaves them out, "
                 "and so does a run under a new --name.",
                 copies, len(val),

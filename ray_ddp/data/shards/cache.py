@@ -48,7 +48,7 @@ class BlockCache:
             content = make() if content is None else content
             if mapped and not stored:
                 warn_once(
-                    "Warning: the shard cache is full of blocks that are in use, so each process "
+                    "Note: the shard cache is full of blocks that are in use, so each process "
                     "fetches more into its own memory. Raise --cache-limit, or free some of its "
                     "disk."
                 )

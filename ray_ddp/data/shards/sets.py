@@ -133,12 +133,12 @@ def _scanned(indexes: list[Index]) -> list[Scan]:
 
 
 def _filled(files: list[ShardFile], scans: list[Scan], why: str) -> dict[ShardFile, Scan]:
-    """Returns the files that have samples, and warns of the others."""
+    """Returns the files that have samples, and names the others."""
     filled = {file: scan for file, scan in zip(files, scans, strict=True) if len(scan.blocks)}
     if empty := some_of(file.path for file in files if file not in filled):
         if not filled:
             raise InputError(f"there is no sample in {empty}{why}. Check the pattern.")
-        warn_once(f"Warning: there is no sample in {empty}{why}.")
+        warn_once(f"Note: there is no sample in {empty}{why}.")
     return filled
 
 
