@@ -6,11 +6,13 @@ The rest of the package knows only that format, and an earlier run goes on as a 
 import logging
 from collections.abc import Collection, Iterable
 
+import numpy as np
 from torch import Tensor
 from torch.optim import Optimizer
 
 from ray_ddp.callback import StateDict
 from ray_ddp.checkpoint.code import Code
+from ray_ddp.checkpoint.partial import fetched
 from ray_ddp.config import SETTINGS
 from ray_ddp.store.folder import Folder
 from ray_ddp.store.run import FORMAT_VERSION, Document
@@ -89,11 +91,43 @@ def keep_older_code(
 
 def migrate_states(states: StateDict, optimizer: object, of_model: Collection[Tensor]) -> None:
     """Brings a checkpoint's parts up to the newest format, in place."""
+    migrate_attributes(states)
     if "schedulers" in (rates := states.get("rates", {})):
         members = {name: {"": state} for name, state in rates.pop("schedulers").items()}
         rates |= {"members": members, "intervals": rates.pop("steps"), "evaluations": 0}
     if isinstance(optimizer, Optimizer) and not states.keys() & {"extras", "freezing"}:
         _add_loss_weights(states["optimizer"], optimizer, of_model)
+
+
+def migrate_attributes(states: StateDict) -> None:
+    """Turns rank 0's attributes of layers into `extra_state`, in place."""
+    objects: list[StateDict] = []
+
+    def content(value: object) -> StateDict:
+        if isinstance(value, Tensor):
+            return {"tensor": value, "flags": (False, False, False)}
+        if isinstance(value, dict):
+            return {"keys": list(map(encoded, value)), "values": list(map(encoded, value.values()))}
+        return {"items": list(map(encoded, value))} if isinstance(value, list) else {"array": value}
+
+    def encoded(value: object) -> object:
+        if isinstance(value, tuple):
+            return "tuple", list(map(encoded, value)), "builtins:tuple"
+        if not isinstance(value, Tensor | np.ndarray | dict | list):
+            return value
+        objects.append(content(value) | {"class": f"builtins:{type(value).__name__}"})
+        return "new", len(objects) - 1
+
+    changes: list[StateDict] = []
+    for layer, attributes in (fetched(states.pop("attributes", None)) or [{}])[0].items():
+        path = layer.replace(".", "._modules.").split(".")
+        for key, value in attributes.items():
+            if key.endswith("[:]"):  # it was changed in place
+                changes.append({"path": [*path, key[:-3]], "content": content(value)})
+            else:
+                changes.append({"path": path, "key": key, "value": encoded(value)})
+    if changes:
+        states["extra_state"] = {"changes": changes, "objects": objects, "lost": []}
 
 
 def _add_loss_weights(

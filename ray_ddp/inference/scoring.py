@@ -8,11 +8,12 @@ from dataclasses import dataclass
 import torch
 
 from ray_ddp.check.dry_run import DryRun
+from ray_ddp.checkpoint.migrations import migrate_attributes
 from ray_ddp.checkpoint.weights import saved_parts
 from ray_ddp.data.classes import class_conflict
 from ray_ddp.data.loader import Loader
 from ray_ddp.data.sampler import Batching
-from ray_ddp.engine.extra_state import Attributes
+from ray_ddp.engine.extra_state import ExtraState
 from ray_ddp.engine.kernels import kernels_for
 from ray_ddp.errors import InputError
 from ray_ddp.inference.saved import SavedRun
@@ -90,8 +91,11 @@ def _trained(run: SavedRun, alone: World) -> TrainedModules:
         optimizers = build_optimizers(run.recipe, run.options, run.settings["lr"], trained)
         trained.adopt(optimizers.parameters(), device)
         Extras(trained).load_state_dict(extras)
-    if ranks := parts.get("attributes"):
-        Attributes(trained).load_state_dict(ranks[0])
+    migrate_attributes(parts)
+    if extra := parts.get("extra_state"):
+        roots = {name: getattr(run.recipe, name) for name in ("loss", "step", "forward")}
+        state = ExtraState({"model": run.model} | roots, [], [trained], device)
+        state.load_state_dict(extra)
     if ranks := parts.get("buffers"):
         Buffers(trained, alone).load_state_dict(ranks[0])
     return trained.eval()

@@ -29,7 +29,7 @@ def rescue(
     is_ours = isinstance(error, TrainingError | RunStopped)
     if not trainer.can_rescue or (is_ours and not isinstance(error, DataUnavailable)):
         return
-    with world.isolated(), monitor.extend_timeout():
+    with world.isolated(), monitor.extend_timeout(), trainer.rollback.leaving_users_objects():
         try:
             is_chosen = trainer.roll_back() and monitor.offer_rescue(error, run.step)
             if is_chosen:

@@ -1,27 +1,27 @@
 """Takes back a step or an evaluation that was cut short, so that the state can still be saved."""
 
+import contextlib
 import copy
 import time
-from collections.abc import Callable, Collection, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from typing import TypeAlias, TypeGuard
 
 import torch
 from torch import Tensor, nn
-from torch.optim import Optimizer
-from torch.utils._pytree import tree_leaves
 
 from ray_ddp.callback import Stateful
-from ray_ddp.engine.extra_state import Attributes
 from ray_ddp.engine.step import TrainStep
+from ray_ddp.engine.tracking.nodes import cloned, cost_of
+from ray_ddp.engine.tracking.undo import Snapshot, Watch
 from ray_ddp.loop.callbacks.users import UsersCallbacks
 from ray_ddp.loop.run import Run
+from ray_ddp.loop.tracking import optimizers_in
 from ray_ddp.parallel.dtensors import is_dtensor, local
 from ray_ddp.utils.snapshot import overwrite
 
 FREE_BYTES = 1 << 20  # a copy of this size is always made
 MAX_BYTES = 512 << 20
 BYTES_PER_STEP_SECOND = 50e6  # 1% of a step, at 5 GB/s
-LEAF_BYTES = 2000  # take about as long to copy as one Python value
 MEASURE_EVERY = 100  # steps, for a callback's state that was too large
 
 Container: TypeAlias = dict | list
@@ -41,23 +41,18 @@ class Rollback:
         train_step: TrainStep,
         users: UsersCallbacks,
         written: Collection[str],
-        attributes: Attributes,
+        watch: Watch,
         averages: dict[str, Tensor],
         updated_parts: Sequence[Stateful],
     ) -> None:
         self._run, self._train_step, self._users = run, train_step, users
-        self._attributes, self._averages, self._updated_parts = attributes, averages, updated_parts
+        self._watch, self._averages, self._updated_parts = watch, averages, updated_parts
         trained = run.strategy.trained
         layers = list(trained.modules())
         self._parameters = list(filter(_is_dense, trained.parameters()))
-        self._optimizers = [
-            each
-            for outer in run.strategy.optimizers.named.values()
-            for each in (outer, *vars(outer).values())
-            if isinstance(each, Optimizer)
-        ]
+        self._optimizers = optimizers_in(run.strategy.optimizers.named)
         self._buffers = [layer._buffers for layer in layers]
-        self._always = [*map(vars, layers), *self._buffers, vars(run.progress), run.next_row]
+        self._always = [*self._buffers, vars(run.progress), run.next_row]
         self._always.append(vars(run.strategy.buffers))
         places = (name.rpartition(".") for name in written)
         self._written = [(trained.get_submodule(parent), key) for parent, _, key in places]
@@ -66,7 +61,8 @@ class Rollback:
         ]
         self._small, self._whole, self._samples = _Copies(), _Copies(), _Copies()
         self._callback_bytes: dict[int, int] = {}
-        self._began_at, self._is_open = time.perf_counter(), False
+        self._began_at = time.perf_counter()
+        self.before: Snapshot | None = None  # of the recipe's objects, until the work is committed
 
     def begin(self, hooks: Sequence[str], updates: bool, once: bool = False) -> None:
         """`hooks` are those of the recipe's callbacks that will be called.
@@ -91,10 +87,9 @@ class Rollback:
         self._has_whole = False
         self._users.watch(None)
         midway = updates and self._train_step.updates_midway
+        room = max(FREE_BYTES, (self._began_at - before) * BYTES_PER_STEP_SECOND)
+        room = MAX_BYTES if once else min(room, MAX_BYTES)
         if (callbacks or midway) and (once or not run.strategy.is_sharded):  # or else no rescue
-            room = max(FREE_BYTES, (self._began_at - before) * BYTES_PER_STEP_SECOND)
-            room = MAX_BYTES if once else room
-            self._states.append((self._attributes.put_back, self._attributes.contents()))
             for callback in callbacks:
                 self._note_callback(callback, room)
             tensors = self._note_optimizers(containers)
@@ -115,18 +110,32 @@ class Rollback:
         self._samples.take(watched, _some_values)
         self._versions = [(tensor, tensor._version) for tensor in watched]
         self._flags = run.stopping, run.stop_asked, self._train_step.updates
-        self._is_open = True
+        self.before = self._watch.snapshot(room, looks=bool(callbacks), copies_all=once)
+
+    @property
+    def is_whole(self) -> bool:
+        """Whether `begin` has copied all that callbacks may change."""
+        return bool(self.before and self.before.is_whole and self._has_whole and not self._uncopied)
+
+    @contextlib.contextmanager
+    def leaving_users_objects(self) -> Iterator[None]:
+        """Afterwards the recipe's objects are as they are now, for a caller that looks at them."""
+        now = self._watch.snapshot(FREE_BYTES, looks=False)
+        try:
+            yield
+        finally:
+            self._watch.put_back(now)
 
     def has_callbacks(self, hook: str) -> bool:
         return bool(self._users.having([hook]))
 
     def commit(self) -> None:
-        self._is_open = False
+        self.before = None
         self._run.send_media()
 
     def restore(self) -> bool:
         """Goes back to `begin`, unless that was committed. Returns False if it cannot."""
-        if not self._is_open:
+        if self.before is None:
             return True
         run, (stopping, stop_asked, updates) = self._run, self._flags
         if updates != self._train_step.updates and not self._has_whole:
@@ -134,6 +143,8 @@ class Rollback:
         if any(self._users.calls[key] != calls for key, calls in self._uncopied):
             return False
         if self._users.used_raw_data or any(t._version != v for t, v in self._versions):
+            return False
+        if not self._watch.put_back(self.before):
             return False
         for container, content in zip(*self._containers, strict=True):
             container.clear()
@@ -153,10 +164,9 @@ class Rollback:
         key = id(callback)
         if self._callback_bytes.get(key, 0) <= room or self._run.step % MEASURE_EVERY == 0:
             state = callback.state_dict()
-            sizes = (getattr(leaf, "nbytes", 0) + LEAF_BYTES for leaf in tree_leaves(state))
-            self._callback_bytes[key] = sum(sizes)
+            self._callback_bytes[key] = cost_of(state)
             if self._callback_bytes[key] <= min(room, MAX_BYTES):
-                self._states += [(callback.load_state_dict, _cloned(state))] if state else []
+                self._states += [(callback.load_state_dict, cloned(state))] if state else []
                 return
         self._uncopied.append((key, self._users.calls[key]))
 
@@ -226,9 +236,3 @@ def _some_values(tensor: Tensor) -> Tensor:
     """Returns a view of about a thousand values from all over the tensor."""
     each = round(1000 ** (1 / max(1, tensor.ndim)))
     return tensor[tuple(slice(None, None, 1 + size // each) for size in tensor.shape)]
-
-
-def _cloned(state: object) -> object:
-    """Is `deepcopy`, which by itself refuses a tensor that has a gradient function."""
-    tensors = (leaf for leaf in tree_leaves(state) if isinstance(leaf, Tensor))
-    return copy.deepcopy(state, {id(tensor): tensor.detach().clone() for tensor in tensors})

@@ -1,7 +1,6 @@
 """The training loop that every rank runs."""
 
 import contextlib
-import logging
 from dataclasses import dataclass
 
 from ray_ddp.checkpoint.manager import CheckpointManager
@@ -27,8 +26,7 @@ from ray_ddp.loop.rollback import Rollback
 from ray_ddp.loop.run import CallbackList, Run
 from ray_ddp.loop.schedule import LearningRates
 from ray_ddp.loop.sync_point import SyncPoints
-
-logger = logging.getLogger(__name__)
+from ray_ddp.loop.tracking import Tracking
 
 
 @dataclass
@@ -43,6 +41,7 @@ class Trainer:
     state: TrainState
     checkpoints: CheckpointManager
     callbacks: CallbackList
+    tracking: Tracking
     rollback: Rollback
     backlog: Backlog
     can_rescue: bool  # whether this rank alone holds all that the run needs to go on
@@ -57,7 +56,8 @@ class Trainer:
     def fit(self) -> None:
         """Returns when the run is finished or told to stop, with its last save queued."""
         self.saved_step = self.run.step
-        self.callbacks.on_start()
+        with self.tracking.starting():
+            self.callbacks.on_start()
         self.state.check()
         self.run.send_media()
         self._first_step = self.run.step
@@ -147,6 +147,10 @@ class Trainer:
                 self._log({})
             if run.cadence.saves(run.step, interval.seconds_since_save):
                 self._save(skippable=not self.stop)
+        goes_on = not (self.stop or run.stopping or run.cadence.is_over(run.step))
+        if goes_on and self.tracking.finds_loss(self.saved_step):
+            self._save()
+            self.tracking.refuse()
 
     def _count(self, entries: list[Entry]) -> None:
         run, progress = self.run, self.run.progress
@@ -162,6 +166,9 @@ class Trainer:
         # A run that goes on from a stop between two evaluations must not be steered by this one.
         is_extra = not (regular or run.stopping) and run.step < run.cadence.total_steps
         self.rollback.begin(("after_evaluation",), updates=False, once=is_extra)
+        undoes = is_extra and self.rollback.has_callbacks("after_evaluation")
+        if undoes and not all(run.world.all_gather_small(self.rollback.is_whole)):
+            self._save()  # from which a later launch goes on, if the evaluation cannot be undone
         try:
             with self.scored.evaluating():
                 scores: dict[str, float] | StopReason = {}
@@ -179,8 +186,7 @@ class Trainer:
             progress.evaluated_step = before
             self._save()
             raise
-        if is_extra and self.rollback.has_callbacks("after_evaluation"):
-            self._keep_only_scores()
+        is_savable = not undoes or self._keep_only_scores()
         self.rollback.commit()
         self._score = run.step, ranking(run.scores, self.best)
         if regular and (chosen := chosen_score(run.scores, self.best)):
@@ -191,19 +197,19 @@ class Trainer:
         run.records.event(Evaluated(run.step, run.epoch, run.cadence.epochs, ends_epoch, shown))
         if regular:
             progress.since_epoch = {}
-        self._save(skippable=not (run.finished or self.stop))
+        if is_savable:
+            self._save(skippable=not (run.finished or self.stop))
+        else:  # nor may a rescue save it
+            self._saved_score = self._score[1]
 
-    def _keep_only_scores(self) -> None:
-        """Undoes all that the evaluation's callbacks did, but for what they scored and logged."""
+    def _keep_only_scores(self) -> bool:
+        """Undoes what the evaluation's callbacks did but score and log. Tells if it could."""
         run, progress = self.run, self.run.progress
         scores, logged = progress.scores, dict(run.next_row)
-        if not self.rollback.restore() and run.rank == 0:
-            logger.warning(
-                "Warning: what after_evaluation changed at this stop is too large to undo, so a "
-                "run that goes on from here will differ from one that never stopped."
-            )
+        is_undone = all(run.world.all_gather_small(self.rollback.restore()))
         progress.evaluated_step, progress.scores = run.step, scores
         run.next_row.update(logged)
+        return is_undone
 
     def _log(self, scores: dict[str, float]) -> None:
         run = self.run

@@ -17,7 +17,6 @@ from ray_ddp.data.loader import Loader
 from ray_ddp.data.sampler import MicroBatch, StepSampler
 from ray_ddp.data.shards.checks import check_alike, check_missing_values
 from ray_ddp.data.source import MapSource
-from ray_ddp.engine.extra_state import Attributes
 from ray_ddp.engine.gradients import Gradients
 from ray_ddp.engine.modes import Freezing
 from ray_ddp.engine.scored_weights import ScoredWeights
@@ -42,6 +41,7 @@ from ray_ddp.loop.run import BuiltInCallback, CallbackList, Run
 from ray_ddp.loop.schedule import build_rates
 from ray_ddp.loop.streams.source import StreamSource
 from ray_ddp.loop.sync_point import SyncPoints
+from ray_ddp.loop.tracking import Tracking
 from ray_ddp.loop.trainer import Trainer
 from ray_ddp.parallel.optimizers import Wrapped
 from ray_ddp.parallel.running_stats import RunningStatistics, tracking_layers
@@ -100,7 +100,7 @@ def build_callbacks(
         callbacks.append(ClassificationPictures(workload.val, workload.info.classes, config.seed))
     own = workload.recipe.callbacks
     # Before the recipe's callbacks, so that it sees the model as model() made it.
-    callbacks.append(Recheck(functions_of(workload.recipe), own, plan.still_fits))
+    callbacks.append(Recheck(bool(own), config.allow_inexact, plan.still_fits))
     if own:
         callbacks.append(users)
     # Last, so that it sees the scores that the others add.
@@ -213,8 +213,8 @@ def build_trainer(
         state.add(name, part, Ranks.SPLIT if name in SPLIT_PARTS else Ranks.FIRST)
     state.add("compression", _Compression(strategy), Ranks.EACH_OR_NONE)
     state.add("buffers", strategy.buffers, Ranks.EACH_OR_FIRST)
-    attributes = Attributes(strategy.trained)
-    state.add("attributes", attributes, Ranks.EACH_OR_FIRST)
+    tracking = Tracking(recipe, config, workload.sets, run)
+    state.add("extra_state", tracking.state)
     keep, written = config.keep_checkpoints, habits.once_a_step | habits.own_buffers
     saves = CheckpointManager(state, code, writer, world.monitor, keep, world.broadcast)
     if strategy.is_sharded:
@@ -231,8 +231,9 @@ def build_trainer(
         state=state,
         checkpoints=saves,
         callbacks=CallbackList(callbacks, run),
+        tracking=tracking,
         rollback=Rollback(
-            run, train_step, users, written, attributes, scored.averages, (rates, scaler)
+            run, train_step, users, written, tracking.state.watch, scored.averages, (rates, scaler)
         ),
         backlog=Backlog(saves, run, is_kept=can_rescue and rank > 0),
         can_rescue=can_rescue,

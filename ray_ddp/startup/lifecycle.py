@@ -67,6 +67,8 @@ def _train(
         except BaseException as error:  # also sys.exit in a recipe
             rescue(trainer, error, folder, writer, trackers)
             raise
+        finally:
+            trainer.tracking.remember(trainer.rollback.before)
     except RunStopped:  # a second Ctrl-C, which waits for nothing
         raise
     except BaseException:

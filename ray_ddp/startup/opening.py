@@ -21,6 +21,7 @@ from ray_ddp.engine.advice import advised
 from ray_ddp.events import Placement, RunOutcome, RunStarted
 from ray_ddp.loop.epochs import known
 from ray_ddp.loop.run import Run
+from ray_ddp.loop.streams.checks import batches_refused
 from ray_ddp.loop.trainer import Trainer
 from ray_ddp.parallel.world import World
 from ray_ddp.report.run_log import FolderLog
@@ -95,7 +96,11 @@ def open_run(
     strategy.broadcast_weights()
     sizes = len(workload.train), config.batch_size, resume.micro_batch_size
     batching = Batching(*sizes, workload.recipe.drop_last, consecutive=config.reproducible)
-    with advised(batching.micro_batch_size), strategy.on_trial():
+    with (
+        advised(batching.micro_batch_size),
+        strategy.on_trial(),
+        batches_refused(workload.recipe, workload.train),
+    ):
         plan = make_plan(workload, batching, strategy, world)
     # Runs that began with the norm statistics of rank 0 go on so.
     folds = world.broadcast(not stored or stored.get("folds_statistics", False))

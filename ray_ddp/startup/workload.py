@@ -57,6 +57,12 @@ class Workload:
         return isinstance(self.train, Materialized)
 
     @property
+    def sets(self) -> list[object]:
+        """The data sets that this rank reads during the run."""
+        train = self.reader.source if isinstance(self.reader, Reader) else self.train
+        return [each for each in (train, self.val) if each is not None]
+
+    @property
     def model(self) -> nn.Module:
         return self.built.model
 

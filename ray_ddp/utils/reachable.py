@@ -8,7 +8,7 @@ import os
 import random
 import sys
 import types
-from collections.abc import Container, Iterable, Iterator
+from collections.abc import Container, Iterable, Iterator, Sequence
 from typing import Any, TypeAlias, TypeVar
 
 import numpy as np
@@ -18,7 +18,8 @@ from torch.utils.data import Dataset
 
 from ray_ddp.errors import PACKAGE
 
-MAX_ITEMS = 10_000  # a larger container is data, and is not looked into
+MAX_ITEMS = 10_000  # at all depths; a larger container is data, and is not looked into
+MIN_DATA_ITEMS, OBJECT_ITEMS, PROBED_DEPTH = 16, 10, 4
 MAX_OBJECTS = 300_000
 MAX_LIBRARY_DEPTH = 6
 MAX_LOOSE_BYTES = 16 << 20  # a larger tensor outside a Module is data too
@@ -60,6 +61,21 @@ def variables(
     Each has the name of the nearest attribute or variable, or that of the Module which owns it.
     """
     known = {id(each) for each in walk(skipped, into_libraries=False, into_code=False)}
+    for key, name, value in _named(roots, known):
+        is_tensor = isinstance(value, Tensor) and id(value) not in known
+        if isinstance(value, int | float) or (is_tensor and _is_plain_tensor(value)):
+            yield key, name, value
+
+
+def sequences(roots: Iterable[object]) -> Iterator[tuple[str, Sequence[object]]]:
+    """Yields the lists, ranges and arrays that the roots can reach, named as in `variables`."""
+    for _, name, value in _named(roots, ()):
+        is_array = isinstance(value, Tensor | np.ndarray) and value.ndim > 0
+        if is_array or isinstance(value, list | tuple | range):
+            yield name, value
+
+
+def _named(roots: Iterable[object], known: Container[int]) -> Iterator[tuple[Key, str, Any]]:
     names: dict[int, str] = {}
     registries: set[int] = set()  # of Modules, whose members go by the Module's name
     for holder in walk(roots, into_libraries=False, skipped=known):
@@ -71,9 +87,7 @@ def variables(
         for place, value in _places(holder):
             name = place if isinstance(place, str) and id(holder) not in registries else inherited
             names.setdefault(id(value), name)
-            is_tensor = isinstance(value, Tensor) and id(value) not in known
-            if isinstance(value, int | float) or (is_tensor and _is_plain_tensor(value)):
-                yield (id(holder), place), name or "a variable", value
+            yield (id(holder), place), name or "a variable", value
 
 
 def _is_plain_tensor(tensor: Tensor) -> bool:
@@ -83,7 +97,7 @@ def _is_plain_tensor(tensor: Tensor) -> bool:
 
 
 def _places(holder: object) -> Iterable[tuple[object, Any]]:
-    if isinstance(holder, dict | list | tuple) and len(holder) <= MAX_ITEMS:
+    if isinstance(holder, dict | list | tuple) and not is_data(holder):
         return list(holder.items() if isinstance(holder, dict) else enumerate(holder))
     if isinstance(holder, types.FunctionType) and is_users_file(holder.__code__.co_filename):
         cells = zip(holder.__code__.co_freevars, holder.__closure__ or (), strict=True)
@@ -108,7 +122,7 @@ def walk(
             continue
         seen[id(value)] = value
         yield value
-        waiting.extend((child, depth) for child in children(value))
+        waiting.extend((each, depth) for each in children(value) if not isinstance(each, PLAIN))
         attributes = getattr(value, "__dict__", None)
         if isinstance(attributes, dict) and not isinstance(value, Tensor | Generator):
             if isinstance(value, nn.Module | Dataset) or is_users_class(type(value)):
@@ -121,9 +135,13 @@ def walk(
 
 def children(value: object) -> Iterable[object]:
     if isinstance(value, CONTAINERS):
-        if len(value) > MAX_ITEMS:
+        if is_data(value):
             return ()
         return list(dict.values(value) if isinstance(value, dict) else value)
+    if isinstance(value, property):
+        return [value.fget, value.fset]
+    if isinstance(value, staticmethod | classmethod):
+        return [value.__func__]
     if isinstance(value, types.FunctionType):
         held = [value.__globals__[name] for name in global_names(value)]
         return [*(value.__closure__ or ()), value.__defaults__, *held]
@@ -138,6 +156,27 @@ def children(value: object) -> Iterable[object]:
         members = [member for name, member in vars(value).items() if name != "__annotations__"]
         return [*members, *value.__bases__]
     return ()
+
+
+def is_data(value: object) -> bool:
+    """Tells a container that is too large to look into, from a few of its items at each depth."""
+    if not isinstance(value, CONTAINERS) or len(value) < MIN_DATA_ITEMS:
+        return False
+    return len(value) > MAX_ITEMS or _items_in(value, PROBED_DEPTH) > MAX_ITEMS
+
+
+def _items_in(value: object, depth: int) -> int:
+    """Estimates them by the first and the last. An object counts as ten plain values."""
+    if isinstance(value, PLAIN) or callable(value) or isinstance(value, Dataset | nn.Parameter):
+        return 1
+    members = value if isinstance(value, CONTAINERS) else getattr(value, "__dict__", None)
+    if not (depth and isinstance(members, CONTAINERS) and len(members)):
+        return OBJECT_ITEMS
+    items = dict.values(members) if isinstance(members, dict) else members
+    if len(members) < MIN_DATA_ITEMS and isinstance(members, dict | tuple):  # a record
+        return OBJECT_ITEMS + sum(_items_in(each, depth - 1) for each in items)
+    ends = next(iter(items)), next(iter(items) if isinstance(items, set) else reversed(items))
+    return OBJECT_ITEMS + len(members) * min(_items_in(each, depth - 1) for each in ends)
 
 
 def global_names(function: types.FunctionType) -> list[str]:

@@ -8,7 +8,6 @@ import torch
 from torch import nn
 
 import ray_ddp
-from ray_ddp.engine.extra_state import Attributes
 from ray_ddp.loop import rollback
 from tests import runs
 from tests.store import small
@@ -96,25 +95,6 @@ def test_a_step_that_fails_leaves_no_trace_in_attributes():
     fit("run", Fails)
     fit("whole", Anneals)
     runs.assert_same_run("run", "whole")
-
-
-def test_a_changed_function_is_named(capsys):
-    def swap(run):
-        run.model.activation = torch.tanh
-
-    small.fit(callbacks=[small.At(2, swap)])
-    assert "no checkpoint holds model.activation" in capsys.readouterr().err
-
-
-def test_a_view_of_a_weight_is_left_to_the_weight():
-    layer = nn.Linear(2, 2)
-    layer.turned, layer.array = layer.weight.data.t(), layer.bias.detach().numpy()
-    layer.extra = torch.ones(1, requires_grad=True)
-    attributes = Attributes(layer)
-    layer.extra.data.add_(1)
-    layer.weight.data.add_(1)
-    layer.bias.data.add_(1)
-    assert attributes.state_dict() == {}
 
 
 @pytest.mark.parametrize("how", ["no_grad", "data", "numpy", "not at all"])

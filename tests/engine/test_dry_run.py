@@ -5,7 +5,6 @@ import pytest
 import torch
 from torch import nn
 from torch.nn import functional as F
-from torch.nn.utils import prune
 from torch.optim.lr_scheduler import OneCycleLR, ReduceLROnPlateau, StepLR
 from torch.utils.data import Subset, TensorDataset, random_split
 from torchmetrics.classification import MulticlassF1Score
@@ -127,19 +126,6 @@ def precision(outputs, labels):
     return ((outputs[:, 0] > 0) & (labels == 0)).sum() / (outputs[:, 0] > 0).sum().clamp(min=1)
 
 
-class Teaches(ray_ddp.Callback):
-    def on_start(self, run):
-        self.teacher = mlp()
-
-    def after_step(self, run):
-        self.teacher[0].weight.data.lerp_(run.model[0].weight.data, 0.1)
-
-
-class Prunes(ray_ddp.Callback):
-    def on_start(self, run):
-        prune.l1_unstructured(run.model[0], "weight", 0.5)
-
-
 class Late(nn.Module):
     started = False
 
@@ -186,8 +172,6 @@ class Afresh(TensorDataset):
             "BatchNorm",
         ),
         ({"batch_size": 25}, "last sample joins"),
-        ({"callbacks": [Teaches()]}, "no checkpoint holds teacher"),
-        ({"callbacks": [Prunes()]}, "makes no 0.weight_orig"),
         ({"loss": LATE, "callbacks": [Starts()]}, "by step 8 the loss of a batch is no longer"),
     ],
 )

@@ -242,7 +242,7 @@ def test_weights_too_large_to_copy_are_saved_only_if_unchanged(
     changes_weights, place, said, monkeypatch
 ):
     monkeypatch.setattr(rollback, "MAX_BYTES", 2000)
-    monkeypatch.setattr(rollback, "LEAF_BYTES", 1)
+    monkeypatch.setattr("ray_ddp.engine.tracking.nodes.LEAF_BYTES", 1)
     assert said in break_and_resume(lambda: meddled(changes_weights), place)
 
 

@@ -9,11 +9,13 @@ import random
 import signal
 from pathlib import Path
 
+import numpy as np
 import pytest
 import torch
 import torch.distributed as dist
 from torch import nn
 from torch.optim.lr_scheduler import OneCycleLR, StepLR
+from torch.utils.data import DataLoader
 
 import ray_ddp
 from ray_ddp import Callback, InputError, TrainingError, evaluate
@@ -157,6 +159,18 @@ def test_draws_from_global_generators_resume_with_the_same_bits(fit, make):
     runs.assert_same_bits("run", "whole")
 
 
+def test_a_shuffle_without_a_seed_repeats(fit):
+    def shuffled(_):
+        rows = random.Random().sample(samples(27), 27)
+        return (rows[number] for number in np.random.default_rng().permutation(27))
+
+    fit(recipe_of(lambda: Made(shuffled)), "whole")
+    for max_steps in (6, None):
+        fit(recipe_of(lambda: Made(shuffled)), max_steps=max_steps)
+    runs.assert_same_bits("run", "whole")
+    assert random.Random().random() != random.Random().random()
+
+
 def test_a_state_with_objects_is_not_loaded(fit):
     class Holding(Stateful):
         def state_dict(self):
@@ -270,6 +284,10 @@ def keep_the_rank():
     stream.shard, stream.shards = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
     with pytest.raises(InputError, match="keeps each worker's rank, in shard"):
         ray_ddp.fit(recipe_of(lambda: stream))
+    names = [f"{number}.txt" for number in range(27)][stream.shard :: stream.shards]
+    part = Made(lambda _: numbered(int(name[:-4]) for name in names))
+    with pytest.raises(InputError, match="names differs between the workers"):
+        ray_ddp.fit(recipe_of(lambda: part))
 
 
 def test_a_stream_that_was_split_before_data_is_refused():
@@ -283,6 +301,7 @@ def test_a_stream_that_was_split_before_data_is_refused():
         ({"data": lambda path: (listed(3), None), "drop_last": True}, "leaves nothing of 3"),
         ({"data": lambda path: (samples(9), Made(streams.endless))}, r"more than 100 .*\.take"),
         ({"data": lambda path: (Made(lambda _: [(n for n in ())]), None)}, "cannot be"),
+        ({"data": lambda path: (Made(lambda _: DataLoader(samples(40), 4)), None)}, "batches of 4"),
         ({"schedule": "cosine"}, "cosine schedule needs the run's length.*--steps"),
         ({"schedule": lambda step, total: 1 - step / total}, "--steps"),
         ({"scheduler": lambda optimizer, total: OneCycleLR(optimizer, 1, total)}, "--steps"),

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from ray_ddp.data.streams.digest import Digest
 from ray_ddp.data.streams.files import listed_files
-from ray_ddp.data.streams.kinds import declared_classes
+from ray_ddp.data.streams.kinds import Source, declared_classes
 from ray_ddp.data.streams.materialized import Materialized, pickled
 from ray_ddp.data.streams.stream import IteratorSnapshot, Pass, Stream
 from ray_ddp.errors import InputError
@@ -62,6 +62,10 @@ class Reader:
         self.first = Materialized(map(pickled, samples), declared_classes(stream.source))
         self.first_anchor = chunks[1].anchor
         self._origin, self._has_ended = chunks[0].own, False
+
+    @property
+    def source(self) -> Source:
+        return self._stream.source
 
     def next_step(self) -> Step | None:
         """Goes on into the next epoch after an epoch's last. Raises InputError if that is empty."""

@@ -16,6 +16,7 @@ import torch.distributed as dist
 from ray_ddp.data import nested
 from ray_ddp.data.seeding import preserved_generators, seed_all
 from ray_ddp.data.streams.digest import Digest, digest_of, is_flat
+from ray_ddp.data.streams.entropy import derived_entropy
 from ray_ddp.data.streams.kinds import Source, forget_loaded_state, has_whole_state, samples_of
 from ray_ddp.recipe import Batch
 
@@ -83,9 +84,10 @@ class Pass:
         self.taken = self._read = anchor.chunks if anchor else 0
         self._so_far = anchor.digest if anchor else Digest()
         self._ahead: collections.deque[Chunk] = collections.deque()
-        self._has_ended = False
+        self._has_begun = self._has_ended = False
+        self._origin = seed, "stream", -1 if epoch is None else epoch
         with preserved_generators():
-            seed_all(seed, "stream", -1 if epoch is None else epoch)
+            seed_all(*self._origin)
             self._generators = _generator_states()
         with self._reading():
             if epoch is not None and hasattr(source, "set_epoch"):
@@ -94,6 +96,7 @@ class Pass:
                 state, generators = pickle.loads(anchor.state)
                 self._resumable.load_state_dict(state)
             self._samples = samples_of(source)
+        self._has_begun = True
         if anchor and self._resumable:
             self._generators = generators
             self.peek(0)
@@ -144,7 +147,8 @@ class Pass:
 
     @contextlib.contextmanager
     def _reading(self) -> Iterator[None]:
-        with preserved_generators(), single_process():
+        entropy = derived_entropy(*self._origin, self._read, self._has_begun)
+        with preserved_generators(), single_process(), entropy:
             of_torch, of_numpy, of_python = self._generators
             torch.set_rng_state(torch.from_numpy(of_torch))
             np.random.set_state(of_numpy)

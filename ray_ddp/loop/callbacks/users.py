@@ -8,15 +8,13 @@ from collections.abc import Callable, Mapping, Sequence
 
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
-from torch.utils._pytree import tree_leaves
 
 from ray_ddp.callback import Callback, StateDict
 from ray_ddp.data.seeding import seed_all
 from ray_ddp.engine.modes import Modes
+from ray_ddp.engine.tracking.nodes import summary
 from ray_ddp.errors import InputError, PeerLost
 from ray_ddp.loop.run import BuiltInCallback, Run
-from ray_ddp.parallel.checksum import checksum
-from ray_ddp.utils.logs import warn_once
 from ray_ddp.utils.reachable import instances_of, names_in
 from ray_ddp.utils.wording import some_of
 
@@ -38,7 +36,7 @@ def unknown_hooks(callback: Callback) -> list[str]:
 
 
 class _State:
-    """A callback's state. One that needs what `on_start` makes is loaded after that hook."""
+    """A callback's state. It is loaded again after `on_start`, if that makes or changes it."""
 
     def __init__(self, callback: Callback) -> None:
         if overrides(callback, "state_dict") != overrides(callback, "load_state_dict"):
@@ -61,17 +59,8 @@ class _State:
 
     def after_start(self) -> None:
         restored, self._restored = self._restored, None
-        if restored and self._waits:
+        if restored and (self._waits or summary(restored) != summary(self.state_dict())):
             self._callback.load_state_dict(restored)
-        elif restored and _summary(restored) != _summary(self.state_dict()):
-            warn_once(
-                f"Warning: on_start changed the restored state of {type(self._callback).__name__}. "
-                "It runs again at each resume, so set a first value only if run.step == 0."
-            )
-
-
-def _summary(state: StateDict) -> list[object]:
-    return [checksum([v]) if isinstance(v, Tensor) else repr(v) for v in tree_leaves(state)]
 
 
 class _UnversionedAccess(TorchFunctionMode):

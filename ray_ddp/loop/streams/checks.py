@@ -1,11 +1,15 @@
 """What a recipe cannot ask of a stream, whose length is not known."""
 
+import contextlib
 import dis
 import types
+from collections.abc import Iterator, Mapping
 
 from ray_ddp.config import ResolvedConfig
+from ray_ddp.data import nested
+from ray_ddp.data.streams.materialized import Materialized
 from ray_ddp.errors import InputError
-from ray_ddp.recipe import Recipe
+from ray_ddp.recipe import MapDataset, Recipe
 
 
 def check_for_stream(recipe: Recipe, config: ResolvedConfig) -> None:
@@ -20,6 +24,29 @@ def check_for_stream(recipe: Recipe, config: ResolvedConfig) -> None:
             f"{what} needs the run's length, and a stream's is not known before its end. Give it "
             "as --steps."
         )
+
+
+@contextlib.contextmanager
+def batches_refused(recipe: Recipe, train: MapDataset) -> Iterator[None]:
+    """Names the likely cause if the block fails on a stream whose samples look like batches."""
+    try:
+        yield
+    except (RuntimeError, ValueError, IndexError) as error:
+        if isinstance(error, InputError) or recipe.collate or not isinstance(train, Materialized):
+            raise
+        sample = train[0]
+        members = sample.values() if isinstance(sample, Mapping) else sample
+        shapes = (
+            [getattr(each, "shape", ()) for each in members] if nested.members_of(sample) else []
+        )
+        rows = {shape[0] if shape else 0 for shape in shapes}
+        if len(rows) != 1 or min(rows) < 2 or max(map(len, shapes)) < 2:
+            raise
+        raise InputError(
+            f"the stream seems to yield batches of {min(rows)}, which are then batched again "
+            f"({error}). Take the batching out of the stream, such as WebDataset's .batched(), and "
+            "give the size as --batch-size."
+        ) from error
 
 
 def needing_total(recipe: Recipe, config: ResolvedConfig) -> str | None:

@@ -1,0 +1,1 @@
+"""Finds, saves and restores what changes among the objects that a recipe holds."""
