@@ -56,12 +56,6 @@ class Resizes(Callback):
     def before_step(self, run):
         self.train.size = {1: 30, 3: 50, 6: 44, 11: 64}.get(run.step, self.train.size)
 
-    def state_dict(self):
-        return {"size": self.train.size}
-
-    def load_state_dict(self, state):
-        self.train.size = state["size"]
-
 
 def growing(**fields):
     train = Curriculum()
@@ -185,6 +179,21 @@ def test_a_fed_stream_is_evaluated_at_its_ends_and_prepares_each_step_once():
     assert_gives(plain_steps(fed()))
 
 
+def test_loader_processes_are_not_used_for_a_set_that_a_callback_can_change():
+    fit(growing(), loader_workers=1)
+    assert_gives(plain_epochs(growing()))
+
+
+def test_a_fed_stream_needs_no_state_dict_and_resumes_with_the_same_objects():
+    class Unsaved(Collects):
+        state_dict, load_state_dict = Callback.state_dict, Callback.load_state_dict
+
+    recipe = recipe_of(Rollouts(buffer := [0] * 24, "reads"), Unsaved(buffer), steps=10)
+    for max_steps in (3, 5, None):
+        fit(recipe, max_steps=max_steps)
+    assert_gives(plain_steps(fed()))
+
+
 LEVEL = 0
 
 
@@ -193,7 +202,12 @@ def test_code_shares_only_what_can_change():
         global LEVEL
         LEVEL += 1
 
-    held = []
+    def sets():
+        settings.size = 2
+
+    held, settings = [], types.SimpleNamespace(size=1)
+    assert can_change([sets], lambda: settings.size)
+    assert not can_change([lambda: settings.size], lambda: settings.size)
     assert can_change([raises], lambda: LEVEL)
     assert can_change([lambda: held.append(1)], Rollouts(held, "reads"))
     assert not can_change([lambda: (LEVEL, BATCH, torch, network)], lambda: (LEVEL, torch, network))

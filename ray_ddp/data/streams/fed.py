@@ -61,6 +61,8 @@ class FedReader(Reader):
             self._pass.taken, self._has_ended = position.steps, position.ends_epoch
             return Resumed.BY_STATE
         if not self._calls_a_model:
+            if not position.epoch:
+                self._begin(0)  # in place of the pass that gave `first`
             resumed = super().seek(position, tick)
         if resumed.is_exact or (self._is_checked and not position.ends_epoch):
             return resumed

@@ -5,6 +5,7 @@ import enum
 import functools
 import inspect
 import io
+import itertools
 import queue
 import random
 import types
@@ -37,7 +38,7 @@ from ray_ddp.utils.reachable import Generator, is_data, is_users_class, is_users
 
 MAX_NODES = 300_000
 MAX_LIBRARY_DEPTH = 6  # objects of libraries within each other
-PROBED_ITEMS = 32  # of nested data, to notice edits inside them
+PROBED_ITEMS, PROBED_DEPTH = 32, 3  # of nested data, to notice edits inside them
 SCALARS = (bool, int, float, complex, str, bytes, type(None))
 REGISTRIES = ("_parameters", "_buffers", "_non_persistent_buffers_set", "training")
 MODULE_HOOKS = frozenset(vars(nn.Module())) - {*REGISTRIES, "_modules"} | {"_compiled_call_impl"}
@@ -195,9 +196,8 @@ class Graph:
         """Tells whether some items of nested data differ from when this was first asked."""
         if not (isinstance(node, Table | Items) and is_data(node.value)):
             return False
-        items = list(node.value.values() if isinstance(node.value, dict) else node.value)
         try:
-            digest = digest_of(items[:: 1 + len(items) // PROBED_ITEMS])
+            digest = digest_of([_some_of(node.value, PROBED_ITEMS)])
         except (RecursionError, TypeError, ValueError, RuntimeError):
             return False
         return self._digests.setdefault(id(node.value), digest) != digest
@@ -324,6 +324,15 @@ def _speaks_for_itself(value: object) -> bool:
     if isinstance(value, nn.Module | Optimizer | LRScheduler | Callback | IterableDataset):
         return False
     return all(callable(getattr(type(value), n, None)) for n in ("state_dict", "load_state_dict"))
+
+
+def _some_of(value: object, count: int, depth: int = 0) -> object:
+    """Returns about that many items from all over a container, and fewer of each of those."""
+    if not isinstance(value, dict | list | tuple | collections.deque):
+        return value
+    items = value.values() if isinstance(value, dict) else value
+    some = itertools.islice(items if depth < PROBED_DEPTH else (), 0, None, 1 + len(value) // count)
+    return [len(value), *(_some_of(each, count // 2 or 1, depth + 1) for each in some)]
 
 
 def _hooks_of(holder: nn.Module | Optimizer) -> Iterator[tuple[str, object]]:

@@ -1,5 +1,7 @@
 """Copies the tracked objects before a step, so that one which is cut short can be taken back."""
 
+import itertools
+import operator
 from dataclasses import dataclass, field
 
 from torch import Tensor
@@ -44,6 +46,7 @@ class Watch:
             is_kept = isinstance(node, Array) and not node.is_weight and node.cost <= room
             node.first, room = node.take() if is_kept else node.mark(), room - is_kept * node.cost
             graph.is_edited_within(node)
+        self._small: list[Node] = []
         self._last: list[Content] = []  # of the small nodes, at the latest snapshot
         self._parents: dict[Node, None] = {}  # which hold newer objects
         self._stamps: dict[Node, object] = {}  # of each node when it was found
@@ -63,7 +66,7 @@ class Watch:
 
         If it `looks`, it also finds objects that have been made since the last `refresh`.
         """
-        if looks:
+        if looks and not self._is_as_last():
             for node, content in zip(self._small, self._last, strict=True):
                 if isinstance(node, Table | Items) and not node.holds(content):
                     node.has_changed = True
@@ -73,7 +76,7 @@ class Watch:
         if len(newer) > MAX_NEWER:
             newer = {}
             self._adopt()
-        self._last = [node.take() for node in self._small]
+        self._last = self._take_small()
         if not (self._large or newer):
             return Snapshot(self._small, self._last)
         snapshot = Snapshot(list(self._small), list(self._last))
@@ -101,6 +104,19 @@ class Watch:
             _is_back(node, stamp) for node, stamp in snapshot.stamps
         )
 
+    def _take_small(self) -> list[Content]:
+        return [*map(dict.copy, self._dicts), *(node.take() for node in self._others)]
+
+    def _is_as_last(self) -> bool:
+        count, flat = len(self._dicts), itertools.chain.from_iterable
+        now, last = (flat(map(dict.values, each)) for each in (self._dicts, self._last[:count]))
+        others = zip(self._others, self._last[count:], strict=True)
+        return (
+            list(map(len, self._dicts)) == list(map(len, self._last[:count]))
+            and all(map(operator.is_, now, last))
+            and all(node.holds(content) for node, content in others if _is_container(node))
+        )
+
     def _differs(self, node: Node) -> bool:
         return not node.holds(node.first) or self._graph.is_edited_within(node)
 
@@ -113,9 +129,14 @@ class Watch:
                 node.first = node.mark()
         self._nodes = [*self.own, *filter(_can_change, self.later.values())]
         self._stamps = {node: self._stamps.get(node, node.stamp()) for node in self._nodes}
-        self._small = list(filter(_is_small, self._nodes))
+        small = list(filter(_is_small, self._nodes))
+        # Most are the plain dicts of layers, which are copied and compared without Python's loop.
+        plain = [node for node in small if type(node) is Table and type(node.table) is dict]
+        self._dicts, is_plain = [node.table for node in plain], set(plain).__contains__
+        self._others = list(itertools.filterfalse(is_plain, small))
+        self._small = [*plain, *self._others]
         self._large = [node for node in self._nodes if not _is_small(node)]
-        self._last = [node.take() for node in self._small]
+        self._last = self._take_small()
         hot = (node for node in self._nodes if node.has_changed and _is_container(node))
         self._parents = dict.fromkeys(filter(self._graph.has_newer, hot))
 
