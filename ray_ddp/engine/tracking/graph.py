@@ -331,7 +331,8 @@ def _some_of(value: object, count: int, depth: int = 0) -> object:
     if not isinstance(value, dict | list | tuple | collections.deque):
         return value
     items = value.values() if isinstance(value, dict) else value
-    some = itertools.islice(items if depth < PROBED_DEPTH else (), 0, None, 1 + len(value) // count)
+    stop = None if depth < PROBED_DEPTH else 0
+    some = itertools.islice(items, 0, stop, 1 + len(value) // count)
     return [len(value), *(_some_of(each, count // 2 or 1, depth + 1) for each in some)]
 
 
