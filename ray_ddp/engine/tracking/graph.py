@@ -330,7 +330,7 @@ def _some_of(value: object, count: int, depth: int = 0) -> object:
     """Returns about that many items from all over a container, and fewer of each of those."""
     if not isinstance(value, dict | list | tuple | collections.deque):
         return value
-    items = value.values() if isinstance(value, dict) else value
+    items: Iterable[object] = value.values() if isinstance(value, dict) else value
     stop = None if depth < PROBED_DEPTH else 0
     some = itertools.islice(items, 0, stop, 1 + len(value) // count)
     return [len(value), *(_some_of(each, count // 2 or 1, depth + 1) for each in some)]
