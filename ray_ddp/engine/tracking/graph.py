@@ -9,7 +9,7 @@ import itertools
 import queue
 import random
 import types
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import PurePath
 
 import numpy as np
@@ -314,9 +314,8 @@ def is_plain_array(value: Tensor | np.ndarray) -> bool:
 
 def names_in_state_dict(callback: Callback) -> set[str]:
     """Returns what the callback's own `state_dict` and `load_state_dict` name."""
-    methods: tuple[Callable[..., object], ...]
-    methods = type(callback).state_dict, type(callback).load_state_dict
-    return usage_in(inspect.unwrap(each) for each in methods).named
+    kind = type(callback)
+    return usage_in([inspect.unwrap(kind.state_dict), inspect.unwrap(kind.load_state_dict)]).named
 
 
 def _speaks_for_itself(value: object) -> bool:
