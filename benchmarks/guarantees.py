@@ -24,7 +24,7 @@ def rescue_cost(recipe, data):
         block, within = divmod(rollback._run.step, BLOCK)
         if updates and not within:
             times.append(time.perf_counter())
-        rollback._train_step._gradients.pools = is_on = block % 4 in (0, 3)
+        rollback._engine._passes.pools_metrics = is_on = block % 4 in (0, 3)
         if is_on:
             begin(rollback, hooks, updates)
 

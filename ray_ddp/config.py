@@ -164,7 +164,9 @@ class Config:
     compile: bool = _switch(SPEED, "make the forward pass, loss and backward pass one graph")
     deterministic: bool = _switch(SPEED, "use only repeatable kernels (matters on GPUs)")
     reproducible: bool = _switch(SPEED, "the same bits on any number of workers")
-    sync_batchnorm: bool = _switch(SPEED, "share BatchNorm statistics between GPUs")
+    sync_batchnorm: bool = _switch(
+        SPEED, "with --micro-batch-size, share BatchNorm's statistics between the workers' passes"
+    )
     allow_inexact: bool = _switch(
         SPEED, "go on where a run would be refused as inexact, or take the fastest way unchecked"
     )
@@ -235,10 +237,6 @@ class Config:
         least, most = self.workers
         return [
             (self.backend == "nccl" and not self.use_gpu, "--backend nccl needs --use-gpu."),
-            (
-                self.sync_batchnorm and not self.use_gpu,
-                "--sync-batchnorm needs --use-gpu: PyTorch has no CPU version of it.",
-            ),
             (
                 self.sync == "shared-memory" and self.use_gpu,
                 "--sync shared-memory is for CPU workers. Use --sync auto with --use-gpu.",

@@ -38,7 +38,7 @@ def main(arguments: list[str]) -> None:
     saved.recipe = scoring_recipe(
         saved.model, chosen.dataset, saved.recipe, saved.options, saved.settings, device
     )
-    result, classes = score(saved, stored, chosen.dataset, device), saved.info.classes
+    result, classes = score(saved, chosen.dataset, device), saved.info.classes
     print(for_terminal(f"Weights: {saved.weights_file}"))
     print(f"{result.scores['val_samples']:,} samples: {scores(result.scores, 'val_', None)}")
     print(for_terminal(f"Data: {chosen.description}"))

@@ -117,7 +117,7 @@ class Recipe:
         loss: `(outputs, targets) ->` the batch's loss. The default is cross-entropy.
         epochs, batch_size, lr, warmup_steps, seed: Defaults of the settings of those names.
         schedule: A name, or `(step, total steps) ->` a factor of `lr`.
-        metrics: `{name: (outputs, targets) -> the batch's mean}`, or torchmetrics objects.
+        metrics: `{name: (outputs, targets) -> number}`, or torchmetrics objects.
         step: `(model, batch) -> loss` or `(loss, weight, metrics)`, in place of `loss`; or
             `{name: function}`, phases that run in order, each with the optimizer of its name.
         collate: `samples -> batch`.
@@ -136,7 +136,7 @@ class Recipe:
         val_collate: `samples -> batch` in validation. The default is `collate`.
         shuffle, drop_last: As in a DataLoader, for the training set. No stream is shuffled.
         sample_weights: `train ->` a weight for each sample. Epochs are drawn with replacement.
-        whole_batch_loss: Whether `loss` couples the samples. By default a probe finds out.
+        whole_batch_loss: Whether the loss couples the samples. By default the check finds out.
         length: `sample ->` its length. A step's samples are then grouped so that they pad less.
 
     Raises:
@@ -222,11 +222,6 @@ class Recipe:
                 self.step and not self.forward and (self.loss or self.metrics or self.score),
                 "Recipe(step=...) returns the loss and metrics; drop those two fields and `score`, "
                 "or add forward=lambda model, batch: (outputs, targets) for validation to use.",
-            ),
-            (
-                self.step and not self.forward and self.whole_batch_loss,
-                "whole_batch_loss needs the outputs, which a step keeps to itself. Write it as "
-                "forward=lambda model, batch: (outputs, targets) and loss=.",
             ),
             (
                 not (listed and all(isinstance(each, Callback) for each in self.callbacks)),

@@ -34,7 +34,7 @@ def test_help_is_complete_and_imports_neither_torch_nor_ray():
         ("--epochs", "expected one argument"),
         ("--name ../up", "folder name"),
         ("--sync ring", "must be one of"),
-        ("--sync-batchnorm", "needs --use-gpu"),
+        ("--sync-batchnorm --reproducible", "Drop --sync and --sync-batchnorm"),
         ("--use-gpu --num-workers 99", f"this machine has {torch.cuda.device_count()}"),
         ("--cpus-per-worker 9999", "need 9999 CPUs"),
         ("--storage-path /proc/runs", "not writable"),

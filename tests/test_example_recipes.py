@@ -101,8 +101,7 @@ def test_the_gan_gives_the_plain_loops_weights(trained, recipes):
     for _, real in zip(range(6), batches(recipe, recipe.data(None)[0]), strict=False):
         for name, loss in recipe.step.items():
             optimizers[name].zero_grad()
-            # BatchNorm normalises over a micro-batch.
-            sum(loss(gan, half) / 2 for half in real.chunk(2)).backward()
+            loss(gan, real).backward()
             optimizers[name].step()
     weights, expected = runs.weights(trained.run("fixed_dcgan")), dict(gan.named_parameters())
     torch.testing.assert_close({name: weights[name] for name in expected}, expected)

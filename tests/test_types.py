@@ -47,6 +47,7 @@ def test_fit_names_every_setting_and_every_public_name_loads():
     assert inspect.signature(ray_ddp.fit).parameters.keys() == {
         *SETTINGS,
         "config",
+        "option",
         "settings",
     }
     assert [getattr(ray_ddp, name).__name__ for name in ray_ddp.__all__] == ray_ddp.__all__

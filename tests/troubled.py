@@ -166,7 +166,7 @@ def exposed_model(info, width):
     network[4].register_forward_hook(
         lambda layer, *_: die_if_ordered("forward" if layer.training else "evaluation")
     )
-    network[1].weight.register_hook(lambda _: die_if_ordered("backward"))
+    network[5].register_full_backward_hook(lambda *_: die_if_ordered("backward"))
     UnixSocketGroup.barrier = lambda group: die_if_ordered("reduction") or barrier(group)
     return network
 

@@ -1,11 +1,18 @@
-"""Gives the parts of a batch the random numbers that the whole batch drew."""
+"""Gives the parts of a batch the random numbers that the whole batch drew, and no dropout."""
 
-from collections.abc import Mapping, Sequence
-from typing import Any
+import contextlib
+import functools
+from collections.abc import Callable, Iterator, Mapping, Sequence
 
 import torch
 from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
+
+from ray_ddp.data.seeding import bookmark
+from ray_ddp.engine.split import Span
+from ray_ddp.recipe import Batch
+
+aten = torch.ops.aten
 
 
 class Unrepeatable(Exception):
@@ -13,46 +20,100 @@ class Unrepeatable(Exception):
 
 
 class Draws(TorchDispatchMode):
-    """Records the draws of a pass over `size` samples. `of` repeats them."""
+    """Records the draws of a pass until `replay` is called, and then repeats them."""
 
-    def __init__(self, size: int) -> None:
+    supports_higher_order_operators = True
+
+    def __init__(self, device: torch.device) -> None:
         super().__init__()
-        self._size, self._drawn = size, list[Tensor]()
-        self._span: tuple[int, int] | None = None
-        self._next = 0
+        self._device = device
+        self._drawn: list[tuple[object, Tensor]] = []  # each with the range that it was drawn from
+        self._span: Span | None = None
+        self._position: int | None = None  # of the next draw to repeat
 
-    def of(self, start: int, stop: int) -> "Draws":
-        """Returns a mode for a pass over those samples. That pass may raise Unrepeatable."""
-        other = Draws(self._size)
-        other._drawn, other._span = self._drawn, (start, stop)
-        return other
+    @property
+    def count(self) -> int:
+        """The draws that have been recorded, or the position of the next one to repeat."""
+        return len(self._drawn) if self._position is None else self._position
+
+    def replay(self, position: int, span: Span | None = None) -> None:
+        """Repeats the draws from that position on: all of each, or the rows of the span."""
+        self._position, self._span = position, span
+
+    def of_call(self) -> Callable[[Span], contextlib.AbstractContextManager[object]]:
+        """Is `Randomness.of_call`. Python's and numpy's draws go on from one part to the next."""
+        start, rewinds = self.count, dict[int, Callable[[], None]]()
+
+        @contextlib.contextmanager
+        def repeated(span: Span) -> Iterator[None]:
+            before, is_again = self.count, span.slot in rewinds
+            afterwards = bookmark(self._device)
+            rewinds.setdefault(span.slot, afterwards)()
+            self.replay(start, span)
+            try:
+                yield
+            finally:
+                self.replay(before if is_again else self.count)
+                if is_again:
+                    afterwards()
+
+        return repeated
 
     def __torch_dispatch__(
         self,
-        func: Any,
+        func: Callable[..., Batch],
         types: object,
-        args: Sequence[Any] = (),
-        kwargs: Mapping[str, Any] | None = None,
+        args: Sequence[Batch] = (),
+        kwargs: Mapping[str, Batch] | None = None,
     ) -> object:
-        result = func(*args, **(kwargs or {}))
-        if torch.Tag.nondeterministic_seeded not in func.tags or not isinstance(result, Tensor):
+        kwargs = kwargs or {}
+        if func is aten.bernoulli_.float:  # a dropout mask, whose shape need not have rows
+            return args[0].fill_(1)
+        if (place := _dropout_argument(func)) is not None:
+            given = [0.0 if number == place[0] else each for number, each in enumerate(args)]
+            return func(*given, **{k: 0.0 if k == place[1] else v for k, v in kwargs.items()})
+        result = func(*args, **kwargs)
+        if not (_is_random(func) and isinstance(result, Tensor)):
             return result
-        if self._span is None:
-            self._drawn.append(result.clone())
+        choices = None if result.is_floating_point() else _choices(func, args)
+        if self._position is None:
+            self._drawn.append((choices, result.clone()))
             return result
-        self._next += 1
-        # Positions in the whole batch would be out of a part's range.
-        is_order = func.name().startswith("aten::randperm") and self._span != (0, self._size)
-        if is_order or self._next > len(self._drawn):
+        self._position += 1
+        if self._position > len(self._drawn) or self._drawn[self._position - 1][0] != choices:
             raise Unrepeatable
-        return result.copy_(self._share(self._drawn[self._next - 1], result, *self._span))
+        return result.copy_(_share(self._drawn[self._position - 1][1], result.shape, self._span))
 
-    def _share(self, whole: Tensor, own: Tensor, start: int, stop: int) -> Tensor:
-        if whole.shape == own.shape:
-            return whole
-        for axis, length in enumerate(whole.shape):
-            if length == self._size:
-                share = whole.narrow(axis, start, stop - start)
-                if share.shape == own.shape:
-                    return share
-        raise Unrepeatable
+
+@functools.cache
+def _is_random(func: object) -> bool:
+    return torch.Tag.nondeterministic_seeded in getattr(func, "tags", ())
+
+
+@functools.cache
+def _dropout_argument(func: object) -> tuple[int, str] | None:
+    """Returns the place and name of the rate, for an operation that has dropout built in."""
+    names = ("p",) if func is aten.native_dropout.default else ("dropout_p", "dropout")
+    arguments = enumerate(getattr(getattr(func, "_schema", None), "arguments", ()))
+    return next(((number, each.name) for number, each in arguments if each.name in names), None)
+
+
+def _choices(func: object, args: Sequence[Batch]) -> object:
+    """Returns what bounds a draw of whole numbers, which may be places in the batch."""
+    if func is aten.multinomial.default:
+        return args[0].shape[-1]
+    return [each for each in args if isinstance(each, int)]
+
+
+def _share(whole: Tensor, shape: torch.Size, span: Span | None) -> Tensor:
+    """Returns the span's rows of a draw, without what lies beyond the part's own padding."""
+    if whole.shape == shape:
+        return whole
+    for axis, (length, own) in enumerate(zip(whole.shape, shape, strict=False)) if span else ():
+        assert span
+        each = length // span.rows
+        if length == each * span.rows and own == each * (span.stop - span.start):
+            share = whole.narrow(axis, each * span.start, own)[tuple(map(slice, shape))]
+            if share.shape == shape:
+                return share
+    raise Unrepeatable

@@ -23,9 +23,9 @@ from ray_ddp.checkpoint import serialization
 from ray_ddp.checkpoint.formats import v2
 from ray_ddp.checkpoint.formats.v2 import FROZEN, FrozenRecord
 from ray_ddp.errors import InputError
-from ray_ddp.parallel.checksum import checksums
 from ray_ddp.store.folder import PARTIAL, Folder
 from ray_ddp.store.run import WEIGHTS
+from ray_ddp.utils.checksum import checksums
 from ray_ddp.utils.logs import warn_once
 
 MIN_BYTES, MIN_SHARE = 64 << 10, 0.1  # less is not worth a checkpoint that cannot stand alone

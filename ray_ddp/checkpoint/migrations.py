@@ -34,8 +34,9 @@ ABSENT: Document = {
     "ranks_by_loss": False,
     "groups_by_length": False,
     "widened": False,
+    "has_micro_batch_size": True,  # so that BatchNorm keeps its groups, and the run its memory
     "pinned_options": [],
-    **dict.fromkeys(("data_path", "data_files", "frozen", "start", "older_code")),
+    **dict.fromkeys(("data_path", "data_files", "frozen", "start", "older_code", "findings")),
 }
 ABSENT_FROM_RECIPE: Document = {
     "shuffle": True,
@@ -92,6 +93,7 @@ def keep_older_code(
 def migrate_states(states: StateDict, optimizer: object, of_model: Collection[Tensor]) -> None:
     """Brings a checkpoint's parts up to the newest format, in place."""
     migrate_attributes(states)
+    migrate_buffers(states)
     if "schedulers" in (rates := states.get("rates", {})):
         members = {name: {"": state} for name, state in rates.pop("schedulers").items()}
         rates |= {"members": members, "intervals": rates.pop("steps"), "evaluations": 0}
@@ -128,6 +130,12 @@ def migrate_attributes(states: StateDict) -> None:
                 changes.append({"path": path, "key": key, "value": encoded(value)})
     if changes:
         states["extra_state"] = {"changes": changes, "objects": objects, "lost": []}
+
+
+def migrate_buffers(states: StateDict) -> None:
+    """Keeps rank 0's buffers, where each rank had its own."""
+    if isinstance(ranks := states.get("buffers"), list):
+        states["buffers"] = ranks[0]
 
 
 def _add_loss_weights(

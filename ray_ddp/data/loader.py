@@ -5,6 +5,7 @@ import functools
 import multiprocessing.resource_tracker
 import multiprocessing.util
 import os
+import pickle
 import signal
 import tempfile
 import traceback
@@ -26,6 +27,7 @@ from ray_ddp.data.seeding import seed_all, seed_cpu_torch, seed_generators, watc
 from ray_ddp.data.shards.dataset import ShardedDataset, shards_in
 from ray_ddp.data.shards.reader import Lease
 from ray_ddp.data.shards.settings import ShardSettings, get_shard_settings, set_shard_settings
+from ray_ddp.data.streams.materialized import pickled
 from ray_ddp.data.transfer import to_device
 from ray_ddp.data.vision import deferred
 from ray_ddp.errors import InputError
@@ -99,7 +101,9 @@ class Loader:
         )
 
     def __iter__(self) -> Iterator[tuple[MicroBatch, Batch]]:
-        if self._arrays is not None and self._feed:
+        if self._arrays is not None and getattr(self.sampler, "uncollated", False):
+            yield from ((micro, None) for micro in self.sampler)  # `whole` reads them at once
+        elif self._arrays is not None and self._feed:
             for micro, (inputs, targets) in self._feed(self.sampler):
                 seed_all(self.seed, "step", micro.step, micro.slot, device=self.device)
                 yield micro, (transformed(inputs, self._arrays.transform), targets)
@@ -120,6 +124,40 @@ class Loader:
                 micro, batch = item
                 seed_all(self.seed, "step", micro.step, micro.slot, device=self.device)
                 yield micro, to_device(batch, self.device)
+
+    def whole(self, parts: Sequence[tuple[MicroBatch, Batch]]) -> tuple[MicroBatch, Batch]:
+        """Collates the uncollated micro-batches of all ranks, with the draws of an uncut step."""
+        micros, contents = zip(*sorted(parts, key=lambda part: part[0].slot), strict=True)
+        indices = np.concat([micro.indices for micro in micros])
+        places = [micro.places for micro in micros if micro.places is not None]
+        order = np.argsort(np.concat(places)) if places else np.arange(len(indices))
+        micro = micros[0]._replace(
+            indices=indices[order], places=None, blocks=None, uncollated=False
+        )
+        if self._arrays is not None:
+            seed_all(self.seed, "step", micro.step, 0, device=self.device)
+            return micro, self._arrays.batch(micro.indices, self.device)
+        if None in contents:
+            batch = self._reader[micro][1]
+        else:
+            samples = [sample for content in contents for sample in pickle.loads(content)]
+            self._reader.seed_for_collating(micro)
+            batch = self._reader.collated([samples[number] for number in order])
+        seed_all(self.seed, "step", micro.step, 0, device=self.device)
+        return micro, to_device(batch, self.device)
+
+    def samples(self, micro: MicroBatch) -> list[Batch] | None:
+        """Returns the samples for `collated`, or None for a set that gives ready batches."""
+        found = None if self._arrays is not None else self._reader.samples(micro)
+        return found if _are_samples(found, micro) else None
+
+    def collated(self, indices: np.ndarray, samples: list[Batch] | None) -> Batch:
+        """Returns a batch on the device, and seeds nothing for it."""
+        if self._arrays is not None:
+            return self._arrays.batch(indices, self.device)
+        if samples is None:
+            samples = self._reader.samples(MicroBatch(0, -1, 0, indices))
+        return to_device(self._reader.collated(samples), self.device)
 
     def _batches(self) -> Iterator[tuple[MicroBatch, Batch]]:
         if not self._loader.num_workers:
@@ -157,32 +195,46 @@ class SeededBatches(Dataset):
     def __getitem__(self, micro: MicroBatch) -> tuple[MicroBatch, Batch]:
         return retried(functools.partial(self._read, micro), self.retry_seconds)
 
-    def _read(self, micro: MicroBatch) -> tuple[MicroBatch, Batch]:
+    def samples(self, micro: MicroBatch) -> Batch:
+        """Returns what the collate function is given."""
         indices = micro.indices.tolist()
         if self._reads_batches:
-            self._seed("samples", micro.epoch, micro.step, indices[0])
-            return self._placed(micro, self.dataset.__getitems__(indices))  # type: ignore[attr-defined]
-        keys = indices
-        if micro.draw is not None:  # a sample that is drawn twice is augmented in two ways
-            places = range(len(indices)) if micro.places is None else micro.places.tolist()
-            keys = [micro.draw + place for place in places]
+            self.seed_for_collating(micro)
+            return self.dataset.__getitems__(indices)  # type: ignore[attr-defined]
+        dataset: Indexable = self.dataset
         if isinstance(self.dataset, ShardedDataset) and micro.blocks is not None:
             if micro.blocks != self._leased:
                 self.dataset.reader.lease(micro.blocks, self.leases)
                 self._leased = micro.blocks
             stored, transform = self.dataset.stored, self.dataset.transform
             if transform is None:
-                self._seed("sample", micro.epoch, keys[-1])
-                return self._placed(micro, stored(indices))
-            read = _Transformed(stored, indices, transform)
-            return self._placed(micro, self._samples(read, indices, micro.epoch, keys))
-        if self.collate is default_collate and (batched := deferred(self.dataset)):
-            return micro, batched[1](self._samples(batched[0], indices, micro.epoch, keys))
-        return self._placed(micro, self._samples(self.dataset, indices, micro.epoch, keys))
+                self.seed_for_collating(micro)
+                return stored(indices)
+            dataset = _Transformed(stored, indices, transform)
+        return self._samples(dataset, indices, micro.epoch, _keys(micro))
+
+    def seed_for_collating(self, micro: MicroBatch) -> None:
+        """Leaves the generators as reading the samples does, if that draws nothing."""
+        if self._reads_batches:
+            self._seed("samples", micro.epoch, micro.step, int(micro.indices[0]))
+        else:
+            self._seed("sample", micro.epoch, _keys(micro)[-1])
+
+    def _read(self, micro: MicroBatch) -> tuple[MicroBatch, Batch]:
+        if micro.uncollated:  # None, where they cannot travel, has each rank read them all
+            samples = self.samples(micro)
+            with contextlib.suppress(InputError):
+                return micro, pickled(samples) if _are_samples(samples, micro) else None
+            return micro, None
+        is_default = self.collate is default_collate and not self._reads_batches
+        if is_default and (batched := deferred(self.dataset)):
+            indices = micro.indices.tolist()
+            return micro, batched[1](self._samples(batched[0], indices, micro.epoch, _keys(micro)))
+        return self._placed(micro, self.samples(micro))
 
     def _placed(self, micro: MicroBatch, samples: list[Batch]) -> tuple[MicroBatch, Batch]:
         """Collates them, and leaves out the `places` of those that this drops."""
-        batch = self._collated(samples)
+        batch = self.collated(samples)
         if micro.places is None or _has_rows(batch, len(micro.places)):
             return micro, batch
         kept = np.zeros(len(samples), bool)
@@ -216,7 +268,8 @@ class SeededBatches(Dataset):
         if self._generators:
             seed_generators(self._generators, self.seed, *position)
 
-    def _collated(self, samples: list[Any]) -> Batch:
+    def collated(self, samples: list[Any]) -> Batch:
+        """Returns the batch, or None if the collate function has dropped every sample."""
         try:
             return self.collate(samples)
         except Exception as error:
@@ -256,6 +309,18 @@ class _Transformed:
         return self._transform(self._unused.pop(index) if is_fresh else self._stored([index])[0])
 
 
+def _keys(micro: MicroBatch) -> list[int]:
+    """Returns what seeds each sample. One that is drawn twice is augmented in two ways."""
+    if micro.draw is None:
+        return micro.indices.tolist()
+    places = range(len(micro.indices)) if micro.places is None else micro.places.tolist()
+    return [micro.draw + place for place in places]
+
+
+def _are_samples(given: Batch, micro: MicroBatch) -> bool:
+    return isinstance(given, list) and len(given) == len(micro.indices)
+
+
 def _has_rows(batch: Batch, count: int) -> bool:
     return all(len(tensor) == count for _, tensor in nested.tensors(batch) if tensor.ndim)
 
@@ -274,8 +339,8 @@ def _place(error: Exception) -> tuple[object, ...]:
     return repr(error), *((frame.filename, frame.lineno) for frame in frames)
 
 
-def _restore(pickled: bytes) -> SeededBatches:
-    return SeededBatches(*cloudpickle.loads(pickled))
+def _restore(content: bytes) -> SeededBatches:
+    return SeededBatches(*cloudpickle.loads(content))
 
 
 @dataclass

@@ -53,7 +53,4 @@ def _taken(tree: Batch, order: list[int], layout: nested.Layout, path: nested.Pa
 
 def _check(rows: int, order: list[int]) -> None:
     if rows != len(order):
-        raise nested.Unjoinable(
-            f"{rows} rows for {len(order)} samples cannot be put back in the order that the "
-            "recipe's `length` changed (drop that, or keep a row for each)"
-        )
+        raise nested.Unjoinable(f"there are {rows} rows for {len(order)} samples")

@@ -1,7 +1,6 @@
 """Which samples make up each step, and which rank computes them."""
 
 import dataclasses
-import enum
 import itertools
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -21,7 +20,7 @@ from ray_ddp.data.shards.order import BlockOrder
 
 REPRODUCIBLE_WORKERS = 4  # that a --reproducible run keeps busy by default
 KEPT_CUTS = 64
-MAX_LISTED_SAMPLES = 1 << 25  # a larger set's shuffle is computed step by step, in newer runs
+MAX_LISTED_SAMPLES = 1 << 25  # a larger set's shuffle is computed step by step
 
 Order: TypeAlias = np.ndarray | LazyOrder | BlockOrder  # of an epoch; only slices are taken of it
 
@@ -31,18 +30,10 @@ class MicroBatch(NamedTuple):
     step: int  # steps taken before this one
     slot: int  # position among the step's micro-batches
     indices: np.ndarray
-    filler: bool = False  # repeats another rank's samples and has no weight
-    alone: bool = False  # every rank computes these samples, as if it were the only one
     draw: int | None = None  # where its places begin, in an epoch that may repeat samples
     places: np.ndarray | None = None  # if grouped by length, each one's place, counted from `draw`
     blocks: list[int] | None = None  # of a sharded set: those to have at hand now, or soon
-
-
-class Lockstep(enum.Enum):
-    """What a forward pass with collectives in it needs of the ranks."""
-
-    SPLIT = enum.auto()  # as many passes each, and no sample twice
-    EQUAL = enum.auto()  # and in each pass as many samples each, as all_gather needs
+    uncollated: bool = False  # whether the loader is to give its samples as they are
 
 
 class Share(NamedTuple):
@@ -51,8 +42,6 @@ class Share(NamedTuple):
     slot: int
     start: int
     stop: int
-    filler: bool = False
-    alone: bool = False
 
 
 class Cut(NamedTuple):
@@ -94,27 +83,15 @@ class Batching:
         wanted = -(-size // self.micro_batch_size)
         return wanted if self.micro_batch_size == 1 else max(1, min(wanted, size // 2))
 
-    def shares(self, size: int, rank: int, ranks: int, lockstep: Lockstep | None) -> list[Share]:
+    def shares(self, size: int, rank: int, ranks: int) -> list[Share]:
         """Returns a rank's forward passes in a batch of `size` samples."""
         count = self.micro_batches(size)
-        if lockstep is None:
-            slots = _run_of(rank, ranks, count) if self.consecutive else range(rank, count, ranks)
-            return [Share(n, n * size // count, (n + 1) * size // count) for n in slots]
-        each, shares = size // ranks, []
-        rounds = max(1, min(-(-count // ranks), each))
-        for number in range(rounds):
-            start, slot = number * each // rounds * ranks, number * ranks
-            stop = (number + 1) * each // rounds * ranks if number + 1 < rounds else size
-            length, least = stop - start, min(2, self.micro_batch_size) * ranks
-            if length < least or (lockstep is Lockstep.EQUAL and length % ranks):
-                shares.append(Share(slot, start, stop, filler=rank > 0, alone=True))
-            else:
-                ends = (start + part * length // ranks for part in (rank, rank + 1))
-                shares.append(Share(slot + rank, next(ends), next(ends)))
-        return shares
+        slots = run_of(rank, ranks, count) if self.consecutive else range(rank, count, ranks)
+        return [Share(n, n * size // count, (n + 1) * size // count) for n in slots]
 
 
-def _run_of(rank: int, ranks: int, count: int) -> range:
+def run_of(rank: int, ranks: int, count: int) -> range:
+    """Returns a rank's share of so many slots, where each rank has some in a row."""
     return range(-(-rank * count // ranks), -(-(rank + 1) * count // ranks))
 
 
@@ -127,7 +104,7 @@ class StepSampler(DistributedSampler):
 
     With `weights`, an epoch is as many samples as the set has, drawn with replacement. Once it
     has `lengths`, a step's samples are grouped by those. A `dataset` of shards is shuffled by its
-    blocks. `lazy` is false in a run that began when every shuffle was listed in full.
+    blocks.
     """
 
     def __init__(
@@ -136,16 +113,14 @@ class StepSampler(DistributedSampler):
         rank: int,
         world_size: int,
         seed: int,
-        lockstep: Lockstep | None = None,
         shuffle: bool = True,
         weights: Tensor | None = None,
         dataset: object = None,
-        lazy: bool = False,
     ) -> None:
         super().__init__(range(batching.samples), world_size, rank, shuffle, seed)  # type: ignore[arg-type]
-        self.batching, self.lockstep, self.weights = batching, lockstep, weights
+        self.batching, self.weights, self.uncollated = batching, weights, False
         self._shards = dataset.reader if isinstance(dataset, ShardedDataset) else None
-        self._is_lazy = lazy and batching.samples > MAX_LISTED_SAMPLES
+        self._is_lazy = batching.samples > MAX_LISTED_SAMPLES
         self.first_step = 0
         self.origin = 0, 0  # the step and the epoch from which `batching` holds
         self.lengths: Lengths | None = None
@@ -184,7 +159,7 @@ class StepSampler(DistributedSampler):
                 self._by_step[step] = self._by_length(step, self.lengths)
             return self._by_step[step]
         if (size := self.size(step)) not in self._by_size:
-            shares = self.batching.shares(size, self.rank, self.num_replicas, self.lockstep)
+            shares = self.batching.shares(size, self.rank, self.num_replicas)
             self._by_size[size] = Cut(self.batching.micro_batches(size), shares)
         return self._by_size[size]
 
@@ -193,7 +168,7 @@ class StepSampler(DistributedSampler):
         indices = self.order()[slice(*self.span(step))]
         places, lanes = lengths.longest_first(indices), batching.micro_batches(len(indices))
         groups = lengths.groups(indices[places], batching.micro_batch_size, lanes)
-        in_a_row = _run_of(rank, ranks, len(groups))
+        in_a_row = run_of(rank, ranks, len(groups))
         slots = in_a_row if batching.consecutive else dealt(groups, ranks)[rank]
         return Cut(len(groups), [Share(n, groups[n].start, groups[n].stop) for n in slots], places)
 
@@ -241,7 +216,7 @@ class StepSampler(DistributedSampler):
                 planned = max(end, first + order.stretch)
                 blocks = order.blocks(first, planned, ahead)
             samples = order[first:end]
-            for slot, start, stop, filler, alone in cut.shares:
+            for slot, start, stop in cut.shares:
                 if cut.places is None:
                     draw, places, indices = first + start, None, samples[start:stop]
                 else:
@@ -249,7 +224,7 @@ class StepSampler(DistributedSampler):
                     indices = samples[places]
                 repeats = None if self.weights is None else draw
                 yield MicroBatch(
-                    self.epoch, step, slot, indices, filler, alone, repeats, places, blocks
+                    self.epoch, step, slot, indices, repeats, places, blocks, self.uncollated
                 )
 
     def __len__(self) -> int:
@@ -260,7 +235,6 @@ def evaluation_rounds(
     batching: Batching,
     rank: int,
     ranks: int,
-    lockstep: Lockstep | None = None,
     lengths: Lengths | None = None,
 ) -> list[MicroBatch | None]:
     """Returns this rank's micro-batch of a validation set in each round, or None if it sits out.
@@ -271,16 +245,6 @@ def evaluation_rounds(
     samples, size = batching.samples, batching.micro_batch_size
     starts = range(0, samples, batching.batch_size)
     batches = [(start, min(start + batching.batch_size, samples)) for start in starts]
-    if lockstep:
-        shares = [
-            share._replace(start=start + share.start, stop=start + share.stop)
-            for start, stop in batches
-            for share in batching.shares(stop - start, rank, ranks, lockstep)
-        ]
-        return [
-            MicroBatch(-1, -1, number * ranks + rank, np.arange(start, stop), filler, alone)
-            for number, (_, start, stop, filler, alone) in enumerate(shares)
-        ]
     cuts: list[tuple[int, int]] = []
     for start, stop in batches:
         edges = [*range(start, stop, size), stop]

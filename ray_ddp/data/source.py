@@ -1,7 +1,7 @@
 """Where the engine gets the batches of its steps."""
 
-import itertools
-from collections.abc import Callable, Iterator
+import functools
+from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple, Protocol
 
 from ray_ddp.data.loader import Loader
@@ -14,9 +14,12 @@ class StepBatches(NamedTuple):
 
     samples: int  # of the whole step, on all ranks
     slots: int  # its micro-batches, on all ranks
-    length: int  # of `batches`; it may be 0
-    some_sit_out: bool  # whether it is 0 on any rank
-    batches: Iterator[tuple[MicroBatch, Batch]]
+    length: int  # this rank's micro-batches; there may be none
+    is_grouped: bool  # by length, and so out of order
+    # Begins to yield them, collated or not. It may be called again.
+    read: Callable[[bool], Iterator[tuple[MicroBatch, Batch]]]
+    # Makes the whole batch out of all that the ranks have read uncollated.
+    collate: Callable[[Sequence[tuple[MicroBatch, Batch]]], tuple[MicroBatch, Batch]]
 
 
 class BatchSource(Protocol):
@@ -38,19 +41,30 @@ class MapSource:
 
     def __init__(self, sampler: StepSampler, loader: Loader, follow: Callable[[int], None]) -> None:
         self._sampler, self._loader, self._follow = sampler, loader, follow
+        self._reading: tuple[int, bool] | None = None
 
     def steps_after(self, step: int) -> Iterator[StepBatches]:
         sampler = self._sampler
         while True:
             self._follow(step)
             sampler.start_at(step)
-            batches = iter(self._loader)
+            self._reading = None
             for taken in sampler.steps():
                 slots, shares, _ = sampler.cut(taken)
-                some_sit_out = slots < sampler.num_replicas and not sampler.lockstep
-                own = itertools.islice(batches, len(shares))
-                yield StepBatches(sampler.size(taken), slots, len(shares), some_sit_out, own)
+                read, size = functools.partial(self._read, taken), sampler.size(taken)
+                yield StepBatches(
+                    size, slots, len(shares), bool(sampler.lengths), read, self._loader.whole
+                )
             step = sampler.steps().stop
+
+    def _read(self, step: int, uncollated: bool) -> Iterator[tuple[MicroBatch, Batch]]:
+        """Returns the loader's iterator, which starts anew unless it stands at that step."""
+        if self._reading != (step, uncollated):
+            self._sampler.start_at(step)
+            self._sampler.uncollated = uncollated
+            self._batches = iter(self._loader)
+        self._reading = step + 1, uncollated
+        return self._batches
 
     def close(self) -> None:
         self._loader.close()

@@ -30,6 +30,11 @@ def advised(micro_batch_size: int | None) -> Iterator[None]:
         raise
 
 
+def is_out_of_memory(error: BaseException) -> bool:
+    is_typed = isinstance(error, torch.OutOfMemoryError | MemoryError)
+    return is_typed or any(each.search(str(error)) for each in (OUT_OF_MEMORY, OUT_OF_HOST_MEMORY))
+
+
 def advice_for(error: BaseException, micro_batch_size: int | None) -> str | None:
     text = str(error)
     if isinstance(error, torch.OutOfMemoryError) or OUT_OF_MEMORY.search(text):

@@ -1,7 +1,8 @@
-"""Works out what a loss is the mean of, by watching the torch functions that compute it."""
+"""Finds what the means in a loss are taken over, by watching the functions that compute it."""
 
+import math
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple, TypeAlias
 
 import torch
 from torch import Tensor
@@ -9,10 +10,11 @@ from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 
 from ray_ddp.data.transfer import host_copy
+from ray_ddp.recipe import Batch
 
+NO_LABEL = -100  # torch's default ignore_index
 CLASS_LOSSES = {functional.cross_entropy, functional.nll_loss}
 CLASS_ARGUMENTS = "input", "target", "weight", "size_average", "ignore_index", "reduce", "reduction"
-CLASS_DEFAULTS: dict[str, object] = {"weight": None, "ignore_index": -100, "reduction": "mean"}
 ELEMENTWISE_LOSSES = {
     functional.mse_loss, functional.l1_loss, functional.smooth_l1_loss, functional.huber_loss,
     functional.binary_cross_entropy, functional.binary_cross_entropy_with_logits,
@@ -20,115 +22,98 @@ ELEMENTWISE_LOSSES = {
     functional.kl_div,
 }  # fmt: skip
 MEANS = {torch.mean, Tensor.mean}
-QUOTIENTS = {torch.div, Tensor.div, Tensor.__truediv__}
+NAN_MEANS = {torch.nanmean, Tensor.nanmean}
+QUOTIENTS = {torch.div, Tensor.div, Tensor.__truediv__, Tensor.div_, Tensor.__itruediv__}
 CLAMPS = {torch.clamp, Tensor.clamp, Tensor.clip, torch.clamp_min, Tensor.clamp_min}
-# With no other tensor among their arguments, these leave a mean a mean of the same things.
-SCALINGS = {
-    Tensor.mul, Tensor.__mul__, Tensor.__rmul__, Tensor.neg, Tensor.__neg__, Tensor.float,
-    Tensor.double, Tensor.to,
-}  # fmt: skip
+WATCHED = CLASS_LOSSES | ELEMENTWISE_LOSSES | MEANS | NAN_MEANS | QUOTIENTS | CLAMPS
+
+Count: TypeAlias = Tensor | float
 
 
-class Call(NamedTuple):
-    function: Callable[..., object]
-    args: Sequence[Any]
-    kwargs: Mapping[str, Any]
-    result: Tensor  # held, so that its id stays its own
+class ClassLoss(NamedTuple):
+    """What a call of cross_entropy or nll_loss was given."""
+
+    rows: int
+    classes: int
+    ignore_index: int
+    is_one_row: bool  # of probabilities, as when a regression's outputs are taken for classes
 
 
 class Denominators(TorchFunctionMode):
-    """Compute the loss inside it, then ask `of`. Whether the answer fits is a probe's to check.
+    """Collects in `found` the count by which each mean or quotient in the block divides its sum.
 
-    With `quotients`, a sum that is divided by a count, such as a mask's, is also understood.
     If it `sees_all` code that could change the labels, it counts them without waiting for a GPU.
     """
 
-    def __init__(self, quotients: bool, sees_all: bool = False) -> None:
+    def __init__(self, sees_all: bool) -> None:
         super().__init__()
-        self._trusts_versions = sees_all
-        self._quotients = quotients
-        self._scalars: dict[int, Call] = {}
-        self.class_losses: list[Call] = []
+        self._trusts_versions, self._trains = sees_all, torch.is_grad_enabled()
+        self._unclamped: dict[int, tuple[Tensor, Tensor]] = {}
+        self.found: list[Count] = []
+        self.class_losses: list[ClassLoss] = []
 
     def __torch_function__(
         self,
         func: Callable[..., object],
         types: object,
-        args: Sequence[Any] = (),
-        kwargs: Mapping[str, Any] | None = None,
+        args: Sequence[Batch] = (),
+        kwargs: Mapping[str, Batch] | None = None,
     ) -> object:
         result = func(*args, **(kwargs or {}))
-        if getattr(func, "__self__", None) is Tensor.data:  # whose changes no version shows
+        if func in WATCHED:
+            if isinstance(result, Tensor) and args:
+                self._note(func, args, kwargs or {}, result)
+        elif getattr(func, "__self__", None) is Tensor.data:  # whose changes no version shows
             self._trusts_versions = False
-        if isinstance(result, Tensor):
-            call = Call(func, args, kwargs or {}, result)
-            if func in CLASS_LOSSES:
-                # torch.compile passes the arguments on as they were written.
-                named = CLASS_DEFAULTS | dict(zip(CLASS_ARGUMENTS, args, strict=False))
-                named |= call.kwargs
-                call = Call(func, (named["input"], named["target"]), named, result)
-                self.class_losses.append(call)
-            if result.ndim == 0 and args:
-                if result is not args[0]:
-                    self._scalars[id(result)] = call
-                elif func.__name__.endswith("_"):  # changed in place, as by `loss += penalty`
-                    self._scalars.pop(id(result), None)
         return result
 
-    def of(self, loss: Tensor) -> Tensor | int | None:
-        """Returns the weight of what the loss is a mean of, or None if it cannot tell."""
-        if (call := self._scalars.get(id(loss))) is None:
-            return None
-        function, (first, *others), kwargs, _ = call
-        reduces_by_mean = kwargs.get("reduction", "mean") == "mean"
-        if function in CLASS_LOSSES:
-            return counted_targets(call, self._labels(call)) if reduces_by_mean else None
-        if function in ELEMENTWISE_LOSSES:
-            return first.numel() if reduces_by_mean else None
-        if function in MEANS:
-            return first.numel() if first.ndim else self.of(first)
-        tensor = next((each for each in others if isinstance(each, Tensor)), None)
-        if function in SCALINGS:
-            return self.of(first) if tensor is None else None
-        if function in QUOTIENTS and self._quotients and tensor is not None:
-            clamp = self._scalars.get(id(tensor))  # it only guards against 0/0
-            count = clamp.args[0] if clamp and clamp.function in CLAMPS else tensor
+    def _note(
+        self, func: object, args: Sequence[Batch], kwargs: Mapping[str, Batch], result: Tensor
+    ) -> None:
+        first, count = args[0], None
+        if func in CLASS_LOSSES:
+            count = self._of_classes(dict(zip(CLASS_ARGUMENTS, args, strict=False)) | dict(kwargs))
+        if result.ndim:
+            return
+        if func in CLAMPS:  # it only guards against 0/0
+            self._unclamped[id(result)] = result, first
+        elif result.requires_grad != self._trains:
+            return
+        elif func in ELEMENTWISE_LOSSES:
+            counts = {"mean": first.numel(), "batchmean": first.shape[0] if first.ndim else 1}
+            count = counts.get(kwargs.get("reduction", "mean"))
+        elif func in MEANS and first.ndim:
+            count = first.numel()
+        elif func in NAN_MEANS:
+            count = (~first.isnan()).sum()
+        elif func in QUOTIENTS and len(args) > 1:
+            count = self._of_quotient(result, args[1])
+        if count is not None:
+            self.found.append(count)
+
+    def _of_quotient(self, result: Tensor, divisor: Count) -> Count | None:
+        if isinstance(divisor, Tensor):
+            count = self._unclamped.get(id(divisor), (divisor, divisor))[1]
             return None if count.requires_grad else count
-        return None
+        # max(count, 1) gives 1 for no items and for one.
+        return math.nan if divisor == 1 and result == 0 else divisor
 
-    @property
-    def ignore_index(self) -> int | None:
-        return self.class_losses[0].kwargs["ignore_index"] if self.class_losses else None
-
-    @property
-    def has_labels(self) -> bool:
-        return any(not call.args[1].is_floating_point() for call in self.class_losses)
-
-    def ignores_targets(self) -> bool:
-        """Tells whether any mean over class labels has left some of them out."""
-        return any(
-            call.kwargs["reduction"] == "mean"
-            and (self._labels(call) == call.kwargs["ignore_index"]).any()
-            for call in self.class_losses
+    def _of_classes(self, named: Mapping[str, Batch]) -> Count | None:
+        """Returns the denominator as torch's manual gives it, or None if the loss is no mean."""
+        scores, targets, weights = named["input"], named["target"], named.get("weight")
+        classes, ignored = (
+            scores.shape[min(1, scores.ndim - 1)],
+            named.get("ignore_index", NO_LABEL),
         )
-
-    def _labels(self, call: Call) -> Tensor:
-        on_host = host_copy(call.args[1]) if self._trusts_versions else None
-        return call.args[1] if on_host is None else on_host
-
-
-def classes_of(call: Call) -> int:
-    scores = call.args[0]
-    return scores.shape[min(1, scores.ndim - 1)]
-
-
-def counted_targets(call: Call, labels: Tensor) -> Tensor | int:
-    """Returns the denominator of cross_entropy or nll_loss, as torch's manual gives it."""
-    scores, targets = call.args[:2]
-    if targets.is_floating_point():
-        return scores.numel() // classes_of(call)
-    ignored, weights = call.kwargs["ignore_index"], call.kwargs["weight"]
-    if weights is None:
-        return (labels != ignored).sum()
-    counted = targets != ignored
-    return (weights.detach()[(targets * counted).long()] * counted).sum(dtype=torch.float64)
+        is_soft = targets.is_floating_point()
+        rows = scores.numel() // max(1, classes)
+        self.class_losses.append(ClassLoss(rows, classes, ignored, is_soft and scores.ndim == 1))
+        if named.get("reduction", "mean") != "mean":
+            return None
+        if is_soft:
+            return rows
+        if weights is None:
+            on_host = host_copy(targets) if self._trusts_versions else None
+            return ((targets if on_host is None else on_host) != ignored).sum()
+        counted = targets != ignored
+        return (weights.detach()[(targets * counted).long()] * counted).sum(dtype=torch.float64)

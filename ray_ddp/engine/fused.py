@@ -57,13 +57,10 @@ def fusing(optimizer: Optimizer, all_gather: Gather | None = None) -> Iterator[N
 
 
 class DirectSgd:
-    """Calls SGD's fused kernel as `step` would, which takes a small model twice as long.
+    """Calls SGD's fused kernel as `step` would, which takes a small model twice as long."""
 
-    With `fuses`, also for groups that have not asked for that kernel.
-    """
-
-    def __init__(self, optimizer: Optimizer, fuses: bool) -> None:
-        self._optimizer, self._fuses = optimizer, fuses
+    def __init__(self, optimizer: Optimizer) -> None:
+        self._optimizer = optimizer
         self._checked: list[Tensor] = []  # gradients, while they are the same views of a buffer
 
     def step(self) -> bool:
@@ -72,7 +69,7 @@ class DirectSgd:
         if type(optimizer) is not SGD or "step" in vars(optimizer) or _is_watched(optimizer):
             return False
         for group in optimizer.param_groups:
-            if not (group["fused"] or (self._fuses and _is_open(group))):
+            if not (group["fused"] or _is_open(group)):
                 return False
             parameters, state = group["params"], optimizer.state
             gradients = [g for p in parameters if (g := p.grad) is not None]

@@ -13,8 +13,10 @@ from torch import Tensor, nn
 
 from ray_ddp.data import nested
 from ray_ddp.data.seeding import bookmark
-from ray_ddp.engine.objective import COMPILE_OPTIONS, Combine, Objective, StepOutput
+from ray_ddp.engine.method import By, Weighting
+from ray_ddp.engine.objective import COMPILE_OPTIONS, Objective, StepOutput
 from ray_ddp.errors import RayDDPError
+from ray_ddp.parallel.strategy import Strategy
 from ray_ddp.recipe import Batch
 from ray_ddp.utils.logs import warn_once
 from ray_ddp.utils.snapshot import unchanged
@@ -42,10 +44,11 @@ class StepGraph:
     """
 
     def __init__(
-        self, objective: Objective, roots: Sequence[object], batch_size: int, is_half: bool
+        self, objective: Objective, strategy: Strategy, roots: Sequence[object], batch_size: int
     ) -> None:
         self._objective, self._roots, self._batch_size = objective, roots, batch_size
-        self._tolerance = HALF_TOLERANCE if is_half else TOLERANCE
+        self._strategy = strategy
+        self._tolerance = HALF_TOLERANCE if objective.half else TOLERANCE
         # torch counts recompilations by code object, and another run may have used up this one's.
         own = types.FunctionType(_pass.__code__.replace(), _pass.__globals__)
         options = COMPILE_OPTIONS | {"size_asserts": False}
@@ -54,20 +57,21 @@ class StepGraph:
         self._has_failed = False
 
     def __call__(
-        self, model: nn.Module, batch: Batch, parameters: Sequence[Tensor], samples: int, total: int
+        self, weighting: Weighting, batch: Batch, samples: int, total: int
     ) -> Passed | None:
         """Returns the gradients of the loss's share in a step of `total` samples.
 
         Returns None, having run nothing and said why, if the pass cannot be one graph.
         """
+        model, parameters = self._strategy.model, self._strategy.reducer.parameters
         if self._has_failed:
             return None
         if any(parameter._backward_hooks for parameter in parameters):
             announce_fallback("a parameter has a hook")
             return None
         if total != self._batch_size:
-            return Passed(self._objective(model, batch))
-        arguments = self._objective, model, batch, parameters, (samples, total)
+            return Passed(self._objective(model, batch, weighting.watches))
+        arguments = self._objective, weighting, model, batch, parameters, (samples, total)
         try:
             if self._checked is not parameters:
                 self._check(*arguments)
@@ -85,14 +89,15 @@ class StepGraph:
         config = torch._dynamo.config
         before, config.trace_autograd_ops = config.trace_autograd_ops, True
         try:
-            loss, weight, metrics, gradients = self._compiled(*arguments)
+            *output, gradients = self._compiled(*arguments)
         finally:
             config.trace_autograd_ops = before
-        return Passed(StepOutput(loss, weight, metrics), gradients)
+        return Passed(StepOutput(*output), gradients)
 
     def _check(
         self,
         objective: Objective,
+        weighting: Weighting,
         model: nn.Module,
         batch: Batch,
         parameters: Sequence[Tensor],
@@ -103,7 +108,7 @@ class StepGraph:
             try:
                 with unchanged(self._roots):
                     own = nested.map_tensors(torch.clone, batch)
-                    return list(run(objective, model, own, parameters, sizes)[-1])
+                    return list(run(objective, weighting, model, own, parameters, sizes)[-1])
             finally:
                 rewind()
 
@@ -136,55 +141,26 @@ def announce_fallback(cause: str) -> None:
 
 def _pass(
     objective: Objective,
+    weighting: Weighting,
     model: nn.Module,
     batch: Batch,
     parameters: Sequence[Tensor],
     sizes: tuple[int, int],
 ) -> tuple[Batch, ...]:
-    loss, weight, metrics, _, _ = objective(model, batch)
+    rows = nested.rows(batch) if weighting.by is By.ROWS else None
+    output = objective(model, batch, weighting.watches)
+    loss, kept = output.loss, (output.weight, output.metrics, None, None, output.denominators)
     if loss is None or not loss.requires_grad:
-        return loss, weight, metrics, [None] * len(parameters)
-    samples, expected = sizes[0], objective.weighting.unit * sizes[1]
-    if objective.weighting.combine is Combine.SUM:
+        return loss, *kept, [None] * len(parameters)
+    samples, expected, weight = (
+        sizes[0],
+        weighting.unit * sizes[1],
+        weighting.weight_of(output, rows),
+    )
+    if weighting.by is By.SUM:
         part = loss
     elif isinstance(weight, Tensor):
         part = loss * (weight.detach().double() / expected).to(loss.dtype)
     else:
         part = loss * (float(samples if weight is None else weight) / expected)
-    gradients = torch.autograd.grad(part, parameters, allow_unused=True)
-    return loss.detach(), weight, metrics, gradients
-
-
-class _Given(torch.autograd.Function):
-    @staticmethod
-    def forward(context: Batch, gradients: Gradients, *parameters: Tensor) -> Tensor:
-        context.gradients = gradients
-        return parameters[0].new_zeros(()).real
-
-    @staticmethod
-    def backward(context: Batch, factor: Tensor) -> tuple[Tensor | None, ...]:
-        return None, *(gradient * factor for gradient in context.gradients)
-
-
-def handed_over(
-    gradients: Gradients, parameters: Sequence[Tensor], by_hooks: bool
-) -> Tensor | None:
-    """Adds the gradients to the parameters' own, or returns a loss whose backward pass does.
-
-    The latter serves a reducer that works `by_hooks`, and the user's own hooks.
-    """
-    pairs = [(p, g) for p, g in zip(parameters, gradients, strict=True) if g is not None]
-    if by_hooks or any(p._post_accumulate_grad_hooks for p, _ in pairs):
-        return _Given.apply([g for _, g in pairs], *(p for p, _ in pairs)) if pairs else None
-    seen: set[int] = set()
-    for parameter, gradient in pairs:
-        memory = gradient.untyped_storage().data_ptr()
-        if parameter.grad is not None:
-            parameter.grad.add_(gradient)
-        # As autograd does: two parameters may get one tensor, or an expanded or transposed one.
-        elif gradient.stride() != parameter.stride() or memory in seen:
-            parameter.grad = torch.empty_like(parameter).copy_(gradient)
-        else:
-            parameter.grad = gradient
-            seen.add(memory)
-    return None
+    return loss.detach(), *kept, torch.autograd.grad(part, parameters, allow_unused=True)

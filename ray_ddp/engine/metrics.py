@@ -1,5 +1,6 @@
 """Weighted means of the loss and metrics, and which scores are better."""
 
+import itertools
 import math
 import sys
 from collections.abc import Iterable, Mapping, Sequence
@@ -26,26 +27,29 @@ class MetricAccumulator:
 
     def __init__(self) -> None:
         self._entries: list[tuple[int, str, SupportsFloat, SupportsFloat]] = []
+        self.phase = ""  # whose passes are being added
         self.pooled: list[Entry] = []  # for the caller to keep all ranks' entries in
 
-    def add(
-        self,
-        step: int,
-        output: StepOutput,
-        samples: int,
-        phase: str = "",
-        weight: float | None = None,
-    ) -> None:
-        """`weight` is the loss's, if the caller has already read it."""
+    def add(self, step: int, output: StepOutput, samples: int, weight: float) -> None:
+        """Takes one pass on so many samples, whose loss has that weight."""
         if output.loss is not None:
-            known = output.weight if weight is None else weight
-            name = PHASE_LOSS + phase if phase else "loss"
-            self._entries.append(
-                (step, name, samples if known is None else known, output.loss.detach())
-            )
+            self._entries.append((step, self._loss_name, weight, output.loss.detach()))
         for name, (value, own) in output.metrics.items():
             if name != "loss":
                 self._entries.append((step, name, samples if own is None else own, value))
+
+    def discard_phase(self, step: int) -> None:
+        """Forgets the present phase of that step, and the step's metrics with it."""
+
+        def stays(entry: tuple[int, str, SupportsFloat, SupportsFloat]) -> bool:
+            return entry[0] != step or (entry[1] != self._loss_name and _is_loss(entry[1]))
+
+        self._entries = list(filter(stays, self._entries))
+        self.pooled = list(filter(stays, self.pooled))
+
+    @property
+    def _loss_name(self) -> str:
+        return PHASE_LOSS + self.phase if self.phase else "loss"
 
     def take(self) -> list[Entry]:
         """Returns this rank's entries since the last call."""
@@ -72,15 +76,23 @@ def _is_on_device(value: object) -> TypeGuard[Tensor]:
     return isinstance(value, Tensor) and not value.is_cpu and value.numel() == 1
 
 
+def _is_loss(name: str) -> bool:
+    return name == "loss" or name.startswith(PHASE_LOSS)
+
+
 def added(sums: Sums, entries: Sequence[Entry]) -> Sums:
-    """Returns `sums` with the entries added, to the same bit in whatever order they come."""
+    """Returns `sums` with the entries added, to the same bit in whatever order they come.
+
+    Each step's loss counts once, whatever it was the mean of.
+    """
     counted = [entry for entry in entries if entry[2]]  # a mean over nothing is 0/0
     total = {name: list(pair) for name, pair in sums.items()}
     total |= {name: [0.0, 0.0] for _, name, _, _ in counted if name not in total}
-    for _, name, weight, value in sorted(counted):
-        pair = total[name]
-        pair[0] += weight * value
-        pair[1] += weight
+    for (_, name), group in itertools.groupby(sorted(counted), key=lambda entry: entry[:2]):
+        passes = [entry[2:] for entry in group]
+        value, weight = sum(w * v for w, v in passes), sum(w for w, _ in passes)
+        total[name][0] += value / weight if _is_loss(name) else value
+        total[name][1] += 1 if _is_loss(name) else weight
     return total
 
 
@@ -89,7 +101,7 @@ def non_finite_steps(entries: Iterable[Entry]) -> set[int]:
     return {
         step
         for step, name, weight, value in entries
-        if not math.isfinite(value) and weight and (name == "loss" or name.startswith(PHASE_LOSS))
+        if not math.isfinite(value) and weight and _is_loss(name)
     }
 
 

@@ -69,7 +69,8 @@ class ScoredWeights:
     @contextlib.contextmanager
     def evaluating(self) -> Iterator[None]:
         """Makes every rank's model the one that `load_model` would give. All ranks must call it."""
-        with self._strategy.buffers.of_rank_0(), self.applied(), self._modes.evaluating():
+        self._strategy.buffers.share()
+        with self.applied(), self._modes.evaluating():
             yield
 
     def view(self, part: Stateful) -> Stateful:

@@ -16,7 +16,6 @@ from ray_ddp.checkpoint.serialization import check_loadable, copy_to_cpu, detach
 from ray_ddp.engine.metrics import Sums
 from ray_ddp.errors import InputError
 from ray_ddp.events import Notice
-from ray_ddp.parallel.buffers import OfEachRank
 from ray_ddp.parallel.dtensors import is_dtensor
 from ray_ddp.parallel.world import World
 
@@ -82,8 +81,7 @@ class Ranks(enum.Enum):
 
     FIRST = enum.auto()  # it is the same on all ranks
     SPLIT = enum.auto()  # it may give `LocalShard`s, and fetches its tensors when it is loaded
-    EACH_OR_NONE = enum.auto()
-    EACH_OR_FIRST = enum.auto()
+    EACH_OR_NONE = enum.auto()  # each rank's own, which starts afresh on other workers
 
 
 class TrainState:
@@ -92,7 +90,7 @@ class TrainState:
     def __init__(self, world: World) -> None:
         self._world = world
         self._parts: dict[str, Stateful] = {}
-        self._per_rank: dict[str, Ranks] = {}
+        self._per_rank: set[str] = set()
         self._split: set[str] = set()
 
     def add(self, name: str, part: Stateful, ranks: Ranks = Ranks.FIRST) -> None:
@@ -103,7 +101,7 @@ class TrainState:
         if ranks is Ranks.SPLIT:
             self._split.add(name)
         elif ranks is not Ranks.FIRST:
-            self._per_rank[name] = ranks
+            self._per_rank.add(name)
 
     def snapshot(
         self, only: str | None = None, live: bool = False, everywhere: bool = False
@@ -118,9 +116,7 @@ class TrainState:
             state = self._parts[name].state_dict()
             if everywhere:
                 _refuse_split_tensors(name, state)
-            if isinstance(state, OfEachRank):
-                states[name] = copy_to_cpu(state.ranks)
-            elif name in self._per_rank:
+            if name in self._per_rank:
                 if any(each := self._world.gather(copy_to_cpu(state))):
                     states[name] = each
             elif state and (self._world.rank == 0 or (everywhere and name in self._split)):
@@ -138,12 +134,8 @@ class TrainState:
             else:
                 stored = fetched(stored)
                 if stored and len(stored) != world.size:
-                    if self._per_rank[name] is Ranks.EACH_OR_FIRST:
-                        stored = stored[:1] * world.size
-                    else:
-                        note = f"Note: on other workers, {name} starts afresh."
-                        world.monitor.emit(Notice(note))
-                        stored = None
+                    world.monitor.emit(Notice(f"Note: on other workers, {name} starts afresh."))
+                    stored = None
                 state = world.scatter(stored or [None] * world.size)
             if state:
                 part.load_state_dict(state)

@@ -6,27 +6,22 @@ from collections.abc import Mapping
 import torch
 from torch import nn
 
-from ray_ddp.check.dry_run import DryRun
 from ray_ddp.config import Option
 from ray_ddp.data import nested
-from ray_ddp.data.cpu_fallback import CpuFallback, helped_on
+from ray_ddp.data.cpu_fallback import helped_on
 from ray_ddp.data.describe import split_sample
 from ray_ddp.data.loader import Loader
 from ray_ddp.data.sampler import Batching, evaluation_rounds
-from ray_ddp.engine.objective import Supervised
+from ray_ddp.engine.objective import NOTHING, StepOutput, Supervised
 from ray_ddp.errors import InputError
-from ray_ddp.integrations.fitting import Fitting, for_scoring
-from ray_ddp.integrations.keywords import (
-    KeywordForward,
-    LabelledForward,
-    keywords_of,
-    logits_of,
-    pretrained_in,
-)
+from ray_ddp.integrations.huggingface import logits_of
 from ray_ddp.monitor import NullMonitor
 from ray_ddp.parallel.trained import TrainedModules
 from ray_ddp.parallel.world import World
-from ray_ddp.recipe import Batch, MapDataset, Recipe, collate_of
+from ray_ddp.recipe import Batch, MapDataset, Recipe
+from ray_ddp.startup.adapting import adapted
+from ray_ddp.startup.dry_run import DryRun
+from ray_ddp.startup.objectives import forward_of
 from ray_ddp.store.run import Document
 
 
@@ -42,35 +37,31 @@ def outputs_of(
     if not (hasattr(dataset, "__getitem__") and hasattr(dataset, "__len__") and len(dataset)):
         raise InputError("predict needs a map-style Dataset or a tensor, with at least one sample.")
     device, seed = next(model.parameters()).device, settings["seed"]
-    keywords, is_pretrained = KeywordForward(keywords_of(model)), bool([*pretrained_in(model)])
+    dry = dry_run_of(TrainedModules(model, None), recipe, options, settings, device)
 
     def objective_of(recipe: Recipe) -> Supervised:
-        objective = Supervised(recipe, options, settings["precision"], device, CpuFallback())
-        if recipe.forward is None:
-            objective.run_model = functools.partial(_without_targets, recipe, keywords)
-        objective.run_model = helped_on(device, objective.run_model)
-        return objective
+        forward = (
+            forward_of(recipe, options)
+            if recipe.forward
+            else functools.partial(_without_targets, recipe)
+        )
+        return Supervised(helped_on(device, forward), None, {}, settings["precision"], device)
 
     def works(recipe: Recipe, batch: Batch) -> bool:
-        return objective_of(recipe).forward(model, batch)[0] is not None
+        return objective_of(recipe).outputs(model, batch)[0] is not None
 
+    def outputs(objective: Supervised, model: nn.Module, batch: Batch) -> StepOutput:
+        return NOTHING._replace(outputs=objective.outputs(model, batch)[0])
+
+    dry.recipe = recipe = adapted(dry, dataset, dataset, validation=True, works=works)
+    objective, samples = objective_of(recipe), dry.samples(dataset, validation=True)
+    layout = dry.layout(objective, samples, outputs)
     batching = Batching(len(dataset), len(dataset), settings["micro_batch_size"])
-    dry = _dry_run(model, recipe, options, settings, device)
-    has_rows = is_pretrained and not (recipe.forward or recipe.loss or recipe.step)
-    forwards = [] if recipe.forward else [keywords, LabelledForward(keywords.names)]
-    fitting = Fitting(dry, dataset, dataset, batching.micro_batch_size, validation=True)
-    dry.recipe = recipe = fitting.first(works, [None, *forwards])
-    objective = objective_of(recipe)
     micros = [micro for micro in evaluation_rounds(batching, 0, 1) if micro]
     parts, sizes = [], []
-    layout: nested.Layout = {}
-    if not has_rows:  # the probe would keep the logits of 50 samples
-        with dry.without_trace(dataset):
-            layout = dry.layout(objective, dataset, batching)
-    collate = collate_of(recipe, options, validation=True)
-    for micro, batch in Loader(dataset, micros, seed, device, collate):
+    for micro, batch in Loader(dataset, micros, seed, device, samples.collate):
         if batch is not None:
-            parts.append(nested.to_cpu((objective.forward(model, batch)[0], None)))
+            parts.append(nested.to_cpu((objective.outputs(model, batch)[0], None)))
             sizes.append(len(micro.indices))
     if not parts:
         raise InputError("the recipe's collate dropped every sample.")
@@ -86,27 +77,23 @@ def scoring_recipe(
     device: torch.device,
 ) -> Recipe:
     """Returns the recipe with any `collate` and `forward` that training filled in."""
-    dry = _dry_run(model.to(device), recipe, options, settings, device)
-    return for_scoring(dry, dataset, settings["micro_batch_size"])
+    dry = dry_run_of(TrainedModules(model.to(device), None), recipe, options, settings, device)
+    return adapted(dry, dataset, dataset, validation=True)
 
 
-def _dry_run(
-    model: nn.Module,
+def dry_run_of(
+    trained: TrainedModules,
     recipe: Recipe,
     options: Mapping[str, Option],
     settings: Document,
     device: torch.device,
 ) -> DryRun:
-    alone, trained = World(device, NullMonitor()), TrainedModules(model, None)
-    return DryRun(recipe, options, trained, alone, settings["precision"], settings["seed"])
+    """Returns a dry run on one process, by a stored run's settings."""
+    stored = (settings[name] for name in ("precision", "seed", "batch_size", "micro_batch_size"))
+    return DryRun(recipe, options, trained, World(device, NullMonitor()), *stored)
 
 
-def _without_targets(
-    recipe: Recipe, keywords: KeywordForward, model: nn.Module, batch: Batch
-) -> tuple[Batch, None]:
-    # These two change the logits, so such a model is called as it is in validation.
-    if isinstance(batch, Mapping) and keywords.names & {"decoder_input_ids", "use_cache"}:
-        return keywords(model, batch)[0], None
+def _without_targets(recipe: Recipe, model: nn.Module, batch: Batch) -> tuple[Batch, None]:
     inputs = batch if isinstance(batch, list) and len(batch) == 1 else split_sample(batch)[0]
     output = model(**inputs) if isinstance(inputs, dict) else model(*inputs)
     is_librarys = hasattr(output, "to_tuple")  # with a cache, which is of no use here

@@ -10,11 +10,11 @@ import torch
 from ray_ddp.data.cpu_fallback import helped_on
 from ray_ddp.data.images.folders import images_under
 from ray_ddp.engine.kernels import kernels_for
-from ray_ddp.engine.objective import forward_of
 from ray_ddp.errors import InputError, users_traceback
 from ray_ddp.inference.saved import SavedRun
-from ray_ddp.integrations.keywords import logits_of
+from ray_ddp.integrations.huggingface import logits_of
 from ray_ddp.report.pictures import class_name
+from ray_ddp.startup.objectives import forward_of
 
 FORMULA_STARTS = ("=", "+", "-", "@")
 

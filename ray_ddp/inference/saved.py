@@ -1,6 +1,7 @@
 """Opens a run folder and rebuilds its model, without the training data."""
 
 import hashlib
+import logging
 import os
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -12,8 +13,9 @@ from torch import Tensor, nn
 
 from ray_ddp.checkpoint.code import CodeRecord, read_bundle
 from ray_ddp.checkpoint.manifest import Checkpoints, Manifest
+from ray_ddp.checkpoint.migrations import migrate_attributes
 from ray_ddp.checkpoint.run_config import read_config
-from ray_ddp.checkpoint.weights import make_room_for, run_weights
+from ray_ddp.checkpoint.weights import make_room_for, run_weights, saved_parts
 from ray_ddp.config import Option
 from ray_ddp.data.cpu_fallback import returned_to_cpu
 from ray_ddp.data.images.decode import decode_new_files
@@ -22,6 +24,7 @@ from ray_ddp.data.seeding import preserved_generators
 from ray_ddp.data.streams.kinds import Source, is_stream
 from ray_ddp.data.streams.materialized import materialize
 from ray_ddp.data.transforms import Normalize
+from ray_ddp.engine.extra_state import ExtraState
 from ray_ddp.engine.kernels import kernels_for
 from ray_ddp.errors import InputError, StorageError, suggestion
 from ray_ddp.inference.forward import outputs_of
@@ -34,7 +37,10 @@ from ray_ddp.startup.model import build_model
 from ray_ddp.store import provenance
 from ray_ddp.store.folder import Folder, open_folder
 from ray_ddp.store.run import BUNDLE, CONFIG, Document
+from ray_ddp.utils.device import CPU
 from ray_ddp.utils.redaction import REDACTED, add_secrets
+
+logger = logging.getLogger(__name__)
 
 Location = str | os.PathLike[str]
 
@@ -182,7 +188,26 @@ def open_saved_run(
         model.load_state_dict(state)
     except RuntimeError as error:
         raise InputError(f"{weights_file} does not fit the recipe's model: {error}") from None
+    _restore_attributes(model, folder, weights_file)
     return SavedRun(model.eval(), info, settings, options, found, weights_file, folder)
+
+
+def _restore_attributes(model: nn.Module, folder: Folder, weights_file: str) -> None:
+    """Gives the model what training has changed in it beside its tensors, such as a temperature."""
+    try:
+        migrate_attributes(parts := saved_parts(folder, weights_file))
+    except InputError as damage:  # which must not cost the weights
+        logger.warning("Note: %s The layers' attributes are as model() made them.", damage)
+        return
+    stored = parts.get("extra_state", {})
+    own = [
+        change
+        for change in stored.get("changes", ())
+        # Classes and globals may be the caller's.
+        if change["path"][0] == "model" and not any(n.startswith("__") for n in change["path"])
+    ]
+    if own:
+        ExtraState({"model": model}, [], [model], CPU).load_state_dict(stored | {"changes": own})
 
 
 def _options(recipe: Recipe, stored: Mapping[str, Option]) -> dict[str, Option]:

@@ -1,21 +1,23 @@
 """Scores a saved run on a data set, with the engine's own evaluation."""
 
 import collections
+import dataclasses
 import functools
 import logging
 from dataclasses import dataclass
 
 import torch
 
-from ray_ddp.check.dry_run import DryRun
-from ray_ddp.checkpoint.migrations import migrate_attributes
+from ray_ddp.check.ladder import Ladder, Wishes
+from ray_ddp.check.trial import Subject
+from ray_ddp.checkpoint.migrations import migrate_attributes, migrate_buffers
 from ray_ddp.checkpoint.weights import saved_parts
 from ray_ddp.data.classes import class_conflict
 from ray_ddp.data.loader import Loader
-from ray_ddp.data.sampler import Batching
 from ray_ddp.engine.extra_state import ExtraState
 from ray_ddp.engine.kernels import kernels_for
 from ray_ddp.errors import InputError
+from ray_ddp.inference.forward import dry_run_of
 from ray_ddp.inference.saved import SavedRun
 from ray_ddp.loop.callbacks.classification import Predictions
 from ray_ddp.loop.evaluator import Evaluator
@@ -27,7 +29,6 @@ from ray_ddp.recipe import MapDataset, collate_of
 from ray_ddp.report.pictures import Confusion
 from ray_ddp.startup.notes import uses_class_scores
 from ray_ddp.startup.optimizer import build_optimizers
-from ray_ddp.store.run import Document
 
 logger = logging.getLogger(__name__)
 
@@ -46,11 +47,11 @@ class ClassScore:
     samples: int
 
 
-def score(run: SavedRun, stored: Document, dataset: MapDataset, device: torch.device) -> Evaluation:
-    """Scores the set as the run scored its validation set. `stored` is the run's config.json."""
+def score(run: SavedRun, dataset: MapDataset, device: torch.device) -> Evaluation:
+    """Scores the set as the run scored its validation set."""
     conflict = class_conflict(run.info.classes, dataset, "scored")
     try:
-        evaluation, notes = _score(run, stored, dataset, device)
+        evaluation, notes = _score(run, dataset, device)
     except Exception as error:  # as the loss raises for a label beyond the model's classes
         if conflict:
             raise InputError(conflict) from error
@@ -63,17 +64,17 @@ def score(run: SavedRun, stored: Document, dataset: MapDataset, device: torch.de
 
 
 def _score(
-    run: SavedRun, stored: Document, dataset: MapDataset, device: torch.device
+    run: SavedRun, dataset: MapDataset, device: torch.device
 ) -> tuple[Evaluation, list[str]]:
     recipe, settings = run.recipe, run.settings
     alone = World(device, NullMonitor())
     trained = _trained(run, alone)
-    dry = DryRun(recipe, run.options, trained, alone, settings["precision"], settings["seed"])
-    batching = Batching(len(dataset), settings["batch_size"], settings["micro_batch_size"])
-    whole = stored.get("whole_batch_loss") or recipe.whole_batch_loss
-    dry.place_strays(dataset, batching.micro_batch_size, validation=True)
-    with dry.without_trace(dataset):
-        validation = dry.validation(dataset, batching, whole)
+    dry = dry_run_of(trained, recipe, run.options, settings, device)
+    validation = dry.validation(dataset)
+    sizes = settings["micro_batch_size"], settings["batch_size"]
+    subject = Subject(trained, dry.holders, dry.samples(dataset, True), alone, *sizes, trains=False)
+    ladder = Ladder(validation.objectives, subject, Wishes(recipe.whole_batch_loss), is_cut=True)
+    validation = dataclasses.replace(validation, ladder=ladder)
     collate = collate_of(recipe, run.options, validation=True)
     load = functools.partial(Loader, dataset, seed=settings["seed"], device=device, collate=collate)
     predictions = Predictions()
@@ -96,8 +97,8 @@ def _trained(run: SavedRun, alone: World) -> TrainedModules:
         roots = {name: getattr(run.recipe, name) for name in ("loss", "step", "forward")}
         state = ExtraState({"model": run.model} | roots, [], [trained], device)
         state.load_state_dict(extra)
-    if ranks := parts.get("buffers"):
-        Buffers(trained, alone).load_state_dict(ranks[0])
+    migrate_buffers(parts)
+    Buffers(trained, alone).load_state_dict(parts.get("buffers", {}))
     return trained.eval()
 
 

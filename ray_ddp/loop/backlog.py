@@ -24,9 +24,8 @@ class Backlog:
         """Call before the save that it stands in for."""
         if self._is_kept and score and score > self._best_score:
             self._best_score, self.best = score, None
-            buffers = self._run.strategy.buffers
-            if self._run.rank == 1 and buffers.knows_all_ranks():
-                with self._run.world.isolated(), buffers.standing_in():
+            if self._run.rank == 1:
+                with self._run.world.isolated():
                     self.best = self._checkpoints.snapshot(step, score)
             self.is_complete = self.best is not None
 

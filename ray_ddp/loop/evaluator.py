@@ -1,6 +1,7 @@
 """Scores a model on a validation set: spread over the ranks, each sample exactly once."""
 
 import contextlib
+import copy
 import dataclasses
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
@@ -9,60 +10,66 @@ from typing import TypeAlias
 import torch
 from torch import nn
 
+from ray_ddp.check.ladder import Ladder
 from ray_ddp.data import nested
 from ray_ddp.data.lengths import Lengths
 from ray_ddp.data.loader import Loader
-from ray_ddp.data.sampler import Batching, Lockstep, MicroBatch, evaluation_rounds
-from ray_ddp.engine.dummy_batch import DummyBatch
+from ray_ddp.data.reorder import joined_in_order
+from ray_ddp.data.sampler import Batching, MicroBatch, evaluation_rounds
+from ray_ddp.engine.accumulate import weighed
 from ray_ddp.engine.kernels import Shapes
+from ray_ddp.engine.method import By, Method, Rung, Weighting
 from ray_ddp.engine.metrics import Entry, MetricAccumulator, added, means
-from ray_ddp.engine.objective import NOTHING, Combine, Objective, StepOutput, Supervised, as_part_of
+from ray_ddp.engine.objective import NOTHING, Objective, StepOutput, Supervised
+from ray_ddp.engine.split import SeededBySlot, SplitCalls
 from ray_ddp.events import StopReason
+from ray_ddp.loop.function_metrics import FunctionMetrics
 from ray_ddp.loop.sync_point import agreed_stop
 from ray_ddp.loop.whole_set import Part, WholeSet
 from ray_ddp.monitor import WARM_UP_SECONDS
+from ray_ddp.parallel.strategy import DIRECTLY, Strategy
 from ray_ddp.parallel.world import World
 from ray_ddp.recipe import Batch
 from ray_ddp.utils.device import is_gpu
 
 Observer: TypeAlias = Callable[[MicroBatch, StepOutput], None]
 MAX_UNREAD = 256  # batches whose results stay on a GPU, since reading them waits for it
+UNCHECKED = Weighting(By.SAMPLES)
 
 
 @dataclass(frozen=True)
 class Validation:
     """How a data set is scored."""
 
-    phases: Mapping[str, Objective]
-    whole_set: WholeSet | None  # set if anything needs the outputs in one place
+    objectives: Mapping[str, Objective]
+    whole_set: WholeSet | None  # set if a `score` or a metric object needs the outputs in order
     batching: Batching
-    lockstep: Lockstep | None = None
+    # Takes what runs an objective on a batch, and returns how the outputs and targets join.
+    layout: Callable[[Callable[..., StepOutput]], nested.Layout]
+    ladder: Ladder | None = None  # without one, a loss is taken for a mean over samples
     lengths: Lengths | None = None
-    filler: DummyBatch | None = None  # set if the strategy's passes are collectives
+    strategy: Strategy | None = None  # set if each pass is a collective
+    dummy: Batch = None  # for a rank that then has no samples
+    allows_inexact: bool = False
 
 
 class Evaluator:
-    """`load` makes a loader of the validation set."""
+    """A loss that is a mean is that of the whole set, and any other the mean over whole batches."""
 
     def __init__(
-        self,
-        validation: Validation,
-        load: Callable[[Sequence[MicroBatch]], Loader],
-        world: World,
+        self, validation: Validation, load: Callable[[Sequence[MicroBatch]], Loader], world: World
     ) -> None:
-        self._phases, self._whole_set = validation.phases, validation.whole_set
-        self._world, batching = world, validation.batching
-        sums = any(each.weighting.combine is Combine.SUM for each in self._phases.values())
-        if not (sums or self._whole_set or validation.lockstep):  # batches play no part
-            batching = dataclasses.replace(batching, batch_size=batching.samples)
-        self._batching = batching
-        rank, size = world.rank, world.size
-        self._rounds = evaluation_rounds(
-            batching, rank, size, validation.lockstep, validation.lengths
-        )
-        self._filler = validation.filler
-        self._in_step = bool(self._whole_set or validation.lockstep or self._filler)
-        self._loader = load([micro for micro in self._rounds if micro])
+        """`load` makes a loader of the validation set."""
+        self._validation, self._load, self._world = validation, load, world
+        self._objectives = {name: copy.copy(each) for name, each in validation.objectives.items()}
+        self._functions: FunctionMetrics | None = None
+        for each in self._objectives.values():
+            if isinstance(each, Supervised) and each.metrics:
+                self._functions = FunctionMetrics(each.metrics, world, validation.allows_inexact)
+                each.metrics = {}
+        self._layout: nested.Layout | None = None
+        self._lengths = validation.lengths
+        self._loaded: tuple[Batching, list[MicroBatch | None], Loader] | None = None
         self._extra_seconds, self._shapes = WARM_UP_SECONDS, Shapes(world.device)
 
     @torch.no_grad()
@@ -72,89 +79,161 @@ class Evaluator:
         Every rank must call it, with the model in evaluation mode, and gets the same result.
         `observe` sees this rank's batches.
         """
-        world, monitor, whole_set = (
-            self._world,
-            self._world.monitor,
-            self._whole_set,
-        )
-        batches, metrics = iter(self._loader), MetricAccumulator()
-        entries: list[Entry] = []
-        scores: dict[str, float] = {}
-        stop = None
-        with monitor.extend_timeout(self._extra_seconds):
-            if whole_set and world.rank == 0:
-                whole_set.reset()
-            for number, planned in enumerate(self._rounds, 1):
-                stop = monitor.stop_request
-                if stop := agreed_stop(world.all_gather_small(stop)) if self._in_step else stop:
-                    break
-                part = self._take(model, *next(batches), metrics, observe) if planned else None
-                if self._filler and not planned:
-                    for objective in self._phases.values():
-                        self._filler.sit_out(objective)
-                # Tensors kept from each batch would pin the CPU's freed memory between them.
-                if not is_gpu(world.device) or number % MAX_UNREAD == 0:
-                    entries += metrics.take()
-                if whole_set:
-                    for each in filter(None, world.gather(part)):
-                        with world.alone():
-                            whole_set.add(each)
-                monitor.advance()
-            entries += metrics.take()
-            if whole_set and world.rank == 0 and not stop:
-                with monitor.extend_timeout(), world.alone():
-                    of_batches, scores = whole_set.result()
-                entries += of_batches
-            ranks = world.all_gather((stop, entries, scores))
+        ladder = self._validation.ladder
+        with self._world.monitor.extend_timeout(self._extra_seconds):
+            if ladder and (
+                self._extra_seconds or any(o.is_users for o in self._objectives.values())
+            ):
+                ladder.check(0)
+            if self._layout is None and (self._functions or self._validation.whole_set):
+                self._layout = self._validation.layout(self._run)
+            while (scores := self._take_all(model, observe)) is None:
+                observe = lambda *_: None  # noqa: E731
         self._extra_seconds = 0.0
-        stops, all_entries, all_scores = zip(*ranks, strict=True)
-        pooled = added({}, [entry for each in all_entries for entry in each])
-        found = means(pooled) | all_scores[0] | {"samples": self._batching.samples}
-        return agreed_stop(list(stops)) or {f"val_{name}": value for name, value in found.items()}
+        return scores
 
     def close(self) -> None:
-        self._loader.close()
+        if self._loaded:
+            self._loaded[2].close()
 
-    def _output(self, objective: Objective, model: nn.Module, batch: Batch) -> StepOutput:
-        if self._filler is None:
-            return output_of(objective, model, batch)
-        if batch is None:
-            self._filler.sit_out(objective)
-            return NOTHING
-        return self._filler.strategy.run_pass(lambda: output_of(objective, model, batch))
+    def _take_all(
+        self, model: nn.Module, observe: Observer
+    ) -> dict[str, float] | StopReason | None:
+        """Goes through the set. Returns None if it has found that it must do so in another way."""
+        world, validation, functions = self._world, self._validation, self._functions
+        whole_set, ladder, layout = validation.whole_set, validation.ladder, self._layout or {}
+        method = ladder.method if ladder else Method()
+        batching, rounds, loader = self._rounds(method)
+        batches, metrics = iter(loader), MetricAccumulator()
+        entries: list[Entry] = []
+        stop, scores, self._fits, can_reorder = None, dict[str, float](), True, True
+        for each in filter(None, (functions, whole_set)):
+            each.reset()  # type: ignore[attr-defined]
+        for number, planned in enumerate(rounds, 1):
+            stop = world.monitor.stop_request
+            if whole_set or validation.strategy:
+                stop = agreed_stop(world.all_gather_small(stop))
+            if stop:
+                break
+            micro, batch = next(batches) if planned else (None, None)
+            with world.alone():
+                part = self._take(model, method, batching, micro, batch, metrics, observe)
+                if part and (functions or whole_set) and not _can_reorder(part, layout):
+                    part, can_reorder = None, False
+                if functions and part:
+                    functions.add(part)
+            # Tensors kept from each batch would pin the CPU's freed memory between them.
+            if not is_gpu(world.device) or number % MAX_UNREAD == 0:
+                entries += metrics.take()
+            if whole_set:
+                for each in filter(
+                    None, world.gather(part and part._replace(pair=nested.to_cpu(part.pair)))
+                ):
+                    with world.alone():
+                        whole_set.add(each, layout)
+            world.monitor.advance()
+        entries += metrics.take()
+        if self._lengths and not all(world.all_gather_small(can_reorder)):
+            self.close()
+            self._lengths = self._loaded = None
+            return None
+        if whole_set and world.rank == 0 and not stop:
+            with world.monitor.extend_timeout(), world.alone():
+                scores = whole_set.result(layout)
+        stops, all_entries, all_scores, fits = zip(
+            *world.all_gather((stop, entries, scores, self._fits)), strict=True
+        )
+        if stop := agreed_stop(list(stops)):
+            return stop
+        if ladder and not all(fits):
+            ladder.check(0, Rung.SPLIT)
+            return None
+        with world.monitor.extend_timeout():
+            if (of_functions := functions.result(layout) if functions else {}) is None:
+                return None
+        pooled = added({}, [entry for each in all_entries for entry in each])
+        found = means(pooled) | of_functions | all_scores[0] | {"samples": batching.samples}
+        return {f"val_{name}": value for name, value in found.items()}
+
+    def _rounds(self, method: Method) -> tuple[Batching, list[MicroBatch | None], Loader]:
+        """Returns the cut of the set, this rank's micro-batch in each round, and their loader."""
+        validation, world = self._validation, self._world
+        batching, lengths = validation.batching, self._lengths
+        if method.rung is not Rung.ACCUMULATE:  # each rank takes whole batches
+            batching, lengths = (
+                dataclasses.replace(batching, micro_batch_size=batching.batch_size),
+                None,
+            )
+        elif not (validation.whole_set or any(w.by is By.SUM for w in method.weightings.values())):
+            batching = dataclasses.replace(batching, batch_size=batching.samples)
+        if not (self._loaded and self._loaded[0] == batching):
+            self.close()
+            rounds = evaluation_rounds(batching, world.rank, world.size, lengths)
+            self._loaded = batching, rounds, self._load([micro for micro in rounds if micro])
+        return self._loaded
 
     def _take(
         self,
         model: nn.Module,
-        micro: MicroBatch,
+        method: Method,
+        batching: Batching,
+        micro: MicroBatch | None,
         batch: Batch,
         metrics: MetricAccumulator,
         observe: Observer,
     ) -> Part | None:
-        number = int(micro.indices[0]) // self._batching.batch_size
-        start = number * self._batching.batch_size
-        samples, total = (
-            len(micro.indices),
-            min(self._batching.batch_size, self._batching.samples - start),
-        )
+        if micro is None or batch is None:
+            for objective in self._objectives.values() if self._validation.strategy else ():
+                self._run(objective, model, nested.map_tensors(torch.clone, self._validation.dummy))
+            if micro is None:
+                return None
+        number, samples = int(micro.indices[0]) // batching.batch_size, len(micro.indices)
+        total = min(batching.batch_size, batching.samples - number * batching.batch_size)
         self._shapes.see(batch)
-        for phase, objective in self._phases.items():
-            own = nested.map_tensors(torch.clone, batch) if len(self._phases) > 1 else batch
-            with self._world.alone() if micro.alone else contextlib.nullcontext():
-                output = self._output(objective, model, own)
-            if micro.filler:
-                continue
-            metrics.add(0, as_part_of(output, objective.weighting, samples, total), samples, phase)
+        for metrics.phase, objective in self._objectives.items():
+            is_whole = method.rung is not Rung.ACCUMULATE
+            weighting = (
+                Weighting(watches=True)
+                if is_whole
+                else method.weightings.get(metrics.phase, UNCHECKED)
+            )
+            own = nested.map_tensors(torch.clone, batch) if len(self._objectives) > 1 else batch
+            rows = nested.rows(own) if weighting.by is By.ROWS else None
+            with self._split_calls(method, samples):
+                output = (
+                    NOTHING if own is None else self._run(objective, model, own, weighting.watches)
+                )
+            output, weight = weighed(output, weighting, rows, samples, total)
+            self._fits &= weighting.explains(output, weight)
+            metrics.add(0, output, samples, weight)
             observe(micro, output)
-        if self._whole_set is None or micro.filler or batch is None:
-            return None
-        return Part(number, samples, nested.to_cpu((output.outputs, output.targets)), micro.places)
+        pair = output.outputs, output.targets
+        return None if batch is None else Part(micro.slot, number, samples, pair, micro.places)
+
+    def _run(
+        self, objective: Objective, model: nn.Module, batch: Batch, watch: bool = False
+    ) -> StepOutput:
+        strategy = self._validation.strategy
+        with strategy.micro_batch() if strategy else DIRECTLY as run:
+            return run(objective, model, batch, watch)
+
+    def _split_calls(self, method: Method, samples: int) -> contextlib.AbstractContextManager[None]:
+        """Keeps the row-wise modules' passes within the micro-batch size."""
+        ladder, batching = self._validation.ladder, self._validation.batching
+        if not (ladder and method.modules):
+            return contextlib.nullcontext()
+        slots, least = batching.micro_batches(samples), ladder.subject.least_rows
+        randomness = SeededBySlot(self._world.device)
+        return SplitCalls.alone(
+            ladder.subject.trained, method, slots, least, randomness, self._world.device
+        ).applied()
 
 
-def output_of(objective: Objective, model: nn.Module, batch: Batch) -> StepOutput:
-    """Runs a micro-batch, but for a loss that needs the whole batch."""
-    if batch is None:
-        return NOTHING
-    if isinstance(objective, Supervised) and objective.weighting.combine is Combine.WHOLE:
-        return StepOutput(None, 0, {}, *objective.forward(model, batch))
-    return objective(model, batch)
+def _can_reorder(part: Part, layout: nested.Layout) -> bool:
+    """Is false if the samples were grouped by length, and the outputs have no row for each."""
+    try:
+        if part.places is not None:
+            joined_in_order([part.pair], [part.samples], [part.places], layout, ragged=True)
+    except nested.Unjoinable:
+        return False
+    return True

@@ -35,8 +35,7 @@ def rescue(
             if is_chosen:
                 if not is_writer:
                     _take_over(trainer, folder, writer, trackers)
-                with run.strategy.buffers.standing_in():
-                    trainer.save_alone(again=not is_writer)
+                trainer.save_alone(again=not is_writer)
                 run.records.flush()
                 writer.close()
                 writer.check()

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from ray_ddp.callback import Stateful
-from ray_ddp.engine.step import TrainStep
+from ray_ddp.engine.engine import Engine
 from ray_ddp.engine.tracking.nodes import cloned, cost_of
 from ray_ddp.engine.tracking.undo import Snapshot, Watch
 from ray_ddp.loop.callbacks.users import UsersCallbacks
@@ -38,14 +38,14 @@ class Rollback:
     def __init__(
         self,
         run: Run,
-        train_step: TrainStep,
+        engine: Engine,
         users: UsersCallbacks,
         written: Collection[str],
         watch: Watch,
         averages: dict[str, Tensor],
         updated_parts: Sequence[Stateful],
     ) -> None:
-        self._run, self._train_step, self._users = run, train_step, users
+        self._run, self._engine, self._users = run, engine, users
         self._watch, self._averages, self._updated_parts = watch, averages, updated_parts
         trained = run.strategy.trained
         layers = list(trained.modules())
@@ -53,7 +53,6 @@ class Rollback:
         self._optimizers = optimizers_in(run.strategy.optimizers.named)
         self._buffers = [layer._buffers for layer in layers]
         self._always = [*self._buffers, vars(run.progress), run.next_row]
-        self._always.append(vars(run.strategy.buffers))
         places = (name.rpartition(".") for name in written)
         self._written = [(trained.get_submodule(parent), key) for parent, _, key in places]
         self._with_extra_state = [
@@ -86,7 +85,7 @@ class Rollback:
         watched = [t for t in buffers if t.nbytes > FREE_BYTES]
         self._has_whole = False
         self._users.watch(None)
-        midway = updates and self._train_step.updates_midway
+        midway = updates and self._engine.updates_midway
         room = max(FREE_BYTES, (self._began_at - before) * BYTES_PER_STEP_SECOND)
         room = MAX_BYTES if once else min(room, MAX_BYTES)
         if (callbacks or midway) and (once or not run.strategy.is_sharded):  # or else no rescue
@@ -109,7 +108,7 @@ class Rollback:
         self._small.take(small)
         self._samples.take(watched, _some_values)
         self._versions = [(tensor, tensor._version) for tensor in watched]
-        self._flags = run.stopping, run.stop_asked, self._train_step.updates
+        self._flags = run.stopping, run.stop_asked, self._engine.updates
         self.before = self._watch.snapshot(room, looks=bool(callbacks), copies_all=once)
 
     @property
@@ -138,7 +137,7 @@ class Rollback:
         if self.before is None:
             return True
         run, (stopping, stop_asked, updates) = self._run, self._flags
-        if updates != self._train_step.updates and not self._has_whole:
+        if updates != self._engine.updates and not self._has_whole:
             return False
         if any(self._users.calls[key] != calls for key, calls in self._uncopied):
             return False
@@ -157,7 +156,7 @@ class Rollback:
         for load, state in self._states:
             load(state)
         run.stopping, run.stop_asked = stopping, stop_asked
-        self._train_step.metrics.discard_after(run.step)
+        self._engine.metrics.discard_after(run.step)
         return self._samples.are_unchanged()
 
     def _note_callback(self, callback: Stateful, room: float) -> None:

@@ -8,8 +8,8 @@ import time
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from ray_ddp.engine.engine import Engine
 from ray_ddp.engine.metrics import Entry
-from ray_ddp.engine.step import TrainStep
 from ray_ddp.events import StopReason
 from ray_ddp.loop.cadence import Cadence
 from ray_ddp.parallel.world import World
@@ -50,8 +50,8 @@ class _Contribution(NamedTuple):
 
 
 class SyncPoints:
-    def __init__(self, world: World, cadence: Cadence, train_step: TrainStep) -> None:
-        self._world, self._cadence, self._train_step = world, cadence, train_step
+    def __init__(self, world: World, cadence: Cadence, engine: Engine) -> None:
+        self._world, self._cadence, self._engine = world, cadence, engine
         self._steps_apart, self._steps_taken, self._pauses = 1, 0, 0
         self.last_step, self._last_time = 0, 0.0
         self._on_gpu = is_gpu(world.device)
@@ -87,18 +87,18 @@ class SyncPoints:
     def sync(self, step: int, seconds_since_save: float, is_writing: bool) -> Interval:
         """Pools the interval that ends with `step`, and starts the next. It is a collective."""
         steps, started = range(self.last_step + 1, step + 1), self._last_time
-        metrics, pauses = self._train_step.metrics, self._pauses
+        metrics, pauses = self._engine.metrics, self._pauses
         self._pauses = self._world.monitor.pauses
         own = _Contribution(
             entries=metrics.take(),
-            times=self._train_step.times(),
+            times=self._engine.times(),
             step_seconds=(time.perf_counter() - started) / len(steps),
             seconds_since_save=seconds_since_save,
             is_writing=is_writing,
             was_paused=pauses != self._pauses,
             stop=self._world.monitor.stop_request,
             peak_memory=accelerator().peak_memory(self._world.device) if self._on_gpu else 0,
-            compile_seconds=self._train_step.compile_clock.seconds,
+            compile_seconds=self._engine.compile_clock.seconds,
         )
         ranks = self._world.all_gather_small(own)
         pooled, metrics.pooled = metrics.pooled, []

@@ -12,9 +12,9 @@ from ray_ddp.engine.tracking.rewind import remember
 from ray_ddp.engine.tracking.undo import Snapshot
 from ray_ddp.errors import refuse_inexact
 from ray_ddp.loop.run import Run
-from ray_ddp.parallel.checksum import checksums
 from ray_ddp.parallel.dtensors import local
 from ray_ddp.recipe import Recipe
+from ray_ddp.utils.checksum import checksums
 from ray_ddp.utils.wording import some_of
 
 FUNCTIONS = ("loss", "step", "forward", "collate", "optimizer", "scheduler", "schedule")

@@ -5,7 +5,8 @@ from dataclasses import dataclass
 
 from ray_ddp.checkpoint.manager import CheckpointManager
 from ray_ddp.checkpoint.manifest import Score
-from ray_ddp.data.source import BatchSource
+from ray_ddp.data.source import BatchSource, StepBatches
+from ray_ddp.engine.engine import Engine
 from ray_ddp.engine.metrics import (
     Entry,
     UnknownScore,
@@ -15,9 +16,6 @@ from ray_ddp.engine.metrics import (
     non_finite_steps,
     ranking,
 )
-from ray_ddp.engine.scored_weights import ScoredWeights
-from ray_ddp.engine.state import TrainState
-from ray_ddp.engine.step import TrainStep
 from ray_ddp.errors import Diverged
 from ray_ddp.events import Evaluated, StopReason
 from ray_ddp.loop.backlog import Backlog
@@ -33,12 +31,10 @@ from ray_ddp.loop.tracking import Tracking
 class Trainer:
     run: Run
     source: BatchSource
-    train_step: TrainStep
+    engine: Engine
     rates: LearningRates
-    scored: ScoredWeights
     sync_points: SyncPoints
     evaluator: Evaluator | None
-    state: TrainState
     checkpoints: CheckpointManager
     callbacks: CallbackList
     tracking: Tracking
@@ -58,7 +54,7 @@ class Trainer:
         self.saved_step = self.run.step
         with self.tracking.starting():
             self.callbacks.on_start()
-        self.state.check()
+        self.engine.check_state()
         self.run.send_media()
         self._first_step = self.run.step
         self.sync_points.start_interval(self.run.step)
@@ -71,7 +67,7 @@ class Trainer:
             self._save()
         # Never committed: until rank 0 has stored that save, another may have to make it.
         self.rollback.begin(("on_end",), updates=False)
-        with self.scored.evaluating():
+        with self.engine.evaluating():
             self.callbacks.on_end()
         self.run.send_media()
 
@@ -79,10 +75,8 @@ class Trainer:
         """After a failure, returns to the last finished step. Tells if that can be saved."""
         if self._first_step is None or not (self.backlog.is_complete and self.rollback.restore()):
             return False
-        metrics = self.train_step.metrics
+        metrics = self.engine.metrics
         metrics.pooled += metrics.take()
-        if not self.run.strategy.buffers.knows_all_ranks():
-            return False
         with contextlib.suppress(Diverged):
             return not non_finite_steps(metrics.pooled) and self.callbacks.allows_save()
         return False
@@ -91,7 +85,7 @@ class Trainer:
         """Logs and saves after `roll_back`. With `again`, also a step whose save had begun."""
         run = self.run
         if self.sync_points.last_step != run.step:
-            self._count(self.train_step.metrics.pooled)
+            self._count(self.engine.metrics.pooled)
             if run.cadence.logs(run.step) and not run.evaluation_due:
                 self._log({})
         is_saved = self._position == (self.saved_step, self._saved_score)
@@ -118,7 +112,7 @@ class Trainer:
             if batches is None:
                 self.rollback.commit()
                 break
-            self.train_step(progress.step, batches, run.cadence.logs(progress.step + 1))
+            self._take_step(batches)
             progress.step += 1
             self.callbacks.after_step()
             self.rollback.commit()
@@ -128,6 +122,16 @@ class Trainer:
                     return
         if (run.stopping or run.evaluation_due) and self.sync_points.last_step != progress.step:
             self._sync()
+
+    def _take_step(self, batches: StepBatches) -> None:
+        engine, step = self.engine, self.run.step
+        engine.begin_step(step, batches)
+        self.rates.before_step(step)
+        for phase in engine.phases:
+            loss = engine.backward(phase)
+            engine.update(phase, loss, measure_norm=self.run.cadence.logs(step + 1))
+        self.rates.after_step()
+        engine.end_step()
 
     def _sync(self) -> None:
         run, saves = self.run, self.checkpoints
@@ -157,7 +161,7 @@ class Trainer:
         progress.since_log = added(progress.since_log, entries)
         progress.since_epoch = added(progress.since_epoch, entries)
         if run.cadence.logs(run.step) or run.stopping:
-            run.next_row.update(self.train_step.figures())
+            run.next_row.update(self.rates.used() | self.engine.gradient_norms())
 
     def _evaluate(self) -> None:
         run, progress = self.run, self.run.progress
@@ -170,7 +174,7 @@ class Trainer:
         if undoes and not all(run.world.all_gather_small(self.rollback.is_whole)):
             self._save()  # from which a later launch goes on, if the evaluation cannot be undone
         try:
-            with self.scored.evaluating():
+            with self.engine.evaluating():
                 scores: dict[str, float] | StopReason = {}
                 if self.evaluator:
                     scores = self.evaluator.evaluate(
@@ -222,8 +226,7 @@ class Trainer:
 
     def _save(self, skippable: bool = False) -> None:
         step, score = self._position
-        self.run.strategy.follow_freezing()
-        self.run.strategy.buffers.share_statistics()
+        self.engine.prepare_save()
         if self.callbacks.allows_save():
             self.run.records.flush()  # a resume must find every row up to this step
             self.backlog.add_checkpoint(step, score)

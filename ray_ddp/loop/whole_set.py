@@ -8,14 +8,11 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from ray_ddp.check.inexact import unjoinable_message
 from ray_ddp.config import Option
 from ray_ddp.data import nested
 from ray_ddp.data.cpu_fallback import helped_on
 from ray_ddp.data.reorder import joined_in_order
 from ray_ddp.data.seeding import seed_all
-from ray_ddp.engine.metrics import Entry, MetricAccumulator
-from ray_ddp.engine.objective import Combine, Supervised
 from ray_ddp.errors import InputError
 from ray_ddp.recipe import Batch, MetricObject, Recipe, with_options
 
@@ -23,14 +20,15 @@ MAX_VALUES = 1000  # of a metric that gives one for each class
 
 
 class Part(NamedTuple):
+    slot: int
     batch: int  # which one of the validation set's it belongs to
     samples: int
-    pair: Batch  # (outputs, targets) on the CPU
+    pair: Batch  # (outputs, targets)
     places: np.ndarray | None = None  # in the set, if its samples were grouped by length
 
 
 class WholeSet:
-    """Feeds metric objects and a loss that couples samples batch by batch, and `score` at the end.
+    """Feeds metric objects batch by batch, and `score` at the end.
 
     It keeps one batch, unless there is a `score`.
     """
@@ -39,10 +37,9 @@ class WholeSet:
         self,
         recipe: Recipe,
         options: Mapping[str, Option],
-        objective: Supervised,
         device: torch.device,
     ) -> None:
-        self._objective, self._layout, self._device = objective, objective.weighting.layout, device
+        self._device = device
         self._score = with_options(recipe.score, options) if recipe.score else None
         self._metrics = {
             name: copy.deepcopy(metric)  # the recipe may hold one under two names
@@ -56,36 +53,31 @@ class WholeSet:
 
     @property
     def is_needed(self) -> bool:
-        return bool(self._score or self._metrics) or self._couples
-
-    @property
-    def _couples(self) -> bool:
-        return self._objective.weighting.combine is Combine.WHOLE
+        return bool(self._score or self._metrics)
 
     def reset(self) -> None:
         self._waiting: list[Part] = []
         self._kept: list[Part] = []
-        self._entries: list[Entry] = []
         for metric in self._metrics.values():
             metric.reset()
 
-    def add(self, part: Part) -> None:
+    def add(self, part: Part, layout: nested.Layout) -> None:
         if self._waiting and self._waiting[0].batch != part.batch:
-            self._take_batch()
+            self._take_batch(layout)
         self._waiting.append(part)
         if self._score:
             self._kept.append(part)
 
-    def result(self) -> tuple[list[Entry], dict[str, float]]:
-        """Returns the entries of a loss that couples samples, and the other scores."""
-        self._take_batch()
+    def result(self, layout: nested.Layout) -> dict[str, float]:
+        """Returns the scores, and starts afresh."""
+        self._take_batch(layout)
         scores: dict[str, float] = {}
         for name, metric in self._metrics.items():
             scores |= _numbers(name, helped_on(self._device, metric.compute)())
         if self._score and self._kept:
             seed_all("score")
             try:
-                whole = self._joined(self._kept, ragged=True)
+                whole = _joined(self._kept, layout, ragged=True)
             except nested.Unjoinable as reason:
                 raise InputError(f"`score` needs the whole set's outputs, but {reason}.") from None
             returned = self._score(*nested.widened(whole))
@@ -96,33 +88,26 @@ class WholeSet:
                 )
             for name, value in returned.items():
                 scores |= _numbers(str(name).removeprefix("val_"), value)
-        entries = self._entries
         self.reset()
-        return entries, scores
+        return scores
 
-    def _take_batch(self) -> None:
+    def _take_batch(self, layout: nested.Layout) -> None:
         parts, self._waiting = self._waiting, []
-        if not (parts and (self._metrics or self._couples)):
+        if not (parts and self._metrics):
             return
         try:
-            pairs = [self._joined(parts)]
-        except nested.Unjoinable as reason:
-            if self._couples:
-                raise InputError(unjoinable_message(reason)) from None
+            pairs = [_joined(parts, layout)]
+        except nested.Unjoinable:
             pairs = [part.pair for part in parts]
         for pair in pairs:
             pair = nested.map_tensors(lambda tensor: tensor.to(self._device), pair)
             for metric in self._metrics.values():
                 helped_on(self._device, metric.update)(*nested.widened(pair))
-            if self._couples:
-                seed_all("loss", -1, parts[0].batch, device=self._device)
-                measured = MetricAccumulator()
-                measured.add(0, self._objective.measure(*pair), sum(p.samples for p in parts))
-                self._entries += measured.take()
 
-    def _joined(self, parts: list[Part], ragged: bool = False) -> Batch:
-        pairs, sizes = [part.pair for part in parts], [part.samples for part in parts]
-        return joined_in_order(pairs, sizes, [part.places for part in parts], self._layout, ragged)
+
+def _joined(parts: list[Part], layout: nested.Layout, ragged: bool = False) -> Batch:
+    pairs, sizes = [part.pair for part in parts], [part.samples for part in parts]
+    return joined_in_order(pairs, sizes, [part.places for part in parts], layout, ragged)
 
 
 def _numbers(name: str, value: object, inside: bool = False) -> dict[str, float]:

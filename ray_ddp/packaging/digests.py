@@ -8,6 +8,7 @@ import contextlib
 import dis
 import functools
 import hashlib
+import json
 import os
 import random
 import re
@@ -20,7 +21,7 @@ import torch
 
 from ray_ddp.packaging.literals import secrets_of
 from ray_ddp.recipe import FUNCTIONS, Recipe
-from ray_ddp.utils.reachable import is_users_class, is_users_file
+from ray_ddp.utils.reachable import is_data, is_users_class, is_users_file
 from ray_ddp.utils.redaction import (
     REDACTED,
     add_secret,
@@ -236,6 +237,10 @@ class _Walk:
     def _contents(self, value: object) -> Iterator[str]:
         if isinstance(value, dict | list | tuple | collections.deque):
             yield str(len(value))
+        if type(value) is list and is_data(value):
+            with contextlib.suppress(TypeError, ValueError):  # plain rows need no walk
+                yield json.dumps(_sampled(value))
+                return
         if isinstance(value, dict):
             # A Module files its hooks under a counter of the process.
             keyed = not (

@@ -19,12 +19,29 @@ class RunningStatistics:
     layer is watched for it.
     """
 
-    def __init__(self, layers: list[NormLayer], world: World, sets_momentum: bool) -> None:
+    def __init__(
+        self,
+        layers: list[NormLayer],
+        world: World,
+        sets_momentum: bool = False,
+        same_bits: bool = False,
+    ) -> None:
+        """With `same_bits` on any number of ranks, the traffic grows with the micro-batches."""
         self._sets_momentum, self._watching = sets_momentum, contextlib.ExitStack()
-        self._candidates, self._world = layers, world
+        self._candidates, self._world, self._same_bits = layers, world, same_bits
+        self._inside: dict[nn.Module, RunningStatistics] = {}
         self._held: list[Tensor] = []
         self._momenta: list[float | None] = []
         self._lay_out()
+
+    def of(self, module: nn.Module) -> "RunningStatistics":
+        """Returns the same for the layers inside a module."""
+        if self._candidates and module not in self._inside:
+            inside = set(module.modules())
+            layers = [layer for layer in self._candidates if layer in inside]
+            settings = self._world, self._sets_momentum, self._same_bits
+            self._inside[module] = RunningStatistics(layers, *settings)
+        return self._inside.get(module, self)
 
     def begin(self, slots: int) -> None:
         """Starts a batch of that many micro-batches, over all ranks."""
@@ -32,23 +49,30 @@ class RunningStatistics:
             self._lay_out()
         if self._held:
             self._copy(self._start_views, self._data)
-            self._changes = self._start.new_zeros(slots, len(self._start))
+            self._passes = self._start.new_zeros(slots, len(self._layers))
+            self._moves: dict[int, Tensor] = {}
             if self._sets_momentum:
                 self._watching.close()
                 self._used = self._watching.enter_context(momenta_used(self._layers))
                 self._lost = self._start.new_zeros(slots, len(self._layers))
 
-    def record(self, slot: int) -> None:
-        """Call after a micro-batch's backward pass, which may have run its layers again."""
+    def record(self, slot: int | None) -> None:
+        """Call after a micro-batch's backward pass, which may have run its layers again.
+
+        A dummy pass has no slot, and is only undone.
+        """
         if not self._held:
             return
-        self._copy(self._now_views, self._data)
-        torch.sub(self._now, self._start, out=self._changes[slot])
-        for number, layer in self._uncounted:
-            self._changes[slot, self._width + number] = layer.training
+        if slot is not None:
+            self._copy(self._now_views, self._data)
+            self._moves[slot], passes = (self._now - self._start).tensor_split([self._width])
+            self._passes[slot] = passes
+            for number, layer in self._uncounted:
+                self._passes[slot, number] = layer.training
         if self._sets_momentum:
             kept = [math.prod(1 - (m or 0) for m in each) for each in self._used.values()]
-            self._lost[slot] = 1 - self._lost.new_tensor(kept)
+            if slot is not None:
+                self._lost[slot] = 1 - self._lost.new_tensor(kept)
             for each in self._used.values():
                 each.clear()
         self._copy(self._data, self._start_views)
@@ -57,8 +81,7 @@ class RunningStatistics:
         """Leaves every rank with the statistics after the whole batch."""
         if not self._held:
             return
-        changes = self._world.all_reduce(self._changes)
-        moves, passes = changes[:, : self._width], changes[:, self._width :]
+        passes = self._world.all_reduce(self._passes)
         before, total = self._start[self._width :], passes.sum(0)
         momenta = [layer.momentum for layer in self._layers]
         if momenta != self._momenta:  # on a GPU, making a tensor waits for the device
@@ -76,7 +99,10 @@ class RunningStatistics:
             shares = alike.where(self._is_cumulative, shares)
         for number, _ in self._uncounted:
             total[number] = 0
-        moved = (moves * shares.index_select(1, self._layer_of)).sum(0)
+        moves = self._start.new_zeros(len(passes) if self._same_bits else 1, self._width)
+        for slot, move in self._moves.items():
+            moves[slot % len(moves)] += move * shares[slot].index_select(0, self._layer_of)
+        moved = self._world.all_reduce(moves).sum(0)
         torch.add(self._start, torch.cat([moved, total]), out=self._now)
         self._copy(self._data, self._now_views)
 
@@ -110,14 +136,23 @@ class RunningStatistics:
 
 
 def tracking_layers(model: nn.Module) -> list[NormLayer]:
-    """Returns the norm layers that keep running statistics of their own rank's samples."""
+    """Returns the norm layers that keep running statistics."""
     return [
         layer
         for layer in model.modules()
         if isinstance(layer, NormLayer)
-        and not isinstance(layer, nn.SyncBatchNorm)
         and layer.running_mean is not None
         and layer.num_batches_tracked is not None
+    ]
+
+
+def statistics_in(module: nn.Module) -> list[str]:
+    """Returns the names of the norm layers' buffers."""
+    return [
+        name
+        for prefix, layer in module.named_modules()
+        if isinstance(layer, NormLayer)
+        for name, _ in layer.named_buffers(prefix, recurse=False)
     ]
 
 

@@ -2,8 +2,9 @@
 
 import contextlib
 import math
+import operator
 from collections.abc import Callable, Collection, Iterable, Sequence
-from typing import Literal, Protocol, TypeAlias, TypeVar
+from typing import Literal, Protocol, TypeAlias
 
 import torch
 from torch import Tensor, nn
@@ -14,19 +15,19 @@ from ray_ddp.checkpoint.partial import fetched
 from ray_ddp.checkpoint.weights import make_room_for
 from ray_ddp.config import Config
 from ray_ddp.errors import InputError
-from ray_ddp.parallel.batchnorm import synchronize_batch_norms
 from ray_ddp.parallel.buffers import Buffers, differing_ranks
 from ray_ddp.parallel.optimizers import Optimizers
-from ray_ddp.parallel.reducers.base import ComputeLoss, GradientReducer, Weights
+from ray_ddp.parallel.reducers.base import GradientReducer, Weights
 from ray_ddp.parallel.reducers.choice import choose_reducer
 from ray_ddp.parallel.reducers.tree import Tree
 from ray_ddp.parallel.trained import TrainedModules
 from ray_ddp.parallel.world import World
+from ray_ddp.recipe import Batch
 from ray_ddp.utils.device import HALF_DTYPES, is_gpu
 from ray_ddp.utils.wording import some_of
 
 NORM_ROW = 4096
-Value = TypeVar("Value")
+DIRECTLY = contextlib.nullcontext(operator.call)
 Trials: TypeAlias = Iterable[Sequence[Callable[[], object]]]  # each is forward passes of one kind
 
 
@@ -39,7 +40,7 @@ class Strategy(Protocol):
     buffers: Buffers
     reducer: GradientReducer  # it is replaced when parameters are frozen or unfrozen
     is_sharded: bool  # whether no rank has all of the state
-    in_step: bool  # whether every pass is a collective
+    requires_equal_passes: bool  # whether every pass is a collective
 
     def check(self) -> None:
         """Raises InputError for a model or an optimizer that it cannot hold."""
@@ -56,8 +57,8 @@ class Strategy(Protocol):
     def split(self) -> None:
         """Ends the start, up to which the model is an ordinary one. It may replace parameters."""
 
-    def run_pass(self, forward: Callable[[], Value]) -> Value:
-        """Runs a forward pass that no backward pass will follow."""
+    def micro_batch(self) -> contextlib.AbstractContextManager[Callable[..., Batch]]:
+        """Spans a forward pass and any backward pass. Call the forward pass through its value."""
 
     def in_callback(self) -> contextlib.AbstractContextManager[None]:
         """Lets the block use the model as a whole one. It may require the ranks to do alike."""
@@ -82,8 +83,11 @@ class Strategy(Protocol):
     def zero_grad(self) -> None:
         """Starts a step."""
 
-    def backward(self, compute_loss: ComputeLoss, last: bool, slot: int | None) -> None:
+    def backward(self, loss: Tensor | None, last: bool, slot: int | None) -> None:
         """Adds one micro-batch's gradients. Call it at least once a step, and `last` once."""
+
+    def backward_without_effect(self, loss: Tensor | None) -> None:
+        """Runs a dummy's backward pass, for the collectives in it."""
 
     def reduce_gradients(self, weights: Weights) -> float | Tensor | None:
         """Leaves each gradient as the sum over all ranks, or None if no rank has one.
@@ -114,10 +118,10 @@ class Strategy(Protocol):
 class Replicated:
     """Each rank holds the whole model and optimizer, and a reducer sums the gradients.
 
-    Unless `tuned`, it rounds as release 8e2e648 did. `holders` are the recipe's other objects.
+    `holders` are the recipe's other objects.
     """
 
-    is_sharded = in_step = False
+    is_sharded = requires_equal_passes = False
 
     def __init__(
         self,
@@ -127,12 +131,9 @@ class Replicated:
         config: Config,
         channels_last: bool | Literal["gpu"],
         world: World,
-        tuned: bool = True,
         holders: Sequence[object] = (),
     ) -> None:
-        self._tuned, self._world = tuned, world
-        if config.sync_batchnorm:
-            synchronize_batch_norms(model)
+        self._world = world
         self.model, self.trained = model, TrainedModules(model, loss)
         self._place(holders)
         on_gpu = is_gpu(world.device)
@@ -169,8 +170,8 @@ class Replicated:
     def split(self) -> None:
         pass
 
-    def run_pass(self, forward: Callable[[], Value]) -> Value:
-        return forward()
+    def micro_batch(self) -> contextlib.AbstractContextManager[Callable[..., Batch]]:
+        return DIRECTLY
 
     def in_callback(self) -> contextlib.AbstractContextManager[None]:
         return contextlib.nullcontext()
@@ -210,8 +211,12 @@ class Replicated:
         for parameter in self.reducer.parameters:
             parameter.grad = None
 
-    def backward(self, compute_loss: ComputeLoss, last: bool, slot: int | None) -> None:
-        self.reducer.backward(compute_loss, last, slot)
+    def backward(self, loss: Tensor | None, last: bool, slot: int | None) -> None:
+        self.reducer.backward(loss, last, slot)
+
+    def backward_without_effect(self, loss: Tensor | None) -> None:
+        if loss is not None:
+            self.reducer.backward_without_effect(loss)
 
     def reduce_gradients(self, weights: Weights) -> float | Tensor | None:
         flags = self._flags()
@@ -228,7 +233,7 @@ class Replicated:
         self.reducer.scale(factor)
 
     def clip_grad_norm(self, parameters: Sequence[Tensor], max_norm: float | None) -> Tensor:
-        is_all = self._tuned and parameters is self.reducer.parameters
+        is_all = parameters is self.reducer.parameters
         flat = self.reducer.flat_gradients() if is_all else None
         if flat is not None and flat.itemsize >= 4:
             return _clip_flat(flat, max_norm)

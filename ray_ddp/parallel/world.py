@@ -2,9 +2,10 @@
 
 import contextlib
 import functools
+import math
 import pickle
 import struct
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import TypeVar, cast
 
 import torch
@@ -42,6 +43,7 @@ class World:
         self.rank, self.size = rank, size
         self.stopwatch = stopwatch_for(device)
         self.local: UnixSocketGroup | None = None  # set when all ranks are on one host
+        self._group = dist.group.WORLD if size > 1 else None  # which `alone` hides from users
         self._own_group: dist.ProcessGroup | None = None
         self._room = 256  # bytes, of each rank in `start_all_gather`
         if size > 1:
@@ -53,7 +55,7 @@ class World:
         self.monitor.enter_collective()
         values = [value] * self.size
         if self.size > 1:
-            dist.all_gather_object(values, value)
+            dist.all_gather_object(values, value, self._group)
         return values
 
     def all_gather_small(self, value: Value) -> list[Value]:
@@ -120,23 +122,49 @@ class World:
             dist.broadcast(dense.view(-1).view(torch.uint8), 0)
             overwrite(tensor, dense)
 
-    def all_reduce(self, tensor: torch.Tensor) -> torch.Tensor:
-        """Returns the sum of the ranks' tensors. It may overwrite this one."""
+    def all_reduce(self, tensor: torch.Tensor, tag: int = -1) -> torch.Tensor:
+        """Returns the sum of the ranks' tensors. It may overwrite this one.
+
+        On one host's CPUs it raises LookupError if the ranks give different tags.
+        """
         tensor = tensor.contiguous()
-        if self.local and tensor.is_cpu and tensor.nbytes <= MAX_LOCAL_SUM_BYTES:
-            ranks = self.all_gather_small(bytearray(tensor.view(-1).view(torch.uint8).numpy()))
-            parts = (torch.frombuffer(each, dtype=tensor.dtype) for each in ranks)
-            return functools.reduce(torch.add, parts).view(tensor.shape)
+        if (ranks := self._through_sockets(tensor, tag)) is not None:
+            return functools.reduce(torch.add, ranks).view(tensor.shape)
         self.monitor.enter_collective()
         if self.size > 1:
-            dist.all_reduce(tensor)
+            dist.all_reduce(tensor, group=self._group)
         return tensor
+
+    def all_gather_rows(self, own: torch.Tensor, counts: Sequence[int]) -> torch.Tensor:
+        """Returns the ranks' rows, one after another. Each rank has so many."""
+        shape = (max(counts), *own.shape[1:])
+        if not math.prod(shape):
+            return own.new_empty(sum(counts), *shape[1:])
+        padded = own.new_zeros(shape)
+        padded[: len(own)] = own
+        if (ranks := self._through_sockets(padded, -2)) is None:
+            self.monitor.enter_collective()
+            sent = padded.view(-1).view(torch.uint8)
+            received = [torch.empty_like(sent) for _ in counts]
+            dist.all_gather(received, sent, self._group)
+            ranks = [each.view(own.dtype) for each in received]
+        return torch.cat([each.view(shape)[:n] for each, n in zip(ranks, counts, strict=True)])
+
+    def _through_sockets(self, tensor: torch.Tensor, tag: int) -> list[torch.Tensor] | None:
+        """Returns every rank's tensor, flat, or None where the process group is as fast."""
+        if not (self.local and tensor.is_cpu and tensor.nbytes <= MAX_LOCAL_SUM_BYTES):
+            return None
+        content = bytearray(tensor.detach().view(-1).view(torch.uint8).numpy())
+        ranks = self.all_gather_small((tag, content))
+        if not all(isinstance(each, tuple) and each[0] == tag for each in ranks):
+            raise LookupError("the ranks have come to different collectives")
+        return [torch.frombuffer(each, dtype=tensor.dtype) for _, each in ranks]
 
     @contextlib.contextmanager
     def alone(self) -> Iterator[None]:
         """Lets the user's code in the block see a world of this rank alone.
 
-        Every rank must make the first call. The block must not use this object.
+        Every rank must make the first call.
         """
         if self.size == 1:
             yield

@@ -16,6 +16,7 @@ class StepTimes(NamedTuple):
     data: float = 0.0
     compute: float = 0.0
     sync: float = 0.0
+    norms: float = 0.0  # the part of `sync` that BatchNorm's statistics took
 
 
 def diagnose(
@@ -42,6 +43,12 @@ def diagnose(
     if (data := max(rank.data for rank in ranks) / total) > NOTABLE_SHARE:
         fix = "a larger --micro-batch-size" if batched_data else "more --loader-workers"
         return f"waiting on data for {data:.0%} of each step. Try {fix}."
+    norms = min(rank.norms for rank in ranks) / total
+    if norms > max(NOTABLE_SHARE, min(waiting)) / 2:
+        return (
+            f"waiting on BatchNorm's statistics for {norms:.0%} of each step. With "
+            "--micro-batch-size, and no --sync-batchnorm, each micro-batch has its own."
+        )
     if min(waiting) > NOTABLE_SHARE:
         if sync == "shared-memory":
             return (

@@ -7,21 +7,19 @@ from collections.abc import Iterable
 import torch
 
 from ray_ddp.callback import StateDict, Stateful
-from ray_ddp.check.habits import Habits
 from ray_ddp.checkpoint.code import Code
 from ray_ddp.checkpoint.manager import CheckpointManager
-from ray_ddp.config import Config
 from ray_ddp.data.array_feed import Room, is_read_only
 from ray_ddp.data.arrays import is_batched
 from ray_ddp.data.loader import Loader
 from ray_ddp.data.sampler import MicroBatch, StepSampler
 from ray_ddp.data.shards.checks import check_alike, check_missing_values
 from ray_ddp.data.source import MapSource
-from ray_ddp.engine.gradients import Gradients
+from ray_ddp.engine.engine import Engine
 from ray_ddp.engine.modes import Freezing
+from ray_ddp.engine.passes import Passes
 from ray_ddp.engine.scored_weights import ScoredWeights
 from ray_ddp.engine.state import Progress, Ranks, TrainState
-from ray_ddp.engine.step import TrainStep
 from ray_ddp.loop.backlog import Backlog
 from ray_ddp.loop.cadence import Cadence
 from ray_ddp.loop.callbacks.classification import ClassificationPictures
@@ -43,6 +41,7 @@ from ray_ddp.loop.streams.source import StreamSource
 from ray_ddp.loop.sync_point import SyncPoints
 from ray_ddp.loop.tracking import Tracking
 from ray_ddp.loop.trainer import Trainer
+from ray_ddp.parallel.batchnorm import SyncBatchNorm
 from ray_ddp.parallel.optimizers import Wrapped
 from ray_ddp.parallel.running_stats import RunningStatistics, tracking_layers
 from ray_ddp.parallel.sharding.checkpoints import ShardedCheckpoints, shared_folder
@@ -64,7 +63,7 @@ from ray_ddp.utils.sharing import can_change
 SPLIT_PARTS = ("model", "optimizer", "scored_weights")
 
 
-def build_strategy(workload: Workload, world: World, tuned: bool) -> Strategy:
+def build_strategy(workload: Workload, world: World) -> Strategy:
     """Hands the workload's model to a strategy. Every rank must call it."""
     recipe, config = workload.recipe, workload.config
     build = functools.partial(build_optimizers, recipe, config.options, config.lr)
@@ -76,8 +75,8 @@ def build_strategy(workload: Workload, world: World, tuned: bool) -> Strategy:
 
         kind = FullySharded
     held = workload.model, recipe.loss, build, config, recipe.channels_last, world
-    with paging.building() if kind.in_step else contextlib.nullcontext():
-        strategy = kind(*held, tuned, holders=[functions_of(recipe), recipe.callbacks])
+    with paging.building() if kind.requires_equal_passes else contextlib.nullcontext():
+        strategy = kind(*held, holders=[functions_of(recipe), recipe.callbacks])
     strategy.check()
     return strategy
 
@@ -100,7 +99,7 @@ def build_callbacks(
         callbacks.append(ClassificationPictures(workload.val, workload.info.classes, config.seed))
     own = workload.recipe.callbacks
     # Before the recipe's callbacks, so that it sees the model as model() made it.
-    callbacks.append(Recheck(bool(own), config.allow_inexact, plan.still_fits))
+    callbacks.append(Recheck(bool(own), config.allow_inexact))
     if own:
         callbacks.append(users)
     # Last, so that it sees the scores that the others add.
@@ -122,7 +121,7 @@ def build_trainer(
 
     A longer run stretches the stored schedule. A shorter one only stops sooner.
     """
-    config, recipe, habits = workload.config, workload.recipe, plan.habits
+    config, recipe = workload.config, workload.recipe
     rank, size, device = world.rank, world.size, world.device
     progress = Progress()
     steps_per_epoch = None if workload.is_streamed else plan.batching.steps_per_epoch
@@ -133,31 +132,13 @@ def build_trainer(
     rates.check(plan.direction)
     scored = ScoredWeights(strategy, plan.modes, config.ema)
     scaler = torch.amp.GradScaler(device.type, enabled=config.precision == "fp16")
-    # DDP would take the gradients of a reentrant checkpoint's own backward pass for the last.
-    # Sums that start midway could also fall between a layer's own collectives differently by rank.
-    overlap = not (habits.reentrant or habits.lockstep)
-    norms = tracking_layers(strategy.trained) if strategy.reducer.communicates else []
-    folds = plan.folds_statistics and not habits.lockstep
-    is_shared = _state_is_shared(config, habits, strategy, size)
-    strategy.buffers.copied = habits.own_buffers if is_shared and size > 1 else ()
-    can_rescue = is_shared and (rank == 0 or folds or not norms)
-    phases, graph = plan.phases, None
-    if config.compile:
-        phases, graph = compiled_phases(workload, plan, strategy, world)
-    gradients = Gradients(
-        strategy=strategy,
-        world=world,
-        scaler=scaler,
-        seed=config.seed,
-        once_a_step=habits.once_a_step,
-        overlap=overlap,
-        in_step=bool(habits.lockstep) or strategy.in_step,
-        statistics=RunningStatistics(norms if folds else [], world, habits.sets_momentum),
-        pools=size > 1 and is_shared,
-        graph=graph,
-        filler=plan.filler,
-    )
-    train_step = TrainStep(phases, gradients, rates, scored, config, plan.tuned)
+    state, traits = TrainState(world), plan.findings.traits
+    # Under NCCL a rank's update is queued before it can know that the sum has failed.
+    has_own_state = strategy.is_sharded or config.sync in ("powersgd", "none") or config.uses_nccl
+    can_rescue = size == 1 or not has_own_state
+    passes = _passes(workload, plan, strategy, world, scaler, pools=size > 1 and can_rescue)
+    compiled = compiled_phases(workload, plan, strategy, world) if config.compile else (None, None)
+    engine = Engine(passes, plan.ladder, scored, state, config.clip_grad_norm, *compiled)
 
     room = Room.on(device, config.gpu_data_fraction)
 
@@ -177,8 +158,8 @@ def build_trainer(
     check_alike(workload.train, workload.val)
     for dataset, validation in ((workload.train, False), (workload.val, True)):
         check_missing_values(dataset, collate_of(recipe, config.options, validation))
-    order = (habits.lockstep, recipe.shuffle, workload.sample_weights)
-    sampler = StepSampler(plan.batching, rank, size, config.seed, *order, workload.train, plan.lazy)
+    order = recipe.shuffle, workload.sample_weights
+    sampler = StepSampler(plan.batching, rank, size, config.seed, *order, workload.train)
     stream = StreamSource(workload, plan, run) if workload.is_streamed else None
     if plan.groups_by_length and not stream:
         wanted = sampler.samples_between(first_step, cadence.last_step)
@@ -202,20 +183,20 @@ def build_trainer(
         "scored_weights": scored,
         "rates": rates,
         "scaler": scaler,
+        "ladder": plan.ladder,
+        "buffers": strategy.buffers,
         "progress": progress,
         **({"stream": stream.position} if stream else {}),  # after the progress, which it needs
         "next_row": run.next_row,
         **{each.state_key: each for each in callbacks if overrides(each, "state_dict")},
         **users.parts,
     }
-    state = TrainState(world)
     for name, part in parts.items():
         state.add(name, part, Ranks.SPLIT if name in SPLIT_PARTS else Ranks.FIRST)
     state.add("compression", _Compression(strategy), Ranks.EACH_OR_NONE)
-    state.add("buffers", strategy.buffers, Ranks.EACH_OR_FIRST)
     tracking = Tracking(recipe, config, workload.sets, run)
     state.add("extra_state", tracking.state)
-    keep, written = config.keep_checkpoints, habits.once_a_step | habits.own_buffers
+    keep, written = config.keep_checkpoints, traits.written
     saves = CheckpointManager(state, code, writer, world.monitor, keep, world.broadcast)
     if strategy.is_sharded:
         folder = shared_folder(folder, world)
@@ -223,17 +204,15 @@ def build_trainer(
     return Trainer(
         run=run,
         source=source,
-        train_step=train_step,
+        engine=engine,
         rates=rates,
-        scored=scored,
-        sync_points=SyncPoints(world, cadence, train_step),
+        sync_points=SyncPoints(world, cadence, engine),
         evaluator=evaluator,
-        state=state,
         checkpoints=saves,
         callbacks=CallbackList(callbacks, run),
         tracking=tracking,
         rollback=Rollback(
-            run, train_step, users, written, tracking.state.watch, scored.averages, (rates, scaler)
+            run, engine, users, written, tracking.state.watch, scored.averages, (rates, scaler)
         ),
         backlog=Backlog(saves, run, is_kept=can_rescue and rank > 0),
         can_rescue=can_rescue,
@@ -242,14 +221,33 @@ def build_trainer(
     )
 
 
-def _state_is_shared(config: Config, habits: Habits, strategy: Strategy, size: int) -> bool:
-    """Tells whether any one rank could go on exactly as all would have.
-
-    Under NCCL a rank's update is queued before it can know that the sum has failed.
-    """
-    has_own = strategy.is_sharded or habits.remembers or config.sync in ("powersgd", "none")
-    has_own |= not strategy.buffers.can_copy(habits.own_buffers)
-    return size == 1 or not (has_own or config.uses_nccl)
+def _passes(
+    workload: Workload,
+    plan: Plan,
+    strategy: Strategy,
+    world: World,
+    scaler: torch.amp.GradScaler,
+    pools: bool,
+) -> Passes:
+    config, traits = workload.config, plan.findings.traits
+    norms = tracking_layers(strategy.trained) if strategy.reducer.communicates else []
+    by_micro_batch = [layer for layer in norms if layer not in plan.synchronized]
+    return Passes(
+        strategy=strategy,
+        world=world,
+        scaler=scaler,
+        seed=config.seed,
+        traits=traits,
+        norms=SyncBatchNorm(plan.synchronized, world),
+        statistics=RunningStatistics(
+            by_micro_batch, world, traits.sets_momentum, config.reproducible
+        ),
+        dummy=plan.dummy,
+        pools_metrics=pools,
+        least_rows=plan.ladder.subject.least_rows,
+        same_bits=config.reproducible,
+        compiles=config.compile,
+    )
 
 
 class _Compression:

@@ -14,7 +14,6 @@ from ray_ddp.data.shards.dataset import probed_part
 from ray_ddp.engine.graph import StepGraph, announce_fallback
 from ray_ddp.engine.objective import Objective
 from ray_ddp.errors import InputError
-from ray_ddp.loop.evaluator import output_of
 from ray_ddp.parallel.strategy import Strategy
 from ray_ddp.parallel.world import World
 from ray_ddp.recipe import collate_of, functions_of
@@ -36,28 +35,27 @@ def compiled_phases(
     roots = [strategy.trained, functions_of(workload.recipe)]
     if _draws_outside_torch(workload, plan, roots, world):
         warn_once(
-            "Warning: --compile has no effect, since forward draws from `random` or numpy, and "
+            "Note: --compile has no effect, since forward draws from `random` or numpy, and "
             "compiling can change what it draws. Use torch.rand there."
         )
-        return plan.phases, None
-    varies = plan.tuned and (plan.groups_by_length or _shapes_vary(workload, plan))
-    phases = {name: each.compiled(dynamic=varies) for name, each in plan.phases.items()}
-    habits, precision = plan.habits, workload.config.precision
+        return plan.ladder.objectives, None
+    varies = plan.groups_by_length or _shapes_vary(workload, plan)
+    phases = {name: each.compiled(dynamic=varies) for name, each in plan.ladder.objectives.items()}
+    traits, precision = plan.findings.traits, workload.config.precision
     obstacles = {
-        "the run began without that": not plan.tuned,
         "the batches' shapes vary": varies,
         "the step has phases": len(phases) > 1,
-        "the loss needs the whole batch": plan.whole_batch_loss,
-        "forward uses collectives": habits.lockstep,
-        "it has reentrant checkpoints": habits.reentrant,
-        "forward sets a norm layer's momentum": habits.sets_momentum,
+        "BatchNorm spans the workers": plan.synchronized,
+        "forward uses collectives": traits.uses_collectives,
+        "it has reentrant checkpoints": traits.is_reentrant,
+        "forward sets a norm layer's momentum": traits.sets_momentum,
         "fp16 scales the loss": precision == "fp16",
     }
     if cause := next((text for text, applies in obstacles.items() if applies), None):
         announce_fallback(cause)
         return phases, None
-    (objective,) = plan.phases.values()
-    return phases, StepGraph(objective, roots, plan.batching.size(0), precision == "bf16")
+    (objective,) = plan.ladder.objectives.values()
+    return phases, StepGraph(objective, strategy, roots, plan.batching.size(0))
 
 
 def _require_compiler() -> None:
@@ -84,8 +82,9 @@ def _draws_outside_torch(workload: Workload, plan: Plan, roots: list[object], wo
     ):
         batch = next(iter(Loader(train, [micro], config.seed, world.device, collate)))[1]
         were_used = watch_draws("probe")
-        for objective in plan.phases.values():
-            output_of(objective, workload.model, nested.map_tensors(torch.clone, batch))
+        for objective in plan.ladder.objectives.values():
+            with contextlib.suppress(Exception):  # the loss may need a whole batch
+                objective(workload.model, nested.map_tensors(torch.clone, batch))
         found = were_used()
     return world.broadcast(found)
 

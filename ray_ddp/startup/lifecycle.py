@@ -97,7 +97,7 @@ def _while_training(trainer: Trainer, deterministic: bool, compiles: bool) -> It
     """Undoes its settings afterwards, since an inline run shares its process with the caller."""
     with contextlib.ExitStack() as stack:
         stack.enter_context(advised(trainer.micro_batch_size))
-        stack.enter_context(trainer.train_step.compile_clock.running())
+        stack.enter_context(trainer.engine.compile_clock.running())
         if compiles:  # or else a hook that a callback adds to a layer would never be called
             stack.enter_context(torch._dynamo.config.patch(skip_nnmodule_hook_guards=False))
         stack.callback(trainer.run.records.flush)

@@ -16,20 +16,22 @@ from ray_ddp.checkpoint.run_config import read_config
 from ray_ddp.checkpoint.splits import write_seen_images
 from ray_ddp.checkpoint.weights import initial_weights, load_matching
 from ray_ddp.config import named_options
-from ray_ddp.data.sampler import Batching
+from ray_ddp.data.sampler import Batching, default_micro_batch_size
 from ray_ddp.engine.advice import advised
 from ray_ddp.events import Placement, RunOutcome, RunStarted
 from ray_ddp.loop.epochs import known
 from ray_ddp.loop.run import Run
 from ray_ddp.loop.streams.checks import batches_refused
 from ray_ddp.loop.trainer import Trainer
+from ray_ddp.parallel.batchnorm import batch_norms
+from ray_ddp.parallel.strategy import Strategy
 from ray_ddp.parallel.world import World
 from ray_ddp.report.run_log import FolderLog
 from ray_ddp.report.trackers.group import Trackers, report_finished_run
 from ray_ddp.startup.build import build_strategy, build_trainer
 from ray_ddp.startup.frozen_origin import origin_of, refuse_other_origin
-from ray_ddp.startup.plan import make_plan
-from ray_ddp.startup.resume import plan_resume, stored_run
+from ray_ddp.startup.plan import Findings, Plan, make_plan
+from ray_ddp.startup.resume import ResumePlan, plan_resume, stored_run
 from ray_ddp.startup.start import refuse_other_start, sketch_of, start_of
 from ray_ddp.startup.workload import Workload
 from ray_ddp.store.background import BackgroundWriter
@@ -71,8 +73,7 @@ def open_run(
     stored = read_config(checkpoints.folder) if checkpoints and checkpoints.any_written() else None
     frozen = origin_of(workload.model) if checkpoints else None
     start = start_of(workload.built) if checkpoints else None
-    identity["tuned"] = world.broadcast(not stored or stored.get("tuned", False))
-    strategy = build_strategy(workload, world, identity["tuned"])
+    strategy = build_strategy(workload, world)
     identity["optimizer"] = describe_optimizers(strategy.optimizers.named)
     own_resume, checkpoint = None, None
     if checkpoints:
@@ -94,28 +95,8 @@ def open_run(
         return RunOutcome(None, resume.finished, already_finished=True)
 
     strategy.broadcast_weights()
-    sizes = len(workload.train), config.batch_size, resume.micro_batch_size
-    batching = Batching(*sizes, workload.recipe.drop_last, consecutive=config.reproducible)
-    with (
-        advised(batching.micro_batch_size),
-        strategy.on_trial(),
-        batches_refused(workload.recipe, workload.train),
-    ):
-        plan = make_plan(workload, batching, strategy, world)
-    # Runs that began with the norm statistics of rank 0 go on so.
-    folds = world.broadcast(not stored or stored.get("folds_statistics", False))
-    plan.folds_statistics = identity["folds_statistics"] = folds
-    plan.tuned = identity["tuned"]
-    lazy = world.broadcast(not stored or stored.get("lazy_shuffle", False))
-    plan.lazy = identity["lazy_shuffle"] = lazy
-    # A run keeps the score by which its checkpoints are ranked.
-    by_loss = stored["ranks_by_loss"] if stored else not plan.is_classifier(workload.recipe)
-    identity["ranks_by_loss"] = world.broadcast(bool(by_loss))
-    if identity["ranks_by_loss"] and plan.best is None and plan.validation:
-        plan.best, plan.direction = "min:loss", "min"
-        plan.notes.append("Note: the outputs are no class scores, so the loss picks the best.")
-    identity["whole_batch_loss"] = plan.whole_batch_loss
-    identity["groups_by_length"] = plan.groups_by_length
+    plan = _plan(workload, resume, strategy, world, stored, identity)
+    batching = plan.batching
     if stored and stored["groups_by_length"] != plan.groups_by_length:
         resume.notes.append(
             f"Note: samples are {'now' if plan.groups_by_length else 'no longer'} grouped by "
@@ -137,6 +118,8 @@ def open_run(
         if states:
             migrate_states(states, strategy.optimizers.given, set(strategy.model.parameters()))
         trainer.checkpoints.restore(states)
+    if resume.is_edited:
+        plan.ladder.forget()
 
     own_place = Placement(socket.gethostname(), str(run.device), torch.get_num_threads())
     places = world.gather(own_place)
@@ -148,13 +131,43 @@ def open_run(
         trainer.checkpoints.take_over(checkpoints.folder)
         _start_log(checkpoints.folder, run, workload, identity, writer, trackers)
         run.records.event(_started(run, workload, batching, checkpoints.folder, places))
-        for note in resume.notes:
+        for note in (*resume.notes, *plan.notes):
             logger.info("%s", note)
-        for note in plan.notes:
-            logger.log(logging.WARNING if note.startswith("Warning") else logging.INFO, "%s", note)
     if not config.timing_only:
         trainer.checkpoints.store_frozen(strategy.model, checkpoints)
     return trainer
+
+
+def _plan(
+    workload: Workload,
+    resume: ResumePlan,
+    strategy: Strategy,
+    world: World,
+    stored: Document | None,
+    identity: Document,
+) -> Plan:
+    """Makes the launch's plan, and adds to `identity` what later launches need of it."""
+    config, size = workload.config, resume.micro_batch_size
+    whole_batch_norms = bool(batch_norms(strategy.trained)) and not resume.has_micro_batch_size
+    if whole_batch_norms and not config.reproducible:  # all samples must be in a pass at once
+        size = default_micro_batch_size(config.batch_size, world.size)
+    sizes = len(workload.train), config.batch_size, size
+    batching = Batching(*sizes, workload.recipe.drop_last, consecutive=config.reproducible)
+    known = world.broadcast(stored["findings"] if stored and not resume.is_edited else None)
+    with advised(size), strategy.on_trial(), batches_refused(workload.recipe, workload.train):
+        found = known and Findings.from_stored(known)
+        plan = make_plan(workload, batching, whole_batch_norms, strategy, world, found)
+    # A run keeps the score by which its checkpoints are ranked.
+    by_loss = world.broadcast(
+        stored["ranks_by_loss"] if stored else not plan.findings.is_classifier
+    )
+    if by_loss and plan.best is None and plan.validation:
+        plan.best, plan.direction = "min:loss", "min"
+        plan.notes.append("Note: the outputs are no class scores, so the loss picks the best.")
+    identity["ranks_by_loss"], identity["findings"] = by_loss, plan.findings.stored()
+    identity["has_micro_batch_size"] = resume.has_micro_batch_size
+    identity["groups_by_length"] = plan.groups_by_length
+    return plan
 
 
 def _start_log(

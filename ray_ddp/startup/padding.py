@@ -3,7 +3,7 @@
 import contextlib
 import functools
 import operator
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 
 import numpy as np
 import torch
@@ -11,15 +11,11 @@ from torch.utils.data import default_collate
 
 from ray_ddp.data import nested
 from ray_ddp.data.lengths import GPU_PASS_LENGTH, Lengths
-from ray_ddp.data.loader import Collate, Loader
-from ray_ddp.data.reorder import joined_in_order
+from ray_ddp.data.loader import Collate
 from ray_ddp.data.retry import retried
-from ray_ddp.data.sampler import MicroBatch
 from ray_ddp.data.seeding import derive, preserved_generators, seed_all, seed_generators
 from ray_ddp.data.shards.dataset import allows_random_access, probed_part
-from ray_ddp.engine.objective import Objective
 from ray_ddp.errors import InputError
-from ray_ddp.loop.evaluator import output_of
 from ray_ddp.parallel.world import World
 from ray_ddp.recipe import Batch, MapDataset, with_options
 from ray_ddp.startup.workload import Workload
@@ -64,26 +60,6 @@ def _checked(length: Batch, index: int) -> int:
         f"the recipe's length must give a whole number from 0 to {MAX_LENGTH:,}, and gave "
         f"{length!r:.60} for sample {index}. For example: {EXAMPLE}."
     )
-
-
-def keeps_rows(
-    objective: Objective,
-    model: torch.nn.Module,
-    load: Callable[[list[MicroBatch]], Loader],
-    samples: int,
-) -> bool:
-    """Tells whether outputs and targets have a row for each sample, and so can be put in order."""
-    parts = np.arange(3) % samples, np.arange(3, 8) % samples
-    try:
-        for micro, batch in load([MicroBatch(-1, -1, 0, part, places=part) for part in parts]):
-            if batch is not None:
-                with torch.no_grad():
-                    output = output_of(objective, model, batch)
-                pair, layout = (output.outputs, output.targets), objective.weighting.layout
-                joined_in_order([pair], [len(micro.indices)], [micro.places], layout)
-    except Exception:  # also of a model that takes batches of only one size
-        return False
-    return True
 
 
 def padding_note(dataset: MapDataset, collate: Collate | None, size: int) -> str | None:

@@ -1,192 +1,242 @@
 """What the dry run settles for a launch."""
 
 import dataclasses
-import functools
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
+from torch import nn
 
-from ray_ddp.check.dry_run import DryRun
-from ray_ddp.check.habits import Habits
+from ray_ddp.check.ladder import Ladder, Wishes
+from ray_ddp.check.trial import Subject
 from ray_ddp.data.arrays import is_batched
-from ray_ddp.data.loader import Loader
 from ray_ddp.data.sampler import Batching
 from ray_ddp.data.shards.dataset import allows_random_access
-from ray_ddp.engine.dummy_batch import DummyBatch
 from ray_ddp.engine.metrics import UnknownScore, chosen_score
 from ray_ddp.engine.modes import Modes
-from ray_ddp.engine.objective import Objective, Supervised, needs_whole_batch
+from ray_ddp.engine.objective import Supervised
+from ray_ddp.engine.passes import Traits
 from ray_ddp.errors import InputError
-from ray_ddp.integrations.fitting import for_training
 from ray_ddp.loop.callbacks.users import overrides
 from ray_ddp.loop.evaluator import Validation
+from ray_ddp.parallel.batchnorm import batch_norms
 from ray_ddp.parallel.strategy import Strategy
 from ray_ddp.parallel.world import World
-from ray_ddp.recipe import MapDataset, Recipe, collate_of
-from ray_ddp.startup.fsdp_trials import Trials
-from ray_ddp.startup.notes import listed, notes_on, uses_class_scores
-from ray_ddp.startup.padding import keeps_rows, measure_lengths, padding_note
+from ray_ddp.recipe import Batch, MapDataset, collate_of
+from ray_ddp.startup.adapting import adapted
+from ray_ddp.startup.dry_run import DryRun
+from ray_ddp.startup.fsdp_trials import choose_units
+from ray_ddp.startup.notes import check_classes, notes_on, uses_class_scores
+from ray_ddp.startup.padding import measure_lengths, padding_note
 from ray_ddp.startup.workload import Workload
+from ray_ddp.store.run import Document
 from ray_ddp.utils.device import is_gpu
 
 VALIDATION_FACTOR, SMALL_BYTES = 4, 1 << 20  # how far a pass of validation may grow on a GPU
+DUMMY_DRAWS = 8
+
+
+class Findings(NamedTuple):
+    """What the dry run has seen. It is stored, so that a resume need not look again."""
+
+    traits: Traits
+    scores: list[str]  # the names of validation's
+    is_classifier: bool  # false if the loss takes the outputs for something else, as embeddings
+    had_workers: bool  # whether collectives could show
+
+    def stored(self) -> Document:
+        return self._asdict() | {"traits": self.traits._asdict()}
+
+    @classmethod
+    def from_stored(cls, stored: Document) -> "Findings":
+        named = (stored[name] for name in cls._fields[1:])
+        return cls(Traits(**stored["traits"]), *named)
 
 
 @dataclass
 class Plan:
     batching: Batching
-    phases: Mapping[str, Objective]
-    habits: Habits
+    ladder: Ladder
+    findings: Findings
     modes: Modes
+    synchronized: list[nn.Module]  # the BatchNorm layers whose statistics span the workers
+    dummy: Batch
     validation: Validation | None
     best: str | None  # None: the default score; "": no score
     direction: str | None  # of that score
+    groups_by_length: bool  # in training
     notes: list[str]
-    still_fits: Callable[[], bool] | None = None  # probes the loss again; all ranks must call it
-    folds_statistics: bool = True  # false in a run that began with rank 0's norm statistics
-    groups_by_length: bool = False  # in training
-    tuned: bool = True  # false in a run that began without fused updates and the step's graph
-    filler: DummyBatch | None = None  # for training, if the strategy's passes are collectives
-    lazy: bool = True  # false in a run that began with every shuffle listed in full
-
-    @property
-    def whole_batch_loss(self) -> bool:
-        return needs_whole_batch(self.phases)
-
-    def is_classifier(self, recipe: Recipe) -> bool:
-        """Is false if the loss does not take the outputs for class scores, as an embedding's."""
-        scored = self.validation.phases.values() if self.validation else ()
-        by_loss = all(each.weighting.scores_classes for each in (*self.phases.values(), *scored))
-        return by_loss or "accuracy" in recipe.metrics or uses_class_scores(recipe, {})
 
 
-def make_plan(workload: Workload, batching: Batching, strategy: Strategy, world: World) -> Plan:
-    """Runs the dry run. Call it on the recipe's own weights, so that a resume plans the same.
+def make_plan(
+    workload: Workload,
+    batching: Batching,
+    whole_batch_norms: bool,
+    strategy: Strategy,
+    world: World,
+    known: Findings | None,
+) -> Plan:
+    """Runs the dry run, but for what is `known`. Every rank must call it.
 
-    It gives the workload's recipe any `collate` and `forward` that its dict batches need.
-    Every rank must call it. Raises InputError for a recipe that cannot be trained or scored.
+    It gives the workload's recipe any `collate` and `forward` that its dict batches need. Raises
+    InputError for a recipe that cannot be trained or scored.
     """
-    recipe, config, val = workload.recipe, workload.config, workload.val
-    modes = Modes(strategy.trained)
-    dry = DryRun(recipe, config.options, strategy.trained, world, config.precision, config.seed)
+    config, train, val, trained = workload.config, workload.train, workload.val, strategy.trained
+    modes, sizes = Modes(trained), (batching.batch_size, batching.micro_batch_size)
+    dry = DryRun(
+        workload.recipe, config.options, trained, world, config.precision, config.seed, *sizes
+    )
+    recipe = workload.recipe = dry.recipe = adapted(dry, train, val, validation=False)
     # The losses of phases that work against each other say nothing about the model.
     best = recipe.best or ("" if isinstance(recipe.step, Mapping) and not recipe.forward else None)
     best = "" if workload.val_is_test else best
     may_add = any(overrides(callback, "after_evaluation") for callback in recipe.callbacks)
 
-    def check_best(scores: dict[str, float]) -> None:
+    def check_best(scores: Mapping[str, float]) -> None:
         try:
             chosen_score(scores, best)
-        except UnknownScore as error:
+        except UnknownScore:
             if not may_add:
                 raise
-            if "Did you mean" in str(error):
-                dry.notes.append(f"Warning: unless a callback adds it, {error}")
 
-    validation, scores = None, {}
-    workload.recipe = dry.recipe = for_training(dry, workload.train, val, batching.micro_batch_size)
-    dry.place_strays(workload.train, batching.micro_batch_size, validation=False)
-    if val is not None and is_gpu(world.device):
+    objectives, validation = dry.objectives(train, validation=False), None
+    is_known = known is not None and (known.had_workers or world.size == 1)
+    traits = known.traits if known and is_known else dry.traits(objectives, train)
+    scores = dict.fromkeys(known.scores if known else (), 0.0)
+    if val is not None:
         with modes.evaluating():
-            dry.place_strays(val, batching.micro_batch_size, validation=True)
-    with dry.without_trace(workload.train, val):
-        phases, habits = dry.training(workload.train, batching)
-        plan = Plan(batching, phases, habits, modes, None, best, None, dry.notes)
-        plan.still_fits = dry.later_check(phases, habits, workload.train, batching)
-        if val is not None:
-            cut = Batching(len(val), batching.batch_size, batching.micro_batch_size)
-            with modes.evaluating():
-                validation = dry.validation(
-                    val, cut, plan.whole_batch_loss or recipe.whole_batch_loss
-                )
-                scores = dry.scores(val, validation, check_best)
-            if is_gpu(world.device) and not config.micro_batch_size:
-                validation = _in_larger_passes(validation, val)
-        validation = _against_padding(workload, plan, validation, dry)
-        if strategy.in_step:
-            validation = _for_splitting(workload, plan, validation, Trials(strategy, dry, habits))
-    if best and (scores or may_add):
-        direction: str | None = best.partition(":")[0]
-    else:
-        direction = (chosen_score(scores, best) or [None])[0]
-    plan.direction = direction
+            validation = dry.validation(val)
+            scores = scores or dry.scores(val, validation, check_best)
+    check_best(scores)
+    check_classes(workload, scores)
+    is_classifier = (
+        known.is_classifier
+        if known
+        else (
+            "accuracy" in recipe.metrics
+            or uses_class_scores(recipe, {})
+            or dry.takes_class_scores(next(iter(objectives.values())), train)
+        )
+    )
+    findings = Findings(
+        traits, list(scores), is_classifier, world.size > 1 or bool(known and known.had_workers)
+    )
+    direction = (
+        best.partition(":")[0]
+        if best and (scores or may_add)
+        else (chosen_score(scores, best) or [None])[0]
+    )
     if config.early_stop_patience and direction is None:
         raise InputError(
             "--early-stop-patience needs a validation set and a score to follow. Give the recipe "
             "one, and name the score in `best`."
         )
-    written = [n for n, p in strategy.trained.named_parameters() if n in habits.own_buffers]
-    if written and world.size > 1:
-        raise InputError(
-            f"forward changes the parameter {listed(written)} by its samples, as max_norm does, "
-            "so the workers would drift apart. Do that in model() or a callback, or use one worker."
+    if recipe.best and val is None and direction is None:
+        dry.notes.append("Note: there is no validation set for `best`, so the last weights count.")
+
+    norms = batch_norms(trained)
+    spans_workers = whole_batch_norms and not config.reproducible
+    synchronized = [
+        layer
+        for layer in (norms if world.size > 1 else ())
+        if spans_workers
+        or config.sync_batchnorm
+        or (isinstance(layer, nn.SyncBatchNorm) and not config.reproducible)
+    ]
+    groups_by_length = _groups_by_length(workload, dry, norms, bool(synchronized))
+    sharded = strategy if strategy.requires_equal_passes else None
+    wishes = Wishes(recipe.whole_batch_loss, config.allow_inexact, groups_by_length)
+
+    def subject_of(dataset: MapDataset, trains: bool) -> Subject:
+        samples = dry.samples(dataset, validation=not trains)
+        # Under --reproducible no sum over workers may depend on their number, so there the check
+        # finds that the layers must see the whole batch.
+        taken_care_of = norms if trains and (spans_workers or not whole_batch_norms) else ()
+        given = batching.micro_batch_size, batching.batch_size, trains, taken_care_of, spans_workers
+        return Subject(trained, dry.holders, samples, world, *given, sharded)
+
+    is_cut = world.size > 1 or batching.micro_batches(batching.batch_size) > 1
+    # Beside a step, `forward` and `loss` are validation's, and so is what is said of the loss.
+    training = wishes._replace(couples_samples=None) if recipe.step and recipe.forward else wishes
+    ladder = Ladder(objectives, subject_of(train, True), training, is_cut or groups_by_length)
+    if validation and val is not None:
+        checked = Ladder(validation.objectives, subject_of(val, False), wishes, is_cut=True)
+        validation = dataclasses.replace(
+            validation,
+            batching=validation.batching
+            if config.micro_batch_size
+            else _larger(validation, val, world),
+            ladder=checked,
+            lengths=measure_lengths(workload, val, np.arange(len(val)), world)
+            if recipe.length
+            else None,
+            strategy=sharded,
+            dummy=_dummy(dry, val, True) if sharded else None,
+            allows_inexact=config.allow_inexact,
         )
-    notes = notes_on(plan, workload, strategy, dry, scores)
-    return dataclasses.replace(plan, validation=validation, notes=notes)
+    if sharded:
+        choose_units(
+            dry,
+            sharded,
+            traits.written,
+            (objectives, train),
+            (validation.objectives, val) if validation else None,
+            modes,
+        )
+    dummy = _dummy(dry, train, False) if ladder.is_cut else None
+    plan = Plan(
+        batching,
+        ladder,
+        findings,
+        modes,
+        synchronized,
+        dummy,
+        validation,
+        best,
+        direction,
+        groups_by_length,
+        [],
+    )
+    plan.notes = notes_on(plan, workload, strategy, dry)
+    return plan
 
 
-def _for_splitting(
-    workload: Workload, plan: Plan, validation: Validation | None, trials: Trials
-) -> Validation | None:
-    """Settles the units and the fillers of --shard full, and returns the validation."""
-    plan.still_fits = None  # a rank can then no longer run the model by itself
-    plan.filler = trials.add(plan.phases, workload.train, plan.batching)
-    if validation and workload.val is not None:
-        passes = validation.phases, workload.val, validation.batching, plan.modes.evaluating
-        validation = dataclasses.replace(validation, filler=trials.add(*passes))
-    trials.settle()
-    return validation
+def _dummy(dry: DryRun, dataset: MapDataset, validation: bool) -> Batch:
+    """Returns a small batch, for a rank that must take a pass and has no samples."""
+    with dry.without_trace(dataset, model=False):
+        samples = dry.samples(dataset, validation)
+        drawn = (samples.batch(dry.micro_batch_size, "dummy", n) for n in range(DUMMY_DRAWS))
+        return next((batch for batch in drawn if batch is not None), None)
 
 
-def _against_padding(
-    workload: Workload, plan: Plan, validation: Validation | None, dry: DryRun
-) -> Validation | None:
-    """Settles where the samples are grouped by length, and returns the validation."""
-    recipe, val, world = workload.recipe, workload.val, dry.world
+def _groups_by_length(
+    workload: Workload, dry: DryRun, norms: list[nn.Module], in_step: bool
+) -> bool:
+    """Tells whether training groups a step's samples by length, and notes why not."""
+    recipe, unused = workload.recipe, "Note: `length` is not used in training, since {}."
+    has_norms = in_step or any(layer.training for layer in norms)
     if recipe.length is None:
-        collate = collate_of(recipe, dry.options, validation=False)
-        note = padding_note(workload.train, collate, plan.batching.micro_batch_size)
-        dry.notes += [note] if note and not plan.habits.lockstep else []
-        return validation
-
-    def can_group(phases: Mapping[str, Objective], dataset: MapDataset, validates: bool) -> bool:
-        (objective, *_), collate = phases.values(), collate_of(recipe, dry.options, validates)
-        load = functools.partial(
-            Loader, dataset, seed=dry.seed, device=world.device, collate=collate
-        )
-        with world.alone():
-            found = keeps_rows(objective, dry.trained.model, load, len(dataset))
-        return world.broadcast(found)
-
-    unused = "Note: `length` is not used in {}, since {}."
-    no_rows = "the outputs must stay in order, and have no row for each sample"
-    if plan.habits.lockstep:
-        dry.notes.append(unused.format("training", "the workers take their passes in step"))
+        with dry.without_trace(workload.train, model=False):
+            collate = collate_of(recipe, dry.options, validation=False)
+            note = padding_note(workload.train, collate, dry.micro_batch_size)
+        dry.notes += [note] if note and not has_norms else []
+    elif has_norms:
+        dry.notes.append(unused.format("it would change BatchNorm's statistics"))
     elif not allows_random_access(workload.train):
-        dry.notes.append(unused.format("training", "measuring would fetch all the shards"))
-    elif plan.whole_batch_loss and not can_group(plan.phases, workload.train, False):
-        dry.notes.append(unused.format("training", no_rows))
+        dry.notes.append(unused.format("measuring would fetch all the shards"))
     else:
-        plan.groups_by_length = True
-    if validation is None or val is None or validation.lockstep:
-        return validation
-    with plan.modes.evaluating():
-        if validation.whole_set and not can_group(validation.phases, val, True):
-            dry.notes.append(unused.format("validation", no_rows))
-            return validation
-    lengths = measure_lengths(workload, val, np.arange(len(val)), world)
-    return dataclasses.replace(validation, lengths=lengths)
+        return True
+    return False
 
 
-def _in_larger_passes(validation: Validation, val: MapDataset) -> Validation:
-    """A GPU takes a few small images no faster than many, and validation keeps no activations."""
-    cut, (objective, *_) = validation.batching, validation.phases.values()
+def _larger(validation: Validation, val: MapDataset, world: World) -> Batching:
+    """Returns a cut into larger passes where a GPU would take a few small images no faster."""
+    cut, (objective, *_) = validation.batching, validation.objectives.values()
     is_classifier = isinstance(objective, Supervised) and objective.labels_all_count
-    if not (is_classifier and is_batched(val)) or validation.whole_set or validation.lockstep:
-        return validation
+    if not (is_gpu(world.device) and is_classifier and is_batched(val)) or validation.whole_set:
+        return cut
     size = min(
         VALIDATION_FACTOR * cut.micro_batch_size, SMALL_BYTES * len(val) // (val.nbytes or 1)
     )
-    cut = dataclasses.replace(cut, micro_batch_size=max(size, cut.micro_batch_size))
-    return dataclasses.replace(validation, batching=cut)
+    return dataclasses.replace(cut, micro_batch_size=max(size, cut.micro_batch_size))

@@ -28,7 +28,9 @@ class ResumePlan:
     """How a launch begins. Every rank gets a copy."""
 
     micro_batch_size: int
+    has_micro_batch_size: bool = False  # whether the user has given it, now or before
     resumes: bool = False
+    is_edited: bool = False  # whether the code or the data may differ from the checkpoint's
     step: int = 0  # of the checkpoint that it resumes from
     total_steps: int = 0  # that the schedule is to span; 0: as the settings say
     finished: Summary | None = None  # set if there is nothing left to do
@@ -182,7 +184,7 @@ def plan_resume(
     if stored is None:
         most = REPRODUCIBLE_WORKERS if config.reproducible else max(workers, config.workers[1])
         default = default_micro_batch_size(config.batch_size, most)
-        return ResumePlan(config.micro_batch_size or default), None
+        return ResumePlan(config.micro_batch_size or default, bool(config.micro_batch_size)), None
     before = stored["settings"]["micro_batch_size"]
     if summary := finished_summary(checkpoints, config, stored, code, identity):
         return ResumePlan(before, finished=summary), None
@@ -198,10 +200,12 @@ def plan_resume(
     if checkpoint.frozen:
         repair(folder, manifest["frozen"], checkpoint.frozen)
 
-    plan = ResumePlan(config.micro_batch_size or before, resumes=True, step=step)
+    is_given = bool(config.micro_batch_size) or stored["has_micro_batch_size"]
+    plan = ResumePlan(config.micro_batch_size or before, is_given, resumes=True, step=step)
     plan.notes += [f"{each}; using {path}" for each in complaints]
     plan.notes += _config_notes(folder)
     if changed := _changes(checkpoints, stored, manifest, code, identity):
+        plan.is_edited = True
         plan.notes.append(
             f"Note: {changed}. Further steps use what is there now, and each checkpoint keeps "
             "the code that made it."

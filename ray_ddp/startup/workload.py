@@ -21,7 +21,6 @@ from ray_ddp.data.streams.read_ahead import ReadAhead
 from ray_ddp.data.streams.reader import Reader
 from ray_ddp.errors import InputError
 from ray_ddp.integrations.lightning import check_lightning
-from ray_ddp.parallel.checksum import checksum
 from ray_ddp.recipe import DataInfo, MapDataset, Recipe
 from ray_ddp.startup.datasets import (
     check_size,
@@ -35,6 +34,7 @@ from ray_ddp.startup.frozen_origin import Built
 from ray_ddp.startup.model import build_model
 from ray_ddp.store.run import Document
 from ray_ddp.utils import paging
+from ray_ddp.utils.checksum import checksum
 from ray_ddp.utils.redaction import redacted
 
 

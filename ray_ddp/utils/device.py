@@ -174,3 +174,8 @@ def read_numbers(scalars: Sequence[Tensor]) -> list[float]:
         flat = [scalars[n].reshape(()) if scalars[n].ndim else scalars[n] for n in numbers]
         values.update(zip(numbers, torch.stack(flat).tolist(), strict=True))
     return [values[number] for number in range(len(scalars))]
+
+
+def storage_address(tensor: Tensor) -> int:
+    """Returns where a dense tensor's storage begins, which is the same for all its views."""
+    return tensor.data_ptr() - int(tensor.storage_offset()) * tensor.element_size()

@@ -14,6 +14,7 @@ class Part(enum.IntEnum):
     DATA = enum.auto()
     COMPUTE = enum.auto()
     SYNC = enum.auto()  # communicating or waiting for other ranks, and not hidden behind compute
+    NORMS = enum.auto()  # the same, for BatchNorm's statistics
     OTHER = enum.auto()  # between steps
 
 

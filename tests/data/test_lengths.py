@@ -49,7 +49,7 @@ def test_the_slowest_worker_pads_far_less():
 @given(lengths, st.integers(1, 70), st.integers(1, 40), st.integers(1, 4))
 def test_validation_has_each_sample_once_and_in_its_own_batch(values, batch, micro, workers):
     batching = Batching(len(values), batch, micro)
-    ranks = [evaluation_rounds(batching, n, workers, None, Lengths(values)) for n in range(workers)]
+    ranks = [evaluation_rounds(batching, n, workers, Lengths(values)) for n in range(workers)]
     parts = [each.indices for rank in ranks for each in rank if each]
     assert sorted(np.concat(parts)) == list(range(len(values)))
     assert all(len(set(part // batch)) == 1 for part in parts)

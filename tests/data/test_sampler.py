@@ -4,23 +4,23 @@ from hypothesis import given
 from hypothesis import strategies as st
 from torch.utils.data import DistributedSampler
 
-from ray_ddp.data.sampler import Batching, Lockstep, StepSampler, evaluation_rounds
+from ray_ddp.data.sampler import Batching, StepSampler, evaluation_rounds
 
 batchings = st.builds(Batching, st.integers(1, 200), st.integers(1, 70), st.integers(1, 70))
 
 
-def dealt(batching, workers, seed=3, epoch=0, lockstep=None):
+def dealt(batching, workers, seed=3, epoch=0):
     found = []
     for rank in range(workers):
-        sampler = StepSampler(batching, rank, workers, seed, lockstep)
+        sampler = StepSampler(batching, rank, workers, seed)
         sampler.set_epoch(epoch)
-        found += [(m.step, m.slot, m.indices.tolist(), m.filler, rank) for m in sampler]
+        found += [(m.step, m.slot, m.indices.tolist(), rank) for m in sampler]
         assert len(sampler) == len(list(sampler))
     return sorted(found)
 
 
 def order(*arguments, **more):
-    return [index for _, _, indices, _, _ in dealt(*arguments, **more) for index in indices]
+    return [index for _, _, indices, _ in dealt(*arguments, **more) for index in indices]
 
 
 @given(batchings, st.integers(1, 9), st.integers(0, 3))
@@ -36,7 +36,7 @@ def test_micro_batches_do_not_depend_on_the_workers(batching, workers):
 @given(batchings)
 def test_micro_batches_are_even_and_never_a_lone_sample(batching):
     sizes = collections.defaultdict(list)
-    for step, _, indices, _, _ in dealt(batching, 1):
+    for step, _, indices, _ in dealt(batching, 1):
         sizes[step].append(len(indices))
     least = min(2, batching.samples, batching.batch_size, batching.micro_batch_size)
     most = 3 if batching.micro_batch_size == 2 else batching.micro_batch_size
@@ -57,22 +57,10 @@ def test_seed_zero_is_the_order_of_torchs_own_sampler():
     assert issubclass(StepSampler, DistributedSampler)
 
 
-@given(batchings, st.integers(1, 5), st.sampled_from([Lockstep.SPLIT, Lockstep.EQUAL]))
-def test_in_lockstep_every_rank_has_as_many_passes_and_no_sample_counts_twice(
-    batching, workers, lockstep
-):
-    found = dealt(batching, workers, lockstep=lockstep)
-    counted = [index for _, _, indices, filler, _ in found if not filler for index in indices]
-    assert sorted(counted) == list(range(batching.samples))
-    sizes = [[len(m[2]) for m in found if m[4] == rank] for rank in range(workers)]
-    assert all(len(own) == len(sizes[0]) and min(own) > 0 for own in sizes)
-    assert lockstep is Lockstep.SPLIT or all(own == sizes[0] for own in sizes)
-
-
-@given(batchings, st.integers(1, 9), st.sampled_from([None, *Lockstep]))
-def test_evaluation_takes_each_sample_once_and_in_order(batching, workers, lockstep):
-    ranks = [evaluation_rounds(batching, rank, workers, lockstep) for rank in range(workers)]
-    taken = [m for turn in zip(*ranks, strict=True) for m in turn if m and not m.filler]
+@given(batchings, st.integers(1, 9))
+def test_evaluation_takes_each_sample_once_and_in_order(batching, workers):
+    ranks = [evaluation_rounds(batching, rank, workers) for rank in range(workers)]
+    taken = [m for turn in zip(*ranks, strict=True) for m in turn if m]
     assert [index for m in taken for index in m.indices] == list(range(batching.samples))
     last = batching.samples % batching.batch_size or batching.batch_size
     least = min(2, batching.batch_size, batching.micro_batch_size, last)

@@ -75,7 +75,7 @@ def test_a_billion_samples_are_planned_in_little_memory():
     layout = layout_of(np.full(500_000, 2000), 1000)
     tracemalloc.start()
     found = BlockOrder(layout, 5)[999_000_000:999_001_024]
-    sampler = StepSampler(Batching(10**9, 1024, 1024), 0, 1, seed=0, lazy=True)
+    sampler = StepSampler(Batching(10**9, 1024, 1024), 0, 1, seed=0)
     sampler.start_at(900_000)
     drawn = next(iter(sampler)).indices
     peak = tracemalloc.get_traced_memory()[1]
@@ -86,7 +86,7 @@ def test_a_billion_samples_are_planned_in_little_memory():
 
 
 def test_a_set_up_to_the_limit_keeps_torchs_shuffle():
-    sampler = StepSampler(Batching(1000, 10, 10), 0, 1, seed=0, lazy=True)
+    sampler = StepSampler(Batching(1000, 10, 10), 0, 1, seed=0)
     expected = torch.randperm(1000, generator=torch.Generator().manual_seed(0))
     assert sampler.order().tolist() == expected.tolist()
     assert MAX_LISTED_SAMPLES == 33_554_432
@@ -98,7 +98,7 @@ def test_the_stored_format_of_the_order():
     order = BlockOrder(layout_of(rows), 12345)
     assert [*order[:4], *order[70_000:70_002]] == [14701, 28651, 59443, 12093, 76297, 61168]
     assert BlockOrder(layout_of([5, 1, 3]), 1)[:].tolist() == [1, 8, 3, 4, 6, 2, 7, 0, 5]
-    sampler = StepSampler(Batching(10**9, 4, 4), 0, 1, seed=3, lazy=True)
+    sampler = StepSampler(Batching(10**9, 4, 4), 0, 1, seed=3)
     assert next(iter(sampler)).indices.tolist() == [562928450, 58226692, 944548851, 435010832]
     totals = (10**5, 10**8, 10**11, 10**14)
     assert [block_bytes(total) for total in totals] == [1 << 12, 1 << 18, 1 << 20, 1 << 28]

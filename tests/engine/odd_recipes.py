@@ -224,6 +224,7 @@ def exact():
         "kept-gradient": (recipe(optimizer=Optimistic), {}),
         "odd-buffers": (recipe(model=lambda info: Odd()), {}),
         "collective": (recipe(model=lambda info: Centred()), {}),
+        "own-buffers": (recipe(model=lambda info: OwnCentre()), {}),
         "getitems": (
             recipe(data=lambda path: (Batched(*parts.data(None)[0].tensors), None), collate=tuple),
             {},
@@ -255,7 +256,6 @@ def cases():
     return exact() | {
         "noise": (recipe(optimizer=Langevin), {}),
         "own-generators": (recipe(data=lambda path: (Jittered(), None)), {}),
-        "own-buffers": (recipe(model=lambda info: OwnCentre()), {}),
         "mixup": (recipe(forward=mixup), {}),
         "replayed-dropout": (recipe(model=with_dropout, loss=parts.dice), {"micro_batch_size": 4}),
         "gathered-mean": (

@@ -23,7 +23,7 @@ def step(reducer, losses):
     begun = []
     with reducer.parameters[0].register_hook(lambda _: begun.append(len(reducer._started))):
         for number, loss in enumerate(losses, 1):
-            reducer.backward(loss, last=number == len(losses), slot=number)
+            reducer.backward(loss(), last=number == len(losses), slot=number)
     return begun[-1:], reducer.sum(False, Weights([1 + 1 / 1024], True, 2.0)).weight
 
 

@@ -16,21 +16,37 @@ import torch
 
 import ray_ddp
 from tests import runs
-from tests.engine import parts
+from tests.engine import coupled, parts
 from tests.engine.plain import Plain
 from tests.processes import run_ranks
 
-COUNT, SEED = int(os.environ.get("COMBINATIONS", 28)), int(os.environ.get("SEED", 0))
+COUNT, SEED = int(os.environ.get("COMBINATIONS", 34)), int(os.environ.get("SEED", 0))
 QUICK, OTHERS = range(min(COUNT, 8)), range(8, COUNT)
 SHARDS = ("none", "optimizer", "full")
+LOSSES = {
+    "contrastive step": lambda: {"step": coupled.two_towers},
+    **parts.LOSSES,
+    "ppo": lambda: {"step": coupled.ppo},
+    "adversarial": lambda: {"step": coupled.adversarial},
+}
+MODELS = parts.MODELS | {
+    name: functools.partial(make, None)
+    for name, make in {
+        "batch norm": coupled.normed,
+        "codebook": coupled.around(coupled.Codebook),
+        "counter": coupled.around(coupled.Counter),
+        "generator": coupled.around(coupled.Noise),
+        "queue": lambda info: coupled.Queued(),
+    }.items()
+}
 
 
 def draw(number):
     pick = random.Random(f"{SEED} {number}").choice
-    return {
-        "loss": list(parts.LOSSES)[number % len(parts.LOSSES)],
+    case = {
+        "loss": list(LOSSES)[number % len(LOSSES)],
         "collate": pick(["none", *parts.COLLATES]),
-        "model": pick(list(parts.MODELS)),
+        "model": pick(list(MODELS)),
         "optimizer": pick(list(parts.OPTIMIZERS)),
         "scheduler": pick(list(parts.SCHEDULERS)),
         "ema": pick([None, 0.8]),
@@ -46,15 +62,17 @@ def draw(number):
         "stop": pick(range(1, 6)),
         "shard": (pick(SHARDS), pick(SHARDS)),
     }
+    # A plain loop has one batch for the statistics, and would average the frozen key encoder too.
+    return case | {"batch norm": {"micro": None}, "queue": {"ema": None}}.get(case["model"], {})
 
 
 def recipe_of(case):
     def model(info):
-        built = parts.MODELS[case["model"]]()
+        built = MODELS[case["model"]]()
         parts.first_matrix(built).requires_grad_(case["frozen"] != (None, 3))
         return built
 
-    fields = parts.LOSSES[case["loss"]]() | case["length"]
+    fields = LOSSES[case["loss"]]() | case["length"]
     if case["scores"] and "step" not in fields:
         fields |= parts.whole_set_scores()
     if case["order"] == "weighted":

@@ -68,7 +68,7 @@ def cases():
 def test_one_graph_gives_a_plain_loops_weights_and_resumes_to_the_bit(tmp_path):
     trained = train_on_two_workers(tmp_path, cases)
     for name, (recipe, _) in cases().items():
-        assert (FALLBACK in trained.output(name)) == (name == "hooked")
+        assert FALLBACK not in trained.output(name)
         trained.assert_gives(name, Plain(recipe, clip=0.4).fit().model)
         assert runs.summary(trained.run(name))["compile_seconds"] > 0
 

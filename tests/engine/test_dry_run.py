@@ -93,12 +93,6 @@ class Remembers(nn.Sequential):
         return outputs
 
 
-def clamped(info):
-    model = mlp()
-    model[0].weight.register_hook(lambda gradient: gradient.clamp(-0.01, 0.01))
-    return model
-
-
 def attacked(model, batch):
     model.zero_grad()
     return model(batch[0]), batch[1]
@@ -112,10 +106,6 @@ def by_position(outputs, positions):
     return (outputs - outputs[positions].mean(0)).square().mean()
 
 
-def noisy_dice(model, batch):
-    return parts.dice(model(batch[0] + torch.randn_like(batch[0])), batch[1])
-
-
 def says_no(info):
     model = mlp()
     nn.init.constant_(model[2].bias, -3)
@@ -126,19 +116,8 @@ def precision(outputs, labels):
     return ((outputs[:, 0] > 0) & (labels == 0)).sum() / (outputs[:, 0] > 0).sum().clamp(min=1)
 
 
-class Late(nn.Module):
-    started = False
-
-    def forward(self, outputs, labels):
-        return F.cross_entropy(outputs, labels) + (outputs.std(0).mean() if self.started else 0)
-
-
-LATE = Late()
-
-
-class Starts(ray_ddp.Callback):
-    def after_step(self, run):
-        LATE.started = True
+def without_validation(path):
+    return parts.data(None)[0], None
 
 
 class Afresh(TensorDataset):
@@ -148,34 +127,37 @@ class Afresh(TensorDataset):
 
 
 @pytest.mark.parametrize(
+    "fields",
+    [
+        lambda: {"step": lambda model, batch: parts.dice(model(batch[0]), batch[1])},
+        lambda: {"metrics": {"recall": macro_recall}},
+        lambda: {"metrics": {"precision": precision}, "model": says_no},
+        lambda: {"model": lambda info: Remembers(*mlp()), "data": without_validation},
+        lambda: {"forward": attacked},
+        lambda: {"forward": with_positions, "loss": by_position, "data": without_validation},
+    ],
+)
+def test_what_is_no_mean_over_micro_batches_is_the_plain_loops(fields):
+    summary, plain = fit(micro=4, **fields()).summary, Plain(recipe(**fields())).fit()
+    torch.testing.assert_close(runs.weights("run"), plain.model.state_dict())
+    for name, metric in fields().get("metrics", {}).items():
+        inputs, labels = parts.data(None)[1].tensors
+        assert summary[f"val_{name}"] == pytest.approx(metric(plain.model(inputs), labels).item())
+
+
+@pytest.mark.parametrize(
     ("fields", "message"),
     [
-        (
-            {"step": lambda model, batch: parts.dice(model(batch[0]), batch[1])},
-            "forward= and loss=",
-        ),
-        ({"metrics": {"recall": macro_recall}}, "the metric 'recall'"),
-        (
-            {"forward": lambda model, batch: (model(batch[0] - batch[0].mean(0)), batch[1])},
-            "depends on the others in its batch",
-        ),
-        ({"data": lambda path: (Afresh(*parts.data(None)[0].tensors), None)}, "will not repeat"),
-        ({"model": lambda info: Remembers(*mlp())}, "a pass keeps last for the next"),
-        ({"model": clamped}, "is reworked for each micro-batch"),
-        ({"forward": attacked}, "torch.autograd.grad"),
-        ({"forward": with_positions, "loss": by_position}, "do not join"),
-        ({"step": noisy_dice}, "the step's loss on a batch is not the mean"),
-        ({"metrics": {"precision": precision}, "model": says_no}, "the metric 'precision'"),
+        ({"data": lambda path: (Afresh(*parts.data(None)[0].tensors), None)}, "makes afresh"),
         ({"loss": lambda o, y: -parts.dice(o, y)}, "the outputs are no class scores"),
         (
             {"model": lambda info: mlp(nn.Sequential(nn.Linear(5, 8), nn.BatchNorm1d(8)))},
             "BatchNorm",
         ),
         ({"batch_size": 25}, "last sample joins"),
-        ({"loss": LATE, "callbacks": [Starts()]}, "by step 8 the loss of a batch is no longer"),
     ],
 )
-def test_what_cannot_be_exact_is_said(fields, message, capsys):
+def test_what_may_surprise_is_said(fields, message, capsys):
     fit(micro=4, **fields)
     assert "".join(capsys.readouterr()).count(message) == 1
 
@@ -224,7 +206,9 @@ def test_an_option_neither_replaces_an_argument_nor_reaches_torchs_loss():
         "step": parts.LOSSES["step without"](),
         "loss": {"loss": F.cross_entropy},
     }.items():
-        ray_ddp.fit(recipe(options=options, **fields), launcher="inline", name=name, steps=2)
+        ray_ddp.fit(
+            recipe(options=options, **fields), launcher="inline", name=name, option={"steps": 2}
+        )
         expected = Plain(recipe(**fields)).fit().model.state_dict()
         torch.testing.assert_close(runs.weights(name), expected)
 

@@ -133,10 +133,9 @@ drifting_in_forward = dataclasses.replace(awkward, model=drift)
 
 
 def test_replicas_that_drift_apart_stop_the_run():
-    output = run_ranks(2, "--recipe", f"{__name__}:drifting", expected=1)
-    assert "at step 4 the weights of rank 1 differ" in output
-    output = run_ranks(2, "--recipe", f"{__name__}:drifting_in_forward", expected=2)
-    assert "forward changes the parameter bias" in output
+    for name in ("drifting", "drifting_in_forward"):
+        output = run_ranks(2, "--recipe", f"{__name__}:{name}", expected=1)
+        assert "at step 4 the weights of rank 1 differ" in output
 
 
 def unseeded(_info):

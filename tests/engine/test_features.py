@@ -121,15 +121,14 @@ def test_a_recipe_that_breaks_the_contract_is_told_how(change, message):
         fit(dataclasses.replace(awkward, **change))
 
 
-def test_a_loss_without_a_gradient_gets_one_warning(capsys):
-    fit(awkward, log_every=1)
-    assert "Warning" not in "".join(capsys.readouterr())
-    fit(dataclasses.replace(awkward, loss=lambda outputs, _: outputs.detach().mean()), log_every=2)
-    assert "".join(capsys.readouterr()).count("the loss gave no parameter a gradient") == 1
+def test_a_loss_without_a_gradient_is_refused():
+    detached = dataclasses.replace(awkward, loss=lambda outputs, _: outputs.detach().mean())
+    with pytest.raises(ray_ddp.InputError, match="no parameter a gradient"):
+        fit(detached, log_every=2)
 
 
 def test_a_nan_loss_names_the_step_and_spares_the_checkpoints():
-    troubled.order("nan-1-13")
+    troubled.order("nan-0-13", "nan-1-13")
     flags = troubled.flags("run", "--checkpoint-every", 1, "--keep-checkpoints", 1)
     assert "non-finite since step 14" in run_ranks(2, *flags, expected=1)
     assert runs.checkpoints("run") == [10, 13]

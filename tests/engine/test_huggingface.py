@@ -9,11 +9,12 @@ import transformers as hf
 from datasets import DatasetDict
 from torch import nn
 from torch.nn.functional import cross_entropy
+from torch.utils._python_dispatch import is_in_torch_dispatch_mode
 
 import ray_ddp
 from ray_ddp import InputError, evaluate
 from ray_ddp.data.classes import class_names
-from ray_ddp.engine.label_count import ModelDenominators
+from ray_ddp.engine.denominators import Denominators
 from tests import runs
 from tests.engine import hub
 from tests.processes import ROOT, run_ranks
@@ -116,22 +117,17 @@ def test_a_masked_language_model_is_weighted_by_its_masks(fit):
 
     class Recorded(hf.BertForMaskedLM):
         def forward(self, input_ids, attention_mask, labels):
-            if started:
+            if not is_in_torch_dispatch_mode():  # as in a trial
                 seen.append((self.training, input_ids, attention_mask, labels))
             return super().forward(input_ids, attention_mask, labels=labels)
 
-    class Start(ray_ddp.Callback):
-        def before_step(self, run):
-            started.append(True)
-
-    started, collate = [], hf.DataCollatorForLanguageModeling(hub.tokenizer, mlm_probability=0.3)
-    recipe = hub.recipe(lambda ids, n: {}, hub.bert(Recorded), collate, callbacks=[Start()])
-    assert "Warning: collate" not in (shown := fit(recipe, steps=1))
-    assert "Warning: the model's loss" not in shown and "masks tokens at random" in shown
-    started.clear()
+    collate = hf.DataCollatorForLanguageModeling(hub.tokenizer, mlm_probability=0.3)
+    recipe = hub.recipe(lambda ids, n: {}, hub.bert(Recorded), collate)
+    fit(recipe, steps=1)
+    passes = list(seen)
 
     def joined(training):
-        parts = [part[1:] for part in seen if part[0] == training]
+        parts = [part[1:] for part in passes if part[0] == training]
         pad = nn.utils.rnn.pad_sequence
         rows = [[row for part in parts for row in part[n]] for n in range(3)]
         return [pad(each, True, fill) for each, fill in zip(rows, (0, 0, -100), strict=True)]
@@ -182,15 +178,22 @@ def test_a_model_that_gives_a_tensor_without_labels_is_not_given_them(fit):
     assert_gives("run", model)
 
 
-def test_the_steps_count_labels_without_watching_the_model_or_keeping_a_cache(fit, monkeypatch):
-    caches = []
+def test_the_steps_count_labels_without_watching_the_model_or_keeping_a_cache(fit):
+    caches, hooks = [], []
 
     class Unwatched(ray_ddp.Callback):
-        def on_start(self, run):
-            monkeypatch.setattr(ModelDenominators, "__init__", None)
-            run.model.register_forward_hook(lambda *call: caches.append([*call[2]]))
+        def before_step(self, run):
+            if run.step == 1:  # between two checks
+                monkeypatch.setattr(Denominators, "__init__", None)
+                hooks.append(run.model.register_forward_hook(lambda *c: caches.append([*c[2]])))
 
-    fit(changed(CAUSAL, callbacks=[Unwatched()], epochs=1), precision="bf16")
+        def after_step(self, run):
+            monkeypatch.undo()
+            while hooks:
+                hooks.pop().remove()
+
+    with pytest.MonkeyPatch.context() as monkeypatch:
+        fit(changed(CAUSAL, callbacks=[Unwatched()], epochs=1), precision="bf16")
     assert caches and all(each == ["loss", "logits"] for each in caches)
     model, val = hub.plain(changed(CAUSAL, epochs=1))
     assert runs.summary("run")["val_loss"] == pytest.approx(model(**val).loss.item(), rel=0.02)
@@ -212,15 +215,26 @@ def captioned(ids, n):
 
 
 @pytest.mark.parametrize(
-    ("recipe", "warning"),
+    ("recipe", "more"),
     [
-        (changed(TASKS["collated_labels"], model=experts), "load-balancing loss"),
-        (changed(TASKS["spans"], data=lambda path: hub.sets(hub.spans)), "padding='max_length'"),
-        (hub.recipe((captioned, 5), clip, None), "is not the mean of that on its parts"),
+        (changed(TASKS["collated_labels"], model=experts), {}),
+        (changed(TASKS["spans"], data=lambda path: hub.sets(hub.spans)), {}),
+        (hub.recipe((captioned, 5), clip, None), {"return_loss": True}),
     ],
+    ids=["load-balancing", "spans-over-padding", "clip"],
 )
-def test_a_loss_that_is_no_mean_gets_a_warning(fit, recipe, warning):
-    assert warning in fit(recipe, steps=1)
+def test_a_loss_that_is_no_mean_gives_the_plain_loops_weights(fit, recipe, more):
+    assert "100% of the weights" in fit(recipe)
+    assert_gives("run", hub.plain(recipe, lambda model, batch: model(**batch, **more).loss)[0])
+
+
+def test_a_loss_of_the_whole_output_trains_a_decoder_on_the_labels(fit):
+    def smoothed(output, labels):
+        return cross_entropy(output.logits.mT, labels, label_smoothing=0.1)
+
+    fit(changed(TASKS["seq2seq"], loss=smoothed))
+    model, _ = hub.plain(TASKS["seq2seq"], lambda m, batch: smoothed(m(**batch), batch["labels"]))
+    assert_gives("run", model)
 
 
 def test_integer_labels_give_the_number_of_classes():
@@ -240,7 +254,6 @@ def test_a_dataset_dict_is_taken_by_its_names(fit):
         (changed(CLASSES, collate=None), "unequal shapes.*DataCollatorWithPadding"),
         (hub.recipe(lambda ids, n: {}, hub.llama), "no loss for a batch of input_ids"),
         (hub.recipe(lambda ids, n: {"label": "cat"}, CLASSES.model), "`labels`, as numbers"),
-        (changed(CLASSES, whole_batch_loss=True), "the model computes its own"),
         (changed(CLASSES, data=lambda path: DatasetDict(train=[], other=[])), "'validation' set"),
     ],
 )

@@ -101,7 +101,6 @@ def test_steps_and_scores_are_a_plain_loops(trained, name):
     trained.assert_gives(name, plain.model)
     summary = runs.summary(trained.run(name))
     assert {key: summary[key] for key in plain.scores} == pytest.approx(plain.scores, rel=1e-7)
-    assert ("`length` is not used" in trained.output(name)) == (name == "flat-score")
 
 
 def test_dropout_does_not_depend_on_the_workers(trained):
@@ -123,21 +122,21 @@ def test_only_a_run_without_length_is_told_of_its_padding(trained):
 
 
 def test_training_and_validation_pad_less():
-    def tokens(recipe):
-        seen = {True: 0, False: 0}
-
+    def tokens(recipe, name):
         class Counter(ray_ddp.Callback):
-            def on_start(self, run):
-                run.model.register_forward_pre_hook(count)
+            def after_step(self, run):  # so that the first check is left out
+                if run.step == 1:
+                    run.model.register_forward_pre_hook(count)
 
-        def count(model, inputs):
-            seen[model.training] += inputs[0].numel()
+        def count(model, inputs):  # in a file, since a variable would be state that a pass changes
+            with open(f"{name}-{model.training}", "a") as file:
+                print(inputs[0].numel(), file=file)
 
-        recipe = dataclasses.replace(recipe, callbacks=[Counter()])
+        recipe = dataclasses.replace(recipe, callbacks=[Counter()], epochs=5)
         ray_ddp.fit(recipe, launcher="inline", micro_batch_size=8)
-        return seen
+        return {mode: np.loadtxt(f"{name}-{mode}").sum() for mode in (True, False)}
 
-    grouped, plain = tokens(base), tokens(dataclasses.replace(base, length=None))
+    grouped, plain = tokens(base, "a"), tokens(dataclasses.replace(base, length=None), "b")
     assert all(0 < grouped[training] < 0.6 * plain[training] for training in (True, False))
 
 

@@ -49,15 +49,16 @@ def test_mixup_in_forward_leaves_validation_alone(trained):
     assert runs.summary(run)["val_loss"] == pytest.approx(expected)
 
 
-def test_buffers_that_follow_the_samples_are_named_and_survive_a_resume(trained):
-    trained.run("own-buffers")
-    assert "Note: forward updates centre from its samples" in trained.output("own-buffers")
-
-
 def test_a_large_weight_does_not_overflow_gradients_that_are_summed_in_half_precision(trained):
     expected = Plain(cases()["heavy-weights"][0]).fit().model.state_dict()
     weights = runs.weights(trained.run("heavy-weights"))
     torch.testing.assert_close(weights, expected, rtol=0, atol=2e-3)
+
+
+def test_a_loaded_model_has_the_attribute_that_a_callback_changed(trained):
+    given, inputs = exact()["attribute"][0], parts.data(None)[1].tensors[0]
+    model = ray_ddp.load_model(trained.run("attribute"), "last", given)
+    torch.testing.assert_close(model(inputs), Plain(given).fit().model(inputs))
 
 
 def test_a_model_with_a_late_buffer_loads(trained):

@@ -1,7 +1,6 @@
 """--reproducible on 1 to 4 workers, and BatchNorm's statistics without it."""
 
 import contextlib
-import dataclasses
 import functools
 import operator
 from pathlib import Path
@@ -63,7 +62,10 @@ def cases():
         "images": (troubled.recipe, {"clip_grad_norm": 0.5, "ema": 0.9, "epochs": 2}),
         "five parts": (troubled.recipe, {"batch_size": 23, "micro_batch_size": 5, "width": 300}),
         "norms": (parts.recipe(model=lambda info: Norms().double()), {}),
-        "momentum": (parts.recipe(model=lambda info: SecondLook().double()), {}),
+        "momentum": (
+            parts.recipe(model=lambda info: SecondLook().double()),
+            {"micro_batch_size": 4},
+        ),
         "sparse": (
             parts.recipe(model=lambda info: Sparse().double(), optimizer=torch.optim.SGD),
             {},
@@ -90,9 +92,9 @@ def train_all(workers, names):
     if "norms" in names:
         ray_ddp.fit(cases()["norms"][0], name=f"plain-{workers}", micro_batch_size=4)
     if "norms" in names and workers in (1, 4):
-        ray_ddp.fit(cases()["norms"][0], name="began-alone", max_steps=workers)
+        ray_ddp.fit(parts.recipe(), name="began-alone", max_steps=workers)
         finer = {"micro_batch_size": 4} if workers > 1 else {}
-        ray_ddp.fit(cases()["norms"][0], name="recut", max_steps=workers, **finer)
+        ray_ddp.fit(parts.recipe(), name="recut", max_steps=workers, **finer)
     if "five parts" in names and workers == 3:
         UnixSocketGroup.connect = lambda *_: None  # as between hosts
         recipe, settings = cases()["five parts"]
@@ -152,8 +154,7 @@ def plain_loop(recipe, micro_batch_size):
 def test_norm_statistics_are_a_plain_loops(trained, run):
     name = "momentum" if "momentum" in run else "norms"
     recipe, folder = cases()[name][0], trained(name) / run
-    size = ray_ddp.load_run(folder, recipe=recipe).settings["micro_batch_size"]
-    expected = plain_loop(recipe, size)
+    expected = plain_loop(recipe, recipe.batch_size if run == "norms-3" else 4)
     torch.testing.assert_close(runs.weights(folder), expected, rtol=1e-8, atol=1e-9)
 
 
@@ -173,19 +174,13 @@ def test_a_run_cannot_become_reproducible_or_sum_in_another_way():
         ray_ddp.fit(troubled.recipe, reproducible=True, sync="ddp", launcher="inline")
 
 
-def test_a_recipes_own_option_of_that_name_wins():
-    recipe = dataclasses.replace(troubled.recipe, options={"width": 6, "reproducible": "no"})
-    result = ray_ddp.fit(recipe, launcher="inline", max_steps=1, reproducible="very")
-    assert result.summary["sync"] == "none"
-
-
 @given(st.integers(1, 70), st.integers(1, 12))
 def test_the_tree_is_the_same_whichever_ranks_hold_its_leaves(slots, ranks):
     def sum_on(ranks):
         cut, nodes = Batching(slots, slots, 1, consecutive=True), []
         for rank in range(ranks):
             stack = []
-            for share in cut.shares(slots, rank, ranks, None):
+            for share in cut.shares(slots, rank, ranks):
                 push(stack, Node(share.slot, 1, share.slot), lambda *pair: pair)
             nodes += stack
         return tree_sum(nodes, lambda *pair: pair)

@@ -221,7 +221,7 @@ def with_own_buffers(name):
         ray_ddp.fit(parts.recipe(**fields), name=name, log_every=2)
 
 
-def test_a_survivor_saves_the_dead_ranks_own_buffers():
+def test_a_survivor_saves_buffers_that_follow_the_samples():
     troubled.order("after-0-6")
     start_ranks(2, "run", target=with_own_buffers)[1].wait()
     assert runs.checkpoints("run") == [4, 6]

@@ -57,8 +57,8 @@ def test_powersgd_does_not_depend_on_the_timing_of_its_callbacks():
 
 def test_resume_on_other_workers_and_another_strategy_needs_no_flag():
     flags = ["--recipe", f"{troubled.FILE}:precise", "--name"]
-    run_ranks(3, *flags, "whole")
-    run_ranks(3, *flags, "moved", "--max-steps", 13)
+    run_ranks(3, *flags, "whole", "--micro-batch-size", 4)
+    run_ranks(3, *flags, "moved", "--micro-batch-size", 4, "--max-steps", 13)
     assert "Resuming at step 13 from" in run_ranks(1, *flags, "moved", "--max-steps", 17)
     run_ranks(2, *flags, "moved", "--sync", "gather-scatter")
     for name in ("0.weight", "1.weight", "5.weight"):

@@ -19,12 +19,10 @@ from torch.utils.data import Subset, default_collate
 
 import ray_ddp
 from ray_ddp import InputError, Recipe, read_shards, read_tokens
-from ray_ddp.checkpoint.run_config import read_config, write_config
 from ray_ddp.data import retry, sampler
 from ray_ddp.data.seeding import derive
 from ray_ddp.data.shards import layout, settings
 from ray_ddp.data.shards.order import BlockOrder
-from ray_ddp.store.folder import open_folder
 from tests import runs
 from tests.data.shard_files import as_row, rows, write_parquet, write_tars
 from tests.engine.workloads import awkward
@@ -214,17 +212,11 @@ def test_random_access_needs_a_set_that_fits_in_memory(monkeypatch):
             fit(recipe, "refused")
 
 
-def test_only_a_run_that_begins_now_gets_the_lazy_shuffle(monkeypatch):
+def test_a_very_large_set_gets_the_lazy_shuffle_and_resumes(monkeypatch):
     fit(awkward, "listed")
-    fit(awkward, "old", max_steps=2)
-    folder = open_folder("runs/old")
-    stored = read_config(folder)
-    del stored["lazy_shuffle"]
-    write_config(folder, stored)
     monkeypatch.setattr(sampler, "MAX_LISTED_SAMPLES", 10)
-    for name, max_steps in (("old", None), ("lazy", None), ("new", 2), ("new", None)):
+    for name, max_steps in (("lazy", None), ("new", 2), ("new", None)):
         fit(awkward, name, max_steps=max_steps)
-    runs.assert_same_bits("old", "listed")
     runs.assert_same_bits("new", "lazy")
     assert runs.figures("lazy") != runs.figures("listed")
 

@@ -197,6 +197,7 @@ def test_a_run_goes_through_every_mode_and_worker_count(trained):
 @pytest.mark.parametrize("mode", MODES)
 def test_a_run_of_format_1_goes_on_sharded(trained, mode):
     end = torch.load(FIXTURES / "format-1-stopped/seeded.end.pt", weights_only=True)["changed"]
+    end = {name: each for name, each in end.items() if name.endswith(("weight", "bias"))}
     weights = runs.weights(trained / mode / "seeded")
     torch.testing.assert_close({name: weights[name] for name in end}, end, rtol=1e-4, atol=1e-4)
 
@@ -211,11 +212,11 @@ def test_the_first_run_of_format_3_resumes():
 
 def test_a_crash_costs_the_steps_since_the_last_checkpoint():
     flags = ["--recipe", backbone.FILE, "--name", "run", "--shard", "full"]
-    first, second = start_ranks(2, *flags, DIE_AT=6)
+    first, second = start_ranks(2, *flags, "--micro-batch-size", 4, DIE_AT=6)
     first.wait(-signal.SIGKILL)
     second.wait(1)
     for name in ("run", "whole"):
-        fit(backbone.recipe, name, launcher="inline")
+        fit(backbone.recipe, name, launcher="inline", micro_batch_size=4)
     assert "Resuming at step 4" in Path("run.log").read_text()
     torch.testing.assert_close(runs.weights("run"), runs.weights("whole"))
 

@@ -15,6 +15,7 @@ import torch
 import torch.distributed as dist
 from torch import nn
 from torch.optim.lr_scheduler import OneCycleLR, StepLR
+from torch.utils._python_dispatch import is_in_torch_dispatch_mode
 from torch.utils.data import DataLoader
 
 import ray_ddp
@@ -187,18 +188,10 @@ def numbered(numbers):
 
 
 def noting_step(model, batch):
-    if torch.is_grad_enabled() and Path("begun").exists():
+    if torch.is_grad_enabled() and not is_in_torch_dispatch_mode():  # as in a trial
         with Path("trained").open("a") as file:
             file.write("".join(f"{round(100 * n)}\n" for n in batch[0][:, 0].tolist()))
     return nn.functional.cross_entropy(model(batch[0]), batch[1])
-
-
-class Begins(Callback):
-    def before_step(self, run):
-        Path("begun").touch()
-
-    def after_step(self, run):
-        Path("begun").unlink(missing_ok=True)
 
 
 def taken_from_a_queue():
@@ -208,9 +201,7 @@ def taken_from_a_queue():
             yield number
 
 
-queued = recipe_of(
-    lambda: Made(lambda _: numbered(taken_from_a_queue())), step=noting_step, callbacks=[Begins()]
-)
+queued = recipe_of(lambda: Made(lambda _: numbered(taken_from_a_queue())), step=noting_step)
 
 
 def read_a_queue(max_steps):

@@ -6,6 +6,7 @@
 import collections
 import contextlib
 import copy
+import re
 import threading
 import time
 import traceback
@@ -33,6 +34,10 @@ READING = (
 )  # fmt: skip
 # Their lengths are on the CPU by design.
 PACKING = ("_pack_padded_sequence", "_pack_padded_sequence_backward", "_ctc_loss")
+# What a CUDA kernel finds only as it runs, in the CPU's words.
+ASSERTED = re.compile(
+    "out of (range|bounds)|between 0 and 1|probability tensor|invalid multinomial"
+)
 NOT_INDEXED = (torch.uint16, torch.uint32, torch.uint64)
 
 
@@ -42,6 +47,7 @@ class StandIn(PeakMemory):
     type, backend = TYPE, "gloo"
     gpus, memory = 4, 1 << 34
     largest_tensor = 1 << 34  # bytes; a larger one is out of memory
+    has_failed = False  # after a kernel's assertion, every operation fails
     op_seconds = 0.0  # that a matrix product keeps the device busy, while the host goes on
 
     def __init__(self):
@@ -183,7 +189,7 @@ class OnGpu(torch.Tensor):
         owners = {id(getattr(each, "held", each)): each for each in given}
         args, kwargs = _mapped(_held, args), {k: _mapped(_held, v) for k, v in kwargs.items()}
         with _drawing_on(home) if torch.Tag.nondeterministic_seeded in function.tags else NOTHING:
-            result = kernels.ON_CPU.get(function, function)(*args, **kwargs)
+            result = _run(kernels.ON_CPU.get(function, function), args, kwargs)
         if function in (aten.addmm.default, aten.mm.default):
             gpu.busy_until = max(time.perf_counter(), gpu.busy_until) + gpu.op_seconds
         if torch.Tag.inplace_view in function.tags:  # such as squeeze_, which changes the shape
@@ -202,6 +208,20 @@ class OnGpu(torch.Tensor):
 
 
 NOTHING = contextlib.nullcontext()
+
+
+def _run(kernel, args, kwargs):
+    if not gpu.has_failed:
+        try:
+            return kernel(*args, **kwargs)
+        except (IndexError, RuntimeError) as error:
+            is_of_a_shape = re.search(
+                "Dimension out|select|narrow|start|selected index", str(error)
+            )
+            if is_of_a_shape or not ASSERTED.search(str(error)):
+                raise
+            gpu.has_failed = True
+    raise torch.AcceleratorError("CUDA error: device-side assert triggered")
 
 
 def _held(tensor):

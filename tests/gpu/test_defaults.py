@@ -14,7 +14,7 @@ import ray_ddp
 from ray_ddp import ArrayDataset, Callback
 from ray_ddp.data.array_feed import ArrayFeed
 from ray_ddp.engine.kernels import kernels_for
-from ray_ddp.parallel.checksum import checksums
+from ray_ddp.utils.checksum import checksums
 from tests import runs
 from tests.engine.workloads import awkward, points
 from tests.gpu import machine

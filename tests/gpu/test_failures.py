@@ -144,11 +144,6 @@ def failure(shown, name):
     return shown.partition(f"<{name}: ")[2].partition(" />")[0]
 
 
-class Gated(nn.BatchNorm1d):
-    def forward(self, inputs):
-        return super().forward(inputs).sigmoid()
-
-
 class Tempered(nn.Module):
     def __init__(self):
         super().__init__()
@@ -188,6 +183,25 @@ def spoilt(outputs, labels):
     return nn.functional.cross_entropy(outputs, labels) + Spoils.term
 
 
+def by_position(model, batch):
+    """Its index is out of range in any batch of fewer than three samples."""
+    outputs = model(batch[0])
+    return outputs - outputs[torch.tensor([2], device=outputs.device)], batch[1]
+
+
+def whole_batches(path):
+    return points(32), points(16)
+
+
+class Mislabels(ray_ddp.Callback):
+    def before_step(self, run):
+        run.model.shift = 3 * (run.step == 1)
+
+
+def mislabelled(model, batch):
+    return model(batch[0]), batch[1] + getattr(model, "shift", 0)
+
+
 def mistakes():
     def changed(**fields):
         return dataclasses.replace(awkward, **fields)
@@ -199,10 +213,6 @@ def mistakes():
     limit, shared = 1 << 20, torch.ones(3)
     large = changed(model=broad, data=lambda path: (points(100), None), batch_size=100, epochs=1)
     return {
-        "own-forward": (
-            changed(model=lambda info: nn.Sequential(nn.Linear(5, 3), Gated(3))),
-            {"sync_batchnorm": True},
-        ),
         "histogram": (
             changed(metrics={"fullest": lambda o, y: o.histc().max()}),
             {"deterministic": True},
@@ -217,9 +227,12 @@ def mistakes():
             changed(loss=spoilt, callbacks=[Spoils()], steps=40, eval_every=40),
             {"log_every": 40},
         ),
+        "by-position": (changed(forward=by_position, data=whole_batches), {"micro_batch_size": 4}),
         "memory": (large, {}),
         "memory-mended": (large, {"micro_batch_size": 50}),
         "memory-later": (changed(model=broad, callbacks=[Grows()]), {}),
+        "bad-label": (changed(callbacks=[Mislabels()], forward=mislabelled), {}),
+        "after-that": (awkward, {}),
     }
 
 
@@ -233,7 +246,6 @@ def shown(tmp_path_factory):
 @pytest.mark.parametrize(
     ("name", "words"),
     [
-        ("own-forward", "InputError: --sync-batchnorm cannot convert 1, a Gated"),
         ("histogram", "--deterministic and --reproducible allow only"),
         ("in-a-callback", ".to(run.device)"),
         ("left-behind", "InputError: the tensor that loss.weight was made from has changed"),
@@ -246,6 +258,12 @@ def shown(tmp_path_factory):
 )
 def test_a_failure_names_its_fix(shown, name, words):
     assert words in failure(shown, name)
+
+
+def test_the_check_provokes_no_error_that_ends_the_device_but_a_bad_label_does(shown):
+    assert "runs/by-position" in shown and not failure(shown, "by-position")
+    assert "a value out of range" in failure(shown, "bad-label")
+    assert "device-side assert" in failure(shown, "after-that")
 
 
 def test_the_suggested_size_fits(shown):

@@ -154,7 +154,7 @@ def with_tensors():
 def exact():
     found = {name: (each, {}) for name, each in with_tensors().items()}
     found |= {f"odd-{name}": case for name, case in odd_recipes.exact().items()}
-    for number in range(len(parts.LOSSES)):  # each has another loss
+    for number in range(len(test_combinations.LOSSES)):  # each has another loss
         case = test_combinations.draw(number)
         settings = {"micro_batch_size": case["micro"], "clip_grad_norm": case["clip"]}
         found[f"drawn-{number}"] = test_combinations.recipe_of(case), settings
@@ -269,7 +269,7 @@ def test_the_cases_use_every_field_of_a_recipe():
     recipes = [each for each, _ in all_cases().values()]
     names = {field.name for field in dataclasses.fields(default)}
     used = {n for n in names if any(getattr(each, n) != getattr(default, n) for each in recipes)}
-    assert names - used <= {"seed", "warmup_steps"}  # which are settings, and touch no tensor
+    assert names - used <= {"seed", "warmup_steps", "scheduler_interval"}  # which touch no tensor
 
 
 @pytest.mark.parametrize("name", exact())
@@ -297,6 +297,8 @@ def example_cases():
     sys.path.append(str(ROOT / "examples/port"))
     found = examples.cases()
     del found["fixed_dcgan"]
+    gan, settings = found["dcgan"]  # whose noise goes by the cut
+    found["dcgan"] = gan, settings | {"micro_batch_size": gan.batch_size // 2}
     found["char_lm"] = examples.example("char_lm", steps=4), {"width": 16, "context": 8}
     return found | {"port": (examples.example("port.recipe", steps=4), {})}
 

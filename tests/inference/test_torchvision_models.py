@@ -1,5 +1,6 @@
 """What the images recipe takes from a torchvision model's weights."""
 
+import json
 import socket
 from pathlib import Path
 
@@ -34,6 +35,8 @@ def test_a_model_gets_its_weights_mean_and_an_earlier_run_keeps_imagenets(monkey
     with monkeypatch.context() as patch:
         patch.setitem(vars(images.recipe), "options", earlier)
         begun = ray_ddp.fit("images", name="old", max_steps=1, **settings)
+    for file in Path(begun.path).rglob("config.json"):
+        file.write_text(json.dumps(json.loads(file.read_text()) | {"format_version": 3}))
     for steps in (1, 2, 3):
         run = ray_ddp.load_run(ray_ddp.fit("images", name="old", max_steps=steps, **settings))
         assert list(run.info.mean) == images.IMAGENET.mean

@@ -13,6 +13,7 @@ from PIL import Image
 from tensorboard.plugins.hparams import metadata as hparams
 
 import ray_ddp
+from ray_ddp.report.diagnosis import StepTimes, diagnose
 from tests import runs, troubled
 from tests.engine.workloads import awkward, points
 from tests.processes import run_ranks
@@ -91,6 +92,15 @@ def test_diagnosis_of_a_slow_network():
     output = run_ranks(2, target=with_slow_network)
     assert "waiting on the network" in output
     assert "--sync powersgd" in output
+
+
+def test_diagnosis_of_batch_norm_over_the_workers():
+    def line(norms):
+        ranks = [StepTimes(100, 0.1, 5, 4, norms)] * 2
+        return diagnose(ranks, ["a", "b"], "ddp", auto=True, batched_data=True)
+
+    assert "BatchNorm" in line(3) and "--micro-batch-size" in line(3)
+    assert "waiting on the network" in line(1)
 
 
 def slow_on_rank_1(outputs, targets):

@@ -8,6 +8,7 @@ import warnings
 
 import pytest
 from torch.nn.functional import cross_entropy
+from torch.utils._python_dispatch import is_in_torch_dispatch_mode
 
 from ray_ddp.events import Printed
 from ray_ddp.report import terminal
@@ -17,7 +18,7 @@ from tests.processes import PATIENCE, ROOT, free_port, run_ranks, wait_for
 
 
 def chatty_loss(outputs, targets):
-    if runs.folder("run").joinpath("config.json").exists():  # or else this is the dry run
+    if not is_in_torch_dispatch_mode():  # as in a trial
         print("x" * 20_000)
         print("y" * 20_000, file=sys.stderr)
     return cross_entropy(outputs, targets)

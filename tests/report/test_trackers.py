@@ -170,7 +170,7 @@ def test_a_kill_a_stop_and_steps_that_are_taken_again(in_mlflow, online_wandb):
     stale = dict(column("run", "train_loss"))
     changed = dataclasses.replace(troubled.recipe, loss=loss, schedule=schedule)
     with pytest.raises(ray_ddp.RunStopped):
-        fit(changed, epochs=1000, report_to="mlflow,wandb")
+        fit(changed, epochs=1000, report_to="mlflow,wandb", allow_inexact=True)
     assert states() == ("KILLED", "stopped", 255)
 
     [run], [other], right = in_mlflow(), online_wandb.runs.values(), column("run", "train_loss")
@@ -225,17 +225,6 @@ def test_what_a_callback_logs_arrives(in_mlflow, online_wandb):
     assert Path(file).read_text() == "<b>größe</b>\n"
     for key, value in (("sample", "<b>größe</b>\n"), ("user/_step", 7)):
         assert [(row["step"], row[key]) for row in other["history"] if key in row] == [(4, value)]
-
-
-def test_a_recipes_own_option_wins():
-    def model(info, report_to):
-        assert report_to == "wandb"
-        return troubled.model(info, 6)
-
-    recipe = dataclasses.replace(troubled.recipe, model=model, options={"report_to": "nobody"})
-    for _ in range(2):
-        assert fit(recipe, epochs=1, report_to="wandb").steps == 10
-    assert not Path("runs/run/trackers").exists()
 
 
 def test_trackers_that_hang_or_refuse_cost_nothing_and_are_reported_once(

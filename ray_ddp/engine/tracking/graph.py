@@ -34,6 +34,7 @@ from ray_ddp.engine.tracking.nodes import (
 )
 from ray_ddp.engine.tracking.usage import is_called, names_used, usage_in, usage_of
 from ray_ddp.errors import InputError
+from ray_ddp.utils.device import storage_address
 from ray_ddp.utils.reachable import Generator, is_data, is_users_class, is_users_file, walk
 
 MAX_NODES = 300_000
@@ -309,7 +310,12 @@ def is_plain_array(value: Tensor | np.ndarray) -> bool:
     if isinstance(value, np.ndarray):
         return value.dtype.kind in "biufcU"
     is_dense = value.layout is torch.strided and not (value.is_meta or value.is_quantized)
-    return type(value) in (Tensor, nn.Parameter) and is_dense and not value.is_nested
+    return type(value) in _plain_types(value.device) and is_dense and not value.is_nested
+
+
+@functools.cache
+def _plain_types(device: torch.device) -> tuple[type, ...]:
+    return nn.Parameter, type(torch.empty(0, device=device))  # a device may have its own
 
 
 def names_in_state_dict(callback: Callback) -> set[str]:
@@ -368,5 +374,5 @@ def _is_all_users(kind: type) -> bool:
 def _memory_of(value: Tensor | np.ndarray) -> int:
     held = value.base if isinstance(value, np.ndarray) else value
     if isinstance(held, Tensor) and is_plain_array(held) and held.numel():
-        return held.untyped_storage().data_ptr() or id(value)
+        return storage_address(held) or id(value)
     return id(value)

@@ -16,8 +16,8 @@ from torch import Tensor
 from torch.utils._pytree import tree_leaves
 
 from ray_ddp.callback import StateDict, Stateful
-from ray_ddp.parallel.checksum import checksum
 from ray_ddp.recipe import Batch
+from ray_ddp.utils.checksum import checksum
 from ray_ddp.utils.reachable import Generator
 from ray_ddp.utils.snapshot import overwrite
 

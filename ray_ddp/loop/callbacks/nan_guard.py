@@ -56,7 +56,11 @@ class NanGuard(BuiltInCallback):
 
     def _check_weights(self, run: Run) -> None:
         is_worse = _count_non_finite(run.strategy.trained) > self._non_finite_at_start
-        if any(run.world.all_gather_small(is_worse) if run.strategy.in_step else [is_worse]):
+        if any(
+            run.world.all_gather_small(is_worse)
+            if run.strategy.requires_equal_passes
+            else [is_worse]
+        ):
             raise self._error(run)
 
     def _error(self, run: Run) -> Diverged:

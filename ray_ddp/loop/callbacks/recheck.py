@@ -1,31 +1,17 @@
-"""Looks, a few times in a run, for what the dry run could not yet see."""
+"""Refuses parameters that the model gains or renames during a run."""
 
 import itertools
-import logging
-from collections.abc import Callable
 
-from ray_ddp.check.inexact import CUT
 from ray_ddp.errors import InputError, refuse_inexact
 from ray_ddp.loop.run import BuiltInCallback, Run
-from ray_ddp.utils import paging
 from ray_ddp.utils.wording import some_of
-
-logger = logging.getLogger(__name__)
-FIRST_LOSS_CHECK = 16
 
 
 class Recheck(BuiltInCallback):
-    """Acts after steps 1, 4, 16 and so on, and after the last. It changes nothing.
+    """Acts after steps 1, 4, 16 and so on, and after the last. It changes nothing."""
 
-    `still_fits` tells whether the loss still combines as the dry run found; None skips that.
-    """
-
-    def __init__(
-        self, has_callbacks: bool, allow_inexact: bool, still_fits: Callable[[], bool] | None
-    ) -> None:
+    def __init__(self, has_callbacks: bool, allow_inexact: bool) -> None:
         self._has_callbacks, self._allow_inexact = has_callbacks, allow_inexact
-        self._still_fits = still_fits
-        self._loss_is_due = False
 
     def on_start(self, run: Run) -> None:
         self._names = {id(p): name for name, p in run.model.named_parameters()}
@@ -36,7 +22,6 @@ class Recheck(BuiltInCallback):
     def before_step(self, run: Run) -> None:
         if self._tables and list(itertools.chain(*self._tables)) != self._keys:
             self._check_parameters(run)
-        self._check_loss(run)
 
     def allows_save(self, run: Run) -> bool:
         self._check_parameters(run)
@@ -47,12 +32,9 @@ class Recheck(BuiltInCallback):
         if is_power or run.step == run.cadence.last_step:
             with run.world.monitor.extend_timeout():
                 self._check_parameters(run)
-            # Later, since a rank that is lost during its collective would cost this step.
-            self._loss_is_due = run.step >= min(FIRST_LOSS_CHECK, run.cadence.last_step)
 
     def before_evaluation(self, run: Run) -> None:
         self._check_parameters(run)
-        self._check_loss(run)
 
     def _check_parameters(self, run: Run) -> None:
         now = dict(run.model.named_parameters())
@@ -68,18 +50,3 @@ class Recheck(BuiltInCallback):
                 "loaded. Set that up in model(); for pruning, with prune.identity.",
             )
         self.on_start(run)
-
-    def _check_loss(self, run: Run) -> None:
-        if not (self._still_fits and self._loss_is_due):
-            return
-        with run.world.monitor.extend_timeout(), paging.enabled(run.strategy.is_sharded):
-            self._loss_is_due, fits = False, self._still_fits()
-        if not fits:
-            self._still_fits = None
-            if run.rank == 0:
-                logger.warning(
-                    "Warning: by step %d the loss of a batch is no longer the mean of its parts', "
-                    "%s. Start again with forward=, loss= and whole_batch_loss=True.",
-                    run.step,
-                    CUT,
-                )

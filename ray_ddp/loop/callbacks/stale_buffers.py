@@ -6,7 +6,7 @@ from torch import Tensor
 
 from ray_ddp.errors import InputError
 from ray_ddp.loop.run import BuiltInCallback, Run
-from ray_ddp.parallel.checksum import checksum
+from ray_ddp.utils.checksum import checksum
 
 
 class StaleBufferCheck(BuiltInCallback):

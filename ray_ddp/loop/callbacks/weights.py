@@ -38,7 +38,7 @@ def _by_rank(
 ) -> dict[str, list[Value]]:
     """Returns on rank 0 a result for each rank's rows of each parameter, or one for all of it."""
     own = {name: measure(p) for name, p in named.items() if run.rank == 0 or is_dtensor(p)}
-    ranks = run.world.gather(own) if run.strategy.in_step else [own]
+    ranks = run.world.gather(own) if run.strategy.requires_equal_passes else [own]
     return {name: [each[name] for each in ranks if name in each] for name in own if run.rank == 0}
 
 

@@ -84,14 +84,17 @@ class StreamSource:
             self._micros[:] = [m._replace(epoch=position.epoch, step=step) for m in hand.micros]
             step += 1
             self.position.note(step, position)
-            some_sit_out = hand.slots < world.size and not self._plan.habits.lockstep
-            batches = iter(self._loader)
-            yield StepBatches(hand.total, hand.slots, len(hand.micros), some_sit_out, batches)
+            sizes = hand.total, hand.slots, len(hand.micros)
+            yield StepBatches(*sizes, self._plan.groups_by_length, self._read, self._loader.whole)
             begins = position.ends_epoch
 
     def close(self) -> None:
         if self._reader:
             self._reader.close()
+
+    def _read(self, uncollated: bool) -> Iterator[tuple[MicroBatch, Batch]]:
+        self._micros[:] = [micro._replace(uncollated=uncollated) for micro in self._micros]
+        return iter(self._loader)
 
     def _next_hand(self) -> _RankBatch | None:
         world = self._run.world
@@ -122,7 +125,7 @@ class StreamSource:
             alone = World(self._run.device, NullMonitor())
             lengths = measure_lengths(self._workload, samples, np.arange(size), alone)
         for rank in range(ranks):
-            sampler = StepSampler(batching, rank, ranks, 0, plan.habits.lockstep, shuffle=False)
+            sampler = StepSampler(batching, rank, ranks, 0, shuffle=False)
             sampler.lengths = lengths
             cuts.append((sampler.cut(0).slots, list(sampler)))
         if lengths is None:

@@ -1,6 +1,6 @@
 """The interface of a reducer. The base class is the one that does not communicate."""
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple, TypeAlias
 
 import torch
@@ -9,8 +9,10 @@ from torch.autograd.graph import Node
 
 from ray_ddp.callback import StateDict
 from ray_ddp.parallel.world import World
+from ray_ddp.recipe import Batch
+from ray_ddp.utils.device import storage_address
 
-ComputeLoss: TypeAlias = Callable[[], Tensor | None]  # None: the micro-batch adds no gradient
+Gradients: TypeAlias = Sequence[Tensor | None]  # of each parameter
 
 
 class Weights(NamedTuple):
@@ -48,17 +50,40 @@ class GradientReducer:
     def communicates(self) -> bool:
         return self.name != GradientReducer.name
 
-    def backward(self, compute_loss: ComputeLoss, last: bool, slot: int | None) -> None:
-        """Runs the forward and backward pass of the micro-batch in `slot`, if there is one.
+    def backward(self, loss: Tensor | None, last: bool, slot: int | None) -> None:
+        """Runs the backward pass of the micro-batch in `slot`, if it has a loss.
 
         `last` marks this rank's last call of the step.
         """
-        loss = compute_loss()
         if loss is not None:
             loss.backward()
 
-    def disregard_pass(self) -> None:
-        """Says that the pass under way runs only to keep in step, and so uses no parameter."""
+    def backward_without_effect(self, loss: Tensor) -> None:
+        """Runs a dummy's backward pass for its collectives. No parameter counts as used by it."""
+        gradients_of(loss, self.parameters)
+
+    def handed_over(self, gradients: Gradients) -> Tensor | None:
+        """Adds gradients to the parameters' own, or returns a loss whose backward pass does.
+
+        The latter serves a reducer that works by hooks, and the user's own hooks.
+        """
+        pairs = [(p, g) for p, g in zip(self.parameters, gradients, strict=True) if g is not None]
+        if self.works_by_hooks or any(
+            p._post_accumulate_grad_hooks or g.is_sparse for p, g in pairs
+        ):
+            return _Given.apply([g for _, g in pairs], *(p for p, _ in pairs)) if pairs else None
+        seen: set[int] = set()
+        for parameter, gradient in pairs:
+            memory = storage_address(gradient)
+            if parameter.grad is not None:
+                parameter.grad.add_(gradient)
+            # As autograd does: two parameters may get one tensor, or an expanded or transposed one.
+            elif gradient.stride() != parameter.stride() or memory in seen:
+                parameter.grad = torch.empty_like(parameter).copy_(gradient)
+            else:
+                parameter.grad = gradient
+                seen.add(memory)
+        return None
 
     def sum(self, refrozen: bool, weights: Weights) -> Summed:
         """Ends the step. `refrozen` tells whether its passes froze or unfroze a parameter."""
@@ -96,6 +121,40 @@ class GradientReducer:
 
     def load_state_dict(self, state: StateDict) -> None:
         pass
+
+
+class _Given(torch.autograd.Function):
+    @staticmethod
+    def forward(context: Batch, gradients: Gradients, *parameters: Tensor) -> Tensor:
+        context.gradients = gradients
+        return parameters[0].new_zeros(()).real
+
+    @staticmethod
+    def backward(context: Batch, factor: Tensor) -> tuple[Tensor | None, ...]:
+        return None, *(gradient * factor for gradient in context.gradients)
+
+
+def gradients_of(loss: Tensor | None, parameters: Sequence[Tensor]) -> Gradients:
+    """Returns the loss's gradients, and leaves the parameters' own as they are."""
+    wanted = [each for each in parameters if each.requires_grad]
+    if loss is None or not (loss.requires_grad and wanted):
+        return [None] * len(parameters)
+    if not is_reentrant([loss]):
+        found = iter(torch.autograd.grad(loss, wanted, allow_unused=True))
+        return [next(found) if each.requires_grad else None for each in parameters]
+    before = [parameter.grad for parameter in parameters]
+    for parameter in parameters:
+        parameter.grad = None
+    loss.backward()
+    gradients = [parameter.grad for parameter in parameters]
+    for parameter, gradient in zip(parameters, before, strict=True):
+        parameter.grad = gradient
+    return gradients
+
+
+def is_reentrant(outputs: Iterable[Tensor]) -> bool:
+    """Tells whether the graph holds a reentrant activation checkpoint."""
+    return any("Checkpoint" in node.name() for node in graph_of(outputs))
 
 
 def ring_bytes(payload: float, ranks: int) -> int:

@@ -13,8 +13,8 @@ import torch.distributed as dist
 from torch import Tensor, nn
 
 from ray_ddp.errors import InputError
+from ray_ddp.parallel.patching import EngineHook
 from ray_ddp.parallel.reducers.base import (
-    ComputeLoss,
     GradientReducer,
     Summed,
     Weights,
@@ -84,14 +84,16 @@ class Buckets(GradientReducer):
         self._is_listening = self._searches = False
         own = weakref.proxy(self)  # a model may outlive its run
         hooks = [
-            parameter.register_post_accumulate_grad_hook(functools.partial(_arrived, own, number))
+            parameter.register_post_accumulate_grad_hook(
+                EngineHook(functools.partial(_arrived, own, number))
+            )
             for number, bucket in enumerate(self._early)
             for parameter in bucket.parameters
         ]
         self._remove_hooks = weakref.finalize(self, _remove, hooks)
 
-    def backward(self, compute_loss: ComputeLoss, last: bool, slot: int | None) -> None:
-        if (loss := compute_loss()) is not None:
+    def backward(self, loss: Tensor | None, last: bool, slot: int | None) -> None:
+        if loss is not None:
             if last:
                 self._await_gradients_of(loss)
             self._is_listening = last

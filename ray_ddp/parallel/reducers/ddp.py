@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from torch.distributed.algorithms.ddp_comm_hooks import default_hooks
 from torch.futures import Future
 
-from ray_ddp.parallel.reducers.base import ComputeLoss, GradientReducer, ring_bytes
+from ray_ddp.parallel.reducers.base import GradientReducer, ring_bytes
 from ray_ddp.parallel.world import World
 from ray_ddp.utils.device import is_gpu
 from ray_ddp.utils.stopwatch import Part
@@ -24,7 +24,7 @@ SYNC_BUFFERS = "forward_sync_buffers" if torch.__version__ >= "2.13" else "broad
 
 
 class _LossModule(nn.Module):
-    """What DDP wraps, so that a recipe's step sees the bare model.
+    """What DDP wraps. It is called with the loss, so that a recipe's step sees the bare model.
 
     DDP starts reducing only once some gradient arrives. The anchor gives it one on a rank that
     has no micro-batch, which therefore need not run the model at all.
@@ -35,8 +35,8 @@ class _LossModule(nn.Module):
         self.model = model
         self.anchor = nn.Parameter(like.new_zeros(1).real)
 
-    def forward(self, compute_loss: ComputeLoss) -> Tensor:
-        loss, nothing = compute_loss(), self.anchor[0] * 0
+    def forward(self, loss: Tensor | None) -> Tensor:
+        nothing = self.anchor[0] * 0
         return nothing if loss is None else loss + nothing
 
 
@@ -92,13 +92,13 @@ class Ddp(GradientReducer):
     def average(self, bucket: dist.GradBucket) -> Future[Tensor]:
         return default_hooks.allreduce_hook(self.wrapper.process_group, bucket)
 
-    def backward(self, compute_loss: ComputeLoss, last: bool, slot: int | None) -> None:
+    def backward(self, loss: Tensor | None, last: bool, slot: int | None) -> None:
         self.loss_module.anchor.grad = None
         for weight in self._sparse:
             if weight.grad is None:  # DDP needs one even on a rank that does not use the table
                 weight.grad = _no_rows(weight)
         with contextlib.nullcontext() if last else self.wrapper.no_sync():
-            (self.wrapper(compute_loss) * self.loss_factor).backward()
+            (self.wrapper(loss) * self.loss_factor).backward()
         if last:
             self.world.stopwatch.mark(Part.SYNC)
 

@@ -8,7 +8,6 @@ import torch.distributed as dist
 from torch import Tensor, nn
 
 from ray_ddp.parallel.reducers.base import (
-    ComputeLoss,
     GradientReducer,
     has_unusual_gradients,
     ring_bytes,
@@ -69,8 +68,8 @@ class Tree(GradientReducer):
             self._rows = self._total.new_empty(0, len(self._total))
             self._row_views: list[list[Tensor]] = []
 
-    def backward(self, compute_loss: ComputeLoss, last: bool, slot: int | None) -> None:
-        super().backward(compute_loss, last, slot)
+    def backward(self, loss: Tensor | None, last: bool, slot: int | None) -> None:
+        super().backward(loss, last, slot)
         if slot is not None:
             push(self._stack, Node(slot, 1, [p.grad for p in self.parameters]), _add)
             for parameter in self.parameters:

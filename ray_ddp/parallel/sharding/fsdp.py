@@ -2,7 +2,6 @@
 
 import contextlib
 from collections.abc import Callable, Collection, Iterator, Sequence
-from typing import TypeVar
 
 import torch
 from torch import Tensor, nn
@@ -21,11 +20,11 @@ from ray_ddp.parallel.sharding.separable import refuse_inseparable, watching
 from ray_ddp.parallel.sharding.units import unfit_layers, units_of
 from ray_ddp.parallel.sharding.whole import kept_whole
 from ray_ddp.parallel.strategy import Trials
+from ray_ddp.recipe import Batch
 from ray_ddp.utils import paging
 from ray_ddp.utils.device import is_gpu
 from ray_ddp.utils.wording import some_of
 
-Value = TypeVar("Value")
 NOTABLE_SHARE = 0.05  # of the weights, if they are not split
 LARGE_UNIT_SHARE = 0.6
 HAS_FSDP = torch.__version__ >= "2.14.dev0"  # 2.13 has the names, but has never been tried
@@ -37,7 +36,7 @@ class FullySharded(Sharded):
     Its large weights are then in files, and stay on the CPU.
     """
 
-    in_step = True
+    requires_equal_passes = True
     _sharded: ShardedModel | None = None
 
     def check(self) -> None:
@@ -118,8 +117,8 @@ class FullySharded(Sharded):
             return GradientReducer(self.trained, self._world)
         return Fsdp(self.trained, self._sharded, self._world)
 
-    def run_pass(self, forward: Callable[[], Value]) -> Value:
-        return self._sharded.run(forward) if self._sharded else forward()
+    def micro_batch(self) -> contextlib.AbstractContextManager[Callable[..., Batch]]:
+        return self._sharded.micro_batch() if self._sharded else super().micro_batch()
 
     def in_callback(self) -> contextlib.AbstractContextManager[None]:
         return self._sharded.in_callback() if self._sharded else contextlib.nullcontext()

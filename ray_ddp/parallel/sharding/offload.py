@@ -25,6 +25,9 @@ class Offloaded(Tensor):
         made.values_on_cpu = values
         return made
 
+    def data_ptr(self) -> int:
+        return self.values_on_cpu.data_ptr()
+
     def copied(self) -> Tensor:
         return self.values_on_cpu.to(self.device, self.dtype, copy=True)
 

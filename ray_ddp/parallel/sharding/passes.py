@@ -14,7 +14,8 @@ from torch.distributed.fsdp import FSDPModule, fully_shard
 from ray_ddp.data import nested
 from ray_ddp.errors import InputError
 from ray_ddp.parallel.dtensors import is_dtensor, local
-from ray_ddp.parallel.reducers.base import ComputeLoss, GradientReducer
+from ray_ddp.parallel.patching import EngineHook
+from ray_ddp.parallel.reducers.base import GradientReducer
 from ray_ddp.parallel.sharding.collectives import Agreement, AllGather, ReduceScatter
 from ray_ddp.parallel.sharding.gathering import Gathering
 from ray_ddp.parallel.world import World
@@ -67,24 +68,26 @@ class ShardedModel:
             if not isinstance(layer, torch.jit.ScriptModule):
                 layer.register_forward_pre_hook(self._enter, prepend=True)
                 layer.register_forward_hook(self._leave, always_call=True)
-        self.run(lambda: None)  # FSDP takes the first module that is called for the root
+        with self.micro_batch() as run:
+            run(list)  # FSDP takes the first module that is called for the root
 
-    def run(self, forward: Callable[[], Value]) -> Value:
-        """Runs a pass that has no backward pass."""
-        results: list[Value] = []
-        self.train(lambda: results.append(forward()))
-        return results[0]
-
-    def train(self, compute_loss: ComputeLoss) -> None:
-        """Runs a forward pass and, unless it gives no loss, its backward pass."""
-        self._depth += 1
-        if (loss := self._root(compute_loss)) is not None:
-            loss.backward()
+    @contextlib.contextmanager
+    def micro_batch(self) -> Iterator[Callable[..., Batch]]:
+        """Is `Strategy.micro_batch`."""
+        depth, self._depth = self._depth, self._depth + 1
+        try:
+            yield lambda function, *arguments: self._root(functools.partial(function, *arguments))
+        except Exception:  # which the check survives
+            self._units[-1].reset_iter_state()
+            self._gathered.clear()
+            raise
+        finally:
+            self._depth = depth
         self._agreement.require(self._end)
-        self._depth -= 1
         for unit in self._units:
             unit.reshard()
         for whole, own in self._gathered.items():
+            whole.grad = None  # which a validation step may have left, where FSDP sums nothing
             if whole._version != self._versions[whole]:
                 self._refuse(own, "changed")
             if own.requires_grad != whole.requires_grad:
@@ -177,21 +180,19 @@ class Fsdp(GradientReducer):
         self._model, self._used, self._reached = model, set[Tensor](), set[Tensor]()
         model.on_gradient = self._reached.add
         self._hooks = [
-            parameter.register_post_accumulate_grad_hook(self._reached.add)
+            parameter.register_post_accumulate_grad_hook(EngineHook(self._reached.add))
             for parameter in self.parameters
             if not is_dtensor(parameter)
         ]
-        self._counts = True
 
-    def backward(self, compute_loss: ComputeLoss, last: bool, slot: int | None) -> None:
-        if slot is not None:
-            self._counts = True
+    def backward(self, loss: Tensor | None, last: bool, slot: int | None) -> None:
+        if loss is not None:
             self._reached.clear()
-            self._model.train(compute_loss)
-            self._used |= self._reached if self._counts else set()
+            loss.backward()
+            self._used |= self._reached
 
-    def disregard_pass(self) -> None:
-        self._counts = False
+    def backward_without_effect(self, loss: Tensor) -> None:
+        loss.backward()  # FSDP's sums hang on the parameters' hooks
 
     def finish(self, flag: bool) -> bool:
         own = [parameter in self._used for parameter in self.parameters]
