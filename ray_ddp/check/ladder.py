@@ -27,6 +27,7 @@ from ray_ddp.utils.snapshot import unchanged
 logger = logging.getLogger(__name__)
 
 FIRST_SAMPLES, LATER_SAMPLES = 33, 7  # at most; odd, so that few other axes are as long
+STEADY_STEPS = 256  # before the second check of a step in which only the weights change
 DRAWS = 8  # of samples, until a batch has a loss
 # What may be gathered unasked: a row of class scores or an embedding for each sample.
 SMALL_SAMPLE_BYTES, SMALL_BATCH_BYTES = 8 << 10, 16 << 20
@@ -57,8 +58,10 @@ class Ladder:
 
     def check_if_due(self, step: int) -> None:
         """Checks if no method is settled yet, and before steps 4, 16, 64 and so on."""
-        is_power_of_4 = (step + 1).bit_count() == 1 and (step + 1).bit_length() % 2
-        if self.is_cut and (not self._is_settled or (is_power_of_4 and self.method != WHOLE)):
+        number = step + 1
+        is_due = number.bit_count() == 1 and number.bit_length() % 2 and self.method != WHOLE
+        may_change = self.subject.is_steered or self.method.advancing or number >= STEADY_STEPS
+        if self.is_cut and (not self._is_settled or (is_due and may_change)):
             self.check(step)
 
     def climb(self, step: int) -> None:

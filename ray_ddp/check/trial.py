@@ -53,6 +53,7 @@ class Subject:
     norms: Sequence[nn.Module] = ()  # BatchNorm layers whose statistics the engine takes care of
     norms_see_all: bool = False  # whether those are the whole batch's, or each micro-batch's
     strategy: Strategy | None = None  # set if each pass is a collective
+    is_steered: bool = False  # whether the user's code runs between steps, and may change them
 
     @property
     def least_rows(self) -> int:

@@ -148,13 +148,15 @@ def make_plan(
     sharded = strategy if strategy.requires_equal_passes else None
     wishes = Wishes(recipe.whole_batch_loss, config.allow_inexact, groups_by_length)
 
+    is_steered = bool(recipe.callbacks or recipe.scheduler) or callable(recipe.schedule)
+
     def subject_of(dataset: MapDataset, trains: bool) -> Subject:
         samples = dry.samples(dataset, validation=not trains)
         # Under --reproducible no sum over workers may depend on their number, so there the check
         # finds that the layers must see the whole batch.
         taken_care_of = norms if trains and (spans_workers or not whole_batch_norms) else ()
         given = batching.micro_batch_size, batching.batch_size, trains, taken_care_of, spans_workers
-        return Subject(trained, dry.holders, samples, world, *given, sharded)
+        return Subject(trained, dry.holders, samples, world, *given, sharded, is_steered)
 
     is_cut = world.size > 1 or batching.micro_batches(batching.batch_size) > 1
     # Beside a step, `forward` and `loss` are validation's, and so is what is said of the loss.
