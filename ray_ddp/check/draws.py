@@ -2,10 +2,14 @@
 
 import contextlib
 import functools
+import pickle
+import random
 from collections.abc import Callable, Iterator, Mapping, Sequence
 
+import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
+from torch.nn.modules.module import register_module_forward_hook, register_module_forward_pre_hook
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from ray_ddp.data.seeding import bookmark
@@ -28,6 +32,7 @@ class Draws(TorchDispatchMode):
         super().__init__()
         self._device = device
         self._drawn: list[tuple[object, Tensor]] = []  # each with the range that it was drawn from
+        self.single = 0  # draws of one number
         self._span: Span | None = None
         self._position: int | None = None  # of the next draw to repeat
 
@@ -75,6 +80,7 @@ class Draws(TorchDispatchMode):
         result = func(*args, **kwargs)
         if not (_is_random(func) and isinstance(result, Tensor)):
             return result
+        self.single += result.numel() == 1
         choices = None if result.is_floating_point() else _choices(func, args)
         if self._position is None:
             self._drawn.append((choices, result.clone()))
@@ -83,6 +89,51 @@ class Draws(TorchDispatchMode):
         if self._position > len(self._drawn) or self._drawn[self._position - 1][0] != choices:
             raise Unrepeatable
         return result.copy_(_share(self._drawn[self._position - 1][1], result.shape, self._span))
+
+
+class BatchDraws:
+    """Counts what is drawn outside the model, where one number may decide for a whole batch.
+
+    Such a draw, as of whether to mix the samples, shows in only some batches. Inside the model it
+    is taken for dropout's kin.
+    """
+
+    def __init__(self, draws: Draws) -> None:
+        self._draws, self._depth, self._mark = draws, 0, (0, _generators())
+        self._single, self._has_drawn = 0, False
+
+    @contextlib.contextmanager
+    def outside(self, model: nn.Module) -> Iterator[None]:
+        self._mark = self._draws.single, _generators()
+        self._layers = set(model.modules())
+        # Hooks on the model itself would be a change to it.
+        with (
+            register_module_forward_pre_hook(self._enter),
+            register_module_forward_hook(self._leave, always_call=True),
+        ):
+            yield
+        self._enter(model)
+        self._end = _generators()
+
+    def is_by_sample(self, whole: "BatchDraws") -> bool:
+        """Tells whether these parts have drawn as much as the whole batch."""
+        is_same = not whole._has_drawn or self._end == whole._end
+        return is_same and (not whole._single or self._single == whole._single)
+
+    def _enter(self, layer: nn.Module, *_call: object) -> None:
+        if layer in self._layers and not self._depth:
+            self._single += self._draws.single - self._mark[0]
+            self._has_drawn |= self._mark[1] != _generators()
+        self._depth += layer in self._layers
+
+    def _leave(self, layer: nn.Module, *_call: object) -> None:
+        self._depth -= layer in self._layers
+        if layer in self._layers and not self._depth:
+            self._mark = self._draws.single, _generators()
+
+
+def _generators() -> bytes:
+    return pickle.dumps((random.getstate(), np.random.get_state()))
 
 
 @functools.cache

@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import logging
+import math
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from typing import TypeVar
 
@@ -20,7 +21,7 @@ from ray_ddp.check.trial import Result, Trial
 from ray_ddp.check.weights import proposals
 from ray_ddp.engine import rows
 from ray_ddp.engine.advice import is_out_of_memory
-from ray_ddp.engine.method import Method, Rung, Signature, Weighting
+from ray_ddp.engine.method import By, Method, Rung, Signature, Weighting
 from ray_ddp.engine.objective import StepOutput, Supervised
 from ray_ddp.engine.split import Span, SplitCalls
 from ray_ddp.errors import PeerLost
@@ -46,6 +47,10 @@ class Differs(Exception):
         super().__init__(reason)
         self.is_final = is_final  # or else rounding may be the cause
         self.parameters = parameters
+
+
+class Inconclusive(Exception):
+    """A part has counted for nothing, so that any weights would fit. Another batch may tell."""
 
 
 @contextlib.contextmanager
@@ -79,7 +84,12 @@ def accumulates(trial: Trial, kept: Mapping[str, Weighting], insists: bool) -> M
 
     def weigh(phase: str, parts: list[Result], whole: Result) -> Weighting:
         counts = whole.counts, [part.counts for part in parts]
-        offered = list(proposals(trial.objectives[phase], *counts, verifies=not insists))
+        objective = trial.objectives[phase]
+        tells = all(
+            p.measure.gradients.any() or (p.measure.loss and math.isfinite(p.measure.loss))
+            for p in parts
+        )
+        offered = list(proposals(objective, *counts, verifies=not insists))
         if before := kept.get(phase):
             offered.sort(key=lambda each: (each[0].by, each[0].index) != (before.by, before.index))
         failures = []
@@ -92,6 +102,12 @@ def accumulates(trial: Trial, kept: Mapping[str, Weighting], insists: bool) -> M
                 failures.append(failure)
                 continue
             is_kept = before and before.covers(weighting)
+            if not (tells or is_kept or insists or objective.is_mean_of_samples):
+                if not trial.is_last:
+                    raise Inconclusive
+                if weighting.by not in (By.GIVEN, By.DENOMINATOR):  # which say so themselves
+                    failures.append(Differs("its loss is 0 on many samples"))
+                    continue
             return before if before and is_kept else weighting
         if insists and (trial.floors or all(each.is_final for each in failures)):
             return offered[0][0]
@@ -138,6 +154,7 @@ def gathers(trial: Trial) -> Method:
         with trial.experiment():
             result = trial.take(step, _collated(trial, spans), trial.size)
         _require_same_values_normalized(trial)
+        _require_draws_by_sample(trial)
         return {phase: result}
 
     _confirmed(trial, take, functools.partial(_compare_wholes, trial))
@@ -224,12 +241,18 @@ def _in_parts(trial: Trial, advancing: Sequence[str], is_strict: bool) -> dict[s
                 found[phase].append(trial.take(objective, batch, span.stop - span.start))
     if is_strict:
         _require_same_values_normalized(trial)
+        _require_draws_by_sample(trial)
     return found
 
 
 def _require_same_values_normalized(trial: Trial) -> None:
     if trial.subject.norms_see_all and trial.normalized != trial.whole_normalized:
         raise Differs("BatchNorm's statistics include the padding")
+
+
+def _require_draws_by_sample(trial: Trial) -> None:
+    if not trial.batch_draws.is_by_sample(trial.whole_batch_draws):
+        raise Differs("it draws a random number for the whole batch")
 
 
 def _compare_wholes(trial: Trial, found: Mapping[str, Result], whole: Mapping[str, Result]) -> None:

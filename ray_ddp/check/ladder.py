@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from ray_ddp.callback import StateDict
-from ray_ddp.check.equivalence import Differs, accumulates, gathers, splits
+from ray_ddp.check.equivalence import Differs, Inconclusive, accumulates, gathers, spans_of, splits
 from ray_ddp.check.findings import describe
 from ray_ddp.check.row_wise import row_wise_modules
 from ray_ddp.check.trial import Subject, Trial
@@ -56,12 +56,14 @@ class Ladder:
         self._is_settled = False  # whether a check with these conditions has found the method
         self._last_climb = -1
 
-    def check_if_due(self, step: int) -> None:
-        """Checks if no method is settled yet, and before steps 4, 16, 64 and so on."""
+    def check_if_due(self, step: int, has_switched: bool) -> None:
+        """Checks if no method is settled, after a switch, and before steps 4, 16, 64 and so on."""
         number = step + 1
-        is_due = number.bit_count() == 1 and number.bit_length() % 2 and self.method != WHOLE
         may_change = self.subject.is_steered or self.method.advancing or number >= STEADY_STEPS
-        if self.is_cut and (not self._is_settled or (is_due and may_change)):
+        is_due = has_switched or (
+            may_change and number.bit_count() == 1 and number.bit_length() % 2
+        )
+        if self.is_cut and (not self._is_settled or (is_due and self.method != WHOLE)):
             self.check(step)
 
     def climb(self, step: int) -> None:
@@ -134,7 +136,9 @@ class Ladder:
                     return self._unchecked, "", True
                 results = trial.whole.values()
                 if all(r.counts.has_loss and math.isfinite(r.measure.loss) for r in results):
-                    return *self._best(trial, kept, lowest, reason), True
+                    trial.is_last = draw >= DRAWS // 2
+                    with contextlib.suppress(Inconclusive):
+                        return *self._best(trial, kept, lowest, reason), True
         if kept and lowest <= kept.rung:
             return kept, reason, True
         # Nothing is known, so this step is taken whole.
@@ -159,7 +163,8 @@ class Ladder:
         # Some code takes only its own precision, or only a full batch.
         ways = [(precise, size), (self.objectives, size), (self.objectives, subject.batch_size)]
         for number, (objectives, count) in enumerate([*ways, (self.objectives, micro)]):
-            read = subject.samples.draw(count, step, draw)
+            first = spans_of(count, subject.least_rows)[0].stop
+            read = subject.samples.draw(count, step, draw, shorter=first)
             with Trial(subject, objectives, read, count) as trial:
                 try:
                     if is_first and number < 2:

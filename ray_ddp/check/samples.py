@@ -1,6 +1,6 @@
 """The samples on which a step is tried."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Mapping
 from typing import TypeAlias
 
 import numpy as np
@@ -15,6 +15,7 @@ from ray_ddp.recipe import Batch, MapDataset
 from ray_ddp.utils.reachable import generators_of
 
 Read: TypeAlias = Callable[[int, int], Batch]  # collates the samples from one place to another
+POOL = 32  # samples among which shorter ones are looked for
 
 
 class Samples:
@@ -27,13 +28,20 @@ class Samples:
         self._seed, self._device = seed, device
         self.generators = generators_of(dataset, collate)  # which the loader seeds by position
 
-    def draw(self, count: int, *key: int | str) -> Read:
-        """Reads so many samples, which follow from the key."""
+    def draw(self, count: int, *key: int | str, shorter: int = 0) -> Read:
+        """Reads so many samples, which follow from the key.
+
+        Where their sizes vary, the first `shorter` ones pad to less than all of them do.
+        """
         dataset = probed_part(self.dataset)
         generator = np.random.default_rng(derive("check", *key))
-        indices = np.resize(generator.choice(len(dataset), min(count, len(dataset)), False), count)
+        pool = max(count, POOL) if shorter and (self.collate or count == 2) else count
+        indices = np.resize(generator.choice(len(dataset), min(pool, len(dataset)), False), pool)
         loader = Loader(dataset, [], self._seed, self._device, self.collate)
         samples = loader.samples(MicroBatch(0, -1, 0, indices))
+        if samples is not None and shorter:
+            order = _shorter_first(samples, shorter)[:count]
+            indices, samples = indices[order], [samples[n] for n in order]
 
         def read(start: int, stop: int) -> Batch:
             own = None if samples is None else nested.map_tensors(torch.clone, samples[start:stop])
@@ -51,3 +59,27 @@ class Samples:
         """Sets all generators to the same start."""
         seed_all("check", *key, device=self._device)
         seed_generators(self.generators, "check", *key)
+
+
+def _shorter_first(samples: list[Batch], count: int) -> list[int]:
+    """Orders them: so many that are nowhere the largest, then those that are, then the rest."""
+    sizes = [list(_sizes(sample)) for sample in samples]
+    if len(set(map(len, sizes))) > 1:
+        sizes = [[sum(each)] for each in sizes]
+    table = np.array(sizes).reshape(len(samples), -1)
+    table = table[:, np.ptp(table, 0) > 0]
+    shorter = np.argsort((table == table.max(0)).sum(1), kind="stable")[:count]
+    return list(dict.fromkeys(map(int, (*shorter, *table.argmax(0), *range(len(samples))))))
+
+
+def _sizes(value: Batch) -> Iterator[int]:
+    """Yields the length of each axis and sequence in a sample."""
+    if isinstance(value, Mapping | tuple):
+        for member in value.values() if isinstance(value, Mapping) else value:
+            yield from _sizes(member)
+    elif isinstance(value, torch.Tensor | np.ndarray):
+        yield from value.shape
+    elif isinstance(value, str | list):
+        yield len(value)
+        for member in value if isinstance(value, list) else ():
+            yield from getattr(member, "shape", ())

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 from torch.utils._python_dispatch import _disable_current_modes
 
-from ray_ddp.check.draws import Draws
+from ray_ddp.check.draws import BatchDraws, Draws
 from ray_ddp.check.measures import Measure, sketches, tolerance_of
 from ray_ddp.check.ranges import RangeChecks
 from ray_ddp.check.samples import Read, Samples
@@ -107,7 +107,7 @@ class Trial:
         for layer in () if subject.norms_see_all or not subject.norms else trained.modules():
             if isinstance(layer, NormLayer):  # whose statistics go by micro-batches
                 self._ignored.update(map(id, layer.buffers()))
-        self.batch_bytes = 0
+        self.batch_bytes, self.is_last = 0, True  # the latter: whether no other batch is tried
         self.whole: dict[str, Result] = {}
         self.floors: dict[str, Measure] = {}
 
@@ -145,19 +145,20 @@ class Trial:
             self.batch_bytes = sum(tensor.nbytes for _, tensor in nested.tensors(batch))
             for phase, objective in self.objectives.items():
                 self.whole[phase] = self.take(objective, batch, self.size)
-        self.whole_normalized = self.normalized
+        self.whole_normalized, self.whole_batch_draws = self.normalized, self.batch_draws
 
     @contextlib.contextmanager
     def experiment(self) -> Iterator[None]:
         """Runs the block from the same state and random draws as every other."""
         self.subject.samples.seed()
-        self.normalized = collections.Counter()
+        self.normalized, self.batch_draws = collections.Counter(), BatchDraws(self.draws)
         for parameter in self.parameters:
             parameter.grad = None
         try:
             with (
                 replaced_forwards(self._forwards),
                 DeferredHooks(self.parameters),
+                self.batch_draws.outside(self.subject.trained.model),
                 self._snapshot.watching(),
                 RangeChecks() if is_gpu(self.subject.world.device) else contextlib.nullcontext(),
                 self.draws,

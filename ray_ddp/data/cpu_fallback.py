@@ -115,27 +115,27 @@ class _Help(TorchFunctionMode):
             return func(*args, **kwargs)
         except RuntimeError:
             given = tree_leaves((args, kwargs))
-            strays = [each for each in given if isinstance(each, Tensor) and each.is_cpu]
-            if not (strays and (device := _gpu_among(given))):
+            on_cpu = [each for each in given if isinstance(each, Tensor) and each.is_cpu]
+            if not (on_cpu and (device := _gpu_among(given))):
                 raise
-        self._move_owned(strays, device)
-        copies = {id(each): send(each, device) for each in strays if each.is_cpu}
+        self._move_owned(on_cpu, device)
+        copies = {id(each): send(each, device) for each in on_cpu if each.is_cpu}
         versions = {key: each._version for key, each in copies.items()}
         args, kwargs = tree_map_only(Tensor, lambda t: copies.get(id(t), t), (args, kwargs))
         result = func(*args, **kwargs)
-        for stray in (each for each in strays if id(each) in copies):
+        for tensor in (each for each in on_cpu if id(each) in copies):
             self._on_copy()
-            if copies[id(stray)]._version != versions[id(stray)]:  # it was written to
-                stray.copy_(copies[id(stray)])
-                result = stray if result is copies[id(stray)] else result
+            if copies[id(tensor)]._version != versions[id(tensor)]:  # it was written to
+                tensor.copy_(copies[id(tensor)])
+                result = tensor if result is copies[id(tensor)] else result
         return result
 
-    def _move_owned(self, strays: list[Tensor], device: torch.device) -> None:
+    def _move_owned(self, on_cpu: list[Tensor], device: torch.device) -> None:
         """Moves those that a running Module holds. Its parameters and buffers go together."""
         for module in self._modules:
             plain = ([each] for each in vars(module).values() if _has_own_memory(each))
             for group in ([*module.parameters(), *module.buffers()], *plain):
-                if set(map(id, group)) & set(map(id, strays)):
+                if set(map(id, group)) & set(map(id, on_cpu)):
                     _move(group, device)
 
 

@@ -76,10 +76,13 @@ class Engine:
         self._sizes_seen: set[int] = set()
         self._first_of_its_size = contextlib.ExitStack()
 
-    def begin_step(self, step: int, batches: StepBatches) -> None:
-        """Begins the step that follows `step` steps, with the check if that is due."""
+    def begin_step(self, step: int, batches: StepBatches, has_switched: bool = False) -> None:
+        """Begins the step that follows `step` steps, with the check if that is due.
+
+        It is due if the caller `has_switched` something that may change what the step does.
+        """
         self._strategy.follow_freezing()
-        self._ladder.check_if_due(step)
+        self._ladder.check_if_due(step, has_switched)
         if batches.samples not in self._sizes_seen:
             self._sizes_seen.add(batches.samples)
             self._first_of_its_size.enter_context(

@@ -116,7 +116,7 @@ class Ladder(Protocol):
     objectives: Mapping[str, Objective]
     method: Method
 
-    def check_if_due(self, step: int) -> None:
+    def check_if_due(self, step: int, has_switched: bool) -> None:
         """May change the method, before the step that follows `step` steps."""
 
     def climb(self, step: int) -> None:

@@ -22,7 +22,7 @@ from ray_ddp.engine import rows
 from ray_ddp.engine.batches import StepData
 from ray_ddp.engine.method import Axes, Method, Signature
 from ray_ddp.engine.metrics import MetricAccumulator
-from ray_ddp.engine.objective import NOTHING, Objective, compiled
+from ray_ddp.engine.objective import NOTHING, Objective, StepOutput, compiled
 from ray_ddp.engine.passes import Loss, Passes
 from ray_ddp.monitor import NullMonitor
 from ray_ddp.parallel.batchnorm import SyncBatchNorm
@@ -310,9 +310,18 @@ def split_calls(
         compiles=passes.compiles,
     )
     own, norms.counts = calls.slots_of(world.rank), bool(calls.slots_of(world.rank))
-    with calls.applied(), passes.as_one_process(), strategy.micro_batch() as run:
-        with norms.seeing(is_whole=True):
-            output = NOTHING if batch is None else run(objective, strategy.model, batch, True)
+
+    def step() -> tuple[StepOutput, Tensor | None]:
+        output = objective(strategy.model, batch, True)
+        return output, _taken_gradients(strategy.trained) if is_sharded else None
+
+    with (
+        calls.applied(),
+        passes.as_one_process(),
+        norms.seeing(is_whole=True),  # also where the backward pass computes a layer again
+        strategy.micro_batch() as run,
+    ):
+        output, kept = (NOTHING, None) if batch is None else run(step)
         loss = None if output.counts_nothing() else output.loss
         if loss is not None and world.rank == 0:
             metrics.add(data.step + 1, output, data.samples, data.samples)
@@ -321,6 +330,7 @@ def split_calls(
         scaled = passes.scaler.scale(loss) if loss is not None and loss.requires_grad else None
         calls.has_loss = True
         if is_sharded:
+            scaled = scaled if kept is None else kept + (0 if scaled is None else scaled)
             strategy.backward(None if scaled is None else scaled / world.size, False, slot=0)
         elif scaled is not None:
             scaled.backward()
@@ -330,6 +340,16 @@ def split_calls(
     passes.reduce(metrics, Weights([], None, 1.0))
     terms = [(loss.detach(), 1.0)] if loss is not None and world.rank == 0 else []
     return Loss(loss is not None, terms)
+
+
+def _taken_gradients(trained: nn.Module) -> Tensor | None:
+    """Takes what a step's own `backward` has left, and returns a term that has those gradients."""
+    terms = []
+    for parameter in trained.parameters():
+        if (gradient := parameter.grad) is not None:
+            terms.append((parameter * gradient.detach()).sum())
+            parameter.grad = None
+    return functools.reduce(torch.add, terms) if terms else None
 
 
 def _hand_over(passes: Passes, calls: SplitCalls, groups: range) -> None:

@@ -74,7 +74,9 @@ def _score(
     sizes = settings["micro_batch_size"], settings["batch_size"]
     subject = Subject(trained, dry.holders, dry.samples(dataset, True), alone, *sizes, trains=False)
     ladder = Ladder(validation.objectives, subject, Wishes(recipe.whole_batch_loss), is_cut=True)
-    validation = dataclasses.replace(validation, ladder=ladder)
+    validation = dataclasses.replace(
+        validation, ladder=ladder, allows_inexact=settings["allow_inexact"]
+    )
     collate = collate_of(recipe, run.options, validation=True)
     load = functools.partial(Loader, dataset, seed=settings["seed"], device=device, collate=collate)
     predictions = Predictions()

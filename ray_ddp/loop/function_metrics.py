@@ -6,9 +6,12 @@ running mean is kept, for a function that proves to be a mean on each pair of mi
 
 import contextlib
 import math
+import pickle
 from collections.abc import Callable, Sequence
 from typing import NamedTuple, SupportsFloat
 
+import cloudpickle
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -51,6 +54,15 @@ class FunctionMetrics:
         self._pairs = 0
 
     def add(self, part: Part) -> None:
+        if kind := _object_in(part.pair):
+            refuse_inexact(
+                self._allows_inexact,
+                f"the outputs hold a {kind}, which cannot be joined over the validation set for "
+                "the metrics. Give the recipe a forward that returns tensors.",
+            )
+            for name, metric in self._metrics.items():
+                self._values[name].append(self._value(metric, part.pair))
+            return
         self._bytes += sum(tensor.nbytes for _, tensor in nested.tensors(part.pair))
         self._kept.append(part._replace(pair=nested.to_cpu(part.pair)) if self._keeps_all else part)
         if self._bytes > KEPT_BYTES and not self._keeps_all:
@@ -60,9 +72,12 @@ class FunctionMetrics:
         """Returns the values, or None if it needs all micro-batches a second time."""
         world = self._world
         is_small = sum(world.all_gather(self._bytes)) <= KEPT_BYTES
-        if is_small or self._keeps_all:
+        if any(world.all_gather(bool(self._kept))) and (is_small or self._keeps_all):
             own = [part._replace(pair=nested.to_cpu(part.pair)) for part in self._kept]
-            parts = sorted((p for rank in world.gather(own) for p in rank), key=lambda p: p.slot)
+            ranks_parts = world.gather(cloudpickle.dumps(own))  # a class may be a function's own
+            parts = sorted(
+                (p for each in ranks_parts for p in pickle.loads(each)), key=lambda p: p.slot
+            )
             with world.alone():
                 found = self._of_whole(parts, layout, is_small) if world.rank == 0 else None
             if (found := world.broadcast(found)) is not None:
@@ -72,7 +87,7 @@ class FunctionMetrics:
         ranks = world.all_gather((self._values, self._ruled_out, self._pairs))
         ruled_out = {each for _, own, _ in ranks for each in own}
         values = {name: [v for own, *_ in ranks for v in own[name]] for name in self._metrics}
-        means = {name: _mean(name, each, ruled_out) for name, each in values.items()}
+        means = {name: _mean(name, each, ruled_out) for name, each in values.items() if each}
         is_proven = any(pairs for *_, pairs in ranks)
         if not (is_small or self._keeps_all) and (None in means.values() or not is_proven):
             self._keeps_all = True
@@ -164,6 +179,14 @@ class FunctionMetrics:
         if isinstance(targets, Tensor) and not targets.is_floating_point():
             counts["labels"] = float((targets >= 0).sum())
         return _Value(value, counts | {"rows": nested.rows((targets, pair)) or 1})
+
+
+def _object_in(tree: Batch) -> str | None:
+    """Names a class in it that hides tensors, as a distribution does."""
+    if (members := nested.members_of(tree)) is not None:
+        return next(filter(None, map(_object_in, members.values())), None)
+    held = () if isinstance(tree, Tensor) else getattr(tree, "__dict__", {}).values()
+    return type(tree).__name__ if any(isinstance(v, Tensor | np.ndarray) for v in held) else None
 
 
 def _mean(name: str, values: Sequence[_Value], ruled_out: set[tuple[str, str]]) -> float | None:

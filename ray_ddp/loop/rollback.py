@@ -52,7 +52,8 @@ class Rollback:
         self._parameters = list(filter(_is_dense, trained.parameters()))
         self._optimizers = optimizers_in(run.strategy.optimizers.named)
         self._buffers = [layer._buffers for layer in layers]
-        self._always = [*self._buffers, vars(run.progress), run.next_row]
+        tables = (each for each in self._buffers if isinstance(each, dict))  # not TorchScript's
+        self._always = [*tables, vars(run.progress), run.next_row]
         places = (name.rpartition(".") for name in written)
         self._written = [(trained.get_submodule(parent), key) for parent, _, key in places]
         self._with_extra_state = [

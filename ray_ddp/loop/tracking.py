@@ -1,7 +1,7 @@
 """The loop's use of `ExtraState`: what it follows, and when it refuses to go on."""
 
 import contextlib
-from collections.abc import Iterator, Mapping
+from collections.abc import Hashable, Iterator, Mapping
 
 from torch.optim import Optimizer
 
@@ -18,6 +18,7 @@ from ray_ddp.utils.checksum import checksums
 from ray_ddp.utils.wording import some_of
 
 FUNCTIONS = ("loss", "step", "forward", "collate", "optimizer", "scheduler", "schedule")
+MAX_SWITCHES = 16  # a launch, since each costs a check
 FIX = "Hold it in a callback whose state_dict and load_state_dict save and restore it."
 
 
@@ -40,6 +41,8 @@ class Tracking:
         self._optimizers = optimizers_in(named)
         self.state = ExtraState(roots, sets, [run.strategy.trained, *self._optimizers], run.device)
         self._next_look, self._saved_step = 1, 0
+        self._switches: set[Hashable] = set()  # each in all the positions that it has had
+        self._switched = 0
 
     @contextlib.contextmanager
     def starting(self) -> Iterator[None]:
@@ -49,11 +52,21 @@ class Tracking:
         resumes = self._has_callbacks and self._run.step > 0
         with self.state.starting(), self._kept() if resumes else contextlib.nullcontext():
             yield
+        self._switches.update(self.state.watch.switches() if self._has_callbacks else ())
         if missing := some_of(self.state.missing):
             refuse_inexact(
                 self._config.allow_inexact,
                 f"{missing} had changed by step {self._run.step:,}, and cannot be restored. {FIX}",
             )
+
+    def has_switched(self) -> bool:
+        """Tells whether a callback has set a flag as never before. It is a collective."""
+        if not self._has_callbacks or self._switched == MAX_SWITCHES:
+            return False
+        self._switches |= (new := self.state.watch.switches() - self._switches)
+        found = any(self._run.world.all_gather_small(bool(new)))
+        self._switched += found
+        return found
 
     def finds_loss(self, saved_step: int) -> bool:
         """Tells whether something has changed that no checkpoint can hold. It is a collective.

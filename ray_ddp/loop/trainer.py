@@ -125,7 +125,7 @@ class Trainer:
 
     def _take_step(self, batches: StepBatches) -> None:
         engine, step = self.engine, self.run.step
-        engine.begin_step(step, batches)
+        engine.begin_step(step, batches, self.tracking.has_switched())
         self.rates.before_step(step)
         for phase in engine.phases:
             loss = engine.backward(phase)

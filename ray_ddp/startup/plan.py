@@ -106,7 +106,9 @@ def make_plan(
     scores = dict.fromkeys(known.scores if known else (), 0.0)
     if val is not None:
         with modes.evaluating():
-            validation = dry.validation(val)
+            validation = dataclasses.replace(
+                dry.validation(val), allows_inexact=config.allow_inexact
+            )
             scores = scores or dry.scores(val, validation, check_best)
     check_best(scores)
     check_classes(workload, scores)
@@ -175,7 +177,6 @@ def make_plan(
             else None,
             strategy=sharded,
             dummy=_dummy(dry, val, True) if sharded else None,
-            allows_inexact=config.allow_inexact,
         )
     if sharded:
         choose_units(

@@ -296,6 +296,42 @@ def by_frequency(info):
     ).double()
 
 
+def own_backward(model, batch):
+    if torch.is_grad_enabled():
+        F.cross_entropy(model(batch[0]), batch[1]).backward()
+    return model(batch[0].flip(1)).square().mean()
+
+
+class Prototypes(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.features, self.prototypes = mlp(), nn.Parameter(torch.randn(3, 3).double())
+
+    def forward(self, inputs):
+        return self.features(inputs), self.prototypes
+
+
+class SeesPadding(nn.Sequential):
+    def __init__(self):
+        super().__init__(nn.Embedding(WORDS, 4), nn.Linear(4, WORDS))
+
+    def forward(self, ids):
+        return self[1](self[0](ids) + self[0](ids).mean(1, keepdim=True))
+
+
+def mostly_truncated(path):
+    train, val = texts(path, length=9)
+    return [row[:4] if n % 3 == 0 else row for n, row in enumerate(train)], val
+
+
+def switched_mixup():
+    def forward(model, batch):
+        mixes = model.training and getattr(model, "has_started", False)
+        return model((batch[0] + batch[0].flip(0)) / 2 if mixes else batch[0]), batch[1]
+
+    return recipe(forward=forward, callbacks=[Starts(5)])
+
+
 def spectral(info):
     return mlp(nn.utils.parametrizations.spectral_norm(nn.Linear(5, 8).double()))
 
@@ -330,6 +366,15 @@ OTHERS = {
     "sequence-first": lambda: recipe(model=lambda info: Recurrent().double()),
     "adaptive-weight": lambda: recipe(step=adaptive_weight),
     "adversarial": lambda: recipe(step=adversarial),
+    "own-backward": lambda: recipe(step=own_backward),
+    "returned-weight": lambda: recipe(
+        model=lambda info: Prototypes(), loss=lambda o, y: F.cross_entropy(o[0] @ o[1], y)
+    ),
+    "sees-padding": lambda: tokens(
+        distilled, lambda info: SeesPadding().double(), mostly_truncated
+    ),
+    "switched-mixup": switched_mixup,
+    "scripted": lambda: recipe(model=lambda info: torch.jit.script(mlp())),
     "numpy-counts": counting_classes,
     "rare-padding": lambda: tokens(with_z_loss, data=rarely_padded),
     "by-frequency": lambda: tokens(distilled, by_frequency),
@@ -342,6 +387,7 @@ NORMED = {
     "norm-contrastive": lambda: recipe(model=normed, step=two_towers),
     "norm-penalty": lambda: recipe(model=normed, step=gradient_penalty),
     "norm-recomputed": lambda: recipe(model=lambda info: Recomputed(*normed(info))),
+    "norm-unsplit": lambda: recipe(model=lambda info: Recomputed(*normed(info)), step=own_backward),
     "norm-over-padding": lambda: tokens(distilled, lambda info: OverPadding().double()),
     "norm-by-instance": lambda: recipe(
         model=around(

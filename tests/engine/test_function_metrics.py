@@ -1,6 +1,7 @@
 """A plain function gives the whole validation set's value, and a mean keeps no outputs."""
 
 import pytest
+import torch
 from sklearn.metrics import recall_score, roc_auc_score
 from torch.nn import functional as F
 
@@ -49,3 +50,18 @@ def test_of_large_outputs_a_mean_over_tokens_keeps_none(monkeypatch):
     given = coupled.tokens(coupled.distilled, metrics={"surprise": surprise})
     summary = ray_ddp.fit(given, launcher="inline", micro_batch_size=2).summary
     assert summary["val_surprise"] == pytest.approx(Plain(given).fit().scores["val_surprise"])
+
+
+def test_outputs_that_hide_their_tensors_are_refused_before_the_first_step():
+    given = parts.recipe(
+        forward=lambda model, batch: (
+            torch.distributions.Categorical(logits=model(batch[0])),
+            batch[1],
+        ),
+        loss=lambda outputs, labels: -outputs.log_prob(labels).mean(),
+        metrics={"entropy": lambda outputs, _: outputs.entropy().mean()},
+    )
+    with pytest.raises(ray_ddp.InputError, match="hold a Categorical"):
+        ray_ddp.fit(given, launcher="inline", name="run")
+    summary = ray_ddp.fit(given, launcher="inline", name="run", allow_inexact=True).summary
+    assert summary["val_entropy"] == pytest.approx(Plain(given).fit().scores["val_entropy"])

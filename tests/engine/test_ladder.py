@@ -3,8 +3,10 @@
 import contextlib
 import functools
 import io
+import random
 from pathlib import Path
 
+import numpy as np
 import pytest
 import torch
 from torch import nn
@@ -157,6 +159,26 @@ def test_samples_that_no_batch_can_join_are_accumulated():
     )
     expected = Plain(parts.recipe(data=lambda path: ([(x[0], y) for x, y in data(None)[0]], None)))
     torch.testing.assert_close(runs.weights("run"), expected.fit().model.state_dict())
+
+
+@pytest.mark.parametrize("draw", [random.random, np.random.rand, lambda: torch.rand(())])
+def test_a_mixup_in_few_batches_mixes_whole_ones(draw):
+    def forward(model, batch):
+        mixes = model.training and draw() < 0.1
+        return model((batch[0] + batch[0].flip(0)) / 2 if mixes else batch[0]), batch[1]
+
+    for size in (4, 8):
+        given = parts.recipe(forward=forward, epochs=8)
+        ray_ddp.fit(given, launcher="inline", name=str(size), micro_batch_size=size)
+    torch.testing.assert_close(runs.weights("4"), runs.weights("8"))
+
+
+def test_a_mean_over_few_samples_is_not_taken_for_a_sum():
+    def loss(outputs, labels):
+        return outputs[labels == 2].square().sum() / max(1, int((labels == 2).sum()))
+
+    result = ray_ddp.fit(parts.recipe(loss=loss), launcher="inline", micro_batch_size=1)
+    assert result.val_loss == pytest.approx(Plain(parts.recipe(loss=loss)).fit().scores["val_loss"])
 
 
 def by_rank():

@@ -173,7 +173,7 @@ class Graph:
         if isinstance(holder, dict) and not isinstance(node, Variables):
             return True
         if isinstance(holder, nn.Module):
-            is_derived = not holder._parameters.keys().isdisjoint((f"{key}_orig", f"{key}_v"))
+            is_derived = any(f"{key}_{end}" in holder._parameters for end in ("orig", "v"))
             if key in MODULE_HOOKS or is_derived:
                 return False
             if key in REGISTRIES or key == "_modules":

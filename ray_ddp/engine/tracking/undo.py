@@ -19,6 +19,7 @@ from ray_ddp.engine.tracking.nodes import (
 )
 
 SMALL_BYTES = 16 << 10  # a node that costs no more is copied at each step, changed or not
+SWITCHES = frozenset([bool, int, float, str, type(None)])
 MAX_NEWER = 50  # objects that are walked again at each step
 KEPT_BYTES = 64 << 20  # of arrays whose first values are kept, to go back to
 
@@ -91,6 +92,17 @@ class Watch:
             else:
                 snapshot.stamps.append((node, stamp))
         return snapshot
+
+    def switches(self) -> set[tuple[int, str, bool | str]]:
+        """Returns each named word, and for each named flag or number whether it is 0."""
+        return {
+            (id(node), key, value if type(value) is str else not value)
+            for node in self._small
+            if isinstance(node, Table)
+            for key, value in node.take().items()
+            if type(value) in SWITCHES and type(key) is str and not key.startswith("_")
+            if type(value) is not str or value.isidentifier()
+        }
 
     def put_back(self, snapshot: Snapshot) -> bool:
         """Returns False if something that was not copied has changed, or may have."""

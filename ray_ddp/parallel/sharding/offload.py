@@ -12,7 +12,7 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 class Offloaded(Tensor):
     """Counts as a tensor on the device. Its values stay on the CPU, and each use copies them.
 
-    Its views and casts are lent too, so a graph that saves them keeps nothing on the device.
+    Its views and casts are offloaded too, so a graph that saves them keeps nothing on the device.
     """
 
     __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
@@ -43,11 +43,11 @@ class Offloaded(Tensor):
         if isinstance(first, Offloaded) and func.is_view:
             views = func(first.values_on_cpu, *args[1:], **kwargs)
 
-            def lent(view: Tensor) -> Offloaded:
+            def offloaded(view: Tensor) -> Offloaded:
                 is_same_type = view.dtype == first.values_on_cpu.dtype
                 return Offloaded(view, first.device, first.dtype if is_same_type else view.dtype)
 
-            result = tree_map_only(Tensor, lent, views)
+            result = tree_map_only(Tensor, offloaded, views)
             return return_and_correct_aliasing(func, tuple(args), kwargs, result)
         if isinstance(first, Offloaded) and func is torch.ops.aten._to_copy.default:
             dtype = kwargs.get("dtype")

@@ -20,6 +20,7 @@ from ray_ddp.parallel.sharding.collectives import Agreement, AllGather, ReduceSc
 from ray_ddp.parallel.sharding.gathering import Gathering
 from ray_ddp.parallel.world import World
 from ray_ddp.recipe import Batch
+from ray_ddp.utils.device import storage_address
 
 Value = TypeVar("Value")
 
@@ -32,7 +33,16 @@ class _Root(nn.Module):
         self.model = model
 
     def forward(self, run: Callable[[], Value]) -> Value:
-        return run()
+        result = run()
+        # FSDP is about to free its whole weights, and a pass may have returned one.
+        freed = {storage_address(p) for p in self.model.parameters() if not is_dtensor(p)}
+
+        def is_freed(tensor: Tensor) -> bool:
+            return tensor.layout is torch.strided and storage_address(tensor) in freed
+
+        if not any(is_freed(tensor) for _, tensor in nested.tensors(result)):
+            return result
+        return nested.map_tensors(lambda t: t.clone() if is_freed(t) else t, result)
 
 
 class ShardedModel:
