@@ -375,6 +375,7 @@ OTHERS = {
     ),
     "switched-mixup": switched_mixup,
     "scripted": lambda: recipe(model=lambda info: torch.jit.script(mlp())),
+    "traced": lambda: recipe(model=lambda info: torch.jit.trace(mlp(), torch.ones(2, 5).double())),
     "numpy-counts": counting_classes,
     "rare-padding": lambda: tokens(with_z_loss, data=rarely_padded),
     "by-frequency": lambda: tokens(distilled, by_frequency),

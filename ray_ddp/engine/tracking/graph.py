@@ -174,7 +174,7 @@ class Graph:
             return True
         if isinstance(holder, nn.Module):
             is_derived = any(f"{key}_{end}" in holder._parameters for end in ("orig", "v"))
-            if key in MODULE_HOOKS or is_derived:
+            if key in MODULE_HOOKS or is_derived or isinstance(value, torch.ScriptMethod):
                 return False
             if key in REGISTRIES or key == "_modules":
                 return key == "_modules" or id(holder) not in self._saved
