@@ -8,6 +8,7 @@ import torch
 from torch import nn
 from torch.nn.functional import cross_entropy
 from torch.nn.utils.rnn import pad_sequence
+from torch.utils._python_dispatch import is_in_torch_dispatch_mode
 
 import ray_ddp
 from ray_ddp import InputError, Recipe
@@ -124,15 +125,15 @@ def test_only_a_run_without_length_is_told_of_its_padding(trained):
 def test_training_and_validation_pad_less():
     def tokens(recipe, name):
         class Counter(ray_ddp.Callback):
-            def after_step(self, run):  # so that the first check is left out
-                if run.step == 1:
-                    run.model.register_forward_pre_hook(count)
+            def on_start(self, run):
+                run.model.register_forward_pre_hook(count)
 
         def count(model, inputs):  # in a file, since a variable would be state that a pass changes
-            with open(f"{name}-{model.training}", "a") as file:
-                print(inputs[0].numel(), file=file)
+            if not is_in_torch_dispatch_mode():  # as in the check
+                with open(f"{name}-{model.training}", "a") as file:
+                    print(inputs[0].numel(), file=file)
 
-        recipe = dataclasses.replace(recipe, callbacks=[Counter()], epochs=5)
+        recipe = dataclasses.replace(recipe, callbacks=[Counter()])
         ray_ddp.fit(recipe, launcher="inline", micro_batch_size=8)
         return {mode: np.loadtxt(f"{name}-{mode}").sum() for mode in (True, False)}
 
