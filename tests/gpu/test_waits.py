@@ -22,7 +22,7 @@ from tests.gpu import machine
 
 pytestmark = pytest.mark.gpu
 STEPS, LOG_EVERY = 11, 8  # the steps that follow an epoch's last are among the quiet ones
-QUIET = ["4", "5", "6", "7", "9", "10"]  # after the warm-up
+QUIET = ["5", "6", "7", "9", "10"]  # after the warm-up, and the check before step 4
 
 
 def cases():
