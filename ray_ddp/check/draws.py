@@ -13,7 +13,7 @@ from torch.nn.modules.module import register_module_forward_hook, register_modul
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from ray_ddp.data.seeding import bookmark
-from ray_ddp.engine.split import Span
+from ray_ddp.engine.calls import Span
 from ray_ddp.recipe import Batch
 
 aten = torch.ops.aten

@@ -21,9 +21,9 @@ from ray_ddp.check.trial import Result, Trial
 from ray_ddp.check.weights import proposals
 from ray_ddp.engine import rows
 from ray_ddp.engine.advice import is_out_of_memory
+from ray_ddp.engine.calls import Span, SplitCalls
 from ray_ddp.engine.method import By, Method, Rung, Signature, Weighting
 from ray_ddp.engine.objective import StepOutput, Supervised
-from ray_ddp.engine.split import Span, SplitCalls
 from ray_ddp.errors import PeerLost
 from ray_ddp.monitor import NullMonitor
 from ray_ddp.parallel.buffers import copies, put_back

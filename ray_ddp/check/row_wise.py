@@ -14,8 +14,8 @@ from ray_ddp.check.trial import Trial
 from ray_ddp.data import nested
 from ray_ddp.data.seeding import bookmark
 from ray_ddp.engine import rows
+from ray_ddp.engine.calls import Span, count_rows
 from ray_ddp.engine.method import Axes, Signature
-from ray_ddp.engine.split import Span, count_rows
 from ray_ddp.monitor import NullMonitor
 from ray_ddp.parallel.buffers import copies, put_back
 from ray_ddp.parallel.patching import aliased, replaced_forwards, trainable_places

@@ -17,11 +17,11 @@ from ray_ddp.data.loader import Loader
 from ray_ddp.data.reorder import joined_in_order
 from ray_ddp.data.sampler import Batching, MicroBatch, evaluation_rounds
 from ray_ddp.engine.accumulate import weighed
+from ray_ddp.engine.calls import SeededBySlot, SplitCalls
 from ray_ddp.engine.kernels import Shapes
 from ray_ddp.engine.method import By, Method, Rung, Weighting
 from ray_ddp.engine.metrics import Entry, MetricAccumulator, added, means
 from ray_ddp.engine.objective import NOTHING, Objective, StepOutput, Supervised
-from ray_ddp.engine.split import SeededBySlot, SplitCalls
 from ray_ddp.events import StopReason
 from ray_ddp.loop.function_metrics import FunctionMetrics
 from ray_ddp.loop.sync_point import agreed_stop

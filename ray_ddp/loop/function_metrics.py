@@ -71,8 +71,9 @@ class FunctionMetrics:
     def result(self, layout: nested.Layout) -> dict[str, float] | None:
         """Returns the values, or None if it needs all micro-batches a second time."""
         world = self._world
-        is_small = sum(world.all_gather(self._bytes)) <= KEPT_BYTES
-        if any(world.all_gather(bool(self._kept))) and (is_small or self._keeps_all):
+        sizes, have_parts = zip(*world.all_gather((self._bytes, bool(self._kept))), strict=True)
+        is_small = sum(sizes) <= KEPT_BYTES
+        if any(have_parts) and (is_small or self._keeps_all):
             own = [part._replace(pair=nested.to_cpu(part.pair)) for part in self._kept]
             ranks_parts = world.gather(cloudpickle.dumps(own))  # a class may be a function's own
             parts = sorted(
