@@ -9,11 +9,13 @@ from ray_ddp.version import VERSION
 
 if TYPE_CHECKING:
     from ray_ddp.callback import Callback
+    from ray_ddp.cli.start import start
     from ray_ddp.data.arrays import ArrayDataset
     from ray_ddp.data.images.sets import read_images
     from ray_ddp.data.shards.sets import read_shards, read_tokens
     from ray_ddp.data.standard import read_cifar10, read_digits, read_mnist
     from ray_ddp.data.transforms import Compose, Normalize, RandomCrop, RandomHorizontalFlip
+    from ray_ddp.engine.per_sample import per_sample
     from ray_ddp.errors import (
         Diverged,
         InputError,
@@ -27,6 +29,7 @@ if TYPE_CHECKING:
     from ray_ddp.launch.ray.local import local_cluster
     from ray_ddp.loop.run import Run
     from ray_ddp.recipe import DataInfo, Recipe
+    from ray_ddp.script.run import ScriptRun
 
 __version__ = VERSION
 __all__ = [
@@ -44,18 +47,21 @@ __all__ = [
     "Result",
     "Run",
     "RunStopped",
+    "ScriptRun",
     "StorageError",
     "TrainingError",
     "fit",
     "load_model",
     "load_run",
     "local_cluster",
+    "per_sample",
     "read_cifar10",
     "read_digits",
     "read_images",
     "read_mnist",
     "read_shards",
     "read_tokens",
+    "start",
 ]
 
 _MODULES = {
@@ -70,6 +76,9 @@ _MODULES = {
     ),
     "callback": ("Callback",),
     "loop.run": ("Run",),
+    "cli.start": ("start",),
+    "script.run": ("ScriptRun",),
+    "engine.per_sample": ("per_sample",),
     "launch.fit": ("fit", "Result"),
     "launch.ray.local": ("local_cluster",),
     "inference.saved": ("load_model", "load_run"),

@@ -37,7 +37,7 @@ def main(arguments: list[str]) -> None:
     timed.add_argument("--steps", metavar="N", default="30", help="timed steps (default: 30)")
     parser.add_output("for the chart (default: bench.png)")
     parser.set_defaults(output="bench.png")
-    parser.add_settings(without=OWN_FLAGS)
+    parser.add_settings(without=(*OWN_FLAGS, "script"))
     settings = parser.parse_settings(arguments)
     counts = sorted({parse_value("num_workers", whole(1), n) for n in settings.pop("num_workers")})
     steps, output = parse_value("steps", whole(1), settings.pop("steps")), settings.pop("output")
@@ -87,8 +87,10 @@ def _cluster(config: Config) -> Iterator[None]:
         return
     from ray_ddp.launch.ray.local import local_cluster
     from ray_ddp.launch.spec import LaunchRequest, try_workload
+    from ray_ddp.recipe import Recipe
 
     spec = LaunchRequest(config).load()
+    assert isinstance(spec.recipe, Recipe)
     try_workload(spec.recipe, spec.config)
     with local_cluster(config.verbose):
         yield

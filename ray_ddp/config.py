@@ -88,6 +88,9 @@ class Config:
         WHAT, "digits", text, "RECIPE",
         "digits, mnist-mlp, mnist-cnn, cifar10-vgg11, images, file.py[:attr] or module[:attr]",
     )  # fmt: skip
+    script: str | None = _setting(
+        WHAT, None, text, "FILE.py", "your own loop, in place of a recipe; its arguments follow --"
+    )
     data: str | None = _setting(
         WHAT, None, text, "PATH", "where the recipe's data is, or is downloaded to"
     )
@@ -236,6 +239,10 @@ class Config:
     def _conflicts(self) -> list[tuple[object, str]]:
         least, most = self.workers
         return [
+            (
+                self.script and self.recipe not in ("digits", self.script),
+                "a run has a --script or a --recipe. Drop one of them.",
+            ),
             (self.backend == "nccl" and not self.use_gpu, "--backend nccl needs --use-gpu."),
             (
                 self.sync == "shared-memory" and self.use_gpu,

@@ -52,24 +52,25 @@ class RunStarted:
     parameters: int
     trainable: int
     precision: str
-    train_samples: int | None  # None, here and below: a stream has not told yet
-    val_samples: int
-    batch_size: int
-    micro_batch_size: int
-    micro_batches: int
-    epochs: int | None
-    steps_per_epoch: int | None
     step: int
-    last_step: int | None
-    sync: str
     ranks: list[Placement]
+    # A script tells none of the rest.
+    train_samples: int | None = None  # None, here and below: a stream has not told yet
+    val_samples: int = 0
+    batch_size: int = 0
+    micro_batch_size: int = 0
+    micro_batches: int = 0
+    epochs: int | None = None
+    steps_per_epoch: int | None = None
+    last_step: int | None = None
+    sync: str = ""
 
 
 @dataclass(frozen=True)
 class StepsTaken:
     step: int
     last_step: int | None
-    loss: float
+    loss: float | None  # None if a script logs none
     samples_per_second: float
     step_seconds: float
 

@@ -1,40 +1,41 @@
-"""Train a recipe on any number of workers. The same command with the same --name resumes."""
+"""Train a recipe or a script on any number of workers. The same command and --name resume."""
 
 import os
 
 from ray_ddp.cli.flags import OPTIONS_HELP, Parser
-from ray_ddp.cli.main import run
+from ray_ddp.cli.main import program, run
 from ray_ddp.config import Config, flag, named_options
+from ray_ddp.errors import InputError
 from ray_ddp.utils.imports import collector_paused
 from ray_ddp.utils.redaction import redacted_values
 
+USAGE = "%(prog)s [flags] [-- the arguments of --script]"
+
 
 def main(arguments: list[str]) -> None:
-    parser = Parser("train", __doc__, usage="%(prog)s [flags]", epilog=OPTIONS_HELP, add_help=False)
+    parser = Parser("train", __doc__, usage=USAGE, epilog=OPTIONS_HELP, add_help=False)
     parser.add_argument("-h", "--help", action="store_true", help="show this help")
     parser.add_settings()
-    settings = parser.parse_settings(arguments)
+    end = arguments.index("--") if "--" in arguments else len(arguments)
+    settings, own = parser.parse_settings(arguments[:end]), arguments[end + 1 :]
     if settings.pop("help"):
         parser.print_help()
         if "recipe" in settings:
             _print_options(settings["recipe"])
         return
     config = Config.from_settings(settings)
+    if own and not config.script:
+        raise InputError("what follows -- is for a script. Add --script FILE.py, or drop the --.")
     if not config.verbose:
         # Read as torch is imported. Its C++ warnings advise on DDP options that are not the user's.
         os.environ.setdefault("TORCH_CPP_LOG_LEVEL", "ERROR")
 
     with collector_paused(for_good=True):
         from ray_ddp.launch.fit import launch
+        from ray_ddp.script.spec import Script
 
-    launch(config, command=[*_program(), "-m", "ray_ddp.train", *arguments])
-
-
-def _program() -> list[str]:
-    ranks = os.environ.get("LOCAL_WORLD_SIZE")
-    if "TORCHELASTIC_RUN_ID" in os.environ and ranks and ranks == os.environ.get("WORLD_SIZE"):
-        return ["torchrun", "--standalone", "--nproc-per-node", ranks]
-    return ["python"]
+    script = Script.at(config.script, own) if config.script else None
+    launch(config, script, [*program(), "-m", "ray_ddp.train", *arguments])
 
 
 def _print_options(spec: str) -> None:

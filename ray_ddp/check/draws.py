@@ -33,6 +33,7 @@ class Draws(TorchDispatchMode):
         self._device = device
         self._drawn: list[tuple[object, Tensor]] = []  # each with the range that it was drawn from
         self.single = 0  # draws of one number
+        self.any = False  # whether a real pass would have drawn, for dropout too
         self._span: Span | None = None
         self._position: int | None = None  # of the next draw to repeat
 
@@ -73,13 +74,16 @@ class Draws(TorchDispatchMode):
     ) -> object:
         kwargs = kwargs or {}
         if func is aten.bernoulli_.float:  # a dropout mask, whose shape need not have rows
+            self.any = True
             return args[0].fill_(1)
         if (place := _dropout_argument(func)) is not None:
+            self.any |= bool(args[place[0]] if place[0] < len(args) else kwargs.get(place[1]))
             given = [0.0 if number == place[0] else each for number, each in enumerate(args)]
             return func(*given, **{k: 0.0 if k == place[1] else v for k, v in kwargs.items()})
         result = func(*args, **kwargs)
         if not (_is_random(func) and isinstance(result, Tensor)):
             return result
+        self.any = True
         self.single += result.numel() == 1
         choices = None if result.is_floating_point() else _choices(func, args)
         if self._position is None:
@@ -99,12 +103,12 @@ class BatchDraws:
     """
 
     def __init__(self, draws: Draws) -> None:
-        self._draws, self._depth, self._mark = draws, 0, (0, _generators())
+        self._draws, self._depth, self._mark = draws, 0, (0, host_generators())
         self._single, self._has_drawn = 0, False
 
     @contextlib.contextmanager
     def outside(self, model: nn.Module) -> Iterator[None]:
-        self._mark = self._draws.single, _generators()
+        self._mark = self._draws.single, host_generators()
         self._layers = set(model.modules())
         # Hooks on the model itself would be a change to it.
         with (
@@ -113,7 +117,7 @@ class BatchDraws:
         ):
             yield
         self._enter(model)
-        self._end = _generators()
+        self._end = host_generators()
 
     def is_by_sample(self, whole: "BatchDraws") -> bool:
         """Tells whether these parts have drawn as much as the whole batch."""
@@ -123,16 +127,17 @@ class BatchDraws:
     def _enter(self, layer: nn.Module, *_call: object) -> None:
         if layer in self._layers and not self._depth:
             self._single += self._draws.single - self._mark[0]
-            self._has_drawn |= self._mark[1] != _generators()
+            self._has_drawn |= self._mark[1] != host_generators()
         self._depth += layer in self._layers
 
     def _leave(self, layer: nn.Module, *_call: object) -> None:
         self._depth -= layer in self._layers
         if layer in self._layers and not self._depth:
-            self._mark = self._draws.single, _generators()
+            self._mark = self._draws.single, host_generators()
 
 
-def _generators() -> bytes:
+def host_generators() -> bytes:
+    """Returns the state of Python's and numpy's."""
     return pickle.dumps((random.getstate(), np.random.get_state()))
 
 

@@ -3,7 +3,6 @@
 import contextlib
 import logging
 import math
-import warnings
 from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
 
@@ -15,14 +14,10 @@ from ray_ddp.check.equivalence import Differs, Inconclusive, accumulates, gather
 from ray_ddp.check.findings import describe
 from ray_ddp.check.row_wise import row_wise_modules
 from ray_ddp.check.trial import Subject, Trial
-from ray_ddp.data.seeding import preserved_generators
 from ray_ddp.engine.advice import is_out_of_memory
-from ray_ddp.engine.kernels import kernels_for
 from ray_ddp.engine.method import By, Method, Rung, Weighting
 from ray_ddp.engine.objective import Objective
 from ray_ddp.errors import PeerLost, RayDDPError
-from ray_ddp.utils import paging
-from ray_ddp.utils.snapshot import unchanged
 
 logger = logging.getLogger(__name__)
 
@@ -81,7 +76,7 @@ class Ladder:
         if speaks and not self._is_settled and step == 0:
             logger.info("Checking how the step can be shared out.")
         with world.monitor.extend_timeout():
-            with self._without_trace():
+            with subject.without_trace():
                 if world.rank == 0 or subject.strategy:
                     found = self._search(step, lowest, reason)
             method, reason, is_settled = world.broadcast(found)
@@ -112,20 +107,6 @@ class Ladder:
         subject = self.subject
         held = bool(subject.norms), subject.norms_see_all, bool(subject.strategy)
         return [subject.micro_batch_size, *held, *self._wishes, [*self.objectives]]
-
-    @contextlib.contextmanager
-    def _without_trace(self) -> Iterator[None]:
-        subject = self.subject
-        with (
-            subject.world.alone(),
-            preserved_generators(),
-            kernels_for(subject.world.device, "fp32"),  # TF32 would blur the comparisons
-            unchanged(subject.samples.dataset, subject.samples.collate, tensors=False),
-            torch.compiler.set_stance("force_eager"),  # these shapes never come again
-            warnings.catch_warnings(action="ignore"),  # the real passes give them
-            paging.enabled(bool(subject.strategy)),
-        ):
-            yield
 
     def _search(self, step: int, lowest: Rung, reason: str) -> tuple[Method, str, bool]:
         """Returns the method, why no lower one will do, and whether any batch could tell."""

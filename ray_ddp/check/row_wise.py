@@ -31,7 +31,7 @@ def row_wise_modules(trial: Trial, without: Collection[Tensor]) -> dict[str, lis
 
     None holds a parameter out of `without`.
     """
-    search, trained = _Search(trial), trial.subject.trained
+    search, trained = Search(trial), trial.subject.trained
     touched = set(without).union(*(each.touched for each in trial.whole.values()))
     forwards: dict[nn.Module, Forward] = {}
     with contextlib.suppress(Differs), failure_as_difference(), trial.experiment():
@@ -54,7 +54,9 @@ def row_wise_modules(trial: Trial, without: Collection[Tensor]) -> dict[str, lis
     return {name: signatures for name, signatures in found.items() if signatures}
 
 
-class _Search:
+class Search:
+    """Tries modules' calls. Use it within an experiment of the trial."""
+
     def __init__(self, trial: Trial) -> None:
         self._trial, self._is_inside = trial, False
         self._alone = World(trial.subject.world.device, NullMonitor())
@@ -67,13 +69,13 @@ class _Search:
         """Stands in for `forward`. The calls inside are tried only if this one is not row-wise."""
         if self._is_inside:
             return forward(*args, **kwargs)
-        kind, signature = tuple(rows.keys_of((args, kwargs))), None
+        kind, signature, trial = tuple(rows.keys_of((args, kwargs))), None, self._trial
         self._is_inside = True
         try:
             if (before := self.verdicts[name].get(kind, ...)) is not None:
                 tried = (
-                    self._try(module, forward, (args, kwargs), axes)
-                    for axes in self._ways((args, kwargs))
+                    self.signature(module, forward, (args, kwargs), axes)
+                    for axes in ways((args, kwargs), trial.subject.least_rows, trial.size)
                 )
                 signature = next(filter(None, tried), None)
                 signature = self.verdicts[name][kind] = (
@@ -84,37 +86,10 @@ class _Search:
         finally:
             self._is_inside = False
 
-    def _ways(self, call: Batch) -> Iterator[Axes]:
-        """Yields where the rows may lie: on the first axis, or on the second as in a sequence."""
-        tensors = [tensor for _, tensor in nested.tensors(call)]
-        keys, seen = rows.keys_of(call), list[Axes]()
-        first = next((tensor for tensor in tensors if tensor.ndim), None)
-        for axis in range(min(2, first.ndim)) if first is not None else ():
-            assert first is not None
-            count = first.shape[axis]
-            if count < 2 * self._trial.subject.least_rows or (axis and count != self._trial.size):
-                continue
-            for least_axes in (1, first.ndim):  # a table of positions may be as long by chance
-                found = [
-                    next(
-                        (
-                            a
-                            for a in (axis, 0, 1)
-                            if t.ndim >= max(least_axes, a + 1)
-                            and t.shape[a] == count
-                            and (a == axis or count == self._trial.size)
-                        ),
-                        None,
-                    )
-                    for t in tensors
-                ]
-                if (axes := dict(zip(keys, found, strict=True))) not in seen:
-                    seen.append(axes)
-                    yield axes
-
-    def _try(
+    def signature(
         self, module: nn.Module, forward: Forward, call: Batch, axes: Axes
     ) -> Signature | None:
+        """Returns where the outputs' rows lie, if the call gives the same in parts."""
         trial, snapshot, found = self._trial, self._trial.snapshot_of(module), None
         position, rewind = trial.draws.count, bookmark(trial.subject.world.device)
         spans = spans_of(count_rows(call, axes) or 0, trial.subject.least_rows)
@@ -153,7 +128,7 @@ class _Search:
             return leaves[-1].clone()
 
         args, kwargs = nested.map_tensors(cut, call)
-        is_sharded, aliases = self._trial.subject.strategy is not None, dict[Tensor, nn.Parameter]()
+        is_sharded, aliases = self._trial.subject.strategy is not None, dict[Tensor, Tensor]()
         with aliased([] if is_sharded else trainable_places(module), aliases):
             outputs = forward(*args, **kwargs)
         tensors = [tensor for _, tensor in nested.tensors(outputs)]
@@ -161,6 +136,32 @@ class _Search:
         if is_reentrant(tensors) or not (is_sharded or reached <= {*leaves, *aliases.values()}):
             raise Differs("it uses weights that are not its own")
         return nested.map_tensors(Tensor.detach, outputs)
+
+
+def ways(call: Batch, least_rows: int, samples: int | None) -> Iterator[Axes]:
+    """Yields where the rows may lie: on the first axis, or on the second as in a sequence.
+
+    Only the number of `samples`, if that is known, is looked for beyond the first axis.
+    """
+    tensors = [tensor for _, tensor in nested.tensors(call)]
+    keys, seen = rows.keys_of(call), list[Axes]()
+    first = next((tensor.shape for tensor in tensors if tensor.ndim), torch.Size())
+    for axis, count in enumerate(first[:2]):
+        is_samples = samples in (None, count)
+        if count < 2 * least_rows or (axis and not is_samples):
+            continue
+        tried = (axis, 0, 1) if is_samples else (axis,)
+        for least_axes in (1, len(first)):  # a table of positions may be as long by chance
+            found = [
+                next(
+                    (a for a in tried if t.ndim >= least_axes and t.shape[a : a + 1] == (count,)),
+                    None,
+                )
+                for t in tensors
+            ]
+            if (axes := dict(zip(keys, found, strict=True))) not in seen:
+                seen.append(axes)
+                yield axes
 
 
 def _axes_between(whole: Batch, part: Batch) -> dict[str, int | None]:

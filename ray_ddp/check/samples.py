@@ -7,6 +7,7 @@ import numpy as np
 import torch
 
 from ray_ddp.data import nested
+from ray_ddp.data.cutting import samples_at
 from ray_ddp.data.loader import Collate, Loader
 from ray_ddp.data.sampler import MicroBatch
 from ray_ddp.data.seeding import derive, seed_all, seed_generators
@@ -59,6 +60,19 @@ class Samples:
         """Sets all generators to the same start."""
         seed_all("check", *key, device=self._device)
         seed_generators(self.generators, "check", *key)
+
+
+class RowsOf(Samples):
+    """Draws them from one batch that is collated already."""
+
+    def __init__(self, batch: Batch, count: int, device: torch.device) -> None:
+        super().__init__((), None, 0, device)
+        self._batch, self._count = batch, count
+
+    def draw(self, count: int, *key: int | str, shorter: int = 0) -> Read:
+        order = np.random.default_rng(derive("check", *key)).permutation(self._count)
+        places = np.resize(order, count).tolist()
+        return lambda start, stop: samples_at(self._batch, self._count, places[start:stop])
 
 
 def _shorter_first(samples: list[Batch], count: int) -> list[int]:

@@ -3,6 +3,7 @@
 import collections
 import contextlib
 import operator
+import warnings
 from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -18,6 +19,8 @@ from ray_ddp.check.ranges import RangeChecks
 from ray_ddp.check.samples import Read, Samples
 from ray_ddp.check.weights import Counts
 from ray_ddp.data import nested
+from ray_ddp.data.seeding import preserved_generators
+from ray_ddp.engine.kernels import kernels_for
 from ray_ddp.engine.objective import NOTHING, Objective, StepOutput
 from ray_ddp.parallel.batchnorm import forwards_with
 from ray_ddp.parallel.buffers import NormLayer
@@ -30,7 +33,7 @@ from ray_ddp.parallel.world import World
 from ray_ddp.recipe import Batch
 from ray_ddp.utils import paging
 from ray_ddp.utils.device import is_gpu
-from ray_ddp.utils.snapshot import Change, Snapshot
+from ray_ddp.utils.snapshot import Change, Snapshot, unchanged
 
 NOISE = 0.1  # of a weight, by which it is moved from its initial value
 ROUNDINGS = 30  # by so many of those, weights are moved to see what rounding does
@@ -64,6 +67,20 @@ class Subject:
         if self.strategy:
             return self.strategy.micro_batch()
         return contextlib.nullcontext(operator.call)
+
+    @contextlib.contextmanager
+    def without_trace(self) -> Iterator[None]:
+        """Surrounds the trials, which then leave the process as it was."""
+        with (
+            self.world.alone(),
+            preserved_generators(),
+            kernels_for(self.world.device, "fp32"),  # TF32 would blur the comparisons
+            unchanged(self.samples.dataset, self.samples.collate, tensors=False),
+            torch.compiler.set_stance("force_eager"),  # these shapes never come again
+            warnings.catch_warnings(action="ignore"),  # the real passes give them
+            paging.enabled(bool(self.strategy)),
+        ):
+            yield
 
     def all_find(self, value: bool) -> bool:
         """Tells whether it is true on all ranks that take the passes together."""

@@ -113,6 +113,10 @@ def changed_streams(stored: Document, now: Document) -> list[str]:
 
 def _differences(stored: Document, now: Document) -> Iterator[tuple[str, object, object]]:
     was, new = stored["settings"], now["settings"]
+    if bool(was["script"]) != bool(new["script"]):
+        kinds = ["a script" if each["script"] else "a recipe" for each in (was, new)]
+        yield "what is trained", kinds[0], kinds[1]
+        return
     for name in DEFINING_SETTINGS:
         both = {was[name], new[name]}
         if len(both) > 1 and not both <= set(SAME_TO_ROUNDING.get(name, ())):

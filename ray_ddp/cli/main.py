@@ -14,7 +14,7 @@ from ray_ddp.utils.wording import for_terminal
 LAST_WORDS_SECONDS = 2.0
 
 
-def run(main: Callable[[list[str]], None]) -> NoReturn:
+def run(main: Callable[[list[str]], object]) -> NoReturn:
     """Runs a command, turning errors into a message and an exit code."""
     if sys.stdout is None or sys.stderr is None:
         sys.exit("error: standard output or error is closed. Redirect it to /dev/null instead.")
@@ -45,6 +45,14 @@ def run(main: Callable[[list[str]], None]) -> NoReturn:
             os.dup2(os.open(os.devnull, os.O_WRONLY), stream.fileno())
     give_up.cancel()
     sys.exit(exit_code)
+
+
+def program() -> list[str]:
+    """Returns how to start a command as this one was started."""
+    ranks = os.environ.get("LOCAL_WORLD_SIZE")
+    if "TORCHELASTIC_RUN_ID" in os.environ and ranks and ranks == os.environ.get("WORLD_SIZE"):
+        return ["torchrun", "--standalone", "--nproc-per-node", ranks]
+    return ["python"]
 
 
 def _has_no_reader(stream: TextIO) -> bool:

@@ -46,11 +46,12 @@ class Randomness(Protocol):
 class SeededBySlot:
     """Gives each part draws of its own, and leaves those outside the call as they would be."""
 
-    def __init__(self, device: torch.device) -> None:
-        self._device = device
+    def __init__(self, device: torch.device, key: int | None = None) -> None:
+        self._device, self._key = device, key
 
     def of_call(self) -> Callable[[Span], contextlib.AbstractContextManager[object]]:
-        key = int(torch.randint(1 << 62, (), device="cpu"))  # so a user's checkpoint repeats it
+        # Drawn, so that a user's checkpoint repeats it.
+        key = int(torch.randint(1 << 62, (), device="cpu")) if self._key is None else self._key
 
         @contextlib.contextmanager
         def seeded(span: Span) -> Iterator[None]:
@@ -64,7 +65,15 @@ class SeededBySlot:
         return seeded
 
 
-@dataclass
+class Splitter(Protocol):
+    def splitting(self, rows: int) -> contextlib.AbstractContextManager["SplitCalls | None"]:
+        """Yields what splits a function's call on so many rows, or None if it is to stay whole."""
+
+
+splitters: list[Splitter] = []  # the last is in charge of `per_sample` functions
+
+
+@dataclass(eq=False)
 class SplitCalls:
     """Splits the calls of `modules` into `slots` parts, for one forward and backward pass."""
 
@@ -82,9 +91,10 @@ class SplitCalls:
     by_slot: bool = False  # whether each slot's gradients are kept apart
     compiles: bool = False
     # Gradients from inside the calls are partial, so they must not mix with those from outside.
-    aliases: dict[int, dict[Tensor, nn.Parameter]] = field(
+    aliases: dict[int, dict[Tensor, Tensor]] = field(
         default_factory=lambda: collections.defaultdict(dict)
     )
+    anchors: Sequence[Tensor] = ()  # which get a backward pass even if no own row uses them
     gathered: list[tuple[torch.Size, torch.dtype]] = field(default_factory=list)
     has_loss: bool = False  # whether the step has returned
     _is_inside: bool = False
@@ -106,19 +116,31 @@ class SplitCalls:
             trained, method.modules, method.advancing, world, slots, least_rows, randomness, *norms
         )
 
-    def applied(self) -> contextlib.AbstractContextManager[None]:
+    @contextlib.contextmanager
+    def applied(self) -> Iterator[None]:
         """Splits the calls in the block, which must span the backward pass too."""
         named = ((name, self.trained.get_submodule(name)) for name in self.modules)
-        return replaced_forwards(
-            {each: functools.partial(self._call, name, each, each.forward) for name, each in named}
-        )
+        splitters.append(self)
+        try:
+            with replaced_forwards(
+                {each: functools.partial(self.call, n, each, each.forward) for n, each in named}
+            ):
+                yield
+        finally:
+            splitters.remove(self)
+
+    def splitting(self, rows: int) -> contextlib.AbstractContextManager["SplitCalls | None"]:
+        # Under FSDP the ranks must run the same layers, which a function need not.
+        stays_whole = self._is_inside or self.is_sharded or rows < self.slots
+        return contextlib.nullcontext(None if stays_whole else self)
 
     def slots_of(self, rank: int) -> range:
         return run_of(rank, self.world.size, self.slots)
 
-    def _call(
+    def call(
         self, name: str, module: nn.Module, forward: Forward, /, *args: Batch, **kwargs: Batch
     ) -> Batch:
+        """Stands in for the `forward` of one of the `modules`."""
         call = args, kwargs
         keys = [] if self._is_inside else rows.keys_of(call)
         signature = next((each for each in self.modules[name] if [*each.inputs] == keys), None)
@@ -127,33 +149,42 @@ class SplitCalls:
             return forward(*args, **kwargs)
         names = [n.removeprefix(f"{name}.") for n in self.advancing if n.startswith(f"{name}.")]
         at_start = copies(module, [*names, *statistics_in(module)])
+        run = _compiled(forward) if self.compiles else forward
+
+        def join(parts: Sequence[rows.Part], inputs: Sequence[Tensor]) -> Batch:
+            shown = name.removeprefix("model.")
+            return rows.gather(parts, self.world, shown, signature.outputs, inputs)
+
         try:
-            return self._in_parts(name, module, forward, call, signature, count, at_start, names)
+            return self.in_parts(module, run, call, signature.inputs, count, at_start, names, join)
         except nested.Unjoinable:
             put_back(module, at_start, resize=False)
             return forward(*args, **kwargs)
 
-    def _in_parts(
+    def in_parts(
         self,
-        name: str,
         module: nn.Module,
-        forward: Forward,
+        run: Forward,
         call: Batch,
-        signature: Signature,
+        axes: Axes,
         count: int,
         at_start: Mapping[str, Tensor],
         advancing: Collection[str],
+        join: Callable[[Sequence[rows.Part], Sequence[Tensor]], Batch],
     ) -> Batch:
+        """Has `run`, which uses the module, take this rank's rows. Returns all ranks' outputs.
+
+        `at_start` has copies of the module's tensors that a pass changes.
+        """
         world, own = self.world, self.slots_of(self.world.rank)
         edges = [slot * count // self.slots for slot in range(self.slots + 1)]
         spans = [Span(n, *ends, count) for n, ends in enumerate(itertools.pairwise(edges))]
         equal = self.is_sharded or self.norms.layers
         passes = len(self.slots_of(0)) if equal else max(1, len(own))
-        columns, scattered = self._cut(call, signature.inputs, spans, passes)
+        columns, scattered = self._cut(call, axes, spans, passes)
         places = [] if self.is_sharded else trainable_places(module)
         statistics, drawing = self.statistics(module), self.randomness.of_call()
         modes = {layer: layer.training for layer in module.modules()} if passes > 1 else {}
-        run = _compiled(forward) if self.compiles else forward
 
         def compute(span: Span, is_own: bool, calls: Iterator[int], *tensors: Tensor) -> Batch:
             with contextlib.ExitStack() as stack:
@@ -185,7 +216,7 @@ class SplitCalls:
             parts.append(rows.Part(span.slot if is_own else None, self._scaled(tree, world.size)))
             statistics.record(span.slot if is_own else None)
             world.monitor.advance()
-        whole = rows.gather(parts, world, name.removeprefix("model."), signature.outputs, scattered)
+        whole = join(parts, [*scattered, *self.anchors])
         statistics.fold()
         self.gathered += [(tensor.shape, tensor.dtype) for _, tensor in nested.tensors(whole)]
         return whole

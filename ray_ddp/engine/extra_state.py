@@ -44,9 +44,10 @@ class ExtraState:
         sets: Sequence[object],
         saved: Sequence[object],
         device: torch.device,
+        running: Sequence[types.CodeType] = (),
     ) -> None:
-        self._graph, self._device = Graph(roots, sets, saved), device
-        self.watch = Watch(self._graph)
+        self.graph, self._device = Graph(roots, sets, saved, running), device
+        self.watch = Watch(self.graph)
         self.lost: dict[str, str] = {}  # what the last `state_dict` could not hold, and why
         self.missing: list[str] = []  # what the checkpoint could not give back
         self._started: dict[int, Content] = {}
@@ -77,8 +78,11 @@ class ExtraState:
             self.watch.refresh()
 
     def state_dict(self) -> StateDict:
+        return self.encode(Encoder(self.graph, self._started, self._clocks))
+
+    def encode(self, encoder: Encoder) -> StateDict:
+        """Is `state_dict`, with an encoder that may hold other values too."""
         self.watch.refresh()
-        encoder = Encoder(self._graph, self._started, self._clocks)
         changes: list[StateDict] = []
         lost: dict[Path, str] = {}
         for node in self.watch.own:
@@ -88,7 +92,7 @@ class ExtraState:
                 try:
                     holes, content = encoder.holes, encoder.content(node)
                 except Unsaveable as error:
-                    if not self._is_harmless(self._graph.find(node.path[:-1]), node.path, error):
+                    if not self._is_harmless(self.graph.find(node.path[:-1]), node.path, error):
                         lost[node.path] = str(error)
                 else:
                     late = holes != encoder.holes
@@ -122,7 +126,7 @@ class ExtraState:
             value, before = now.get(key, ABSENT), first.get(key, ABSENT)
             if _is_same(value, before) and (node, key) not in self._restored:
                 continue
-            if not self._graph.is_state(node, key, value):
+            if not self.graph.is_state(node, key, value):
                 continue
             path, holes = (*node.path, str(key)), encoder.holes
             try:
@@ -149,7 +153,7 @@ class ExtraState:
         if holder is None or id(holder.value) in self._saving:
             return holder is not None and not error.is_large
         if is_table(error.value):  # a log, unless samples come from it
-            return not self._graph.is_read_by_data(holder.value)
+            return not self.graph.is_read_by_data(holder.value)
         kind = type(holder.value)
         is_users = (
             isinstance(holder, Variables) or is_users_class(kind) or kind.__module__ == "types"
@@ -163,14 +167,18 @@ class ExtraState:
         return not self._handled.isdisjoint(shown(tuple(path)).split("."))
 
     def _load(self, state: StateDict, has_started: bool) -> list[str]:
-        """Returns the names of what could not be restored."""
-        decoder, missing = Decoder(self._graph, state["objects"], self._device, has_started), []
+        decoder = Decoder(self.graph, state["objects"], self._device, has_started)
+        return self.decode(state, decoder, has_started)
+
+    def decode(self, state: StateDict, decoder: Decoder, has_started: bool) -> list[str]:
+        """Gives the objects their stored values. Returns the names of what it could not restore."""
+        missing = []
         for change in state["changes"]:
             path = tuple(change["path"])
-            if path[0] not in self._graph.root.edges or (change.get("late") and not has_started):
+            if path[0] not in self.graph.root.edges or (change.get("late") and not has_started):
                 continue
             try:
-                self._apply(self._graph.find(path), change, decoder, has_started)
+                self._apply(self.graph.find(path), change, decoder, has_started)
             except Missing:
                 missing.append(shown((*path, str(change.get("key", "__")))))
         return missing

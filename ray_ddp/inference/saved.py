@@ -36,7 +36,7 @@ from ray_ddp.startup.frozen_origin import Built, origin_of, refuse_other_origin
 from ray_ddp.startup.model import build_model
 from ray_ddp.store import provenance
 from ray_ddp.store.folder import Folder, open_folder
-from ray_ddp.store.run import BUNDLE, CONFIG, Document
+from ray_ddp.store.run import BUNDLE, CONFIG, WEIGHTS, Document
 from ray_ddp.utils.device import CPU
 from ray_ddp.utils.redaction import REDACTED, add_secrets
 
@@ -176,6 +176,11 @@ def open_saved_run(
         if not (config := read_config(folder) or {}):
             raise _no_run(folder)
         settings, info = config["settings"], DataInfo.from_saved(config["info"])
+        if settings["script"] and not recipe:
+            raise InputError(
+                f"{folder} was trained by a script, which alone can make its model. Load the "
+                f"weights into that: model.load_state_dict(torch.load({folder.path(WEIGHTS)!r}))."
+            )
         state, weights_file, manifest = run_weights(folder, weights, frozen_sources)
         found, options, built = build(manifest)
     except StorageError as error:

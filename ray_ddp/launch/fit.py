@@ -2,17 +2,20 @@
 
 import contextlib
 import dataclasses
+import inspect
 import os
 import sys
 import threading
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal, TypeAlias
+
+from torch import nn
 
 from ray_ddp.config import Config, Option
 from ray_ddp.config_file import over_file
 from ray_ddp.data.seeding import preserved_generators
-from ray_ddp.errors import RunStopped
+from ray_ddp.errors import InputError, RunStopped
 from ray_ddp.events import Notice, RunOutcome, Summary
 from ray_ddp.launch.capture import lines_sent_to
 from ray_ddp.launch.signals import Signals
@@ -21,6 +24,7 @@ from ray_ddp.launch.torchrun import launch_as_rank
 from ray_ddp.recipe import Recipe
 from ray_ddp.report import text
 from ray_ddp.report.terminal import Terminal
+from ray_ddp.script.spec import Script
 from ray_ddp.utils.wording import count
 
 HURRIED_SECONDS = 2.0  # for the last lines to be read, after a signal
@@ -59,8 +63,9 @@ class Result:
 
 
 def fit(
-    recipe: Recipe | Location | None = None,
+    recipe: Recipe | Location | Callable[[], object] | None = None,
     *,
+    script: Location | None = UNSET,
     config: Location | None = UNSET,
     option: Mapping[str, Option | Location] | None = UNSET,
     data: Location | None = UNSET,
@@ -116,7 +121,8 @@ def fit(
     Calls from several threads that train in this process take turns.
 
     Args:
-        recipe: A Recipe, a built-in recipe's name, "file.py[:attr]" or "module[:attr]".
+        recipe: A Recipe, a built-in recipe's name, "file.py[:attr]" or "module[:attr]". Or a
+            function without arguments that runs your own loop, and calls `ray_ddp.start`.
         config: A YAML file of settings, over which the keywords win.
         option: The recipe's own options by name, also those that have a setting's name.
         settings: The recipe's other options. Every other keyword is the flag of that name in
@@ -133,11 +139,31 @@ def fit(
     given = over_file(given.pop("config", None), given)
     if isinstance(recipe, Recipe):
         return launch(Config.from_settings(given | {"recipe": "recipe"}), recipe)
-    return launch(Config.from_settings(given | ({"recipe": recipe} if recipe else {})))
+    if callable(recipe):
+        if isinstance(recipe, nn.Module) or not _takes_nothing(recipe):
+            raise InputError(
+                "fit takes a Recipe, or a function that needs no arguments and runs your own loop. "
+                "Bind any with functools.partial."
+            )
+        name = getattr(getattr(recipe, "func", recipe), "__name__", "function")
+        return launch(Config.from_settings(given | {"script": name}), Script(function=recipe))
+    parsed = Config.from_settings(given | ({"recipe": recipe} if recipe else {}))
+    return launch(parsed, Script.at(parsed.script) if parsed.script else None)
+
+
+def _takes_nothing(function: Callable[..., object]) -> bool:
+    try:
+        inspect.signature(function).bind()
+    except TypeError:
+        return False
+    return True
 
 
 def launch(
-    config: Config, recipe: Recipe | None = None, command: list[str] | None = None
+    config: Config,
+    recipe: Recipe | Script | None = None,
+    command: list[str] | None = None,
+    given_signals: Signals | None = None,
 ) -> Result:
     """Is `fit` for parsed settings. `command` is the command line, when there was one."""
     request = LaunchRequest(config, recipe, command)
@@ -147,7 +173,7 @@ def launch(
         turn,
         contextlib.closing(request),
         _terminal(request) as terminal,
-        Signals() as signals,
+        contextlib.nullcontext(given_signals) if given_signals else Signals() as signals,
         preserved_generators(),
     ):
         if request.launcher == "ray":
@@ -201,6 +227,7 @@ def _show_results(terminal: Terminal, outcome: RunOutcome, request: LaunchReques
     if outcome.already_finished:
         out_of_patience = summary["stopped_early"] and not summary.get("stopped_by_callback")
         flags = "--early-stop-patience" if out_of_patience else "--epochs, --steps or --max-steps"
+        flags = "--max-steps, or a longer loop," if request.config.script else flags
         say(Notice(f"Already finished. A higher {flags} continues it.", None))
     elif summary.get("stopped_by_callback"):
         say(Notice("Stopped early by a callback.", None))

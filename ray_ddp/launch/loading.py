@@ -18,6 +18,7 @@ from ray_ddp.launch.control.client import CoordinatorClient
 from ray_ddp.launch.ray.ray_data import load_sets_for_ray, with_ray_if_needed
 from ray_ddp.launch.spec import LaunchSpec
 from ray_ddp.parallel.world import World
+from ray_ddp.recipe import Recipe
 from ray_ddp.startup.workload import Workload, load_workload
 from ray_ddp.utils.reachable import sequences, variables
 from ray_ddp.utils.wording import some_of
@@ -40,6 +41,7 @@ def load_on_rank(
     once there is a process group.
     """
     recipe, config = spec.recipe, spec.config
+    assert isinstance(recipe, Recipe)
     set_shard_settings(ShardSettings.of(config))
     stack.enter_context(rewound(f"{config.storage_path}/{config.name}"))
 

@@ -36,11 +36,12 @@ from ray_ddp.errors import (
 from ray_ddp.events import Summary
 from ray_ddp.launch.ray.ray_data import NeedsRay, load_sets_for_ray, no_ray_started
 from ray_ddp.loop.streams.checks import check_for_stream
-from ray_ddp.packaging.bundle import bundle_for_storage
+from ray_ddp.packaging.bundle import as_packed, bundle_for_storage, bundle_script
 from ray_ddp.packaging.digests import digests_of, discount_changes
 from ray_ddp.packaging.resolve import find_recipe, is_file_spec, split_spec
 from ray_ddp.recipe import Recipe
 from ray_ddp.report.trackers.clients import require_clients
+from ray_ddp.script.spec import Script, resolve_for_script
 from ray_ddp.startup.resume import finished_summary, inherited_settings, stored_run
 from ray_ddp.startup.settings import resolve_config
 from ray_ddp.startup.start import refuse_other_start, start_of
@@ -59,7 +60,7 @@ class LaunchSpec:
     """What every rank needs to train."""
 
     config: ResolvedConfig
-    recipe: Recipe
+    recipe: Recipe | Script
     bundle: bytes  # the recipe's code, for the run folder
 
     def __post_init__(self) -> None:
@@ -73,8 +74,12 @@ class LaunchRequest:
     """What the user asked for. `command` is the command line, when there was one."""
 
     def __init__(
-        self, config: Config, recipe: Recipe | None = None, command: list[str] | None = None
+        self,
+        config: Config,
+        recipe: Recipe | Script | None = None,
+        command: list[str] | None = None,
     ) -> None:
+        config = dataclasses.replace(config, recipe=config.script or config.recipe)
         self.recipe, self.command = recipe, command
         started_as_rank = "RANK" in os.environ and "WORLD_SIZE" in os.environ
         self.launcher = config.launcher or ("torchrun" if started_as_rank else "ray")
@@ -103,16 +108,25 @@ class LaunchRequest:
             return f"Resume by calling ray_ddp.fit again with name={self.name!r}."
         if self.launcher == "torchrun" and self.command[0] != "torchrun":
             return f"Resume by starting the ranks as before, with --name {shlex.quote(self.name)}."
-        command = self.command if self._was_named else [*self.command, "--name", self.name]
+        command = list(self.command)
+        end = command.index("--") if "--" in command else len(command)
+        command[end:end] = [] if self._was_named else ["--name", self.name]
         return f"Resume with: {shlex.join(redacted_command(command))}"
 
     def load(self) -> LaunchSpec:
         """Runs the recipe's file, if it has one, and resolves the settings."""
         recipe = self.recipe or find_recipe(self.config.recipe)[0]
-        config = resolve_config(dataclasses.replace(self.config, name=self.name), recipe)
+        named = dataclasses.replace(self.config, name=self.name)
+        if isinstance(recipe, Script):
+            config, packed = resolve_for_script(named), as_packed(recipe)
+        else:
+            config, packed = resolve_config(named, recipe), recipe
         add_secrets(config.options)
-        self._loaded = recipe, digests_of(recipe)
-        bundle = bundle_for_storage(recipe, self.recipe_spec, self._loaded[1])
+        if isinstance(packed, Script):
+            bundle = bundle_script(packed, for_storage=True)
+        else:
+            self._loaded = packed, digests_of(packed)
+            bundle = bundle_for_storage(packed, self.recipe_spec, self._loaded[1])
         provenance.record("code", hashlib.sha256(bundle).hexdigest())
         require_clients(config.report_to)
         if config.init_from:
@@ -155,6 +169,9 @@ def _new_name(spec: str, launcher: str) -> str:
 
 def check_before_start(spec: LaunchSpec, folder: Folder, data_is_here: bool) -> Summary | None:
     """Raises what the workers would raise. Returns the summary if the run is finished already."""
+    if isinstance(spec.recipe, Script):  # which tells what it is only as it runs
+        folder.check_guards()
+        return None
     checkpoints = Checkpoints(folder)
     config = spec.inheriting(inherited_settings(checkpoints, spec.config)).config
     stored = stored_run(checkpoints, describe_settings(config) | {"best": spec.recipe.best})

@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import datetime
+import functools
 import gc
 import os
 import socket
@@ -32,8 +33,11 @@ from ray_ddp.launch.rendezvous import listening_store
 from ray_ddp.launch.spec import LaunchSpec
 from ray_ddp.monitor import WARM_UP_SECONDS
 from ray_ddp.parallel.interrupt import Socket, open_sockets, shut_down
+from ray_ddp.parallel.lockstep import LockstepWorld
 from ray_ddp.parallel.reducers.base import has_sparse_gradients
 from ray_ddp.parallel.world import World
+from ray_ddp.script.session import run_script
+from ray_ddp.script.spec import Script
 from ray_ddp.startup.lifecycle import train
 from ray_ddp.startup.resume import inherited_settings
 from ray_ddp.store.folder import Folder
@@ -111,6 +115,9 @@ def _run(
     if spec.config.shard != "none" and len(peers) == 1:
         client.emit(Notice("Note: --shard has no effect on one worker.", once=True))
         spec = spec.inheriting({"shard": "none"})
+    elif spec.config.shard == "full" and spec.config.script:
+        note = "Note: in your own loop --shard full splits only the optimizer's state."
+        client.emit(Notice(f"{note} A recipe's model can be split too.", once=True))
     config, rank, own = spec.config, client.rank, peers[client.rank]
     hosts = [peer.host for peer in peers]
     local_ranks = [number for number, peer in enumerate(peers) if peer[:2] == own[:2]]
@@ -131,11 +138,13 @@ def _run(
     if saves_memory := config.shard != "none" and not config.use_gpu:
         machine.return_freed_memory()
     goes_first = env.data_is_ready or rank == local_ranks[0]
-    with advised(None):
-        workload = load_on_rank(client, spec, goes_first, len(peers), env.check_streams, stack)
-    preflight.check_data(client, hosts, workload.fingerprints)
-    if config.uses_nccl and len(peers) > 1 and has_sparse_gradients(workload.model):
-        workload.config = config = _without_nccl(client, config)
+    script = spec.recipe if isinstance(spec.recipe, Script) else None
+    if not script:
+        with advised(None):
+            workload = load_on_rank(client, spec, goes_first, len(peers), env.check_streams, stack)
+        preflight.check_data(client, hosts, workload.fingerprints)
+        if config.uses_nccl and len(peers) > 1 and has_sparse_gradients(workload.model):
+            workload.config = config = _without_nccl(client, config)
 
     if config.launcher != "inline" and not saves_memory:  # inline, the process is the caller's
         machine.keep_freed_memory()
@@ -150,7 +159,7 @@ def _run(
         )
     if config.use_gpu and len(peers) > 1:
         gpu.check_link(client, device, one_host)
-    world = World(device, client, rank, len(peers), timeout)
+    world = (LockstepWorld if script else World)(device, client, rank, len(peers), timeout)
     stack.callback(world.close)
     local = world.local
 
@@ -160,6 +169,13 @@ def _run(
         shut_down(connections)
 
     client.interrupt = interrupt
+    if script and isinstance(world, LockstepWorld):
+        # A host's first rank goes first, since the lines before `start` may download.
+        wait = functools.cache(lambda: client.all_gather("prepared", None))
+        if not (rank == local_ranks[0] or script.is_running):
+            wait()
+        with advised(config.micro_batch_size):
+            return run_script(script, config, world, folder, spec.bundle, wait)
     share_samples(workload, world)
     return train(workload, world, folder, {BUNDLE: spec.bundle})
 

@@ -1,5 +1,6 @@
 """What callbacks see of a run, and the list that calls them."""
 
+import abc
 import collections
 import functools
 from collections.abc import Callable, Sequence
@@ -23,7 +24,49 @@ from ray_ddp.report.pictures import as_picture
 from ray_ddp.report.run_log import RunLog
 
 
-class Run:
+class Reporter(abc.ABC):
+    """How the user's code logs, in a callback or in its own loop."""
+
+    def __init__(self, progress: Progress, next_row: NextRow) -> None:
+        self.progress, self.next_row = progress, next_row
+        self._media: collections.deque[Callable[[], None]] = collections.deque()
+
+    @property
+    def step(self) -> int:
+        """The number of steps finished."""
+        return self.progress.step
+
+    def log(self, name: str, value: SupportsFloat) -> None:
+        """Puts a number into the next logged row, in place of any earlier. Rank 0's counts."""
+        if name in ("step", "epoch"):
+            raise InputError(f"run.log cannot take the name {name!r}, which every row has already.")
+        self.next_row[name] = float(value.detach() if isinstance(value, Tensor) else value)
+
+    def log_text(self, name: str, text: str) -> None:
+        """Shows text in TensorBoard and the trackers at this step, as it is. Rank 0's counts."""
+        self._media.append(functools.partial(self._sink().text, self.step, name, str(text)))
+
+    def log_image(self, name: str, image: Tensor | ArrayLike | Image.Image) -> None:
+        """Shows an image in TensorBoard and the trackers at this step. Rank 0's counts.
+
+        It is a Pillow image, or H x W, C x H x W or a batch of those, which becomes a grid. Floats
+        outside 0..1 are stretched to that range.
+        """
+        picture = as_picture(image)
+        self._media.append(
+            functools.partial(self._sink().picture, self.step, name, lambda: picture)
+        )
+
+    def send_media(self) -> None:
+        """Logs the texts and images, which wait so that work that is cut short leaves none."""
+        while self._media:
+            self._media.popleft()()
+
+    @abc.abstractmethod
+    def _sink(self) -> RunLog: ...
+
+
+class Run(Reporter):
     """One rank's view of the run, which callbacks get.
 
     Its public members are `model`, `optimizer` (a dict if the recipe has several), `rank`,
@@ -33,21 +76,15 @@ class Run:
     def __init__(
         self, strategy: Strategy, world: World, cadence: Cadence, progress: Progress
     ) -> None:
+        super().__init__(progress, NextRow())
         self.strategy, self.world = strategy, world
-        self.cadence, self.progress = cadence, progress
+        self.cadence = cadence
         self.model, self.optimizer = strategy.model, strategy.optimizers.given
         self.rank, self.device = world.rank, world.device
         self.records = RunLog()  # on rank 0, replaced once the run is restored
         self.summary: Summary = {}  # what `on_end` hooks add to summary.json
-        self.next_row = NextRow()
-        self._media: collections.deque[Callable[[], None]] = collections.deque()
         self.stop_asked = False  # on this rank, by a user's callback
         self.stopping = False  # on every rank
-
-    @property
-    def step(self) -> int:
-        """The number of steps finished."""
-        return self.progress.step
 
     @property
     def epoch(self) -> int:
@@ -70,31 +107,8 @@ class Run:
         """Whether the run has taken its last step and evaluated it."""
         return (self.stopping or self.cadence.is_over(self.step)) and not self.evaluation_due
 
-    def log(self, name: str, value: SupportsFloat) -> None:
-        """Puts a number into the next logged row, in place of any earlier. Rank 0's counts."""
-        if name in ("step", "epoch"):
-            raise InputError(f"run.log cannot take the name {name!r}, which every row has already.")
-        self.next_row[name] = float(value.detach() if isinstance(value, Tensor) else value)
-
-    def log_text(self, name: str, text: str) -> None:
-        """Shows text in TensorBoard and the trackers at this step, as it is. Rank 0's counts."""
-        self._media.append(functools.partial(self.records.text, self.step, name, str(text)))
-
-    def log_image(self, name: str, image: Tensor | ArrayLike | Image.Image) -> None:
-        """Shows an image in TensorBoard and the trackers at this step. Rank 0's counts.
-
-        It is a Pillow image, or H x W, C x H x W or a batch of those, which becomes a grid. Floats
-        outside 0..1 are stretched to that range.
-        """
-        picture = as_picture(image)
-        self._media.append(
-            functools.partial(self.records.picture, self.step, name, lambda: picture)
-        )
-
-    def send_media(self) -> None:
-        """Logs the texts and images, which wait so that work that is cut short leaves none."""
-        while self._media:
-            self._media.popleft()()
+    def _sink(self) -> RunLog:
+        return self.records
 
     def stop(self) -> None:
         """Finishes the run without another step, after a last evaluation. Any rank may call it."""

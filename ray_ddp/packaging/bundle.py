@@ -5,10 +5,11 @@ import dataclasses
 import hashlib
 import io
 import json
+import shlex
 import sys
 import tempfile
 import zipfile
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from importlib.machinery import PathFinder
 from pathlib import Path
 from types import ModuleType
@@ -29,17 +30,22 @@ from ray_ddp.packaging.sources import (
     read_sources,
     root_of,
 )
-from ray_ddp.recipe import Recipe
+from ray_ddp.recipe import Batch, Recipe
+from ray_ddp.script.spec import Script
+from ray_ddp.store.run import Document
 from ray_ddp.utils.reachable import is_users_file
+from ray_ddp.utils.redaction import redacted_command
 
 _roots: set[Path] = set()  # from which bundles have been imported
 
 
-def bundle_for_workers(recipe: Recipe, spec: str | None) -> bytes:
+def bundle_for_workers(recipe: Recipe | Script, spec: str | None) -> bytes:
     """Packs all that the recipe may need, secrets and data too. `spec` is None for an object.
 
     Functions from a script or notebook go by value, and those from modules go with the module.
     """
+    if isinstance(recipe := as_packed(recipe), Script):
+        return bundle_script(recipe, for_storage=False)
     if spec is not None:
         spec, root, files = _located(spec)
         return _pack({"spec": spec}, root, read_sources(root, files, True) if root else {})
@@ -73,6 +79,26 @@ def bundle_for_storage(recipe: Recipe, spec: str | None, digests: Mapping[str, s
     return _pack(
         index, root, {name: without_secrets(each) for name, each in sources.items()}, pickled
     )
+
+
+def as_packed(recipe: Recipe | Script) -> Recipe | Script:
+    """A function with the user's own loop travels as a recipe's `model` and `data` would."""
+    if isinstance(recipe, Script) and recipe.function and not recipe.file:
+        function: Callable[..., Batch] = recipe.function
+        return Recipe(data=function, model=function)
+    return recipe
+
+
+def bundle_script(script: Script, for_storage: bool) -> bytes:
+    """Packs a script's file with all of the user's that it imports."""
+    assert script.file
+    root, words = script.file.parent, shlex.join(redacted_command(script.arguments))
+    sources = read_sources(root, [script.file], not for_storage, script.file)
+    index: dict[str, object] = {"spec": None, "script": script.file.name}
+    if not for_storage:
+        return _pack(index | {"arguments": script.arguments}, root, sources)
+    index |= {"arguments": words, "digests": {"its arguments": words}}
+    return _pack(index, root, {name: without_secrets(each) for name, each in sources.items()})
 
 
 def _fields(recipe: Recipe) -> dict[str, object]:
@@ -133,8 +159,28 @@ def _read_private(sha256: str) -> bytes | None:
     return None
 
 
+def open_script(bundle: bytes) -> Script:
+    """Returns the script of a bundle for workers."""
+    index, root, pickled = _opened(bundle)
+    if pickled:
+        return Script(function=unpickle(pickled)["model"])
+    return Script(root / index["script"], index["arguments"])
+
+
 def open_bundle(bundle: bytes) -> Recipe:
-    """Runs the code in it, from where it was written if the same files are there."""
+    """Runs the code in it."""
+    index, root, pickled = _opened(bundle)
+    if pickled:
+        own = _read_private(index["private"]) if index.get("private") else None
+        return Recipe(**unpickle(own or pickled))
+    if index["spec"] is None:
+        raise InputError("this run's recipe could not be stored. Pass it as --recipe.")
+    in_file = is_file_spec(split_spec(index["spec"])[0])
+    return find_recipe(str(root / index["spec"]) if in_file else index["spec"])[0]
+
+
+def _opened(bundle: bytes) -> tuple[Document, Path, bytes | None]:
+    """Makes the files importable, from where they were written if the same ones are there."""
     with zipfile.ZipFile(io.BytesIO(bundle)) as archive:
         index = json.loads(archive.read(INDEX))
         pickled = archive.read(PICKLE) if PICKLE in archive.namelist() else None
@@ -143,13 +189,7 @@ def open_bundle(bundle: bytes) -> Recipe:
         if not all(_holds(root / name.removeprefix(CODE), archive.read(name)) for name in code):
             root = _unpack(archive, code, hashlib.sha256(bundle).hexdigest()[:20])
     _import_from(root, {name.split("/")[1].removesuffix(".py") for name in code})
-    if pickled:
-        own = _read_private(index["private"]) if index.get("private") else None
-        return Recipe(**unpickle(own or pickled))
-    if index["spec"] is None:
-        raise InputError("this run's recipe could not be stored. Pass it as --recipe.")
-    in_file = is_file_spec(split_spec(index["spec"])[0])
-    return find_recipe(str(root / index["spec"]) if in_file else index["spec"])[0]
+    return index, root, pickled
 
 
 @contextlib.contextmanager

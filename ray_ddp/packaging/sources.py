@@ -48,10 +48,12 @@ def files_of(root: Path, module: str) -> list[Path]:
     return [file for file in files if is_users(file, root) and file.is_file()]
 
 
-def read_sources(root: Path, files: Iterable[Path], whole_packages: bool) -> dict[str, bytes]:
+def read_sources(
+    root: Path, files: Iterable[Path], whole_packages: bool, script: Path | None = None
+) -> dict[str, bytes]:
     """Returns the files and all that they import, also inside functions, by their relative paths.
 
-    Raises InputError if that is too much.
+    Only of the `script` does the main block count. Raises InputError if that is too much.
     """
     contents: dict[str, bytes] = {}
     seen: set[str] = set()
@@ -69,9 +71,9 @@ def read_sources(root: Path, files: Iterable[Path], whole_packages: bool) -> dic
                 f"the recipe imports more than {MAX_FILES} files or {MAX_BYTES >> 20} MB from "
                 f"{root}. Install that code as a package instead."
             )
-        imported = _imports(source, name.parts[:-1])
+        imported = _imports(source, name.parts[:-1], path == script)
         if not whole_packages and DYNAMIC_IMPORTS & imported:
-            return read_sources(root, first, whole_packages=True)
+            return read_sources(root, first, True, script)
         for module in (imported | {name.parts[0]}) - seen:
             seen.add(module)
             waiting += files_of(root, module)
@@ -82,10 +84,10 @@ def read_sources(root: Path, files: Iterable[Path], whole_packages: bool) -> dic
 
 
 @functools.lru_cache(MAX_FILES)  # a sweep bundles the same files for every run
-def _imports(source: bytes, package: tuple[str, ...]) -> frozenset[str]:
+def _imports(source: bytes, package: tuple[str, ...], is_main: bool) -> frozenset[str]:
     """Returns the modules that a file may import, and those of DYNAMIC_IMPORTS that it names."""
     names: list[str] = []
-    for node in _nodes_but_main(source):
+    for node in _nodes(source, is_main):
         if isinstance(node, ast.Import):
             names += (alias.name for alias in node.names)
         elif isinstance(node, ast.ImportFrom):
@@ -97,13 +99,14 @@ def _imports(source: bytes, package: tuple[str, ...]) -> frozenset[str]:
     return frozenset(names)
 
 
-def _nodes_but_main(source: bytes) -> Iterator[ast.AST]:
-    """Leaves out what only runs when the file is a script."""
+def _nodes(source: bytes, is_main: bool) -> Iterator[ast.AST]:
+    """Leaves out what only runs when the file is a script, unless it `is_main`."""
     with contextlib.suppress(SyntaxError, ValueError):
         for statement in ast.parse(source).body:
             parts: list[ast.stmt] = [statement]
             if (
-                isinstance(statement, ast.If)
+                not is_main
+                and isinstance(statement, ast.If)
                 and ast.unparse(statement.test) == "__name__ == '__main__'"
             ):
                 parts = statement.orelse

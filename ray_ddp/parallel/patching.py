@@ -1,6 +1,7 @@
 """Changes a model for the length of a block, so that checkpoints and callbacks never see it."""
 
 import contextlib
+import weakref
 from collections.abc import Callable, Iterable, Iterator, Mapping
 
 from torch import Tensor, nn
@@ -8,6 +9,7 @@ from torch import Tensor, nn
 from ray_ddp.recipe import Batch
 
 Places = list[tuple[nn.Module, str, Tensor]]  # each parameter, with a layer and its name there
+RECURRENT_LISTS = ("_flat_weights", "_flat_weight_refs")
 
 
 @contextlib.contextmanager
@@ -36,7 +38,7 @@ def trainable_places(module: nn.Module) -> Places:
 
 
 @contextlib.contextmanager
-def aliased(places: Places, aliases: dict[Tensor, nn.Parameter]) -> Iterator[None]:
+def aliased(places: Places, aliases: dict[Tensor, Tensor]) -> Iterator[None]:
     """Gives the layers aliases of their parameters: the same memory, with gradients of their own.
 
     It adds any that are missing to `aliases`.
@@ -44,12 +46,21 @@ def aliased(places: Places, aliases: dict[Tensor, nn.Parameter]) -> Iterator[Non
     for layer, name, parameter in places:
         if parameter not in aliases:
             aliases[parameter] = nn.Parameter(parameter.detach())
-        layer._parameters[name] = aliases[parameter]
+        layer._parameters[name] = aliases[parameter]  # type: ignore[assignment]
+    # A recurrent layer keeps a list of its weights, and would copy them all if that were stale.
+    recurrent = {layer for layer, _, _ in places if isinstance(layer, nn.RNNBase)}
+    lists = {layer: {name: vars(layer)[name] for name in RECURRENT_LISTS} for layer in recurrent}
+    for layer in recurrent:
+        weights = [getattr(layer, name, None) for name in layer._flat_weights_names]
+        references = [None if each is None else weakref.ref(each) for each in weights]
+        vars(layer).update(zip(RECURRENT_LISTS, (weights, references), strict=True))
     try:
         yield
     finally:
         for layer, name, parameter in places:
             layer._parameters[name] = parameter  # type: ignore[assignment]
+        for layer, before in lists.items():
+            vars(layer).update(before)
 
 
 class EngineHook:

@@ -178,6 +178,18 @@ class World:
             dist.group.WORLD = default
 
     @contextlib.contextmanager
+    def together(self) -> Iterator[None]:
+        """Undoes `alone` for the block."""
+        if self.size == 1:
+            yield
+            return
+        default, dist.group.WORLD = dist.group.WORLD, self._group
+        try:
+            yield
+        finally:
+            dist.group.WORLD = default
+
+    @contextlib.contextmanager
     def isolated(self) -> Iterator[None]:
         """Makes this rank the only one, rank 0, so that the block's collectives need no other."""
         before = self.rank, self.size, self.local

@@ -40,6 +40,9 @@ def plan_lines(plan: RunStarted) -> Iterator[str]:
     train = "a stream for" if plan.train_samples is None else f"{plan.train_samples:,}"
     yield _field("Run", plan.folder)
     yield _field("Model", f"{plan.recipe}, {parameters}, {plan.precision}")
+    if not plan.batch_size:
+        yield _field("Workers", str(workers))
+        return
     yield _field("Data", f"{train} training, {plan.val_samples:,} validation")
     yield _field(
         "Batch",
@@ -68,9 +71,10 @@ def placement_lines(ranks: list[Placement]) -> Iterator[str]:
 
 
 def progress_line(event: StepsTaken) -> str:
-    figures = f"loss {event.loss:.4f}  {event.samples_per_second:,.0f} samples/s"
+    loss = "" if event.loss is None else f"loss {event.loss:.4f}  "
+    figures = loss + f"{event.samples_per_second:,.0f} samples/s" * bool(event.samples_per_second)
     if event.last_step is None:
-        return f"step {event.step:,}  {figures}"
+        return f"step {event.step:,}  {figures}".rstrip()
     left = duration((event.last_step - event.step) * event.step_seconds)
     return f"step {event.step:,}/{event.last_step:,}  {figures}  {left} left"
 

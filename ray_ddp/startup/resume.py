@@ -44,6 +44,8 @@ def inherited_settings(checkpoints: Checkpoints, config: ResolvedConfig) -> dict
         return {}
     before = stored["settings"]
     inherited = dict[str, object](resumes=True, legacy_splits=stored["legacy_splits"])
+    if config.seed is None:  # a script's
+        inherited["seed"] = before["seed"]
     if before["reproducible"] and config.shard != "full":
         inherited["reproducible"] = True
     lasting = ("fp32", "native", "tf32") if config.use_gpu else ("fp32", "native")
@@ -143,7 +145,7 @@ def finished_summary(
     if not (stopped or cadence.is_over(steps, summary["stale_epochs"])) or not has_weights(folder):
         return None
 
-    if changed := _changes(checkpoints, stored, last, code, identity):
+    if changed := changes_since(checkpoints, stored, last, code, identity):
         raise InputError(
             f"{folder} holds the finished result of a different run: {changed}. Undo the change, "
             "or choose another --name (--init-from carries the weights over)."
@@ -204,7 +206,7 @@ def plan_resume(
     plan = ResumePlan(config.micro_batch_size or before, is_given, resumes=True, step=step)
     plan.notes += [f"{each}; using {path}" for each in complaints]
     plan.notes += _config_notes(folder)
-    if changed := _changes(checkpoints, stored, manifest, code, identity):
+    if changed := changes_since(checkpoints, stored, manifest, code, identity):
         plan.is_edited = True
         plan.notes.append(
             f"Note: {changed}. Further steps use what is there now, and each checkpoint keeps "
@@ -270,7 +272,7 @@ def _config_notes(folder: Folder) -> list[str]:
     return [note] if has_damaged_config(folder) else []
 
 
-def _changes(
+def changes_since(
     checkpoints: Checkpoints,
     stored: Document,
     manifest: Manifest | None,

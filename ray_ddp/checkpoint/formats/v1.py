@@ -21,7 +21,7 @@ def encode(states: States) -> tuple[dict[str, object], StateDict]:
     position = rest.pop("progress") | rest.pop("early_stopping")
     files = {
         WEIGHTS: rest.pop("model"),
-        OPTIMIZER: {"optimizer": rest.pop("optimizer"), "scaler": rest.pop("scaler", {})},
+        OPTIMIZER: {"optimizer": rest.pop("optimizer", {}), "scaler": rest.pop("scaler", {})},
         SYNC: rest.pop("compression", []),
     }
     if rest:

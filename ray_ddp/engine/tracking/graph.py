@@ -62,15 +62,23 @@ class Graph:
     """The objects that the roots reach, each under the names that lead to it.
 
     `sets` are the run's data sets. `saved` is what other parts of the state hold: the trained
-    modules with their weights, the optimizers and the schedulers.
+    modules with their weights, the optimizers and the schedulers. `running` is the code of frames
+    whose variables are among the roots.
     """
 
     def __init__(
-        self, roots: Mapping[str, object], sets: Sequence[object], saved: Sequence[object]
+        self,
+        roots: Mapping[str, object],
+        sets: Sequence[object],
+        saved: Sequence[object],
+        running: Sequence[types.CodeType] = (),
     ) -> None:
         given = list(roots.values())
         self._usage = usage_in(walk([*given, *sets], into_libraries=True))
         self._named = names_used(given, sets)
+        for code in running:
+            self._usage.add(usage_of(code))
+            self._named |= usage_of(code).named
         self._sets, self._of_data = set(map(id, sets)), set(map(id, walk(sets, False)))
         modules = [each for each in saved if isinstance(each, nn.Module)]
         weights = [t for each in modules for t in (*each.parameters(), *each.buffers())]

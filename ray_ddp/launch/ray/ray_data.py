@@ -18,6 +18,7 @@ from ray_ddp.launch.environment import environment
 from ray_ddp.launch.ray import _compat, local
 from ray_ddp.packaging.bundle import recipes_modules
 from ray_ddp.recipe import Recipe
+from ray_ddp.script.spec import Script
 from ray_ddp.startup.datasets import load_sets
 from ray_ddp.utils.reachable import instances_of
 
@@ -105,8 +106,10 @@ def _prepare() -> None:
                 handler.setLevel(logging.WARNING)
 
 
-def names_ray_data(recipe: Recipe) -> bool:
+def names_ray_data(recipe: Recipe | Script) -> bool:
     """Tells, without calling it, whether `data` or a function of the user's in it uses Ray Data."""
+    if isinstance(recipe, Script):
+        return False
     for function in instances_of((types.FunctionType,), recipe.data):
         names = set(function.__code__.co_names)
         modules = (getattr(function.__globals__.get(name), "__name__", "") for name in names)

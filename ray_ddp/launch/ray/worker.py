@@ -119,7 +119,7 @@ class WorkerTask:
                 from ray_ddp.launch.ray.ray_data import require_room
                 from ray_ddp.launch.spec import LaunchSpec
                 from ray_ddp.launch.worker import WorkerEnv, run_worker
-                from ray_ddp.packaging.bundle import open_bundle
+                from ray_ddp.packaging.bundle import open_bundle, open_script
                 from ray_ddp.store.folder import open_folder
                 from ray_ddp.store.lock import guard_by_token
                 from ray_ddp.utils.device import accelerator
@@ -133,7 +133,8 @@ class WorkerTask:
 
         def load() -> LaunchSpec:
             with _modules_required():
-                return LaunchSpec(self.config, open_bundle(self.recipe), self.stored_recipe)
+                unpack = open_script if self.config.script else open_bundle
+                return LaunchSpec(self.config, unpack(self.recipe), self.stored_recipe)
 
         def check_streams(sets: Sets) -> None:
             if any(map(is_ray_data, sets.sources)):  # which the driver cannot always tell

@@ -26,7 +26,7 @@ class NanGuard(BuiltInCallback):
         self._non_finite_at_start = 0  # a parameter may forbid something by -inf
 
     def on_start(self, run: Run) -> None:
-        self._non_finite_at_start = _count_non_finite(run.strategy.trained)
+        self._non_finite_at_start = count_non_finite(run.strategy.trained)
 
     def after_sync(self, run: Run, interval: Interval) -> None:
         bad_steps = non_finite_steps(interval.entries)
@@ -55,7 +55,7 @@ class NanGuard(BuiltInCallback):
         return self._since is not None and not self._overflows_are_skipped
 
     def _check_weights(self, run: Run) -> None:
-        is_worse = _count_non_finite(run.strategy.trained) > self._non_finite_at_start
+        is_worse = count_non_finite(run.strategy.trained) > self._non_finite_at_start
         if any(
             run.world.all_gather_small(is_worse)
             if run.strategy.requires_equal_passes
@@ -69,7 +69,7 @@ class NanGuard(BuiltInCallback):
         return Diverged(f"the weights are not finite after step {run.step}. {ADVICE}")
 
 
-def _count_non_finite(model: nn.Module) -> int:
+def count_non_finite(model: nn.Module) -> int:
     """Returns how many of the model's tensors hold a NaN or an infinity.
 
     Infinities in a buffer count only in a norm layer, since a mask may be made at any time.

@@ -1,0 +1,223 @@
+"""`run.backward`: one loss by the ladder, so that no worker needs the whole batch's outputs."""
+
+import dataclasses
+import inspect
+from collections.abc import Callable, Hashable, Iterator
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from ray_ddp.check.ladder import Ladder, Wishes
+from ray_ddp.check.samples import RowsOf
+from ray_ddp.check.traits import traits_of
+from ray_ddp.check.trial import Subject
+from ray_ddp.config import Config
+from ray_ddp.data import nested
+from ray_ddp.data.cutting import count_samples, samples_at
+from ray_ddp.data.sampler import MicroBatch, run_of
+from ray_ddp.data.seeding import bookmark, seed_all
+from ray_ddp.data.source import StepBatches
+from ray_ddp.engine.accumulate import accumulate
+from ray_ddp.engine.batches import StepData
+from ray_ddp.engine.kernels import Shapes
+from ray_ddp.engine.method import DoesNotFit, Rung
+from ray_ddp.engine.metrics import MetricAccumulator
+from ray_ddp.engine.objective import StepLoss
+from ray_ddp.engine.passes import Passes, Traits
+from ray_ddp.errors import InputError
+from ray_ddp.parallel.batchnorm import SyncBatchNorm
+from ray_ddp.parallel.lockstep import LockstepWorld
+from ray_ddp.parallel.patching import DeferredHooks
+from ray_ddp.parallel.running_stats import RunningStatistics
+from ray_ddp.parallel.strategy import Replicated
+from ray_ddp.recipe import Batch
+from ray_ddp.script.registry import Registry
+from ray_ddp.script.splitting import ModuleSplitter, switches_of
+from ray_ddp.utils.snapshot import Snapshot
+
+
+@dataclass
+class _Known:
+    """What the check has found of one function."""
+
+    ladder: Ladder
+    objective: StepLoss
+    traits: Traits
+    step: int = -1  # at which it was last asked to check
+
+
+class Backward:
+    """Every rank must make the same calls."""
+
+    def __init__(
+        self, registry: Registry, splitter: ModuleSplitter, config: Config, world: LockstepWorld
+    ) -> None:
+        self._registry, self._splitter, self._config, self._world = (
+            registry,
+            splitter,
+            config,
+            world,
+        )
+        self._known: dict[Hashable, _Known] = {}
+        self._strategy: Replicated | None = None
+        self._shapes = Shapes(world.device)
+
+    @property
+    def sync(self) -> str | None:
+        """The name of the reducer, once there is one."""
+        return self._strategy.reducer.name if self._strategy else None
+
+    def __call__(self, function: Callable[..., Tensor], batch: Batch, step: int) -> Tensor:
+        """Adds the whole batch's gradients to the parameters', and returns the loss."""
+        takes_model = _takes_model(function)
+
+        def loss_of(_: nn.Module, part: Batch) -> Tensor:
+            loss = function(self._registry.model, part) if takes_model else function(part)
+            if not isinstance(loss, Tensor):
+                raise InputError("the function of run.backward must return the loss, as a tensor.")
+            return loss
+
+        count = count_samples(batch) or 0
+        is_leaf = not any(tensor.requires_grad for _, tensor in nested.tensors(batch))
+        slots = (
+            self._splitter.slots_for(count) if is_leaf and not self._splitter.is_inside else None
+        )
+        if slots:
+            if self._splitter.verifies:
+                self._splitter.require_same(batch)
+            rewind, before = bookmark(self._world.device), self._take_gradients()
+            try:
+                with self._splitter.suspended():
+                    loss = self._by_ladder(function, loss_of, batch, count, slots, step)
+            finally:
+                rewind()
+            self._add_gradients(before, keeps_new=loss is not None)
+            self._splitter.calls += 1
+            if loss is not None:
+                return loss
+        loss = loss_of(self._registry.model, batch)
+        loss.backward()
+        return loss.detach()
+
+    def _by_ladder(
+        self,
+        function: Callable[..., Tensor],
+        loss_of: Callable[[nn.Module, Batch], Tensor],
+        batch: Batch,
+        count: int,
+        slots: int,
+        step: int,
+    ) -> Tensor | None:
+        """Returns None if the loss must be taken on the whole batch."""
+        world, trained = self._world, self._registry.trained
+        norms = self._splitter.norms if slots == world.size else SyncBatchNorm([], world)
+        samples, size = RowsOf(batch, count, world.device), -(-count // slots)
+        subject = Subject(
+            trained, [function], samples, world, size, count, True, norms.layers, True, None, True
+        )
+        known = self._checked(function, StepLoss(loss_of, "fp32", world.device), subject, step)
+        passes = self._passes(known.traits, norms)
+        while (method := known.ladder.method).rung is Rung.ACCUMULATE:
+            hooks = DeferredHooks(passes.strategy.reducer.parameters)
+            data = StepData(step, self._share(batch, count, slots), world, 0, self._shapes, False)
+            settings = method.weightings[""], method.advancing, data, 0, MetricAccumulator(), None
+            world.meet()
+            try:
+                with world.together(), hooks, norms.applied():
+                    loss = accumulate(passes, known.objective, *settings)
+            except DoesNotFit:
+                passes.strategy.zero_grad()
+                known.ladder.climb(step)
+                continue
+            finally:
+                norms.counts = True
+            hooks.run()
+            terms = (term.double() * share for term, share in loss.terms)
+            total = sum(terms, torch.zeros((), dtype=torch.float64, device=world.device))
+            whole = world.all_reduce(total.view(1))[0] * loss.factor
+            self._splitter.split.add(trained)
+            return whole.to(torch.promote_types(next(trained.parameters()).dtype, torch.float32))
+        return None
+
+    def _checked(
+        self, function: Callable[..., Tensor], objective: StepLoss, subject: Subject, step: int
+    ) -> _Known:
+        """A function that is written once counts as one, however often a `lambda` makes it."""
+        code: Batch = getattr(getattr(function, "func", function), "__code__", type(function))
+        key: Hashable = code, bool(subject.norms), switches_of(subject.trained)
+        if key not in self._known:
+            snapshot = Snapshot([subject.trained, function])
+            with subject.without_trace(), snapshot.watching():
+                try:
+                    small = subject.samples.batch(subject.micro_batch_size)
+                    traits = traits_of({"": objective}, subject.trained, small, snapshot)
+                except (RuntimeError, ValueError, IndexError):  # the check will see that too
+                    traits = Traits()
+                finally:
+                    snapshot.restore()
+            wishes = Wishes(False, self._config.allow_inexact)
+            self._known[key] = _Known(
+                Ladder({"": objective}, subject, wishes, True), objective, traits
+            )
+        known = self._known[key]
+        known.objective.step, known.ladder.subject = objective.step, subject
+        if known.step != step:
+            known.step = step
+            known.ladder.check_if_due(step, has_switched=False)
+        return known
+
+    def _passes(self, traits: Traits, norms: SyncBatchNorm) -> Passes:
+        world, held = self._world, self._registry.strategy
+        with world.together():
+            if self._strategy is None:  # a second one, since only these passes need a reducer
+                settings = dataclasses.replace(self._config, shard="none", precision="native")
+                given = held.model, None, lambda _: held.optimizers, settings, False, world
+                self._strategy = Replicated(*given)
+            self._strategy.follow_freezing()
+        return Passes(
+            strategy=self._strategy,
+            world=world,
+            scaler=torch.amp.GradScaler(world.device.type, enabled=False),
+            seed=0,
+            traits=traits,
+            norms=norms,
+            statistics=RunningStatistics([], world),
+            dummy=None,
+            pools_metrics=False,
+            least_rows=self._splitter.least_rows,
+            same_bits=False,
+            compiles=False,
+        )
+
+    def _share(self, batch: Batch, count: int, slots: int) -> StepBatches:
+        world, key = self._world, self._splitter.next_key()
+        own = run_of(world.rank, world.size, slots)
+
+        def read(_uncollated: bool) -> Iterator[tuple[MicroBatch, Batch]]:
+            for slot in own:
+                places = range(slot * count // slots, (slot + 1) * count // slots)
+                seed_all(key, slot, device=world.device)
+                yield MicroBatch(0, 0, slot, np.array(places)), samples_at(batch, count, places)
+
+        return StepBatches(count, slots, len(own), False, read, lambda parts: parts[0])
+
+    def _take_gradients(self) -> dict[Tensor, Tensor]:
+        taken: dict[Tensor, Tensor] = {}
+        for parameter in self._registry.trained.parameters():
+            if parameter.grad is not None:  # which may lie in the reducer's own memory
+                taken[parameter], parameter.grad = parameter.grad.clone(), None
+        return taken
+
+    def _add_gradients(self, before: dict[Tensor, Tensor], keeps_new: bool) -> None:
+        for parameter, gradient in before.items():
+            new = parameter.grad if keeps_new else None
+            parameter.grad = gradient if new is None else gradient.add_(new)
+
+
+def _takes_model(function: Callable[..., Tensor]) -> bool:
+    """Tells a function of `(model, batch)`, as a recipe's step is, from one of the batch alone."""
+    parameters = inspect.signature(function).parameters.values()
+    kinds = inspect.Parameter.POSITIONAL_ONLY, inspect.Parameter.POSITIONAL_OR_KEYWORD
+    return sum(each.kind in kinds and each.default is each.empty for each in parameters) == 2

@@ -1,0 +1,62 @@
+"""The random generators that a script draws from, as one state."""
+
+import array
+import random
+import zlib
+from collections.abc import Mapping
+
+import numpy as np
+import torch
+
+from ray_ddp.callback import StateDict
+from ray_ddp.engine.tracking.nodes import Draws
+from ray_ddp.utils.device import generator_of
+
+
+class Generators:
+    """Those of torch, numpy and `random`, and any of the script's `own`, by their names."""
+
+    def __init__(self, device: torch.device) -> None:
+        self._device = device
+        self.own: Mapping[str, Draws] = {}
+
+    def state_dict(self) -> StateDict:
+        on_gpu, (version, words, gauss) = generator_of(self._device), random.getstate()
+        return {
+            "torch": torch.get_rng_state(),
+            "gpu": on_gpu and on_gpu.get_state(),
+            "numpy": np.random.get_state(),
+            "python": (version, np.frombuffer(array.array("q", words), np.int64), gauss),
+            "own": {name: each.take() for name, each in self.own.items()},
+        }
+
+    def load_state_dict(self, state: StateDict) -> None:
+        torch.set_rng_state(state["torch"])
+        if (on_gpu := generator_of(self._device)) and state["gpu"] is not None:
+            on_gpu.set_state(state["gpu"])
+        np.random.set_state(state["numpy"])
+        version, words, gauss = state["python"]
+        random.setstate((version, tuple(words.tolist()), gauss))
+        for name in state["own"].keys() & self.own.keys():
+            self.own[name].put(state["own"][name])
+
+    def digest(self) -> int:
+        """Returns a number that differs if the states do."""
+        return _digest(self.state_dict(), 0)
+
+
+def seed_script(seed: int) -> None:
+    """Seeds as a script's first lines would."""
+    torch.manual_seed(seed)
+    np.random.seed(seed % (1 << 32))
+    random.seed(seed)
+
+
+def _digest(value: object, digest: int) -> int:
+    if isinstance(value, torch.Tensor | np.ndarray):
+        return zlib.crc32(value.numpy() if isinstance(value, torch.Tensor) else value, digest)  # type: ignore[arg-type]
+    if isinstance(value, dict) or (isinstance(value, tuple) and len(value) < 8):
+        for each in value.values() if isinstance(value, dict) else value:
+            digest = _digest(each, digest)
+        return digest
+    return zlib.crc32(repr(value).encode(), digest)

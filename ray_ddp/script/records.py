@@ -1,0 +1,325 @@
+"""A script's run folder: what it resumes from, its rows and checkpoints, and its result."""
+
+import logging
+import socket
+import time
+from collections.abc import Collection
+from dataclasses import dataclass, field
+
+import torch
+
+from ray_ddp.callback import StateDict, Stateful
+from ray_ddp.checkpoint.code import Code
+from ray_ddp.checkpoint.formats.v1 import States, stored_info
+from ray_ddp.checkpoint.identity import describe_settings
+from ray_ddp.checkpoint.manager import CheckpointManager
+from ray_ddp.checkpoint.manifest import SAVED, Checkpoints, name_of
+from ray_ddp.checkpoint.preparation import prepare_folder
+from ray_ddp.checkpoint.reading import states_of
+from ray_ddp.checkpoint.result import has_weights
+from ray_ddp.checkpoint.weights import initial_weights, load_matching
+from ray_ddp.config import ResolvedConfig
+from ray_ddp.engine.state import NextRow, Progress, Ranks, TrainState
+from ray_ddp.errors import Diverged, InputError
+from ray_ddp.events import Placement, RunOutcome, RunStarted, StepsTaken, StopReason, Summary
+from ray_ddp.loop.callbacks.nan_guard import count_non_finite
+from ray_ddp.loop.sync_point import TARGET_SECONDS, WARM_UP_STEPS
+from ray_ddp.parallel.lockstep import LockstepWorld
+from ray_ddp.parallel.sharding.checkpoints import ShardedCheckpoints, shared_folder
+from ray_ddp.recipe import DataInfo
+from ray_ddp.report.run_log import FolderLog, RunLog
+from ray_ddp.report.trackers.group import Trackers, report_finished_run
+from ray_ddp.script.registry import Registry
+from ray_ddp.startup.resume import changes_since, stored_run
+from ray_ddp.store.background import BackgroundWriter
+from ray_ddp.store.folder import Folder, open_folder
+from ray_ddp.store.run import Document, is_result, read_summary
+
+logger = logging.getLogger(__name__)
+LOG_EVERY = 10
+LEAST_SECONDS, SAVING_SHARE = 10.0, 0.01  # between saves by the clock, and of the time for them
+NO_DATA = {"train": {"samples": 0, "digest": "", "level": 0.0}, "val": None}
+
+
+@dataclass
+class Launch:
+    """What a rank's launcher gives to a script."""
+
+    config: ResolvedConfig
+    world: LockstepWorld
+    folder: Folder
+    code: Code
+    writer: BackgroundWriter
+    trackers: Trackers
+
+
+@dataclass
+class _Found:
+    """What the folder holds. Every rank gets a copy."""
+
+    step: int | None = None  # of the checkpoint to resume from
+    finished: Summary | None = None
+    changes: str = ""
+    notes: list[str] = field(default_factory=list)
+
+
+class _NoEarlyStopping:
+    def state_dict(self) -> StateDict:
+        return {"best_epoch_score": None, "stale_epochs": 0}
+
+    def load_state_dict(self, state: StateDict) -> None:
+        pass
+
+
+class Records:
+    """Every rank must make the same calls. Raises InputError if the folder holds another run."""
+
+    def __init__(self, launch: Launch, registry: Registry) -> None:
+        self._launch, self._registry, self._world = launch, registry, launch.world
+        self.progress, self.next_row, self.log = Progress(), NextRow(), RunLog()
+        self.epoch, self.has_begun, self.row_is_due = 0, False, False
+        self.log_every = launch.config.log_every or LOG_EVERY
+        self._state = TrainState(launch.world)
+        self._saved, self._save_seconds = (0, 0), 0.0
+        self._non_finite, self._has_weights = count_non_finite(registry.trained), False
+        self._speed = _Speed()
+        for name, part in registry.parts().items():
+            self.add(name, part)
+        self.add("progress", self.progress)
+        self.add("early_stopping", _NoEarlyStopping())
+        self.add("next_row", self.next_row)
+        config, world = launch.config, launch.world
+        given = self._state, launch.code, launch.writer
+        self._saves = CheckpointManager(
+            *given, world.monitor, config.keep_checkpoints, world.broadcast
+        )
+        if registry.strategy.is_sharded:
+            folder = shared_folder(launch.folder, world)
+            self._saves = ShardedCheckpoints(*given, config.keep_checkpoints, world, folder)
+        self._checkpoints = Checkpoints(launch.folder) if world.rank == 0 else None
+        self._identity = self._describe()
+        self._stored = stored_run(self._checkpoints, self._identity) if self._checkpoints else None
+        self._found = world.broadcast(self._look() if self._stored else _Found())
+
+    @property
+    def resumes(self) -> bool:
+        return self._found.step is not None
+
+    def add(self, name: str, part: Stateful) -> None:
+        self._state.add(name, part, Ranks.SPLIT if name in ("model", "optimizer") else Ranks.FIRST)
+
+    def open(self) -> None:
+        """Gives the objects their first values. A finished run stays as it is until a new step."""
+        registry, init_from = self._registry, self._launch.config.init_from
+        if init_from and not self.resumes and self._world.rank == 0:
+            weights, origin = initial_weights(init_from), str(open_folder(init_from))
+            self._found.notes.append(load_matching(registry.model, weights, origin))
+        registry.strategy.broadcast_weights()
+        if self.resumes:
+            states = self._read()
+            # The code up to the saved step may still have to add groups, or freeze layers.
+            later = ["freezing", "gradients"]
+            names: dict[torch.Tensor, str] = {
+                p: name for name, p in registry.trained.named_parameters()
+            }
+            if states and states["freezing"]["groups"] != registry.optimizers.grouping(names):
+                later += ["optimizer", "wrapped_optimizers"]
+            self._saves.restore({name: each for name, each in states.items() if name not in later})
+            self._saved = self.progress.step, self.progress.evaluated_step
+            for optimizer in registry.optimizers.named.values():  # or its scheduler would warn
+                vars(optimizer)["_opt_called"] = True
+        self._first_step = self.progress.step
+        if not self._found.finished:
+            self.begin()
+
+    def restore_again(self, without: Collection[str]) -> None:
+        """Undoes what the script has done on its way to the saved step."""
+        self.next_row.clear()
+        self._saves.restore({n: state for n, state in self._read().items() if n not in without})
+
+    def begin(self) -> None:
+        """Readies the folder for new steps, unless it is."""
+        if self.has_begun:
+            return
+        launch, world, step, self.has_begun = self._launch, self._world, self._first_step, True
+        places = world.gather(
+            Placement(socket.gethostname(), str(world.device), torch.get_num_threads())
+        )
+        if checkpoints := self._checkpoints:
+            folder, settings = checkpoints.folder, self._identity["settings"]
+            prepare_folder(checkpoints, self._identity, self._stored, launch.code, step)
+            self._saves.take_over(folder)
+            # A step's row is written after its checkpoint, since the script may still add to it.
+            self.log = FolderLog(folder, step, launch.writer, world.monitor, launch.trackers)
+            launch.trackers.start(folder, settings, step)
+            self.log.summary({"status": "running", "steps": step})
+            if step == 0:
+                self.log.hyperparameters({name: settings[name] for name in ("script", "seed")})
+            self.log.event(self._started(folder, places))
+            for note in self._found.notes:
+                logger.info("%s", note)
+        self._saves.store_frozen(self._registry.model, self._checkpoints)
+        world.monitor.begin_training(can_rescue=False)
+
+    def count_step(self, samples: int, seconds: float) -> None:
+        self.progress.step += 1
+        self.row_is_due = self.progress.step % self.log_every == 0
+        if event := self._speed.add(self.progress.step, samples, seconds, self.next_row):
+            self.log.event(event)
+
+    def write_row(self, step: int, values: dict[str, float]) -> None:
+        """Logs those of the next row's values."""
+        self.log.metrics({"step": step, "epoch": self.epoch} | self._speed.take() | values)
+        self.progress.scores |= {n: value for n, value in values.items() if n.startswith("val_")}
+        for name, value in values.items():
+            if self.next_row.get(name) is value:
+                del self.next_row[name]
+        self.row_is_due = False
+        self._world.stopwatch.read()  # so that it lets go of a GPU's events
+
+    def wants_save(self) -> bool:
+        """Tells whether the clock asks for one. Rank 0's answer counts.
+
+        No worker can save a step that a crash cuts short, so they come as often as is cheap.
+        """
+        self._saves.check()
+        seconds, most = self._saves.seconds_since_save, 60 * self._launch.config.checkpoint_minutes
+        is_cheap = seconds > max(LEAST_SECONDS, self._save_seconds / SAVING_SHARE)
+        return seconds > most or (is_cheap and not self._saves.is_writing)
+
+    def save(self, ends_epoch: bool, skippable: bool) -> None:
+        """Raises Diverged in place of saving weights that are not finite."""
+        progress, began = self.progress, time.perf_counter()
+        if ends_epoch:  # the code after an epoch's last step may have changed anything
+            progress.evaluated_step = progress.step
+        if self._saved == (progress.step, progress.evaluated_step):
+            return
+        self._check_weights()
+        self.log.flush()
+        if self._saves.save(progress.step, None, skippable):
+            self._saved = progress.step, progress.evaluated_step
+        self._save_seconds = time.perf_counter() - began
+
+    def save_weights(self) -> None:
+        """Writes model.pt, once, and nothing that the script does afterwards changes it."""
+        finished, step = self._found.finished, self.progress.step
+        if finished and self._found.changes and step <= finished["steps"]:
+            raise InputError(
+                f"{self._launch.folder} holds the finished result of a different run: "
+                f"{self._found.changes}. Undo the change, or choose another --name (--init-from "
+                "carries the weights over)."
+            )
+        if self.has_begun and not self._has_weights:
+            self._has_weights = True
+            self._check_weights()
+            self._saves.save_final_weights()
+
+    def finish(self, stop: StopReason | None, sync: str) -> RunOutcome:
+        """Returns once all is written."""
+        launch, world, step = self._launch, self._world, self.progress.step
+        if not stop:
+            self.save_weights()
+        if not self.has_begun:
+            assert self._found.finished
+            if world.rank == 0:
+                report_finished_run(launch.config, launch.folder, self._found.finished["steps"])
+            return RunOutcome(None, self._found.finished, already_finished=True)
+        if not stop and (self.row_is_due or self.next_row):
+            self.write_row(step, dict(self.next_row))
+        summary = {
+            "status": "stopped" if stop else "finished",
+            "steps": step,
+            "samples_per_second": self._speed.overall(),
+            "val_loss": None,
+            "val_accuracy": None,
+            "val_samples": 0,
+            **self.progress.scores,
+            "stopped_early": False,
+            "stale_epochs": 0,
+            "workers": world.size,
+            "sync": sync,
+            "allow_inexact": launch.config.allow_inexact,
+        }
+        self.log.summary(summary)
+        launch.writer.wait()
+        return RunOutcome(stop, world.broadcast(summary))
+
+    def _check_weights(self) -> None:
+        if count_non_finite(self._registry.trained) > self._non_finite:
+            raise Diverged(
+                f"the weights are not finite after step {self.progress.step:,}. Earlier "
+                "checkpoints are kept. Try a new run with a lower learning rate."
+            )
+        self._registry.require_same_weights(self.progress.step)
+
+    def _describe(self) -> Document:
+        data = {"data": NO_DATA, "data_path": None, "data_files": None, "val_is_test": False}
+        rest = {"info": stored_info(DataInfo()), "steps_per_epoch": None, "legacy_splits": False}
+        return describe_settings(self._launch.config) | data | rest | self._registry.describe()
+
+    def _look(self) -> _Found:
+        checkpoints, found, manifest = self._checkpoints, _Found(), None
+        assert checkpoints and self._stored
+        folder = checkpoints.folder
+        folder.check_guards()
+        if checkpoints.known or folder.read(SAVED) is not None:
+            checkpoint, complaints = checkpoints.newest_good()
+            checkpoint.close()
+            manifest, found.step = checkpoint.manifest, checkpoint.manifest["step"]
+            found.notes += [
+                f"{each}; using {folder.path(name_of(found.step))}" for each in complaints
+            ]
+        if is_result(summary := read_summary(folder)) and has_weights(folder):
+            found.finished = summary
+        given = self._stored, manifest, self._launch.code, self._identity
+        if changes := changes_since(checkpoints, *given):
+            found.changes = changes.replace("the recipe's code", "the script")
+            found.notes.append(f"Note: {found.changes}. Further steps use what is there now.")
+        return found
+
+    def _read(self) -> States:
+        with self._world.monitor.extend_timeout():
+            return states_of(self._checkpoints.newest_good()[0]) if self._checkpoints else {}
+
+    def _started(self, folder: Folder, places: list[Placement]) -> RunStarted:
+        config, parameters = self._launch.config, list(self._registry.trained.parameters())
+        return RunStarted(
+            folder=str(folder),
+            checkpoint=folder.path(name_of(self._first_step)),
+            recipe=config.recipe,
+            parameters=sum(p.numel() for p in parameters),
+            trainable=sum(p.numel() for p in parameters if p.requires_grad),
+            precision=" and ".join(sorted({str(p.dtype)[6:] for p in parameters})),
+            step=self._first_step,
+            ranks=places,
+        )
+
+
+class _Speed:
+    """Goes by the steps' own time, without the first few."""
+
+    def __init__(self) -> None:
+        self._steps, self._shown_at = 0, 0.0
+        self._loss: float | None = None
+        self._overall, self._recent = [0.0, 0.0], [0.0, 0.0]  # samples and seconds
+
+    def add(self, step: int, samples: int, seconds: float, logged: NextRow) -> StepsTaken | None:
+        """Returns what to show, a few times a second."""
+        self._steps += 1
+        if self._steps == WARM_UP_STEPS + 1:
+            self._overall = [0.0, 0.0]
+        for totals in (self._overall, self._recent):
+            totals[:] = totals[0] + samples, totals[1] + seconds
+        self._loss = logged.get("train_loss", logged.get("loss", self._loss))
+        if (now := time.monotonic()) - self._shown_at < TARGET_SECONDS:
+            return None
+        self._shown_at = now
+        return StepsTaken(step, None, self._loss, self.overall() or 0.0, seconds)
+
+    def take(self) -> dict[str, float]:
+        """Returns the figures for a row."""
+        (samples, seconds), self._recent = self._recent, [0.0, 0.0]
+        return {"samples_per_second": samples / seconds} if samples and seconds else {}
+
+    def overall(self) -> float | None:
+        return self._overall[0] / self._overall[1] if all(self._overall) else None

@@ -1,0 +1,291 @@
+"""What a loop goes through: a range, a DataLoader that the ranks share, or any iterable."""
+
+import contextlib
+import io
+import itertools
+import pickle
+import weakref
+import zlib
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence, Sized
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+from torch.utils.data import DataLoader, Dataset, DistributedSampler, default_collate
+
+from ray_ddp.callback import StateDict
+from ray_ddp.data import nested
+from ray_ddp.data.fingerprint import fingerprint, same_data
+from ray_ddp.data.sampler import run_of
+from ray_ddp.data.seeding import bookmark, preserved_generators, seed_all, seed_generators
+from ray_ddp.data.streams.digest import Digest, digest_of
+from ray_ddp.data.streams.entropy import derived_entropy
+from ray_ddp.engine.tracking.nodes import Draws
+from ray_ddp.errors import InputError
+from ray_ddp.parallel.world import World
+from ray_ddp.recipe import Batch
+from ray_ddp.script.registry import WITHOUT_DDP
+from ray_ddp.utils.device import CPU
+from ray_ddp.utils.reachable import generators_of
+
+Key = tuple[int | str, ...]  # from which the random draws of a loop's samples follow
+# For each of the user's loaders with persistent workers, the one that has those.
+_readers = weakref.WeakKeyDictionary[DataLoader, DataLoader]()
+
+
+class Source:
+    """Any iterable. Every rank reads all of it, and a resume reads up to where the run stood."""
+
+    def __init__(self, items: Iterable[Batch]) -> None:
+        self.items = items
+        self._last: Batch = None
+
+    @property
+    def length(self) -> int | None:
+        try:
+            return len(self.items) if isinstance(self.items, Sized) else None
+        except TypeError:  # as a DataLoader of a stream raises
+            return None
+
+    def open(self, skip: int, key: Key) -> Iterator[Batch]:
+        """Returns the items that follow the first `skip`, which it has passed by then."""
+        iterator = map(self._note, self.items)
+        next(itertools.islice(iterator, skip, skip), None)
+        return iterator
+
+    def last(self) -> Digest:
+        """Returns a digest of the latest item."""
+        return digest_of([self._last])
+
+    def state_dict(self) -> StateDict:
+        """Returns what decides the order, beside the random generators."""
+        return {}
+
+    def load_state_dict(self, state: StateDict) -> None:
+        pass
+
+    def _note(self, item: Batch) -> Batch:
+        self._last = nested.map_tensors(Tensor.detach, item)
+        return item
+
+
+class Range(Source):
+    items: range
+
+    def open(self, skip: int, key: Key) -> Iterator[Batch]:
+        return iter(self.items[skip:])
+
+
+class _Share(NamedTuple):
+    """The samples of one batch that a rank reads."""
+
+    key: Key | None  # None: the draws are the script's own
+    indices: Sequence[Batch]
+    order: int  # a digest of the whole batch's indices
+
+
+class _Reader(Dataset):
+    def __init__(self, dataset: Dataset, collate: Callable[..., Batch] | None) -> None:
+        self.dataset, self._collate = dataset, collate
+        self._generators = generators_of(dataset)
+
+    def __getitem__(self, share: _Share) -> tuple[_Share, Batch]:
+        if not share.indices:
+            return share, None
+        with _drawing(share.key, self._generators):
+            several = getattr(self.dataset, "__getitems__", None)
+            samples = (
+                several(share.indices) if several else [self.dataset[n] for n in share.indices]
+            )
+            return share, self._collate(samples) if self._collate else samples
+
+
+class _Shares:
+    """Is the sampler of the DataLoader that reads. It follows the user's own."""
+
+    def __init__(self, batches: Iterable[Sequence[Batch]], world: World, is_seeded: bool) -> None:
+        self._batches, self._world, self._is_seeded = batches, world, is_seeded
+        self.skip, self.key = 0, Key()
+
+    def __iter__(self) -> Iterator[_Share]:
+        return self._shares(iter(self._batches), self.skip, self.key)
+
+    def _shares(self, batches: Iterator[Sequence[Batch]], skip: int, key: Key) -> Iterator[_Share]:
+        world = self._world
+        for number, batch in enumerate(batches, 1):
+            if number < skip:
+                continue
+            indices = list(batch)
+            own = run_of(world.rank, world.size, len(indices) if number > skip else 0)
+            seed = (*key, number, own.start) if self._is_seeded else None
+            yield _Share(seed, indices[own.start : own.stop], zlib.crc32(repr(indices).encode()))
+
+
+class SharedLoader(Source):
+    """A DataLoader of a map-style set. Each rank reads its own samples, and all get the batch.
+
+    It draws from the generators what the user's loader would, so the order is the script's.
+    """
+
+    items: DataLoader
+
+    def __init__(self, loader: DataLoader, world: World) -> None:
+        super().__init__(loader)
+        if any(isinstance(each, DistributedSampler) for each in self._samplers()):
+            raise InputError(f"the loader has a DistributedSampler. {WITHOUT_DDP}")
+        self._world, self._order = world, 0
+        # Another collate may look at the whole batch, as one that pads does.
+        self._collates_parts = world.size == 1 or loader.collate_fn is default_collate
+
+    @staticmethod
+    def fits(items: object) -> bool:
+        is_plain = isinstance(items, DataLoader) and type(items).__iter__ is DataLoader.__iter__
+        return is_plain and items.batch_sampler is not None and _is_map(items.dataset)  # type: ignore[attr-defined]
+
+    def open(self, skip: int, key: Key) -> Iterator[Batch]:
+        reader = self._reader()
+        assert isinstance(reader.sampler, _Shares)
+        reader.sampler.skip, reader.sampler.key = skip, key
+        shares = iter(reader)
+        if skip:
+            self._order = next(shares, (_Share(None, (), 0),))[0].order
+        return (self._whole(*each) for each in shares)
+
+    def last(self) -> Digest:
+        return Digest(self._order)
+
+    def state_dict(self) -> StateDict:
+        numbers = [
+            {name: value for name, value in vars(each).items() if type(value) in (int, float, bool)}
+            for each in self._samplers()
+        ]
+        return {"samplers": numbers, "has_workers": self.items in _readers}
+
+    def load_state_dict(self, state: StateDict) -> None:
+        if state["has_workers"] and self.items not in _readers:  # only their start draws
+            with preserved_generators():
+                iter(self._reader())
+        for each, numbers in zip(self._samplers(), state["samplers"], strict=False):
+            vars(each).update(numbers)
+
+    def _samplers(self) -> list[object]:
+        batches = self.items.batch_sampler
+        found = batches, getattr(batches, "sampler", None)
+        return [each for each in found if hasattr(each, "__dict__")]
+
+    def _reader(self) -> DataLoader:
+        own = self.items
+        if (reader := _readers.get(own)) is not None:
+            return reader
+        assert own.batch_sampler is not None
+        is_seeded = self._world.size > 1 or own.num_workers > 0
+        reader = DataLoader(
+            _Reader(own.dataset, own.collate_fn if self._collates_parts else None),
+            batch_size=None,
+            sampler=_Shares(own.batch_sampler, self._world, is_seeded),
+            num_workers=own.num_workers,
+            collate_fn=_as_it_is,
+            pin_memory=own.pin_memory and self._world.size == 1,
+            timeout=own.timeout,
+            worker_init_fn=own.worker_init_fn,
+            multiprocessing_context=own.multiprocessing_context,
+            generator=own.generator,
+            prefetch_factor=own.prefetch_factor,
+            persistent_workers=own.persistent_workers,
+        )
+        if own.persistent_workers:
+            _readers[own] = reader
+        return reader
+
+    def _whole(self, share: _Share, own: Batch) -> Batch:
+        world, self._order = self._world, share.order
+        if world.size == 1:
+            return own
+        ranks = world.all_gather_small((share.order, _pickled(own)))
+        if any(order != ranks[0][0] for order, _ in ranks):
+            raise InputError(
+                "the workers' samplers give different batches. Each must give the whole batch, so "
+                "the order must not depend on the rank, the clock or the order of a set."
+            )
+        parts = [own if n == world.rank else pickle.loads(p) for n, (_, p) in enumerate(ranks)]
+        parts = [each for each in parts if each is not None]
+        if self._collates_parts:
+            return _joined(parts)
+        assert share.key
+        # In the user's loader with processes, its draws would not be the script's.
+        with _drawing(share.key[:-1] if self.items.num_workers else None, ()):
+            return self.items.collate_fn([sample for part in parts for sample in part])
+
+
+def describe_data(value: object) -> StateDict | None:
+    """Returns what tells a loader or a data set from another, or None for anything else."""
+    dataset = value.dataset if isinstance(value, DataLoader) else value
+    if not (isinstance(value, DataLoader | Dataset) and _is_map(dataset) and len(dataset)):  # type: ignore[arg-type]
+        return None
+    with preserved_generators():
+        found: StateDict = {"samples": fingerprint(dataset, 0)}  # type: ignore[arg-type]
+    if isinstance(value, DataLoader):
+        found["batches"] = [value.batch_size, value.drop_last, type(value.sampler).__name__]
+    return found
+
+
+def is_same_data(one: StateDict | None, other: StateDict | None) -> bool:
+    if one is None or other is None:
+        return one is other
+    return one.get("batches") == other.get("batches") and same_data(
+        one["samples"], other["samples"]
+    )
+
+
+def _is_map(dataset: object) -> bool:
+    return isinstance(dataset, Sized) and not isinstance(dataset, torch.utils.data.IterableDataset)
+
+
+def _as_it_is(read: Batch) -> Batch:
+    return read
+
+
+@contextlib.contextmanager
+def _drawing(key: Key | None, generators: Sequence[Batch]) -> Iterator[None]:
+    """Gives the block draws that follow from the key, and leaves the script's as they were."""
+    if key is None:
+        yield
+        return
+    rewind, states = bookmark(CPU), [(Draws(each), Draws(each).take()) for each in generators]
+    seed_all(*key)
+    seed_generators(generators, *key)
+    try:
+        with derived_entropy(*key):
+            yield
+    finally:
+        rewind()
+        for generator, state in states:
+            generator.put(state)
+
+
+def _joined(parts: Sequence[Batch]) -> Batch:
+    """Returns what the default collate makes of all the parts' samples."""
+    first = parts[0]
+    if isinstance(first, Tensor):
+        return torch.cat(list(parts))
+    if not isinstance(first, Mapping) and first and isinstance(first[0], str | bytes):
+        return type(first)(item for part in parts for item in part)
+    members = [nested.members_of(part) or {} for part in parts]
+    if any(each.keys() != members[0].keys() for each in members):
+        raise InputError("the samples of a batch differ in length. Give the loader a collate_fn.")
+    return nested.rebuilt(first, {key: _joined([m[key] for m in members]) for key in members[0]})
+
+
+class _Pickler(pickle.Pickler):
+    """Torch's own way is ten times as slow, and sends all the memory that a view looks at."""
+
+    def reducer_override(self, value: object) -> Batch:
+        if type(value) is Tensor and value.is_cpu and not value.requires_grad:
+            with contextlib.suppress(TypeError, RuntimeError):  # numpy lacks some types
+                return torch.from_numpy, (value.numpy(),)
+        return NotImplemented
+
+
+def _pickled(value: Batch) -> bytes:
+    _Pickler(buffer := io.BytesIO(), pickle.HIGHEST_PROTOCOL).dump(value)
+    return buffer.getvalue()
