@@ -36,6 +36,15 @@ def contenders(workload, data, steps, more=()):
         common = "--data", folder, "--max-steps", steps, "--num-workers", 2
         return lambda: train("--recipe", recipe, *common, *flags, *more)
 
+    def own_loop(*words):
+        own = "--", workload, data, "--steps", steps, *words
+        flags = "--script", HERE / "own_loop.py", "--num-workers", 2
+        return lambda: last_json(run(sys.executable, *harness.TRAIN, *flags, *own))
+
+    own_loops = {
+        f"{OURS}, own loop": own_loop(),
+        f"{OURS}, own loop with `run.backward`": own_loop("--backward"),
+    }
     ported, clip = f"{HERE}/real_recipes.py:", ("--clip-grad-norm", 1)
     if workload == "text":
         return {
@@ -50,12 +59,15 @@ def contenders(workload, data, steps, more=()):
             PLAIN: script("real_ddp.py", workload, data),
             f"{OURS}, ported as it is": ours(ported + "gpt", *clip),
             "tuned DDP": script("real_ddp.py", workload, data, "--tuned"),
+            "Accelerate": script("real_ddp.py", workload, data, "--accelerate"),
+            **own_loops,
         }
     found = {PLAIN: script("plain_ddp.py", workload, data, "--evaluate")}
     if workload == "cifar10-vgg11":
         return found | {OURS: ours(workload, "--batch-size", 128, folder=data / "cifar10-jpeg")}
     if workload == "mnist-cnn":
-        return found | {OURS: ours(workload), f"{OURS}, ported as it is": ours(ported + "convnet")}
+        found |= {OURS: ours(workload), f"{OURS}, ported as it is": ours(ported + "convnet")}
+        return found | {"Accelerate": script("with_accelerate.py", workload, data)} | own_loops
     return found | {OURS: ours(workload), f"{OURS}, `--compile`": ours(workload, "--compile")}
 
 
@@ -65,11 +77,11 @@ def report(workload, results, most):
     for name, found in results.items():
         rates = [each["samples_per_second"] for each in found]
         rate, split = statistics.median(rates), ""
-        if name.startswith(OURS):
+        if "data_ms" in found[0]:
             parts = (f"{part}_ms" for part in ("data", "compute", "sync"))
             split = ", ".join(f"{statistics.median(e[p] for e in found):.2f}" for p in parts)
         shown = spread(rates, ",.1f" if plain < 100 else ",.0f")
-        loss = f"{found[0]['val_loss']:.5f}"
+        loss = f"{found[0]['val_loss']:.5f}" if "val_loss" in found[0] else ""
         rows.append((name, shown, f"{rate / plain:.2f}x", f"{rate / most:.0%}", loss, split))
     header = "samples/s", "over plain DDP", "of the limit", "val loss", "data, compute, sync ms"
     print_table((workload, *header), rows)

@@ -1,6 +1,7 @@
 """The yardstick for real_work.py, for torchrun. Rank 0 prints one JSON line.
 
 --tuned is the script an expert writes: a fused optimizer, and DDP's bucket views and static graph.
+--accelerate has Accelerate prepare the model, the optimizer and the loader.
 """
 
 import argparse
@@ -29,20 +30,32 @@ def train(args):
     make_model, make_data, collate, loss, make_optimizer, batch, lr = pieces(args)
     data, val = make_data(args.data)
     torch.manual_seed(0)
-    model = nn.parallel.DistributedDataParallel(
-        make_model(), gradient_as_bucket_view=args.tuned, static_graph=args.tuned
-    )
+    model = bare = make_model()
     optimizer = make_optimizer(model.parameters(), lr, fused=args.tuned or None)
-    each, stopwatch = batch // dist.get_world_size(), Stopwatch()
-    loader = DataLoader(data, each, sampler=DistributedSampler(data), collate_fn=collate)
+    each, stopwatch, backward = batch // dist.get_world_size(), Stopwatch(), torch.Tensor.backward
+    if args.accelerate:
+        from accelerate import Accelerator
+
+        accelerator, loader = (
+            Accelerator(cpu=True),
+            DataLoader(data, each, True, collate_fn=collate),
+        )
+        model, optimizer, loader = accelerator.prepare(model, optimizer, loader)
+        assert isinstance(model, nn.parallel.DistributedDataParallel)
+        backward = accelerator.backward
+    else:
+        model = nn.parallel.DistributedDataParallel(
+            model, gradient_as_bucket_view=args.tuned, static_graph=args.tuned
+        )
+        loader = DataLoader(data, each, sampler=DistributedSampler(data), collate_fn=collate)
     for x, y in itertools.islice(loader, args.steps):
         optimizer.zero_grad()
-        loss(model(x), y).backward()
+        backward(loss(model(x), y))
         nn.utils.clip_grad_norm_(model.parameters(), 1.0, foreach=args.tuned or None)
         optimizer.step()
         stopwatch.tick()
     if dist.get_rank() == 0:
-        bare, batches = model.module.eval(), DataLoader(val, 64, collate_fn=collate)
+        bare, batches = bare.eval(), DataLoader(val, 64, collate_fn=collate)
         with torch.no_grad():
             total = sum(loss(bare(x), y).item() * len(y) for x, y in batches)
         print(json.dumps(stopwatch.figures(batch) | {"val_loss": total / len(val)}), flush=True)
@@ -55,6 +68,7 @@ if __name__ == "__main__":
     parser.add_argument("--steps", type=int, default=100)
     parser.add_argument("--dropout", type=float, default=0.1)
     parser.add_argument("--tuned", action="store_true")
+    parser.add_argument("--accelerate", action="store_true")
     dist.init_process_group("gloo")
     train(parser.parse_args())
     dist.destroy_process_group()

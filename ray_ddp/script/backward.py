@@ -34,7 +34,8 @@ from ray_ddp.parallel.running_stats import RunningStatistics
 from ray_ddp.parallel.strategy import Replicated
 from ray_ddp.recipe import Batch
 from ray_ddp.script.registry import Registry
-from ray_ddp.script.splitting import ModuleSplitter, switches_of
+from ray_ddp.script.splitting import ModuleSplitter
+from ray_ddp.script.switches import Switches
 from ray_ddp.utils.snapshot import Snapshot
 
 
@@ -45,6 +46,7 @@ class _Known:
     ladder: Ladder
     objective: StepLoss
     traits: Traits
+    numbers: list[object]  # that the function could read at first
     step: int = -1  # at which it was last asked to check
 
 
@@ -62,7 +64,8 @@ class Backward:
         )
         self._known: dict[Hashable, _Known] = {}
         self._strategy: Replicated | None = None
-        self._shapes = Shapes(world.device)
+        self._shapes, self._of_model = Shapes(world.device), splitter.switches_of(registry.trained)
+        self._layers = set(map(id, registry.trained.modules()))
 
     @property
     def sync(self) -> str | None:
@@ -115,7 +118,7 @@ class Backward:
         norms = self._splitter.norms if slots == world.size else SyncBatchNorm([], world)
         samples, size = RowsOf(batch, count, world.device), -(-count // slots)
         subject = Subject(
-            trained, [function], samples, world, size, count, True, norms.layers, True, None, True
+            trained, [function], samples, world, size, count, True, norms.layers, True
         )
         known = self._checked(function, StepLoss(loss_of, "fp32", world.device), subject, step)
         passes = self._passes(known.traits, norms)
@@ -146,7 +149,9 @@ class Backward:
     ) -> _Known:
         """A function that is written once counts as one, however often a `lambda` makes it."""
         code: Batch = getattr(getattr(function, "func", function), "__code__", type(function))
-        key: Hashable = code, bool(subject.norms), switches_of(subject.trained)
+        switches = self._of_model, Switches([function], self._layers)
+        key: Hashable = code, bool(subject.norms), *(each.key() for each in switches)
+        numbers = [number for each in switches for number in each.numbers()]
         if key not in self._known:
             snapshot = Snapshot([subject.trained, function])
             with subject.without_trace(), snapshot.watching():
@@ -159,12 +164,14 @@ class Backward:
                     snapshot.restore()
             wishes = Wishes(False, self._config.allow_inexact)
             self._known[key] = _Known(
-                Ladder({"": objective}, subject, wishes, True), objective, traits
+                Ladder({"": objective}, subject, wishes, True), objective, traits, numbers
             )
         known = self._known[key]
         known.objective.step, known.ladder.subject = objective.step, subject
         if known.step != step:
             known.step = step
+            if (step + 1).bit_count() == 1:
+                subject.is_steered = any(self._world.all_gather_small(numbers != known.numbers))
             known.ladder.check_if_due(step, has_switched=False)
         return known
 

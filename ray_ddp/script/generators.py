@@ -12,6 +12,8 @@ from ray_ddp.callback import StateDict
 from ray_ddp.engine.tracking.nodes import Draws
 from ray_ddp.utils.device import generator_of
 
+SEEDS = 1 << 32  # that numpy takes, and that torch tells apart on the CPU
+
 
 class Generators:
     """Those of torch, numpy and `random`, and any of the script's `own`, by their names."""
@@ -48,7 +50,7 @@ class Generators:
 def seed_script(seed: int) -> None:
     """Seeds as a script's first lines would."""
     torch.manual_seed(seed)
-    np.random.seed(seed % (1 << 32))
+    np.random.seed(seed % SEEDS)
     random.seed(seed)
 
 

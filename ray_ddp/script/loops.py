@@ -103,10 +103,9 @@ class Loops:
         if (items := self._open(loop)) is None:
             return
         try:
-            marks, held = self._registry.marks_of_training(), dict(self._records.next_row)
-            self._marks = marks
+            self._marks, held = self._registry.marks_of_training(), dict(self._records.next_row)
+            self._began = time.perf_counter()
             while not (self.is_over and loop.trains):
-                self._began = time.perf_counter()
                 if (item := self._next(items)) is items:
                     break
                 if loop not in position.loops:
@@ -176,8 +175,8 @@ class Loops:
 
     def _begin_item(self, loop: Loop, item: Batch) -> None:
         records = self._records
-        if loop.trains and records.row_is_due and self._position.has_arrived:
-            records.write_row(records.progress.step, dict(records.next_row))
+        if loop.trains and self._position.has_arrived:
+            self._go_on(dict(records.next_row))
         if loop.kind is Kind.EPOCHS:
             records.epoch, self._calls_outside = loop.index + 1, 0
             self._calls_seen = self._splitter.calls
@@ -197,8 +196,8 @@ class Loops:
                 raise LeaveScript(0)
             self._check_form(loop)
             loop.trains = True
-            if records.row_is_due:
-                records.write_row(records.progress.step, held)
+            position.require_arrival()
+            self._go_on(held)
         is_step = self._count(loop)
         if not loop.trains or self.is_over:
             return
@@ -215,6 +214,7 @@ class Loops:
         if loop.is_saveable and (is_needed or ends or by_count or wants_save):
             records.save(ends_epoch, skippable=not is_needed)
             position.refuse_loss()
+            self._began = time.perf_counter()
         elif loop.is_saveable and is_step and self._is_power_of_four(self._steps_taken):
             position.state_dict()
             position.refuse_loss()
@@ -226,13 +226,21 @@ class Loops:
             self.stop = stop
             self._leave_if_stopped()
 
+    def _go_on(self, row: dict[str, float]) -> None:
+        """Call as new work begins, with what has been logged since the last row."""
+        records = self._records
+        records.begin()
+        if records.row_is_due:
+            records.write_row(records.progress.step, row)
+
     def _count(self, loop: Loop) -> bool:
         """Ends the loop's item, and tells if that was a step. So is an epoch that has had none."""
         samples, loop.index = self._in_item.pop(loop), loop.index + 1
-        has_steps = loop.kind is Kind.EPOCHS and loop.finished
+        has_steps, now = loop.kind is Kind.EPOCHS and loop.finished, time.perf_counter()
         if is_step := loop.trains and not (has_steps or self.is_over or self.stop):
             self._steps_taken += 1
-            self._records.count_step(samples, time.perf_counter() - self._began)
+            self._records.count_step(samples, now - self._began)
+        self._began = now
         return is_step
 
     def _close(self, loop: Loop) -> None:
@@ -287,7 +295,7 @@ class Loops:
         splitter, taken = self._splitter, self._steps_taken
         splitter.verifies = taken < 4 or step % COMPARE_EVERY == 0 or self._have_differed
         if self._is_power_of_four(step + 1):
-            splitter.check_again()
+            splitter.check_again(step + 1)
         if splitter.is_large:
             self._note(
                 "Note: each worker gathers large outputs of the whole batch. "
@@ -299,7 +307,7 @@ class Loops:
             if (share := sum(map(sizes.__getitem__, split)) / max(1, sum(sizes.values()))) < 0.5:
                 self._note(
                     f"Note: the calls that are split hold {share:.0%} of the trained weights. "
-                    "Every worker computes the rest on the whole batch, which is exact and no faster."
+                    "Every worker computes the rest, which is exact and no faster."
                 )
 
     def _note(self, text: str) -> None:

@@ -212,7 +212,7 @@ class Position:
 
     def refuse_loss(self) -> None:
         """Raises InputError if the last `state_dict` has left something out. It is a collective."""
-        for lost in filter(None, self._world.all_gather_small(self.variables.lost)):
+        if lost := self._world.all_gather_small(self.variables.lost)[0]:
             name, why = next(iter(lost.items()))
             refuse_inexact(
                 self._allow_inexact,
@@ -291,7 +291,7 @@ class Position:
                 f"up to step {step:,}. {ELSEWHERE}",
             )
         sets, missing = self.variables.decode(stored["variables"], self.live(), NOW)
-        if missing:
+        if missing := self._world.all_gather_small(missing)[0]:  # the state is rank 0's
             message = f"{some_of(missing)} had changed by step {step:,}, and cannot be restored."
             refuse_inexact(self._allow_inexact, f"{message} {FIX}")
         self._assign(sets[NOW])

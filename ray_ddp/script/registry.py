@@ -18,6 +18,7 @@ from ray_ddp.checkpoint.partial import fetched
 from ray_ddp.checkpoint.weights import make_room_for
 from ray_ddp.config import Config
 from ray_ddp.data import nested
+from ray_ddp.engine.fused import fusing
 from ray_ddp.engine.modes import Freezing
 from ray_ddp.errors import InputError, TrainingError
 from ray_ddp.parallel.buffers import differing_ranks
@@ -26,8 +27,10 @@ from ray_ddp.parallel.optimizers import Optimizers, Wrapped
 from ray_ddp.parallel.sharding.zero import ShardedOptimizer
 from ray_ddp.parallel.strategy import Replicated
 from ray_ddp.parallel.trained import Extras
+from ray_ddp.recipe import Batch
 from ray_ddp.store.run import Document
 from ray_ddp.utils.device import is_gpu
+from ray_ddp.utils.patching import patched
 from ray_ddp.utils.reachable import walk
 
 SCHEDULERS = (LRScheduler, ReduceLROnPlateau)
@@ -66,7 +69,13 @@ class Registry:
         self.trained, self.optimizers = self.strategy.trained, optimizers
         tensors = (each for each in self.named.values() if isinstance(each, Tensor))
         self.trained.adopt(dict.fromkeys([*optimizers.parameters(), *tensors]), world.device)
-        self._covered = {id(each) for each in walk(self.named.values(), True, into_code=False)}
+        # A wrapper saves what it holds, but a scheduler does not save its optimizer.
+        self._covered = {
+            id(each)
+            for root in self.named.values()
+            for each in walk([root], into_libraries=True, into_code=False)
+            if not (isinstance(each, Optimizer) and "Scheduler" in str(type(root).__mro__))
+        }
 
     @functools.cached_property
     def model(self) -> nn.Module:
@@ -148,30 +157,43 @@ class Registry:
         world.broadcast_tensors(parameters)
 
     @contextlib.contextmanager
-    def sharing_updates(self) -> Iterator[None]:
-        """Under --shard, has each optimizer's `step` update this rank's share and pass it on."""
+    def taking_updates(self) -> Iterator[None]:
+        """Has each optimizer's `step` use its fused kernel, and under --shard update only a share.
+
+        One worker keeps the script's own kernels, and so its bits.
+        """
         with contextlib.ExitStack() as stack:
-            for optimizer in self.optimizers.named.values() if self.strategy.is_sharded else ():
-                stack.callback(setattr, optimizer, "step", optimizer.step)
-                self._share_updates(optimizer)
+            for optimizer in self.optimizers.named.values() if self._world.size > 1 else ():
+                stack.enter_context(self._stepped_by_us(optimizer))
             yield
 
-    def _share_updates(self, optimizer: Optimizer) -> None:
-        own = optimizer.step
+    @contextlib.contextmanager
+    def _stepped_by_us(self, optimizer: Optimizer) -> Iterator[None]:
+        own, world, held = optimizer.step, self._world, vars(optimizer)
 
         @functools.wraps(own)
-        def step(*closure: object, **named: object) -> None:
-            if any((*closure, *named.values())):
+        def step(*args: Batch, **kwargs: Batch) -> object:
+            has_closure = any((*args, *kwargs.values()))
+            if not self.strategy.is_sharded:
+                with contextlib.nullcontext() if has_closure else fusing(optimizer):
+                    return own(*args, **kwargs)
+            if has_closure:
                 raise InputError("--shard cannot split a step that takes a closure. Drop one.")
-            self._world.meet()
-            vars(optimizer)["step"] = own
-            try:
-                with self._world.together(), self.strategy.updating([optimizer]):
-                    optimizer.step()
-            finally:
-                vars(optimizer)["step"] = step
+            world.meet()
+            with (
+                patched(optimizer, "step", own),  # which the strategy may watch
+                world.together(),
+                self.strategy.updating([optimizer]),
+                fusing(optimizer, world.all_gather_small),
+            ):
+                return optimizer.step()
 
-        vars(optimizer)["step"] = step
+        was_own, held["step"] = "step" in held, step  # a scheduler has its own wrapper there
+        try:
+            yield
+        finally:
+            del held["step"]
+            held.update({"step": own} if was_own else {})
 
 
 class OnDevices:

@@ -20,7 +20,7 @@ from ray_ddp.errors import InputError, RunStopped
 from ray_ddp.events import RunOutcome
 from ray_ddp.parallel.lockstep import LockstepWorld
 from ray_ddp.report.trackers.group import Trackers
-from ray_ddp.script.generators import seed_script
+from ray_ddp.script.generators import SEEDS, seed_script
 from ray_ddp.script.loops import LeaveScript
 from ray_ddp.script.records import Launch
 from ray_ddp.script.registry import WITHOUT_DDP
@@ -78,7 +78,7 @@ class Session:
         self._before_start.close()
         self._on_start()
         run = ScriptRun(self.launch, named, package)
-        self._cleanup.enter_context(run.registry.sharing_updates())
+        self._cleanup.enter_context(run.registry.taking_updates())
         splitters.append(run.splitter)
         self._cleanup.callback(splitters.remove, run.splitter)
         self._cleanup.callback(run.loops.end)
@@ -108,9 +108,10 @@ class Session:
 
     def _seed_alike(self) -> None:
         """A script that the user has started may have drawn its data from a seed of its own."""
-        seeds, stored = self.launch.world.all_gather(torch.initial_seed()), self.launch.config.seed
+        own = torch.initial_seed() % SEEDS
+        seeds, stored = self.launch.world.all_gather(own), self.launch.config.seed
         self._use_seed(seed := seeds[0] if stored is None else stored)
-        if set(seeds) != {seed}:
+        if set(seeds) != {seed % SEEDS}:
             logger.info("Note: the script sets no seed, so it starts again with the run's.")
             self._from_the_top(seed)
             raise LeaveScript(0)

@@ -20,6 +20,7 @@ from ray_ddp.data.sampler import run_of
 from ray_ddp.data.seeding import bookmark, preserved_generators, seed_all, seed_generators
 from ray_ddp.data.streams.digest import Digest, digest_of
 from ray_ddp.data.streams.entropy import derived_entropy
+from ray_ddp.data.vision import deferred
 from ray_ddp.engine.tracking.nodes import Draws
 from ray_ddp.errors import InputError
 from ray_ddp.parallel.world import World
@@ -85,7 +86,7 @@ class _Share(NamedTuple):
 
 
 class _Reader(Dataset):
-    def __init__(self, dataset: Dataset, collate: Callable[..., Batch] | None) -> None:
+    def __init__(self, dataset: Batch, collate: Callable[..., Batch] | None) -> None:
         self.dataset, self._collate = dataset, collate
         self._generators = generators_of(dataset)
 
@@ -93,11 +94,14 @@ class _Reader(Dataset):
         if not share.indices:
             return share, None
         with _drawing(share.key, self._generators):
-            several = getattr(self.dataset, "__getitems__", None)
-            samples = (
-                several(share.indices) if several else [self.dataset[n] for n in share.indices]
+            is_default = self._collate is default_collate
+            dataset, collate = (is_default and deferred(self.dataset)) or (
+                self.dataset,
+                self._collate,
             )
-            return share, self._collate(samples) if self._collate else samples
+            several = getattr(dataset, "__getitems__", None)
+            samples = several(share.indices) if several else [dataset[n] for n in share.indices]
+            return share, collate(samples) if collate else samples
 
 
 class _Shares:

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor, nn
 
 from ray_ddp.check.call import Verdict, is_cache, verdict_on
-from ray_ddp.check.ladder import LATER_SAMPLES, SMALL_BATCH_BYTES
+from ray_ddp.check.ladder import LATER_SAMPLES, SMALL_BATCH_BYTES, STEADY_STEPS
 from ray_ddp.data import nested
 from ray_ddp.data.seeding import derive
 from ray_ddp.data.streams.digest import digest_of
@@ -27,6 +27,7 @@ from ray_ddp.parallel.patching import replaced_forwards
 from ray_ddp.parallel.running_stats import RunningStatistics
 from ray_ddp.parallel.trained import TrainedModules
 from ray_ddp.recipe import Batch
+from ray_ddp.script.switches import Switches, switch
 
 MAX_KINDS = 64  # of one module's calls, since each costs a check; further ones stay whole
 MAX_VALUES = 3  # in a list among the arguments, beyond which it may have one for each sample
@@ -39,6 +40,21 @@ class Scope(enum.Enum):
     NONE = enum.auto()
     TRAINING = enum.auto()  # those with gradients, so that one rank may evaluate by itself
     ALL = enum.auto()
+
+
+class _Known:
+    """The verdicts on a module, by the kind of call."""
+
+    def __init__(self, switches: Switches) -> None:
+        self.switches, self._numbers = switches, switches.numbers()
+        self.verdicts: dict[Hashable, Verdict | None] = {}
+
+    def may_differ(self) -> bool:
+        advancing = (
+            name for each in filter(None, self.verdicts.values()) for name in each.advancing
+        )
+        counts = any(not name.endswith("num_batches_tracked") for name in advancing)
+        return counts or self.switches.numbers() != self._numbers
 
 
 class ModuleSplitter:
@@ -57,7 +73,7 @@ class ModuleSplitter:
         self.is_large = False  # whether a call has gathered much for a backward pass
         self._key: tuple[int | str, ...] = ()
         self._drawn, self._thread = 0, threading.get_ident()
-        self._verdicts: dict[nn.Module, dict[Hashable, Verdict | None]] = {}
+        self._known: dict[nn.Module, _Known] = {}
         self.norms = SyncBatchNorm(batch_norms(trained) if world.size > 1 else [], world)
         self._no_norms, self._statistics = SyncBatchNorm([], world), RunningStatistics([], world)
         layers = [each for each in trained.model.modules() if each is not trained.model]
@@ -76,8 +92,17 @@ class ModuleSplitter:
         self._key, self._drawn = position, 0
         self.shared.forget()
 
-    def check_again(self) -> None:
-        self._verdicts.clear()
+    def check_again(self, step: int) -> None:
+        """Forgets the verdicts on modules whose numbers have moved, and in a long run all."""
+        own = [step >= STEADY_STEPS or known.may_differ() for known in self._known.values()]
+        for module, *ranks in zip(
+            list(self._known), *self._world.all_gather_small(own), strict=True
+        ):
+            if any(ranks):
+                del self._known[module]
+
+    def switches_of(self, root: object) -> Switches:
+        return Switches([root], set(map(id, self._forwards.values())))
 
     def next_key(self) -> int:
         """Returns a seed for split work, and takes nothing from the script's generators."""
@@ -188,13 +213,18 @@ class ModuleSplitter:
             yield calls
 
     def _verdict(self, module: nn.Module, call: Batch, arguments: Hashable) -> Verdict | None:
-        world, known = self._world, self._verdicts.setdefault(module, {})
+        world = self._world
         first = next((t.shape[:2] for _, t in nested.tensors(call) if t.ndim), torch.Size())
         # By each axis on which the rows may lie: is it cut, and into one pass for each rank?
         cuts = tuple(slots and slots == world.size for slots in map(self.slots_for, first))
         if all(each is None for each in cuts):
             return None
-        kind = arguments, cuts, switches_of(module)
+        if module not in self._known:
+            self._known[module] = _Known(self.switches_of(module))
+        known, kind = (
+            self._known[module].verdicts,
+            (arguments, cuts, self._known[module].switches.key()),
+        )
         if kind not in known and len(known) < MAX_KINDS:
             norms = batch_norms(module) if False not in cuts else []
             with world.monitor.extend_timeout(), self.suspended():
@@ -259,30 +289,14 @@ def _without_caches(tree: Batch) -> Batch:
     return nested.rebuilt(tree, {key: _without_caches(each) for key, each in members.items()})
 
 
-def _switch(value: object) -> Hashable:
-    """Returns a word as it is, and of a flag or a number whether it is 0."""
-    return value if isinstance(value, str) and value.isidentifier() else not value
-
-
 def _kind_of(tree: Batch) -> Hashable:
     """Returns what may steer a call. It is None for arguments that could hide rows."""
     if isinstance(tree, Tensor):
         return (tree.ndim,) if tree.layout is torch.strided and not tree.is_nested else None
     if (members := nested.members_of(tree)) is None:
-        return _switch(tree) if isinstance(tree, SETTINGS) else None
+        return switch(tree) if isinstance(tree, SETTINGS) else None
     is_values = isinstance(tree, Sequence) and all(isinstance(each, SETTINGS) for each in tree)
     kinds = {key: _kind_of(each) for key, each in members.items()}
     if None in kinds.values() or (is_values and len(members) > MAX_VALUES):
         return None
     return tuple(kinds.items())
-
-
-def switches_of(module: nn.Module) -> Hashable:
-    """Returns the modes, flags and hooks that may change what the module's layers do."""
-    return tuple(
-        (
-            len(layer._forward_hooks) + len(layer._forward_pre_hooks) + len(layer._backward_hooks),
-            *[_switch(v) for k, v in vars(layer).items() if k[0] != "_" and type(v) in rows.PLAIN],
-        )
-        for layer in module.modules()
-    )

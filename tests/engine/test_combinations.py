@@ -1,5 +1,6 @@
 """Seeded draws of features, workers, micro-batches and stops, each against a float64 plain loop.
 
+Each is trained as a recipe, and some as an own loop too.
 COMBINATIONS=400 SEED=1 draws more of them, and others.
 """
 
@@ -13,12 +14,14 @@ from pathlib import Path
 
 import pytest
 import torch
+from torch.utils.data import DataLoader, WeightedRandomSampler
 
 import ray_ddp
 from tests import runs
 from tests.engine import coupled, parts
 from tests.engine.plain import Plain
 from tests.processes import run_ranks
+from tests.script import plain as own
 
 COUNT, SEED = int(os.environ.get("COMBINATIONS", 34)), int(os.environ.get("SEED", 0))
 QUICK, OTHERS = range(min(COUNT, 8)), range(8, COUNT)
@@ -61,6 +64,7 @@ def draw(number):
         "workers": (pick([1, 2, 3]), pick([1, 2, 3])),
         "stop": pick(range(1, 6)),
         "shard": (pick(SHARDS), pick(SHARDS)),
+        "own loop": pick([None, "backward", "run.backward"]),
     }
     # A plain loop has one batch for the statistics, and would average the frozen key encoder too.
     return case | {"batch norm": {"micro": None}, "queue": {"ema": None}}.get(case["model"], {})
@@ -92,12 +96,58 @@ def recipe_of(case):
     )
 
 
+def loop_of(case):
+    """Returns the case as a script would have it."""
+
+    def loop(start):
+        recipe = recipe_of(case)
+        pieces, weights = Plain(recipe), recipe.sample_weights
+        sampler = weights and WeightedRandomSampler(weights(pieces.train), len(pieces.train))
+        loading = {"sampler": sampler} if sampler else {"shuffle": recipe.shuffle}
+        loader = DataLoader(pieces.train, 16, collate_fn=recipe.collate, drop_last=True, **loading)
+        model, optimizers, losses = pieces.model, pieces.optimizers.values(), []
+        schedulers = [recipe.scheduler(each, 20) for each in optimizers if recipe.scheduler]
+        others = (pieces.criterion,) * isinstance(pieces.criterion, torch.nn.Module)
+        named = {f"part{n}": each for n, each in enumerate((*others, *optimizers, *schedulers))}
+        run = start(model=model, **named)
+        pieces.switch("train")
+        for _ in run.epochs(3):
+            for batch in run.batches(loader):
+                if len(losses) in (case["frozen"] or ()):
+                    parts.first_matrix(model).requires_grad_(len(losses) == case["frozen"][1])
+
+                def closure(batch=batch):
+                    for parameter in pieces.parameters:
+                        parameter.grad = None
+                    if case["own loop"] == "run.backward":
+                        loss = run.backward(pieces.loss, batch)
+                    else:
+                        (loss := pieces.loss(batch)).backward()
+                    torch.nn.utils.clip_grad_norm_(pieces.parameters, case["clip"] or math.inf)
+                    return loss.item()
+
+                is_lbfgs = case["optimizer"] == "lbfgs"
+                losses.append(0.0 if is_lbfgs else closure())
+                for optimizer in optimizers:
+                    optimizer.step(closure if is_lbfgs else None)
+            for scheduler in schedulers:
+                scheduler.step(*[losses[-1]] * (case["scheduler"] == "plateau"))
+        return model.state_dict(), losses
+
+    return loop
+
+
 def train_all(numbers, launch, workers):
     for number in numbers:
         case = draw(number)
         if case["workers"][launch] != workers:
             continue
         shard = "none" if case["optimizer"] == "lbfgs" else case["shard"][launch]
+        if case["own loop"]:
+            stop, micro = None if launch else case["stop"], case["micro"]
+            own.fit(
+                loop_of(case), f"own-{number}", max_steps=stop, micro_batch_size=micro, shard=shard
+            )
         try:
             ray_ddp.fit(
                 recipe_of(case),
@@ -142,3 +192,5 @@ def test_a_combination_gives_the_plain_loops_run(trained, number):
     losses = [row.get("train_loss", math.nan) for row in runs.metrics(run)]
     assert losses == pytest.approx(plain.losses, rel=1e-6, nan_ok=True)
     assert {name: runs.summary(run)[name] for name in plain.scores} == pytest.approx(plain.scores)
+    if case["own loop"]:
+        own.assert_same(own.result(folder, f"own-{number}"), own.plainly(loop_of(case)))

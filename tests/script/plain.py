@@ -74,5 +74,6 @@ def unchanged(source):
         if was := re.search(r"  # was (.*)", line):
             call = r"run\.\w+\((?:[^()]|\([^()]*\))*\)"
             lines[number] = re.sub(call, was[1], line[: was.start()]) + "\n"
-    assert "ray_ddp." not in (text := "".join(lines).split('"""', 2)[2]) and "run." not in text
+    text = "".join(lines).split('"""', 2)[2]
+    assert "ray_ddp" not in text and "run." not in text
     return text

@@ -49,6 +49,7 @@ def digest_of(samples: Sequence[Batch]) -> Digest:
 
 def _leaves(value: object) -> Iterator[np.ndarray | bytes]:
     if isinstance(value, torch.Tensor) and value.layout == torch.strided:
+        value = value.cpu()
         yield (value.float() if value.dtype is torch.bfloat16 else value).numpy(force=True)
     elif isinstance(value, str | bytes):
         yield value.encode(errors="replace") if isinstance(value, str) else value

@@ -1,0 +1,280 @@
+"""An own loop is an ordinary run, under each launcher."""
+
+import os
+import re
+import signal
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+from torch import nn
+from torch.utils.data import DataLoader, Dataset
+
+import ray_ddp
+from tests import runs
+from tests.processes import Process, free_port, run_ranks, start_ranks, train
+from tests.script import loops, plain
+
+SCRIPT = """
+import argparse, os, sys, time, torch, ray_ddp
+from torch.utils.data import DataLoader, TensorDataset
+parser = argparse.ArgumentParser()
+parser.add_argument("--epochs", type=int, default=3)
+parser.add_argument("--api-token")
+args = parser.parse_args()
+def trouble(step):
+    if os.environ.get("PAUSE") and step == 5:
+        print("pausing", flush=True)
+        time.sleep(1)
+    if os.environ.get("FAIL") and step == 5:
+        raise KeyError("the script's own")
+    if os.environ.get("KILL") and step == 6 and run.rank == 1 and not os.path.exists("killed"):
+        open("killed", "w").close()
+        os.kill(os.getpid(), 9)
+if __name__ == "__main__":
+    from parts import model_for
+    if not os.environ.get("UNSEEDED"):
+        torch.manual_seed(4)
+    data = TensorDataset(torch.randn(40, 4) + 1234, torch.randn(40, 1))
+    loader, model = DataLoader(data, 10, True), model_for(4)
+    optimizer = torch.optim.Adam(model.parameters(), 0.01)
+    run = ray_ddp.start(model=model, optimizer=optimizer)
+    for epoch in run.epochs(args.epochs):
+        for x, y in run.batches(loader):
+            trouble(run.step)
+            optimizer.zero_grad()
+            loss = (model(x - 1234) - y).square().mean()
+            loss.backward()
+            optimizer.step()
+            run.log("train_loss", loss)
+        if run.rank == 0:
+            with torch.no_grad():
+                score = sum((model(x - 1234) - y).abs().mean() for x, y in loader)
+            run.log("val_loss", score)
+        print("ended epoch", epoch)
+    print("the end")
+"""
+PARTS = """
+from torch import nn
+model_for = lambda n: nn.Sequential(nn.Linear(n, 8), nn.Tanh(), nn.Linear(8, 1))
+"""
+INLINE = "--script", "train.py", "--launcher", "inline"
+
+
+@pytest.fixture(autouse=True)
+def script():
+    Path("train.py").write_text(SCRIPT)
+    Path("parts.py").write_text(PARTS)
+
+
+def same_bits(one, other):
+    torch.testing.assert_close(one, other, rtol=0, atol=0)
+
+
+def unbroken():
+    train(*INLINE, "--name", "unbroken").wait()
+    return runs.weights("unbroken")
+
+
+def python(*words, **variables):
+    """A new interpreter, since such a run ends as that exits."""
+    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True}
+    environment = os.environ | {name: str(value) for name, value in variables.items()}
+    return subprocess.Popen([sys.executable, *words], env=environment, **pipes)
+
+
+def test_two_workers_print_and_log_once_and_store_no_secret_or_batch():
+    flags = "--script", "train.py", "--name", "two", "--log-every", 2, "--checkpoint-every", 3
+    output = run_ranks(2, *flags, "--", "--api-token", "hunter2-hunter2")
+    assert re.findall(r"ended epoch \d|the end", output) == [
+        *(f"ended epoch {n}" for n in range(3)),
+        "the end",
+    ]
+    torch.testing.assert_close(runs.weights("two"), unbroken())
+    rows = runs.metrics("two")
+    assert [row["step"] for row in rows] == [2, 4, 6, 8, 10, 12]
+    assert [row["step"] for row in rows if "val_loss" in row] == [4, 8, 12]
+    assert runs.summary("two")["val_loss"] == rows[-1]["val_loss"]
+    assert [each.step for each in runs.events("two").Scalars("train/loss")] == [2, 4, 6, 8, 10, 12]
+    for file in filter(Path.is_file, Path("runs/two").rglob("*")):
+        assert b"hunter2" not in file.read_bytes(), file
+        if file.suffix == ".pt":
+            held = torch.utils._pytree.tree_leaves(torch.load(file))
+            floats = [t for t in held if isinstance(t, torch.Tensor) and t.is_floating_point()]
+            assert all(tensor.max() < 1000 for tensor in floats), file
+
+
+def test_a_resumed_run_has_the_unbroken_ones_bits_and_rows():
+    flags = "--log-every", 3, "--name"
+    train(*INLINE, *flags, "whole").wait()
+    for limit in (3, 4, 7, 99):
+        assert "the end" in train(*INLINE, *flags, "parts", "--max-steps", limit).wait()
+    runs.assert_same_bits("parts", "whole")
+    assert runs.figures("parts") == runs.figures("whole")
+    assert "Already finished" in train(*INLINE, *flags, "parts").wait()
+
+
+def test_ctrl_c_saves_and_leaves_a_plain_script_and_its_command_resumes():
+    with python("train.py", "--epochs", "3", PAUSE=1) as process:
+        next(line for line in process.stdout if "pausing" in line)
+        process.send_signal(signal.SIGINT)
+        output = process.stdout.read()
+    assert process.returncode == 130 and "saved at step 6" in output and "the end" not in output
+    words = re.search(r"Resume with: python -m ray_ddp.train (.*)", output)[1].split()
+    assert "Resuming at step 6" in train(*words).wait()
+    same_bits(runs.weights(words[words.index("--name") + 1]), unbroken())
+
+
+@pytest.mark.slow
+def test_a_plain_script_that_raises_has_a_failed_run():
+    with python("train.py", FAIL=1) as process:
+        output = process.stdout.read()
+    assert process.returncode == 1 and output.count("KeyError: ") == 1
+    assert runs.summary(os.listdir("runs")[0])["status"] == "failed"
+
+
+@pytest.mark.slow
+def test_an_unseeded_script_under_torchrun_is_seeded_alike():
+    shared = {
+        "WORLD_SIZE": 2,
+        "MASTER_ADDR": "127.0.0.1",
+        "MASTER_PORT": free_port(),
+        "UNSEEDED": 1,
+    }
+    ranks = [python("train.py", RANK=rank, **shared) for rank in range(2)]
+    outputs = [rank.communicate()[0] for rank in ranks]
+    assert [rank.returncode for rank in ranks] == [0, 0], outputs[0]
+    assert [each.count("the end") for each in outputs] == [1, 0]
+    (name,) = os.listdir("runs")
+    seed = re.search(r'"seed": (\d+)', Path("runs", name, "config.json").read_text())[1]
+    train(*INLINE, "--name", "one", "--seed", seed, UNSEEDED=1).wait()
+    torch.testing.assert_close(runs.weights(name), runs.weights("one"))
+
+
+@pytest.mark.slow
+def test_a_sharded_run_goes_on_unsharded_and_back():
+    for workers, shard, limit in ((2, "optimizer", 4), (1, "none", 6), (3, "full", 99)):
+        flags = "--name", "run", "--shard", shard, "--max-steps", limit
+        run_ranks(workers, "--script", "train.py", *flags)
+    assert len(list(Path("runs/run/checkpoints/step-00000012").glob("*rank*"))) == 3
+    torch.testing.assert_close(runs.weights("run"), unbroken())
+
+
+def test_a_running_script_holds_its_folder():
+    first = start_ranks(1, "--script", "train.py", "--name", "run", PAUSE=1)[0]
+    first.wait_for("pausing")
+    first.signal_group(signal.SIGSTOP)
+    assert "in use" in train(*INLINE, "--name", "run").wait(2)
+    first.signal_group(signal.SIGCONT)
+    first.wait()
+
+
+@pytest.mark.ray
+def test_ray_replaces_a_killed_worker():
+    flags = "--num-workers", 2, "--name", "ray", "--checkpoint-every", 1
+    output = train("--script", "train.py", *flags, "--", "--epochs", 3, KILL=1).wait()
+    assert re.search(r"resuming at step [56]", output) and output.count("the end") == 1
+    torch.testing.assert_close(runs.weights("ray"), unbroken())
+
+
+NOTEBOOK = """
+import ray_ddp, torch
+SIZE = 4
+def loop():
+    torch.manual_seed(0)
+    model = torch.nn.Linear(SIZE, 1)
+    optimizer = torch.optim.SGD(model.parameters(), 0.1)
+    run = ray_ddp.start(model=model, optimizer=optimizer)
+    for _ in run.steps(3):
+        optimizer.zero_grad()
+        model(torch.randn(8, SIZE)).std().backward()
+        optimizer.step()
+    run.log("val_workers", run.world_size)
+assert ray_ddp.fit(loop, num_workers=2, name="two").summary["val_workers"] == 2
+ray_ddp.fit(loop, launcher="inline", name="one")
+"""
+
+
+@pytest.mark.ray
+def test_fit_sends_a_function_to_rays_workers():
+    Path("notebook.py").write_text(NOTEBOOK)
+    Process("notebook.py").wait()
+    torch.testing.assert_close(runs.weights("two"), runs.weights("one"))
+
+
+def note(what, number):
+    with open(f"{what}-{os.environ['RANK']}", "a") as file:
+        print(number, file=file)
+
+
+def noted(what):
+    return [list(map(int, Path(f"{what}-{rank}").read_text().split())) for rank in range(2)]
+
+
+class Noting(nn.Linear):
+    def forward(self, x):
+        if not torch.utils._python_dispatch.is_in_torch_dispatch_mode():  # which the check is
+            note("training" if self.training else "validation", len(x))
+        return nn.functional.dropout(super().forward(x), 0.5, self.training)
+
+
+class Augmented(Dataset):
+    def __len__(self):
+        return 48
+
+    def __getitem__(self, number):
+        if os.path.exists("begun"):
+            note("read", number)
+        return torch.rand(6)
+
+
+def sharing():
+    def loop():
+        model, loader = Noting(6, 50), DataLoader(Augmented(), 16)
+        run, seen = ray_ddp.start(model=model), []
+        for _ in run.epochs(1):
+            Path("begun").touch()
+            for x in run.batches(loader):
+                (outputs := model(x)).sum().backward()
+                seen.append((x, outputs.detach() == 0))
+            model.eval()
+            with torch.no_grad():
+                for x in run.batches([torch.ones(16, 6)]):
+                    ray_ddp.per_sample(lambda rows: note("declared", len(rows)) or rows)(x)
+                    model(x)
+        torch.save(seen, f"seen-{run.rank}.pt")
+
+    ray_ddp.fit(loop, micro_batch_size=4)
+
+
+def test_each_worker_reads_and_computes_only_its_rows_with_draws_of_their_own():
+    run_ranks(2, target=sharing)
+    first, second = noted("read")
+    assert first[-24:] == [n for n in range(48) if n % 16 < 8]
+    assert second[-24:] == [n for n in range(48) if n % 16 >= 8]
+    assert noted("training") == [[4] * 9] * 2  # one of two parts is computed again
+    assert noted("validation") == noted("declared") == [[4, 4]] * 2
+    seen = torch.load("seen-0.pt")
+    plain.assert_same(seen, torch.load("seen-1.pt"))
+    for column in zip(*seen, strict=True):
+        assert len(torch.cat(column).unique(dim=0)) == 48
+
+
+def test_a_phase_that_is_skipped_keeps_its_file_and_its_silence(capsys):
+    def loop():
+        model, optimizer, loader = loops.basics()
+        run = ray_ddp.start(model=model, optimizer=optimizer)
+        for phase in range(2):
+            for x, _ in run.batches(loader):
+                loops.update(optimizer, model(x).square().mean())
+            print("after phase", phase)
+            torch.save(model.state_dict(), f"phase-{phase}.pt")
+
+    ray_ddp.fit(loop, launcher="inline", name="run", max_steps=6)
+    before, _ = torch.load("phase-0.pt"), capsys.readouterr()
+    ray_ddp.fit(loop, launcher="inline", name="run")
+    assert re.findall(r"after phase \d", capsys.readouterr().out) == ["after phase 1"]
+    same_bits(torch.load("phase-0.pt"), before)
+    same_bits(torch.load("phase-1.pt"), runs.weights("run"))
