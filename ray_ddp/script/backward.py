@@ -4,6 +4,7 @@ import dataclasses
 import inspect
 from collections.abc import Callable, Hashable, Iterator
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -36,6 +37,7 @@ from ray_ddp.recipe import Batch
 from ray_ddp.script.registry import Registry
 from ray_ddp.script.splitting import ModuleSplitter
 from ray_ddp.script.switches import Switches
+from ray_ddp.script.unsent import Unsent, is_unsent, sent
 from ray_ddp.utils.snapshot import Snapshot
 
 
@@ -48,6 +50,13 @@ class _Known:
     traits: Traits
     numbers: list[object]  # that the function could read at first
     step: int = -1  # at which it was last asked to check
+
+
+class _Held(NamedTuple):
+    """The rows of a batch that this rank has."""
+
+    batch: Batch
+    rows: range
 
 
 class Backward:
@@ -88,19 +97,22 @@ class Backward:
             self._splitter.slots_for(count) if is_leaf and not self._splitter.is_inside else None
         )
         if slots:
+            tensors = [tensor for _, tensor in nested.tensors(batch)]
             if self._splitter.verifies:
-                self._splitter.require_same(batch)
+                self._splitter.require_same([each for each in tensors if not is_unsent(each)])
+            held = self._held(batch, count) if any(map(is_unsent, tensors)) else None
+            held = held or _Held(sent(batch), range(count))
             rewind, before = bookmark(self._world.device), self._take_gradients()
             try:
                 with self._splitter.suspended():
-                    loss = self._by_ladder(function, loss_of, batch, count, slots, step)
+                    loss = self._by_ladder(function, loss_of, held, count, slots, step)
             finally:
                 rewind()
             self._add_gradients(before, keeps_new=loss is not None)
             self._splitter.calls += 1
             if loss is not None:
                 return loss
-        loss = loss_of(self._registry.model, batch)
+        loss = loss_of(self._registry.model, sent(batch))
         loss.backward()
         return loss.detach()
 
@@ -108,7 +120,7 @@ class Backward:
         self,
         function: Callable[..., Tensor],
         loss_of: Callable[[nn.Module, Batch], Tensor],
-        batch: Batch,
+        held: _Held,
         count: int,
         slots: int,
         step: int,
@@ -116,7 +128,7 @@ class Backward:
         """Returns None if the loss must be taken on the whole batch."""
         world, trained = self._world, self._registry.trained
         norms = self._splitter.norms if slots == world.size else SyncBatchNorm([], world)
-        samples, size = RowsOf(batch, count, world.device), -(-count // slots)
+        samples, size = RowsOf(held.batch, len(held.rows), world.device), -(-count // slots)
         subject = Subject(
             trained, [function], samples, world, size, count, True, norms.layers, True
         )
@@ -124,7 +136,7 @@ class Backward:
         passes = self._passes(known.traits, norms)
         while (method := known.ladder.method).rung is Rung.ACCUMULATE:
             hooks = DeferredHooks(passes.strategy.reducer.parameters)
-            data = StepData(step, self._share(batch, count, slots), world, 0, self._shapes, False)
+            data = StepData(step, self._share(held, count, slots), world, 0, self._shapes, False)
             settings = method.weightings[""], method.advancing, data, 0, MetricAccumulator(), None
             world.meet()
             try:
@@ -198,7 +210,22 @@ class Backward:
             compiles=False,
         )
 
-    def _share(self, batch: Batch, count: int, slots: int) -> StepBatches:
+    def _held(self, batch: Batch, count: int) -> _Held | None:
+        """Returns this rank's rows, if those are what it has of each unsent tensor."""
+        own = self._splitter.rows_of(self._world.rank, count)
+        unsent = [each for _, each in nested.tensors(batch) if isinstance(each, Unsent)]
+        if not all(each.is_unsent and len(each) == count for each in unsent):
+            return None
+        # Empty ones stand in while the rest is cut.
+        rest = nested.map_tensors(lambda t: torch.empty(count, 0) if is_unsent(t) else t, batch)
+        given = (tensor for _, tensor in nested.tensors(batch))
+        part = nested.map_tensors(
+            lambda t: whole.own if isinstance(whole := next(given), Unsent) else t,
+            samples_at(rest, count, own),
+        )
+        return _Held(part, own)
+
+    def _share(self, held: _Held, count: int, slots: int) -> StepBatches:
         world, key = self._world, self._splitter.next_key()
         own = run_of(world.rank, world.size, slots)
 
@@ -206,7 +233,9 @@ class Backward:
             for slot in own:
                 places = range(slot * count // slots, (slot + 1) * count // slots)
                 seed_all(key, slot, device=world.device)
-                yield MicroBatch(0, 0, slot, np.array(places)), samples_at(batch, count, places)
+                within = range(places.start - held.rows.start, places.stop - held.rows.start)
+                part = samples_at(held.batch, len(held.rows), within)
+                yield MicroBatch(0, 0, slot, np.array(places)), part
 
         return StepBatches(count, slots, len(own), False, read, lambda parts: parts[0])
 

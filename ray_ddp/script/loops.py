@@ -22,8 +22,9 @@ from ray_ddp.script.bytecode import flow_of
 from ray_ddp.script.position import Kind, Loop, Position
 from ray_ddp.script.records import Launch, Records
 from ray_ddp.script.registry import Registry
-from ray_ddp.script.sources import SharedLoader, Source
+from ray_ddp.script.sources import SharedLoader, Sharing, Source
 from ray_ddp.script.splitting import ModuleSplitter, Scope
+from ray_ddp.script.unsent import is_unsent
 from ray_ddp.utils.device import send
 
 logger = logging.getLogger(__name__)
@@ -64,11 +65,12 @@ class Loops:
         records: Records,
         position: Position,
         splitter: ModuleSplitter,
+        sharing: Sharing,
         after_item: Callable[[], None],
     ) -> None:
         self._config, self._world, self._after_item = launch.config, launch.world, after_item
         self._registry, self._records = registry, records
-        self._position, self._splitter = position, splitter
+        self._position, self._splitter, self._sharing = position, splitter, sharing
         self.stop: StopReason | None = None
         self.is_asked_to_end = False  # on this rank
         self.is_over = False  # whether it has taken its last step, by --max-steps or `run.stop`
@@ -106,7 +108,7 @@ class Loops:
             self._marks, held = self._registry.marks_of_training(), dict(self._records.next_row)
             self._began = time.perf_counter()
             while not (self.is_over and loop.trains):
-                if (item := self._next(items)) is items:
+                if (item := self._next(source, items)) is items:
                     break
                 if loop not in position.loops:
                     yield item
@@ -133,17 +135,23 @@ class Loops:
     def _only_shared(self, source: Source) -> Iterator[Batch]:
         with self._splitter.suspended():
             items = source.open(0, (self._splitter.next_key(),))
-        while (item := self._next(items)) is not items:
+        while (item := self._next(source, items)) is not items:
             self._world.monitor.advance()
             yield item
 
-    def _next(self, items: Iterator[Batch]) -> Batch:
+    def _next(self, source: Source, items: Iterator[Batch]) -> Batch:
         """Returns the next item, or else the iterator itself."""
-        is_shared = isinstance(self._position.loops[-1].source, SharedLoader)
-        with self._splitter.suspended() if is_shared else contextlib.nullcontext():
+        with (
+            self._splitter.suspended()
+            if isinstance(source, SharedLoader)
+            else contextlib.nullcontext()
+        ):
             item = next(items, items)
         if self._registry.moves_batches and item is not items:
-            return nested.map_tensors(lambda tensor: send(tensor, self._world.device), item)
+            device = self._world.device
+            return nested.map_tensors(
+                lambda t: t.to(device) if is_unsent(t) else send(t, device), item
+            )
         return item
 
     def _open(self, loop: Loop) -> Iterator[Batch] | None:
@@ -296,9 +304,10 @@ class Loops:
         splitter.verifies = taken < 4 or step % COMPARE_EVERY == 0 or self._have_differed
         if self._is_power_of_four(step + 1):
             splitter.check_again(step + 1)
-        if splitter.is_large:
+        if splitter.is_large or (self._sharing.is_large and self._sharing.keeps_rows is None):
+            what = "outputs" if splitter.is_large else "samples"
             self._note(
-                "Note: each worker gathers large outputs of the whole batch. "
+                f"Note: each worker gathers the whole batch's {what}, which are large. "
                 "run.backward(function, batch) gives the same gradient without that."
             )
         if taken == 4 and self._world.size > 1:

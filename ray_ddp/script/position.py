@@ -28,6 +28,7 @@ from ray_ddp.script.generators import Generators
 from ray_ddp.script.records import Records
 from ray_ddp.script.registry import Registry
 from ray_ddp.script.sources import Key, Source, describe_data, is_same_data
+from ray_ddp.script.unsent import sent
 from ray_ddp.script.variables import STATE, Entry, Values, Variables
 from ray_ddp.utils.patching import patched
 from ray_ddp.utils.wording import some_of
@@ -222,7 +223,11 @@ class Position:
     def state_dict(self) -> StateDict:
         """Call it between two items of the innermost loop."""
         last = self.loops[-1]
-        sets: dict[str, tuple[Values, Entry | None]] = {NOW: (self.live(), last.entry)}
+        now = {
+            name: value if self.variables.was_there(value) else sent(value)
+            for name, value in self.live().items()
+        }
+        sets: dict[str, tuple[Values, Entry | None]] = {NOW: (now, last.entry)}
         for depth, loop in enumerate(self.loops[:-1]):
             if loop.start:
                 sets[f"start {depth}"] = loop.start.variables, loop.entry

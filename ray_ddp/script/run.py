@@ -1,6 +1,5 @@
 """What `ray_ddp.start` returns."""
 
-import operator
 import sys
 import threading
 from collections.abc import Callable, Iterable, Mapping
@@ -20,7 +19,7 @@ from ray_ddp.script.loops import Items, Loops
 from ray_ddp.script.position import PART, Kind, Position
 from ray_ddp.script.records import Launch, Records
 from ray_ddp.script.registry import OnDevices, Registry
-from ray_ddp.script.sources import Range, SharedLoader, Source
+from ray_ddp.script.sources import Range, Sharing, source_of
 from ray_ddp.script.splitting import ModuleSplitter
 from ray_ddp.script.variables import STATE
 
@@ -52,20 +51,21 @@ class ScriptRun(Reporter):
         micro = config.micro_batch_size
         self.splitter = splitter = ModuleSplitter(registry.trained, world, micro, config.compile)
         self._backward = Backward(registry, splitter, config, world)
-        self.loops = Loops(launch, registry, records, position, splitter, self.send_media)
+        self._sharing = sharing = Sharing(world, splitter.rows_of)
+        self.loops = Loops(launch, registry, records, position, splitter, sharing, self.send_media)
 
     @property
     def epoch(self) -> int:
         """The epoch under way, counted from 1."""
         return self._records.epoch
 
-    def epochs(self, count: int) -> Items[int]:
-        """Is `range(count)` for the loop around the steps. The run is saved after each epoch."""
-        return self._range(Kind.EPOCHS, count)
+    def epochs(self, *bounds: int) -> Items[int]:
+        """Is `range` for the loop around the steps. The run is saved after each epoch."""
+        return self._range(Kind.EPOCHS, bounds)
 
-    def steps(self, count: int) -> Items[int]:
-        """Is `range(count)` for a loop that makes its own batches. Each item is a step."""
-        return self._range(Kind.STEPS, count)
+    def steps(self, *bounds: int) -> Items[int]:
+        """Is `range` for a loop that makes its own batches. Each item is a step."""
+        return self._range(Kind.STEPS, bounds)
 
     def batches(self, loader: Iterable[Item]) -> Items[Item]:
         """Gives each worker the loader's whole batches. Of a DataLoader it reads only its share.
@@ -77,19 +77,18 @@ class ScriptRun(Reporter):
                 f"run.batches takes a DataLoader or another iterable, not {loader!r}. For a number "
                 "of steps, use run.steps."
             )
-        items = loader.wrapped if isinstance(loader, Items) else loader
-
-        def source() -> Source:
-            fits = SharedLoader.fits(items)
-            return SharedLoader(items, self._world) if fits else Source(items)  # type: ignore[arg-type]
-
-        return Items(items, lambda: self.loops.iterate(Kind.BATCHES, source()))
+        items: Batch = loader.wrapped if isinstance(loader, Items) else loader
+        return Items(
+            items, lambda: self.loops.iterate(Kind.BATCHES, source_of(items, self._sharing))
+        )
 
     def backward(self, function: Callable[..., Tensor], batch: Batch) -> Tensor:
         """Is `function(batch).backward()`, with each worker taking only its own samples' loss.
 
         The function may also take `(model, batch)`. Returns the whole batch's loss, detached.
         """
+        if self._sharing.keeps_rows is None:
+            self._sharing.keeps_rows = True
         return self._backward(function, batch, self.step)
 
     def stop(self) -> None:
@@ -110,11 +109,13 @@ class ScriptRun(Reporter):
     def _sink(self) -> RunLog:
         return self._records.log if self._position.has_arrived else RunLog()
 
-    def _range(self, kind: Kind, count: int) -> Items[int]:
+    def _range(self, kind: Kind, bounds: tuple[int, ...]) -> Items[int]:
         try:
-            items = range(operator.index(count))
+            items = range(*bounds)
         except TypeError:
-            raise InputError(f"run.{kind} takes a whole number, not {count!r}.") from None
+            raise InputError(
+                f"run.{kind} takes whole numbers, as range does, not {bounds}."
+            ) from None
         return Items(items, lambda: self.loops.iterate(kind, Range(items)))
 
     def _place(self) -> str:

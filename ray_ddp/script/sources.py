@@ -7,6 +7,7 @@ import pickle
 import weakref
 import zlib
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence, Sized
+from dataclasses import dataclass
 from typing import NamedTuple
 
 import torch
@@ -14,9 +15,9 @@ from torch import Tensor
 from torch.utils.data import DataLoader, Dataset, DistributedSampler, default_collate
 
 from ray_ddp.callback import StateDict
+from ray_ddp.check.ladder import SMALL_BATCH_BYTES
 from ray_ddp.data import nested
 from ray_ddp.data.fingerprint import fingerprint, same_data
-from ray_ddp.data.sampler import run_of
 from ray_ddp.data.seeding import bookmark, preserved_generators, seed_all, seed_generators
 from ray_ddp.data.streams.digest import Digest, digest_of
 from ray_ddp.data.streams.entropy import derived_entropy
@@ -26,9 +27,12 @@ from ray_ddp.errors import InputError
 from ray_ddp.parallel.world import World
 from ray_ddp.recipe import Batch
 from ray_ddp.script.registry import WITHOUT_DDP
+from ray_ddp.script.unsent import Unsent
 from ray_ddp.utils.device import CPU
 from ray_ddp.utils.reachable import generators_of
 
+KEPT_BYTES = 1 << 20  # of a batch's tensor, from which it may stay unsent
+LEAST_KEPT_ROWS = 8  # of each rank, since the check then has only rank 0's
 Key = tuple[int | str, ...]  # from which the random draws of a loop's samples follow
 # For each of the user's loaders with persistent workers, the one that has those.
 _readers = weakref.WeakKeyDictionary[DataLoader, DataLoader]()
@@ -77,11 +81,26 @@ class Range(Source):
         return iter(self.items[skip:])
 
 
+@dataclass
+class Sharing:
+    """How the ranks share the reading of a run's batches."""
+
+    world: World
+    rows_of: Callable[[int, int], range]  # a rank's, of so many
+    # Whether large tensors stay unsent: from the first `run.backward`, until one is used otherwise.
+    keeps_rows: bool | None = None
+    is_large: bool = False  # whether a large batch has been gathered
+
+    def send_from_now(self) -> None:
+        self.keeps_rows = False
+
+
 class _Share(NamedTuple):
     """The samples of one batch that a rank reads."""
 
     key: Key | None  # None: the draws are the script's own
     indices: Sequence[Batch]
+    batch_size: int
     order: int  # a digest of the whole batch's indices
 
 
@@ -107,22 +126,25 @@ class _Reader(Dataset):
 class _Shares:
     """Is the sampler of the DataLoader that reads. It follows the user's own."""
 
-    def __init__(self, batches: Iterable[Sequence[Batch]], world: World, is_seeded: bool) -> None:
-        self._batches, self._world, self._is_seeded = batches, world, is_seeded
+    def __init__(
+        self, batches: Iterable[Sequence[Batch]], sharing: Sharing, is_seeded: bool
+    ) -> None:
+        self._batches, self._sharing, self._is_seeded = batches, sharing, is_seeded
         self.skip, self.key = 0, Key()
 
     def __iter__(self) -> Iterator[_Share]:
         return self._shares(iter(self._batches), self.skip, self.key)
 
     def _shares(self, batches: Iterator[Sequence[Batch]], skip: int, key: Key) -> Iterator[_Share]:
-        world = self._world
+        rank = self._sharing.world.rank
         for number, batch in enumerate(batches, 1):
             if number < skip:
                 continue
             indices = list(batch)
-            own = run_of(world.rank, world.size, len(indices) if number > skip else 0)
+            own = self._sharing.rows_of(rank, len(indices)) if number > skip else range(0)
             seed = (*key, number, own.start) if self._is_seeded else None
-            yield _Share(seed, indices[own.start : own.stop], zlib.crc32(repr(indices).encode()))
+            order = zlib.crc32(repr(indices).encode())
+            yield _Share(seed, indices[own.start : own.stop], len(indices), order)
 
 
 class SharedLoader(Source):
@@ -133,18 +155,14 @@ class SharedLoader(Source):
 
     items: DataLoader
 
-    def __init__(self, loader: DataLoader, world: World) -> None:
+    def __init__(self, loader: DataLoader, sharing: Sharing, bar: Batch = None) -> None:
+        """`bar` is a tqdm that the script has put around the loader."""
         super().__init__(loader)
         if any(isinstance(each, DistributedSampler) for each in self._samplers()):
             raise InputError(f"the loader has a DistributedSampler. {WITHOUT_DDP}")
-        self._world, self._order = world, 0
+        self._sharing, self._world, self._bar, self._order = sharing, sharing.world, bar, 0
         # Another collate may look at the whole batch, as one that pads does.
-        self._collates_parts = world.size == 1 or loader.collate_fn is default_collate
-
-    @staticmethod
-    def fits(items: object) -> bool:
-        is_plain = isinstance(items, DataLoader) and type(items).__iter__ is DataLoader.__iter__
-        return is_plain and items.batch_sampler is not None and _is_map(items.dataset)  # type: ignore[attr-defined]
+        self._collates_parts = self._world.size == 1 or loader.collate_fn is default_collate
 
     def open(self, skip: int, key: Key) -> Iterator[Batch]:
         reader = self._reader()
@@ -152,8 +170,18 @@ class SharedLoader(Source):
         reader.sampler.skip, reader.sampler.key = skip, key
         shares = iter(reader)
         if skip:
-            self._order = next(shares, (_Share(None, (), 0),))[0].order
-        return (self._whole(*each) for each in shares)
+            self._order = next(shares, (_Share(None, (), 0, 0),))[0].order
+        batches = (self._whole(*each) for each in shares)
+        if self._bar is None:
+            return batches
+        self._bar.update(skip)
+        return self._shown(batches)
+
+    def _shown(self, batches: Iterator[Batch]) -> Iterator[Batch]:
+        with self._bar:
+            for batch in batches:
+                yield batch
+                self._bar.update()
 
     def last(self) -> Digest:
         return Digest(self._order)
@@ -186,7 +214,7 @@ class SharedLoader(Source):
         reader = DataLoader(
             _Reader(own.dataset, own.collate_fn if self._collates_parts else None),
             batch_size=None,
-            sampler=_Shares(own.batch_sampler, self._world, is_seeded),
+            sampler=_Shares(own.batch_sampler, self._sharing, is_seeded),
             num_workers=own.num_workers,
             collate_fn=_as_it_is,
             pin_memory=own.pin_memory and self._world.size == 1,
@@ -205,7 +233,16 @@ class SharedLoader(Source):
         world, self._order = self._world, share.order
         if world.size == 1:
             return own
+        counts = [len(self._sharing.rows_of(rank, share.batch_size)) for rank in range(world.size)]
+        kept = dict[int, Tensor]()
+        if self._collates_parts and self._sharing.keeps_rows and min(counts) >= LEAST_KEPT_ROWS:
+            found = (tensor for _, tensor in nested.tensors(own))
+            kept = {
+                n: t for n, t in enumerate(found) if t[:1].nbytes * share.batch_size >= KEPT_BYTES
+            }
+            own = _replaced(own, {number: tensor[:0] for number, tensor in kept.items()})
         ranks = world.all_gather_small((share.order, _pickled(own)))
+        self._sharing.is_large |= sum(len(each) for _, each in ranks) > SMALL_BATCH_BYTES
         if any(order != ranks[0][0] for order, _ in ranks):
             raise InputError(
                 "the workers' samplers give different batches. Each must give the whole batch, so "
@@ -214,11 +251,21 @@ class SharedLoader(Source):
         parts = [own if n == world.rank else pickle.loads(p) for n, (_, p) in enumerate(ranks)]
         parts = [each for each in parts if each is not None]
         if self._collates_parts:
-            return _joined(parts)
+            given = counts, world, self._sharing.send_from_now
+            return _replaced(_joined(parts), {n: Unsent(rows, *given) for n, rows in kept.items()})
         assert share.key
         # In the user's loader with processes, its draws would not be the script's.
         with _drawing(share.key[:-1] if self.items.num_workers else None, ()):
             return self.items.collate_fn([sample for part in parts for sample in part])
+
+
+def source_of(items: Iterable[Batch], sharing: Sharing) -> Source:
+    is_bar = any(kind.__module__ == "tqdm.std" for kind in type(items).__mro__)
+    loader: Batch = vars(items)["iterable"] if is_bar else items
+    is_plain = isinstance(loader, DataLoader) and type(loader).__iter__ is DataLoader.__iter__
+    if is_plain and loader.batch_sampler is not None and _is_map(loader.dataset):
+        return SharedLoader(loader, sharing, items if is_bar else None)
+    return Source(items)
 
 
 def describe_data(value: object) -> StateDict | None:
@@ -265,6 +312,13 @@ def _drawing(key: Key | None, generators: Sequence[Batch]) -> Iterator[None]:
         rewind()
         for generator, state in states:
             generator.put(state)
+
+
+def _replaced(tree: Batch, by_number: Mapping[int, Tensor]) -> Batch:
+    numbers = itertools.count()
+    return (
+        nested.map_tensors(lambda t: by_number.get(next(numbers), t), tree) if by_number else tree
+    )
 
 
 def _joined(parts: Sequence[Batch]) -> Batch:

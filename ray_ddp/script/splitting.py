@@ -15,6 +15,7 @@ from torch import Tensor, nn
 from ray_ddp.check.call import Verdict, is_cache, verdict_on
 from ray_ddp.check.ladder import LATER_SAMPLES, SMALL_BATCH_BYTES, STEADY_STEPS
 from ray_ddp.data import nested
+from ray_ddp.data.sampler import run_of
 from ray_ddp.data.seeding import derive
 from ray_ddp.data.streams.digest import digest_of
 from ray_ddp.engine import rows
@@ -114,6 +115,13 @@ class ModuleSplitter:
         size, most = self._world.size, count // (least or self.least_rows)
         slots = min(most, max(size, math.ceil(count / (self._micro or count or 1))))
         return slots if slots >= max(2, size) else None
+
+    def rows_of(self, rank: int, count: int) -> range:
+        """Returns the samples of a batch that a rank reads, which are those that it computes."""
+        if (slots := self.slots_for(count)) is None:
+            return run_of(rank, self._world.size, count)
+        own = run_of(rank, self._world.size, slots)
+        return range(own.start * count // slots, own.stop * count // slots)
 
     @contextlib.contextmanager
     def suspended(self) -> Iterator[None]:
@@ -258,6 +266,9 @@ class _Forward:
         assert self._splitter
         with self._splitter.suspended():
             return _without_caches(self.__wrapped__(*args, **kwargs))
+
+    def __getattr__(self, name: str) -> object:
+        return getattr(vars(self).get("__wrapped__"), name)
 
     def __deepcopy__(self, memo: dict[int, object]) -> "_Forward":
         return _Forward(None, *copy.deepcopy((self.module, self.__wrapped__), memo))

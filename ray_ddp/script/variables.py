@@ -18,6 +18,7 @@ from ray_ddp.engine.tracking.graph import CODE, SCALARS, is_table, is_tool, show
 from ray_ddp.engine.tracking.nodes import ABSENT, Array, Draws
 from ray_ddp.script.registry import Registry
 from ray_ddp.script.sources import describe_data, is_same_data
+from ray_ddp.script.unsent import Unsent
 from ray_ddp.utils.reachable import MAX_LOOSE_BYTES
 
 Values = Mapping[str, object]
@@ -167,4 +168,8 @@ def _is_fixed(value: object) -> bool:
 
 
 def _is_large(value: object) -> bool:
-    return isinstance(value, Tensor | np.ndarray) and value.nbytes > MAX_LOOSE_BYTES
+    return (
+        isinstance(value, Tensor | np.ndarray)
+        and not isinstance(value, Unsent)
+        and value.nbytes > MAX_LOOSE_BYTES
+    )

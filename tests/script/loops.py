@@ -381,6 +381,25 @@ def backward_of_any_loss(start):
 
 
 @case
+def large_batches(start):
+    model, data = mlp(4000), TensorDataset(torch.randn(110, 4000) / 30, torch.randint(3, (110,)))
+    optimizer, loader, seen = SGD(model.parameters(), 0.1), DataLoader(data, 37, True), 0
+    run = start(model=model, optimizer=optimizer)
+    for epoch in run.epochs(1, 4):
+        for x, y in run.batches(tqdm(loader, file=io.StringIO())):
+            x = x.to(torch.float32).to(torch.float64)
+            if epoch == 3:
+                x[0] += x.numpy().mean()
+            optimizer.zero_grad()
+            run.backward(
+                lambda b: functional.cross_entropy(model(b["x"]), b["y"]), {"x": x, "y": y}
+            )
+            optimizer.step()
+            seen += len(x)
+    return model.state_dict(), seen
+
+
+@case
 def own_samples(start):
     """As GRPO does: it generates, rewards, and takes log-probabilities."""
     model, prompts = language_model(), torch.randint(1, 9, (40, 2))

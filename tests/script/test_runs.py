@@ -262,6 +262,24 @@ def test_each_worker_reads_and_computes_only_its_rows_with_draws_of_their_own():
         assert len(torch.cat(column).unique(dim=0)) == 48
 
 
+def handing_over():
+    def loop():
+        model, loader = nn.Linear(1 << 14, 1), DataLoader(torch.randn(128, 1 << 14), 32)
+        run, world = ray_ddp.start(model=model), ray_ddp.script.session.sessions[-1].launch.world
+        send = world.local._send
+        world.local._send = lambda message: note("sent", len(message)) or send(message)
+        for x in run.batches(loader):
+            run.backward(lambda rows: model(rows).square().mean(), x)
+
+    ray_ddp.fit(loop)
+
+
+def test_a_large_batch_that_goes_only_to_run_backward_is_not_gathered():
+    run_ranks(2, target=handing_over)
+    first_batch = 16 * 4 << 14
+    assert all(first_batch < sum(sent) < 1.1 * first_batch for sent in noted("sent"))
+
+
 def test_a_phase_that_is_skipped_keeps_its_file_and_its_silence(capsys):
     def loop():
         model, optimizer, loader = loops.basics()
