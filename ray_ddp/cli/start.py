@@ -1,11 +1,13 @@
 """`ray_ddp.start`, which in a script that the user has started also makes the launch."""
 
 import atexit
+import contextlib
 import os
 import sys
 import threading
 from pathlib import Path
 from types import TracebackType
+from typing import NoReturn
 
 import torch
 import torch.distributed as dist
@@ -21,6 +23,7 @@ from ray_ddp.script.run import ScriptRun
 from ray_ddp.script.session import sessions
 from ray_ddp.script.spec import Script
 from ray_ddp.utils.device import accelerator, is_gpu
+from ray_ddp.utils.patching import patched
 
 _launches: list["_OwnLaunch"] = []
 
@@ -73,7 +76,7 @@ class _OwnLaunch:
         script = Script(file, tuple(sys.argv[1:]), self._wait_for_script)
         self._is_ready, self._has_ended = threading.Event(), threading.Event()
         self._error: BaseException | None = None
-        self._signals, self._hook, self._exit_code = Signals(), sys.excepthook, 0
+        self._signals, self._cleanup, self._exit_code = Signals(), contextlib.ExitStack(), 0
         self.is_starting = False
 
         def work() -> None:
@@ -93,7 +96,9 @@ class _OwnLaunch:
             accelerator().select(sessions[-1].launch.world.device)
         torch.set_num_threads(self._threads)
         self._signals.install()
-        sys.excepthook = self._note_error
+        self._cleanup.callback(self._signals.__exit__)
+        self._cleanup.enter_context(patched(sys, "excepthook", self._note_error))
+        self._cleanup.enter_context(patched(sys, "exit", self._exit))
         atexit.register(self._end_process)
 
     def end(self) -> None:
@@ -101,8 +106,7 @@ class _OwnLaunch:
         atexit.unregister(self._end_process)
         self._has_ended.set()
         self._thread.join()
-        self._signals.__exit__()
-        sys.excepthook = self._hook
+        self._cleanup.close()
 
     def _wait_for_script(self) -> None:
         self._threads = torch.get_num_threads()
@@ -115,6 +119,12 @@ class _OwnLaunch:
         self, _kind: type[BaseException], error: BaseException, _traceback: TracebackType | None
     ) -> None:
         self._error = error
+
+    def _exit(self, status: object = None) -> NoReturn:
+        """Is `sys.exit`, of which no hook tells."""
+        if threading.current_thread() is threading.main_thread():
+            self._error = SystemExit(status)
+        raise SystemExit(status)
 
     def _end_process(self) -> None:
         self.end()

@@ -78,7 +78,7 @@ class Loops:
         self._checked: dict[tuple[object, int], bool] = {}  # whether each loop has an `enumerate`
         self._in_item: dict[Loop, int] = {}  # with the samples of the item
         self._steps_taken, self._began = 0, 0.0
-        self._calls_outside = 0  # of the model, in this epoch and outside its loops
+        self._has_called = False  # the model, in this epoch and outside its steps
         self._calls_seen = 0
         self._has_noted: set[str] = set()
 
@@ -165,9 +165,9 @@ class Loops:
             self._leave(outer)
             return None
         self._agree(wants_save=False)
-        self._calls_outside += self._splitter.calls - self._calls_seen
+        self._has_called |= self._splitter.calls > self._calls_seen
         # On the way back here the model would have later weights, and make other data.
-        is_made = self._calls_outside and not position.variables.was_there(loop.source.items)
+        is_made = self._has_called and not position.variables.was_there(loop.source.items)
         is_made = is_made and loop.kind is Kind.BATCHES and outer.kind is Kind.EPOCHS
         loop.is_saveable = outer.is_saveable and not is_made
         key = self._config.seed, self._records.progress.step, loop.name
@@ -186,7 +186,7 @@ class Loops:
         if loop.trains and self._position.has_arrived:
             self._go_on(dict(records.next_row))
         if loop.kind is Kind.EPOCHS:
-            records.epoch, self._calls_outside = loop.index + 1, 0
+            records.epoch, self._has_called = loop.index + 1, False
             self._calls_seen = self._splitter.calls
             self._position.begin_epoch(loop)
         self._in_item[loop] = count_samples(item) or 0
@@ -233,6 +233,8 @@ class Loops:
         elif stop and loop.is_saveable:
             self.stop = stop
             self._leave_if_stopped()
+        elif stop:
+            self._note("Note: the model has made this epoch's batches, so the run stops after it.")
 
     def _go_on(self, row: dict[str, float]) -> None:
         """Call as new work begins, with what has been logged since the last row."""
@@ -260,11 +262,12 @@ class Loops:
             loop.trains = loop.trains or self._registry.marks_of_training() != self._marks
             self._count(loop)
         self._records.row_is_due |= loop.trains
+        if loop.trains:
+            self._calls_seen = self._splitter.calls
         position.close(loop)
         self._leave(position.loops[-1])
 
     def _leave(self, outer: Loop) -> None:
-        self._calls_seen = self._splitter.calls
         if outer.kind is Kind.SCRIPT:
             self._installed.close()
         self._enter_stretch("after")

@@ -16,8 +16,10 @@ from types import FrameType
 from typing import NamedTuple
 
 import torch
+from torch.utils.data import DataLoader, Dataset
 
 from ray_ddp.callback import StateDict
+from ray_ddp.checkpoint.serialization import copy_to_cpu
 from ray_ddp.data.streams.digest import Digest
 from ray_ddp.errors import InputError, refuse_inexact
 from ray_ddp.parallel.world import World
@@ -53,6 +55,7 @@ class Mark(NamedTuple):
 
     generators: StateDict
     variables: Values
+    weights: StateDict | None = None  # if that code may make data with the model
 
 
 @dataclass(eq=False)
@@ -164,7 +167,11 @@ class Position:
             self._is_muted = True
             self._muted.enter_context(_without_effect())
         outer.finished.append(loop.name)
-        outer.latest = self._go_to(level["latest"], f"latest {depth}")
+        outer.latest = self._go_to(level["latest"], f"latest {depth}")._replace(
+            weights=level["weights"]
+        )
+        if level["weights"]:
+            self._registry.trained.model.load_state_dict(level["weights"])
         return True
 
     def open(self, loop: Loop, key: Key) -> Iterator[Batch]:
@@ -177,6 +184,7 @@ class Position:
                 "source": source.state_dict(),
             }
             loop.key = key
+            self._keep_weights_for(loop)
             return source.open(0, key)
         assert self._stored
         loop.index, loop.opening, loop.key = level["index"], level["opening"], tuple(level["key"])
@@ -247,6 +255,16 @@ class Position:
     def load_state_dict(self, state: StateDict) -> None:
         self._stored, self._records.epoch = state, state["epoch"]
 
+    def _keep_weights_for(self, loop: Loop) -> None:
+        """The model may have made the data of a later phase, as it does pseudo-labels."""
+        script, held = self.loops[0], loop.entry.values.values()
+        if len(self.loops) == 2 and script.latest and self.has_arrived and torch.is_grad_enabled():
+            data: list[object] = [each for each in held if isinstance(each, DataLoader | Dataset)]
+            data += [loop.source.items] if loop.kind is Kind.BATCHES else []
+            if not all(map(self.variables.was_there, data)):
+                weights = copy_to_cpu(self._registry.trained.model.state_dict())
+                script.latest = script.latest._replace(weights=weights)
+
     def _describe(self, loop: Loop) -> StateDict:
         wrappers = frames.wrappers_of(loop.consumers) if loop.counts else ()
         return {
@@ -258,6 +276,7 @@ class Position:
             "finished": loop.finished,
             "start": loop.start and loop.start.generators,
             "latest": loop.latest and loop.latest.generators,
+            "weights": loop.latest and loop.latest.weights,
         }
 
     def _level(self, depth: int) -> StateDict | None:

@@ -78,7 +78,7 @@ class ModuleSplitter:
         self.norms = SyncBatchNorm(batch_norms(trained) if world.size > 1 else [], world)
         self._no_norms, self._statistics = SyncBatchNorm([], world), RunningStatistics([], world)
         layers = [each for each in trained.model.modules() if each is not trained.model]
-        self._forwards: dict[nn.Module, Forward] = {
+        self._forwards: dict[nn.Module, _Forward] = {
             layer: _Forward(self, layer, layer.forward)
             for layer in layers
             if isinstance(layer, BatchNorm) or next(layer.parameters(), None) is not None
@@ -235,11 +235,14 @@ class ModuleSplitter:
         )
         if kind not in known and len(known) < MAX_KINDS:
             norms = batch_norms(module) if False not in cuts else []
+            marks = {each: each.was_inside for each in self._forwards.values()}
             with world.monitor.extend_timeout(), self.suspended():
                 with world.alone():
                     given = module, call, LATER_SAMPLES, self.least_rows, norms, world
                     found = verdict_on(*given) if world.rank == 0 else None
                 known[kind] = world.all_gather_small(found)[0]
+            for each, was_inside in marks.items():  # which rank 0's passes have set
+                each.was_inside = was_inside
         return known.get(kind)
 
 

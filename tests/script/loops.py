@@ -241,6 +241,37 @@ def two_phases(start):
     return model.state_dict(), lines
 
 
+def labelled_by(model, run, loader):
+    with torch.no_grad():
+        pairs = [(x, model(x).softmax(1)) for x, _ in run.batches(loader)]
+    return DataLoader(TensorDataset(*map(torch.cat, zip(*pairs, strict=True))), 13, True)
+
+
+@case
+def pseudo_labels_in_a_second_phase(start):
+    model, optimizer, loader = basics()
+    run = start(model=model, optimizer=optimizer)
+    for _ in run.steps(1):
+        update(
+            optimizer, functional.cross_entropy(model(loader.dataset[:][0]), loader.dataset[:][1])
+        )
+    labelled = labelled_by(model, run, loader)
+    for _ in run.epochs(2):
+        for x, y in run.batches(labelled):
+            update(optimizer, functional.cross_entropy(model(2 * x), y))
+    return model.state_dict()
+
+
+@case
+def pseudo_labels_in_each_epoch(start):
+    model, optimizer, loader = basics()
+    run = start(model=model, optimizer=optimizer)
+    for _ in run.epochs(3):
+        for x, y in run.batches(labelled_by(model, run, loader)):
+            update(optimizer, functional.cross_entropy(model(2 * x), y))
+    return model.state_dict()
+
+
 @case
 def until_enough(start):
     model, optimizer, loader = basics()
@@ -312,6 +343,20 @@ def rare_and_sparse_weights(start):
             update(dense, functional.cross_entropy(model(x, y), y))
             sparse.step()
     return model.state_dict()
+
+
+@case
+def checkpoints_around_calls(start):
+    first, optimizer, loader = basics()
+    second, third = mlp(3), mlp(3, 3, lambda: nn.BatchNorm1d(8))
+    optimizer.add_param_group({"params": [*second.parameters(), *third.parameters()]})
+    run = start(first=first, second=second, third=third, optimizer=optimizer)
+    for _ in run.epochs(2):
+        for x, y in run.batches(loader):
+            scores = checkpoint(second, first(x), use_reentrant=True)
+            scores = checkpoint(third, scores, use_reentrant=False)
+            update(optimizer, functional.cross_entropy(scores, y))
+    return [each.state_dict() for each in (first, second, third)]
 
 
 class Texts(Dataset):
