@@ -9,6 +9,7 @@ from torch import Tensor, nn
 
 from ray_ddp.check.draws import host_generators
 from ray_ddp.check.equivalence import Differs, failure_as_difference, splits
+from ray_ddp.check.measures import is_close
 from ray_ddp.check.row_wise import Search, ways
 from ray_ddp.check.samples import RowsOf
 from ray_ddp.check.trial import Subject, Trial
@@ -97,9 +98,42 @@ def _judge(trial: Trial, module: nn.Module, call: Batch, axes: Axes) -> Verdict 
         with failure_as_difference(), trial.experiment():
             trial.draws.replay(0)
             signature = Search(trial).signature(module, module.forward, call, axes)
-        if signature and not trial.whole[""].touched:
+            is_row_wise = signature and _is_same_alone(trial, module, call, signature)
+        if signature and is_row_wise and not (trial.whole[""].touched or trial.writes_weights()):
             return Verdict(signature, splits(trial, {"model": [signature]})[0].advancing, draws)
     return None
+
+
+def _is_same_alone(trial: Trial, module: nn.Module, call: Batch, signature: Signature) -> bool:
+    """Tells whether each row gives the same with no other, as it does not if the longest counts."""
+    snapshot, count = trial.snapshot_of(module), trial.size
+
+    def outputs(places: list[int]) -> list[Tensor]:
+        axes = iter(signature.inputs.values())
+        args, kwargs = nested.map_tensors(
+            lambda t: (
+                t.clone()
+                if (a := next(axes)) is None
+                else t.movedim(a, 0)[places].movedim(0, a).contiguous()
+            ),
+            call,
+        )
+        trial.draws.replay(0)
+        with snapshot.watching():
+            found = nested.tensors(module.forward(*args, **kwargs))
+        snapshot.restore()
+        pairs = zip(found, signature.outputs.values(), strict=True)
+        return [t.movedim(axis or 0, 0).unflatten(0, (len(places), -1)) for (_, t), axis in pairs]
+
+    if trial.draws.recorded:  # which cannot be given to such rows
+        return True
+    with torch.no_grad():
+        whole = outputs(list(range(count)))
+        # Twice, since some code takes no single row.
+        alone = ([each[0] for each in outputs([row, row])] for row in range(count))
+        return all(
+            is_close(one, [t[n] for t in whole], trial.tolerance) for n, one in enumerate(alone)
+        )
 
 
 def is_cache(value: object) -> bool:

@@ -42,6 +42,10 @@ class Draws(TorchDispatchMode):
         """The draws that have been recorded, or the position of the next one to repeat."""
         return len(self._drawn) if self._position is None else self._position
 
+    @property
+    def recorded(self) -> int:
+        return len(self._drawn)
+
     def replay(self, position: int, span: Span | None = None) -> None:
         """Repeats the draws from that position on: all of each, or the rows of the span."""
         self._position, self._span = position, span

@@ -60,6 +60,7 @@ class Search:
     def __init__(self, trial: Trial) -> None:
         self._trial, self._is_inside = trial, False
         self._alone = World(trial.subject.world.device, NullMonitor())
+        self._leaves: set[Tensor] = set()  # that the last pass has reached, beside its own
         # By module and by the kind of call. One call that is not row-wise rules out its kind.
         self.verdicts = collections.defaultdict[str, dict[tuple[str, ...], Signature | None]](dict)
 
@@ -133,8 +134,11 @@ class Search:
             outputs = forward(*args, **kwargs)
         tensors = [tensor for _, tensor in nested.tensors(outputs)]
         reached = {node.variable for node in graph_of(tensors) if hasattr(node, "variable")}
-        if is_reentrant(tensors) or not (is_sharded or reached <= {*leaves, *aliases.values()}):
+        # A leaf that each pass makes anew, as peft does for activation checkpoints, is no weight.
+        others = set() if is_sharded else reached - {*leaves, *aliases.values()}
+        if is_reentrant(tensors) or others & self._leaves:
             raise Differs("it uses weights that are not its own")
+        self._leaves = others
         return nested.map_tensors(Tensor.detach, outputs)
 
 

@@ -238,6 +238,10 @@ class Trial:
         split = (p for p in module.parameters() if p not in whole)
         return Snapshot([module], without=[*split, *(m._parameters for m in module.modules())])
 
+    def writes_weights(self) -> bool:
+        """Tells whether a pass has written to one, if only its own values, as `max_norm` does."""
+        return not self._snapshot.written().isdisjoint(map(id, self._all))
+
     def changes(self, snapshot: Snapshot | None = None) -> Changes:
         """Returns what has changed and matters. Hooks and methods that are set up late do not."""
         return {

@@ -23,6 +23,7 @@ from ray_ddp.parallel.batchnorm import SyncBatchNorm
 from ray_ddp.parallel.buffers import copies, put_back
 from ray_ddp.parallel.patching import aliased, replaced_forwards, trainable_places
 from ray_ddp.parallel.running_stats import RunningStatistics, statistics_in
+from ray_ddp.parallel.trained import TrainedModules
 from ray_ddp.parallel.world import World
 from ray_ddp.recipe import Batch
 
@@ -77,7 +78,7 @@ splitters: list[Splitter] = []  # the last is in charge of `per_sample` function
 class SplitCalls:
     """Splits the calls of `modules` into `slots` parts, for one forward and backward pass."""
 
-    trained: nn.Module
+    trained: TrainedModules
     modules: Mapping[str, Sequence[Signature]]
     advancing: Collection[str]
     world: World
@@ -102,7 +103,7 @@ class SplitCalls:
     @classmethod
     def alone(
         cls,
-        trained: nn.Module,
+        trained: TrainedModules,
         method: Method,
         slots: int,
         least_rows: int,

@@ -17,6 +17,7 @@ from ray_ddp.errors import InputError
 from ray_ddp.parallel.buffers import copies
 from ray_ddp.parallel.running_stats import statistics_in
 from ray_ddp.recipe import Batch
+from ray_ddp.utils.reachable import walk
 
 Arguments = ParamSpec("Arguments")
 Returned = TypeVar("Returned")
@@ -106,13 +107,21 @@ class _Call:
                     "Take sums and means outside it."
                 )
         aliases = (alias for each in self._calls.aliases.values() for alias in each.values())
-        if _reaches_beyond([t for _, t in nested.tensors(returned)], [*tensors, *aliases]):
+        others = _reached([t for _, t in nested.tensors(returned)], [*tensors, *aliases])
+        if others is None or (others and self._has_older(others)):
             raise InputError(
                 f"{self._name} is declared per_sample, and has a gradient for a tensor that is "
                 "neither an argument nor taken from the model. Pass it as an argument, and give "
                 "activation checkpoints use_reentrant=False."
             )
         return returned
+
+    def _has_older(self, leaves: Collection[Tensor]) -> bool:
+        """A leaf that the function makes itself, as peft does, needs no other rank's rows."""
+        layers = set(map(id, self._calls.trained.modules()))
+        older = {*map(id, walk([self._function], False, skipped=layers))}
+        older.update(map(id, self._calls.trained.extras))
+        return any(isinstance(each, nn.Parameter) or id(each) in older for each in leaves)
 
     def _join(self, parts: Sequence[rows.Part], inputs: Sequence[Tensor]) -> Batch:
         world, leaves = self._calls.world, [list(_leaves(part.tree)) for part in parts]
@@ -213,17 +222,18 @@ def _pad_token(trained: nn.Module) -> int:
     return 0
 
 
-def _reaches_beyond(outputs: Sequence[Tensor], ends: Collection[Tensor]) -> bool:
-    """Tells whether a gradient would pass by the `ends`, and so miss the other ranks' rows."""
-    leaves = set(ends)
-    waiting, seen = [each.grad_fn for each in outputs], {None, *(each.grad_fn for each in ends)}
+def _reached(outputs: Sequence[Tensor], ends: Collection[Tensor]) -> set[Tensor] | None:
+    """Returns the leaves that a gradient comes to other than by the `ends`.
+
+    It is None if the gradient passes an earlier split call or a reentrant checkpoint.
+    """
+    leaves, waiting = set[Tensor](), [each.grad_fn for each in outputs]
+    seen = {each.grad_fn for each in ends}
     while waiting:
-        if (node := waiting.pop()) in seen or node is None:
-            continue
-        seen.add(node)
-        if hasattr(node, "variable") and node.variable not in leaves:
-            return True
-        if node.name() in ("_GatherBackward", "CheckpointFunctionBackward"):
-            return True
-        waiting += [earlier for earlier, _ in node.next_functions]
-    return False
+        if (node := waiting.pop()) is not None and node not in seen:
+            seen.add(node)
+            if node.name() in ("_GatherBackward", "CheckpointFunctionBackward"):
+                return None
+            leaves.update([node.variable] if hasattr(node, "variable") else ())
+            waiting += [earlier for earlier, _ in node.next_functions]
+    return leaves - set(ends)

@@ -36,9 +36,15 @@ from ray_ddp.parallel.strategy import Replicated
 from ray_ddp.recipe import Batch
 from ray_ddp.script.registry import Registry
 from ray_ddp.script.splitting import ModuleSplitter
-from ray_ddp.script.switches import Switches
+from ray_ddp.script.switches import Findings, Switches
 from ray_ddp.script.unsent import Unsent, is_unsent, sent
+from ray_ddp.utils.logs import warn_once
 from ray_ddp.utils.snapshot import Snapshot
+
+RESTLESS = (
+    "Note: the function of run.backward reads a number that keeps changing, and may do something "
+    "else at any step. So it runs on each whole batch. --allow-inexact splits it all the same."
+)
 
 
 @dataclass
@@ -48,7 +54,6 @@ class _Known:
     ladder: Ladder
     objective: StepLoss
     traits: Traits
-    numbers: list[object]  # that the function could read at first
     step: int = -1  # at which it was last asked to check
 
 
@@ -71,7 +76,7 @@ class Backward:
             config,
             world,
         )
-        self._known: dict[Hashable, _Known] = {}
+        self._findings: dict[Hashable, Findings[_Known]] = {}
         self._strategy: Replicated | None = None
         self._shapes, self._of_model = Shapes(world.device), splitter.switches_of(registry.trained)
         self._layers = set(map(id, registry.trained.modules()))
@@ -133,6 +138,8 @@ class Backward:
             trained, [function], samples, world, size, count, True, norms.layers, True
         )
         known = self._checked(function, StepLoss(loss_of, "fp32", world.device), subject, step)
+        if known is None:
+            return None
         passes = self._passes(known.traits, norms)
         while (method := known.ladder.method).rung is Rung.ACCUMULATE:
             hooks = DeferredHooks(passes.strategy.reducer.parameters)
@@ -158,13 +165,19 @@ class Backward:
 
     def _checked(
         self, function: Callable[..., Tensor], objective: StepLoss, subject: Subject, step: int
-    ) -> _Known:
+    ) -> _Known | None:
         """A function that is written once counts as one, however often a `lambda` makes it."""
-        code: Batch = getattr(getattr(function, "func", function), "__code__", type(function))
-        switches = self._of_model, Switches([function], self._layers)
-        key: Hashable = code, bool(subject.norms), *(each.key() for each in switches)
-        numbers = [number for each in switches for number in each.numbers()]
-        if key not in self._known:
+        inner = getattr(function, "func", function)
+        code: Batch = getattr(inner, "__code__", type(inner))
+        if code not in self._findings:
+            name = f"run.backward {len(self._findings)}"
+            self._findings[code] = Findings(name, self._splitter.restless)
+        flags, numbers = zip(
+            self._of_model.read(), Switches([function], self._layers).read(), strict=True
+        )
+        kind, allows_inexact = (bool(subject.norms), flags), self._config.allow_inexact
+
+        def check() -> _Known:
             snapshot = Snapshot([subject.trained, function])
             with subject.without_trace(), snapshot.watching():
                 try:
@@ -174,16 +187,16 @@ class Backward:
                     traits = Traits()
                 finally:
                     snapshot.restore()
-            wishes = Wishes(False, self._config.allow_inexact)
-            self._known[key] = _Known(
-                Ladder({"": objective}, subject, wishes, True), objective, traits, numbers
-            )
-        known = self._known[key]
+            ladder = Ladder({"": objective}, subject, Wishes(False, allows_inexact), is_cut=True)
+            return _Known(ladder, objective, traits)
+
+        known = self._findings[code].get(kind, () if allows_inexact else numbers, check)
+        if known is None:
+            warn_once(RESTLESS)
+            return None
         known.objective.step, known.ladder.subject = objective.step, subject
         if known.step != step:
             known.step = step
-            if (step + 1).bit_count() == 1:
-                subject.is_steered = any(self._world.all_gather_small(numbers != known.numbers))
             known.ladder.check_if_due(step, has_switched=False)
         return known
 

@@ -9,6 +9,7 @@ from typing import Generic, TypeVar
 
 import torch
 
+from ray_ddp.check.ladder import STEADY_STEPS
 from ray_ddp.data import nested
 from ray_ddp.data.cutting import count_samples
 from ray_ddp.data.streams.entropy import derived_entropy
@@ -81,6 +82,9 @@ class Loops:
         self._has_called = False  # the model, in this epoch and outside its steps
         self._calls_seen = 0
         self._has_noted: set[str] = set()
+        self._versions: dict[torch.Tensor, int] = {}  # of the weights, before this launch's steps
+        self._marks: list[object] = []  # of training, as the latest loop began
+        self._have_differed = False  # the ranks' generators, at their last meeting
 
     def iterate(self, kind: Kind, source: Source) -> Iterator[Batch]:
         """Yields the source's items from where the run stood."""
@@ -178,6 +182,8 @@ class Loops:
             self._check_form(loop)
         if position.has_arrived and not had_arrived and self._is_at_limit():
             self._end_early()
+        if position.has_arrived and not (had_arrived and self._versions):
+            self._versions = {p: p._version for p in self._registry.trained.parameters()}
         self._enter_stretch("begin")
         return items
 
@@ -201,6 +207,7 @@ class Loops:
         self._world.monitor.advance()
         if not loop.trains and self._registry.marks_of_training() != self._marks:
             if self.is_over:
+                self._note("Note: the run is over, and the script is left since it would train on.")
                 raise LeaveScript(0)
             self._check_form(loop)
             loop.trains = True
@@ -305,22 +312,25 @@ class Loops:
     def _prepare_step(self, step: int) -> None:
         splitter, taken = self._splitter, self._steps_taken
         splitter.verifies = taken < 4 or step % COMPARE_EVERY == 0 or self._have_differed
-        if self._is_power_of_four(step + 1):
-            splitter.check_again(step + 1)
+        if self._is_power_of_four(step + 1) and step + 1 >= STEADY_STEPS:
+            splitter.check_again()
         if splitter.is_large or (self._sharing.is_large and self._sharing.keeps_rows is None):
             what = "outputs" if splitter.is_large else "samples"
             self._note(
                 f"Note: each worker gathers the whole batch's {what}, which are large. "
                 "run.backward(function, batch) gives the same gradient without that."
             )
-        if taken == 4 and self._world.size > 1:
-            sizes = {p: p.numel() for p in self._registry.trained.parameters() if p.requires_grad}
-            split = {p for module in splitter.split for p in module.parameters()} & sizes.keys()
-            if (share := sum(map(sizes.__getitem__, split)) / max(1, sum(sizes.values()))) < 0.5:
-                self._note(
-                    f"Note: the calls that are split hold {share:.0%} of the trained weights. "
-                    "Every worker computes the rest, which is exact and no faster."
-                )
+        if taken > 1 and self._is_power_of_four(taken) and self._world.size > 1:
+            self._note_share()
+
+    def _note_share(self) -> None:
+        sizes = {p: p.numel() for p, version in self._versions.items() if p._version != version}
+        split = {p for module in self._splitter.split for p in module.parameters()} & sizes.keys()
+        if sizes and (share := sum(map(sizes.__getitem__, split)) / sum(sizes.values())) < 0.5:
+            self._note(
+                f"Note: the calls that are split hold {share:.0%} of the trained weights. "
+                "Every worker computes the rest, which is exact and no faster."
+            )
 
     def _note(self, text: str) -> None:
         if self._world.rank == 0 and text not in self._has_noted:

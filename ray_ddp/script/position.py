@@ -8,9 +8,7 @@ arrives, all state is restored.
 import collections
 import contextlib
 import enum
-import io
-import os
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from types import FrameType
 from typing import NamedTuple
@@ -26,13 +24,13 @@ from ray_ddp.parallel.world import World
 from ray_ddp.recipe import Batch
 from ray_ddp.script import frames
 from ray_ddp.script.bytecode import flow_of
+from ray_ddp.script.files import without_effect
 from ray_ddp.script.generators import Generators
 from ray_ddp.script.records import Records
 from ray_ddp.script.registry import Registry
 from ray_ddp.script.sources import Key, Source, describe_data, is_same_data
 from ray_ddp.script.unsent import sent
-from ray_ddp.script.variables import STATE, Entry, Values, Variables
-from ray_ddp.utils.patching import patched
+from ray_ddp.script.variables import STATE, Contents, Entry, Values, Variables
 from ray_ddp.utils.wording import some_of
 
 PART, NOW = "position", "now"
@@ -70,6 +68,8 @@ class Loop:
     entry: Entry = field(default_factory=lambda: Entry.of({}))
     opening: StateDict = field(default_factory=dict)  # the generators and the source, at the entry
     key: Key = ()
+    held: Contents = ()  # by the source, at the entry
+    hooks: set[int] | None = None  # at the entry; None once an epoch has begun with others
     index: int = 0  # items finished
     trains: bool = False  # whether its items count
     is_saveable: bool = True
@@ -165,7 +165,7 @@ class Position:
             return False
         if not self._is_muted:
             self._is_muted = True
-            self._muted.enter_context(_without_effect())
+            self._muted.enter_context(without_effect())
         outer.finished.append(loop.name)
         outer.latest = self._go_to(level["latest"], f"latest {depth}")._replace(
             weights=level["weights"]
@@ -177,13 +177,13 @@ class Position:
     def open(self, loop: Loop, key: Key) -> Iterator[Batch]:
         """Opens the loop, and returns its items from where the run stood."""
         self.loops.append(loop)
-        loop.entry, source = Entry.of(self.live()), loop.source
+        loop.entry, loop.hooks, source = Entry.of(self.live()), self._registry.hooks(), loop.source
         if (level := self._level(len(self.loops) - 1)) is None:
             loop.opening = {
                 "generators": self.generators.state_dict(),
                 "source": source.state_dict(),
             }
-            loop.key = key
+            loop.key, loop.held = key, self.variables.contents(source.deciders())
             self._keep_weights_for(loop)
             return source.open(0, key)
         assert self._stored
@@ -198,6 +198,8 @@ class Position:
     def begin_epoch(self, loop: Loop) -> None:
         loop.seen.clear()
         loop.finished, loop.latest, depth = [], None, len(self.loops) - 1
+        if loop.hooks != self._registry.hooks():
+            loop.hooks = None
         level = self._level(depth)
         loop.start = self._go_to(level["start"], f"start {depth}") if level else self.mark()
 
@@ -221,7 +223,17 @@ class Position:
 
     def refuse_loss(self) -> None:
         """Raises InputError if the last `state_dict` has left something out. It is a collective."""
-        if lost := self._world.all_gather_small(self.variables.lost)[0]:
+        has_hooks = [each.hooks for each in self.loops[1:]].count(None) == 0
+        has_hooks = has_hooks and self.loops[-1].hooks == self._registry.hooks()
+        lost, has_hooks = self._world.all_gather_small((self.variables.lost, has_hooks))[0]
+        if not has_hooks:
+            refuse_inexact(
+                self._allow_inexact,
+                "the loop has added or removed a hook, as pruning does too, and a resume would not "
+                "do that again. Do it between two loops, or add the hook before the loop and let "
+                "it go by a variable.",
+            )
+        if lost:
             name, why = next(iter(lost.items()))
             refuse_inexact(
                 self._allow_inexact,
@@ -245,6 +257,7 @@ class Position:
         return {
             "loops": list(map(self._describe, self.loops)),
             "variables": self.variables.encode(sets),
+            "held": self.variables.encode_earlier(last.held),
             "generators": self.generators.state_dict(),
             "data": describe_data(last.source.items) if is_new else None,
             "last": tuple(last.source.last()),
@@ -301,6 +314,8 @@ class Position:
         self._muted.close()
         self._records.restore_again(without=(PART, STATE))
         self.variables.decode(stored["variables"], {})  # for the order, which may follow an object
+        self.variables.decode_earlier(stored["held"])
+        loop.held = self.variables.contents(source.deciders())
         source.load_state_dict(loop.opening["source"])
         self.generators.load_state_dict(loop.opening["generators"])
         with self._world.monitor.extend_timeout():
@@ -327,16 +342,3 @@ class Position:
 
 def _is_ours(value: object) -> bool:
     return type(value).__module__ == "ray_ddp.script.loops"
-
-
-@contextlib.contextmanager
-def _without_effect() -> Iterator[None]:
-    """Keeps the code after a skipped loop, which sees later weights, from reporting or saving."""
-    save: Callable[..., None] = torch.save
-
-    def unless_there(obj: object, f: object, *args: object, **kwargs: object) -> None:
-        if not (isinstance(f, str | os.PathLike) and os.path.exists(f)):
-            save(obj, f, *args, **kwargs)
-
-    with contextlib.redirect_stdout(io.StringIO()), patched(torch, "save", unless_there):
-        yield

@@ -117,13 +117,10 @@ class Records:
         registry.strategy.broadcast_weights()
         if self.resumes:
             states = self._read()
-            # The code up to the saved step may still have to add groups, or freeze layers.
+            # The rest waits for the saved step, on the way to which the script may change it.
             later = ["freezing", "gradients"]
-            names: dict[torch.Tensor, str] = {
-                p: name for name, p in registry.trained.named_parameters()
-            }
-            if states and states["freezing"]["groups"] != registry.optimizers.grouping(names):
-                later += ["optimizer", "wrapped_optimizers"]
+            if states and not registry.fits(states):
+                later += ["model", "modules", "buffers", "optimizer", "wrapped_optimizers"]
             self._saves.restore({name: each for name, each in states.items() if name not in later})
             self._saved = self.progress.step, self.progress.evaluated_step
             for optimizer in registry.optimizers.named.values():  # or its scheduler would warn

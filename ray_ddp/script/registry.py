@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import functools
+import sys
 from collections.abc import Iterator, Mapping
 
 import torch
@@ -13,8 +14,10 @@ from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
 from torch.utils.data import DistributedSampler
 
 from ray_ddp.callback import StateDict, Stateful
+from ray_ddp.checkpoint.formats.v1 import States
 from ray_ddp.checkpoint.identity import describe_model, describe_optimizers
 from ray_ddp.checkpoint.partial import fetched
+from ray_ddp.checkpoint.serialization import copy_to_cpu
 from ray_ddp.checkpoint.weights import make_room_for
 from ray_ddp.config import Config
 from ray_ddp.data import nested
@@ -31,7 +34,7 @@ from ray_ddp.recipe import Batch
 from ray_ddp.store.run import Document
 from ray_ddp.utils.device import is_gpu
 from ray_ddp.utils.patching import patched
-from ray_ddp.utils.reachable import walk
+from ray_ddp.utils.reachable import is_users_file, walk
 
 SCHEDULERS = (LRScheduler, ReduceLROnPlateau)
 DRIFT = 1e-3  # of a weight's norm, by which kernels that round differently may move it
@@ -84,6 +87,11 @@ class Registry:
             return self._plain.get("model", next(iter(self._plain.values())))
         return _together(self._plain)
 
+    @functools.cached_property
+    def _others(self) -> nn.Module:
+        inside = set(self.model.modules())
+        return _together({name: each for name, each in self._plain.items() if each not in inside})
+
     def describe(self) -> Document:
         """Returns the sections of config.json that a resume compares."""
         schedules = {
@@ -99,11 +107,9 @@ class Registry:
 
     def parts(self) -> dict[str, Stateful]:
         """Returns them in the order in which they are restored."""
-        inside = set(self.model.modules())
-        others = {name: each for name, each in self._plain.items() if each not in inside}
         parts: dict[str, Stateful] = {
             "model": _Weights(self.model),
-            "modules": _Weights(_together(others)),
+            "modules": _Weights(self._others),
             "extras": Extras(self.trained),
             "freezing": _Freezing(self.strategy),
             "optimizer": self.strategy.optimizer_state(),
@@ -135,6 +141,26 @@ class Registry:
                 f"ray_ddp.start(..., {word}={word})."
             )
 
+    def hooks(self) -> set[int]:
+        """Returns a number for each hook of the user's or of torch's that the objects have now."""
+        holders = *self.trained.modules(), *self.optimizers.named.values()
+        tables = [
+            t for each in holders for name, t in vars(each).items() if name.endswith("_hooks")
+        ]
+        for parameter in self.trained.parameters():
+            tables += [parameter._backward_hooks, parameter._post_accumulate_grad_hooks]
+        held = (
+            pair for table in tables if table and isinstance(table, dict) for pair in table.items()
+        )
+        return {number for number, hook in held if not _is_librarys(hook)}
+
+    def fits(self, states: States) -> bool:
+        """Is false while the script has yet to add a group or a mask that the states have."""
+        names: dict[Tensor, str] = {p: name for name, p in self.trained.named_parameters()}
+        own = self.model.state_dict().keys(), self._others.state_dict().keys()
+        has_weights = own == (states["model"].keys(), states.get("modules", {}).keys())
+        return has_weights and states["freezing"]["groups"] == self.optimizers.grouping(names)
+
     def marks_of_training(self) -> list[object]:
         """Returns what differs after a backward pass or an update."""
         parameters = self.trained.parameters()
@@ -165,7 +191,29 @@ class Registry:
         with contextlib.ExitStack() as stack:
             for optimizer in self.optimizers.named.values() if self._world.size > 1 else ():
                 stack.enter_context(self._stepped_by_us(optimizer))
+                if self.strategy.is_sharded:
+                    stack.enter_context(self._seen_whole(optimizer))
             yield
+
+    @contextlib.contextmanager
+    def _seen_whole(self, optimizer: Optimizer) -> Iterator[None]:
+        """The script's own `state_dict` gathers the shares, and `load_state_dict` keeps one."""
+        save, load = optimizer.state_dict, optimizer.load_state_dict
+
+        def state_dict() -> StateDict:
+            state = save()
+            ranks = self._world.all_gather(copy_to_cpu(state["state"]))
+            return state | {"state": dict(sorted(pair for each in ranks for pair in each.items()))}
+
+        def load_state_dict(state: StateDict) -> None:
+            load(state)
+            self.strategy.check()
+
+        vars(optimizer).update(state_dict=state_dict, load_state_dict=load_state_dict)
+        try:
+            yield
+        finally:
+            del vars(optimizer)["state_dict"], vars(optimizer)["load_state_dict"]
 
     @contextlib.contextmanager
     def _stepped_by_us(self, optimizer: Optimizer) -> Iterator[None]:
@@ -215,6 +263,10 @@ class OnDevices:
 
 
 class _Optimizers(Optimizers):
+    def state_dict(self) -> StateDict:
+        """Is this rank's share, also where the script's own call would gather."""
+        return {name: type(each).state_dict(each) for name, each in self.named.items()}
+
     def hold(self, unfrozen: Mapping[str, Tensor]) -> None:
         """The script alone says what its optimizers hold."""
 
@@ -256,6 +308,13 @@ class _Gradients:
                 parameter.grad = held if held is None else held.to(parameter.device)
             else:
                 parameter.grad = torch.empty_like(parameter).copy_(held)
+
+
+def _is_librarys(hook: object) -> bool:
+    """Such a hook is made again as it is needed."""
+    home = str(getattr(getattr(hook, "func", hook), "__module__", ""))
+    file = getattr(sys.modules.get(home), "__file__", None) or ""
+    return not (is_users_file(file) or home.partition(".")[0] == "torch")
 
 
 def _together(modules: Mapping[str, nn.Module]) -> nn.Module:

@@ -21,6 +21,7 @@ from ray_ddp.script.records import Launch, Records
 from ray_ddp.script.registry import OnDevices, Registry
 from ray_ddp.script.sources import Range, Sharing, source_of
 from ray_ddp.script.splitting import ModuleSplitter
+from ray_ddp.script.switches import Restless
 from ray_ddp.script.variables import STATE
 
 Item = TypeVar("Item")
@@ -30,7 +31,7 @@ class ScriptRun(Reporter):
     """One rank's view of a run with your own loop.
 
     Its public members are `epochs`, `batches`, `steps`, `backward`, `state`, `log`, `log_text`,
-    `log_image`, `stop`, `step`, `epoch`, `rank`, `world_size` and `device`.
+    `log_image`, `stop`, `barrier`, `step`, `epoch`, `rank`, `world_size` and `device`.
     """
 
     def __init__(self, launch: Launch, named: Mapping[str, object], package: str) -> None:
@@ -46,10 +47,13 @@ class ScriptRun(Reporter):
         self._position = position = Position(*given)
         records.add(STATE, OnDevices(_Dict(self.state), world.device))
         records.add(PART, position)
+        records.add("restless", restless := Restless(records.progress))
         position.generators.load_state_dict(world.broadcast(position.generators.state_dict()))
         records.open()
         micro = config.micro_batch_size
-        self.splitter = splitter = ModuleSplitter(registry.trained, world, micro, config.compile)
+        self.splitter = splitter = ModuleSplitter(
+            registry.trained, world, micro, config.compile, restless
+        )
         self._backward = Backward(registry, splitter, config, world)
         self._sharing = sharing = Sharing(world, splitter.rows_of)
         self.loops = Loops(launch, registry, records, position, splitter, sharing, self.send_media)
@@ -90,6 +94,10 @@ class ScriptRun(Reporter):
         if self._sharing.keeps_rows is None:
             self._sharing.keeps_rows = True
         return self._backward(function, batch, self.step)
+
+    def barrier(self) -> None:
+        """Waits for all workers, as for a file that rank 0 writes and all will read."""
+        self._world.meet()
 
     def stop(self) -> None:
         """Finishes the run after this step, and ends its loops. Any rank may call it."""

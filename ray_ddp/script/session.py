@@ -20,6 +20,7 @@ from ray_ddp.errors import InputError, RunStopped
 from ray_ddp.events import RunOutcome
 from ray_ddp.parallel.lockstep import LockstepWorld
 from ray_ddp.report.trackers.group import Trackers
+from ray_ddp.script.files import saving_atomically
 from ray_ddp.script.generators import SEEDS, seed_script
 from ray_ddp.script.loops import LeaveScript
 from ray_ddp.script.records import Launch
@@ -156,6 +157,8 @@ def _as_one_process(world: LockstepWorld, deterministic: bool) -> Iterator[None]
     with contextlib.ExitStack() as stack:
         stack.enter_context(world.alone())
         stack.enter_context(patched(dist, "init_process_group", refuse))
+        if world.size > 1:
+            stack.enter_context(saving_atomically())
         stack.callback(set_torch_settings, get_torch_settings())
         if deterministic:
             torch.use_deterministic_algorithms(True)

@@ -1,6 +1,7 @@
 """What a loop goes through: a range, a DataLoader that the ranks share, or any iterable."""
 
 import contextlib
+import gc
 import io
 import itertools
 import pickle
@@ -8,10 +9,11 @@ import weakref
 import zlib
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence, Sized
 from dataclasses import dataclass
+from types import GeneratorType, ModuleType
 from typing import NamedTuple
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.utils.data import DataLoader, Dataset, DistributedSampler, default_collate
 
 from ray_ddp.callback import StateDict
@@ -22,15 +24,18 @@ from ray_ddp.data.seeding import bookmark, preserved_generators, seed_all, seed_
 from ray_ddp.data.streams.digest import Digest, digest_of
 from ray_ddp.data.streams.entropy import derived_entropy
 from ray_ddp.data.vision import deferred
+from ray_ddp.engine.tracking.graph import is_tool
 from ray_ddp.engine.tracking.nodes import Draws
 from ray_ddp.errors import InputError
 from ray_ddp.parallel.world import World
 from ray_ddp.recipe import Batch
+from ray_ddp.script.frames import WRAPPERS
 from ray_ddp.script.registry import WITHOUT_DDP
 from ray_ddp.script.unsent import Unsent
 from ray_ddp.utils.device import CPU
-from ray_ddp.utils.reachable import generators_of
+from ray_ddp.utils.reachable import children, generators_of, is_data
 
+SKIPPED = (str, bytes, int, float, type, ModuleType)
 KEPT_BYTES = 1 << 20  # of a batch's tensor, from which it may stay unsent
 LEAST_KEPT_ROWS = 8  # of each rank, since the check then has only rank 0's
 Key = tuple[int | str, ...]  # from which the random draws of a loop's samples follow
@@ -62,8 +67,29 @@ class Source:
         """Returns a digest of the latest item."""
         return digest_of([self._last])
 
+    def deciders(self) -> Iterator[object]:
+        """Yields the objects that may decide the order, and change as it is read."""
+        waiting: list[Batch] = [self.items]
+        seen: set[int] = set()
+        while waiting:
+            value = waiting.pop()
+            is_read = isinstance(value, Dataset) and _is_map(value)
+            if (
+                id(value) in seen
+                or is_read
+                or isinstance(value, (*SKIPPED, nn.Module))
+                or is_tool(value)
+            ):
+                continue
+            seen.add(id(value))
+            yield value
+            if type(value) in (*WRAPPERS, GeneratorType):
+                waiting += gc.get_referents(value)
+            elif not is_data(value):
+                waiting += [*children(value), *getattr(value, "__dict__", {}).values()]
+
     def state_dict(self) -> StateDict:
-        """Returns what decides the order, beside the random generators."""
+        """Returns what else decides the order, beside the random generators."""
         return {}
 
     def load_state_dict(self, state: StateDict) -> None:
@@ -158,7 +184,8 @@ class SharedLoader(Source):
     def __init__(self, loader: DataLoader, sharing: Sharing, bar: Batch = None) -> None:
         """`bar` is a tqdm that the script has put around the loader."""
         super().__init__(loader)
-        if any(isinstance(each, DistributedSampler) for each in self._samplers()):
+        samplers = loader.batch_sampler, getattr(loader.batch_sampler, "sampler", None)
+        if any(isinstance(each, DistributedSampler) for each in samplers):
             raise InputError(f"the loader has a DistributedSampler. {WITHOUT_DDP}")
         self._sharing, self._world, self._bar, self._order = sharing, sharing.world, bar, 0
         # Another collate may look at the whole batch, as one that pads does.
@@ -187,23 +214,12 @@ class SharedLoader(Source):
         return Digest(self._order)
 
     def state_dict(self) -> StateDict:
-        numbers = [
-            {name: value for name, value in vars(each).items() if type(value) in (int, float, bool)}
-            for each in self._samplers()
-        ]
-        return {"samplers": numbers, "has_workers": self.items in _readers}
+        return {"has_workers": self.items in _readers}
 
     def load_state_dict(self, state: StateDict) -> None:
         if state["has_workers"] and self.items not in _readers:  # only their start draws
             with preserved_generators():
                 iter(self._reader())
-        for each, numbers in zip(self._samplers(), state["samplers"], strict=False):
-            vars(each).update(numbers)
-
-    def _samplers(self) -> list[object]:
-        batches = self.items.batch_sampler
-        found = batches, getattr(batches, "sampler", None)
-        return [each for each in found if hasattr(each, "__dict__")]
 
     def _reader(self) -> DataLoader:
         own = self.items

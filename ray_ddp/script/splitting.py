@@ -11,9 +11,10 @@ from typing import NoReturn
 
 import torch
 from torch import Tensor, nn
+from torch.utils._pytree import tree_leaves
 
 from ray_ddp.check.call import Verdict, is_cache, verdict_on
-from ray_ddp.check.ladder import LATER_SAMPLES, SMALL_BATCH_BYTES, STEADY_STEPS
+from ray_ddp.check.ladder import LATER_SAMPLES, SMALL_BATCH_BYTES
 from ray_ddp.data import nested
 from ray_ddp.data.sampler import run_of
 from ray_ddp.data.seeding import derive
@@ -28,9 +29,8 @@ from ray_ddp.parallel.patching import replaced_forwards
 from ray_ddp.parallel.running_stats import RunningStatistics
 from ray_ddp.parallel.trained import TrainedModules
 from ray_ddp.recipe import Batch
-from ray_ddp.script.switches import Switches, switch
+from ray_ddp.script.switches import Findings, Restless, Switches, number, switch
 
-MAX_KINDS = 64  # of one module's calls, since each costs a check; further ones stay whole
 MAX_VALUES = 3  # in a list among the arguments, beyond which it may have one for each sample
 SETTINGS = (*rows.PLAIN, torch.dtype, torch.device)
 
@@ -43,27 +43,18 @@ class Scope(enum.Enum):
     ALL = enum.auto()
 
 
-class _Known:
-    """The verdicts on a module, by the kind of call."""
-
-    def __init__(self, switches: Switches) -> None:
-        self.switches, self._numbers = switches, switches.numbers()
-        self.verdicts: dict[Hashable, Verdict | None] = {}
-
-    def may_differ(self) -> bool:
-        advancing = (
-            name for each in filter(None, self.verdicts.values()) for name in each.advancing
-        )
-        counts = any(not name.endswith("num_batches_tracked") for name in advancing)
-        return counts or self.switches.numbers() != self._numbers
-
-
 class ModuleSplitter:
     """Every rank must call the modules alike, within `installed` and the `scope`."""
 
     def __init__(
-        self, trained: TrainedModules, world: LockstepWorld, micro: int | None, compiles: bool
+        self,
+        trained: TrainedModules,
+        world: LockstepWorld,
+        micro: int | None,
+        compiles: bool,
+        restless: Restless,
     ) -> None:
+        self.restless, self._names = restless, {m: name for name, m in trained.named_modules()}
         self._trained, self._world, self._micro, self._compiles = trained, world, micro, compiles
         self.least_rows = min(2, micro or 2)
         self.scope, self.is_inside = Scope.NONE, False
@@ -74,7 +65,7 @@ class ModuleSplitter:
         self.is_large = False  # whether a call has gathered much for a backward pass
         self._key: tuple[int | str, ...] = ()
         self._drawn, self._thread = 0, threading.get_ident()
-        self._known: dict[nn.Module, _Known] = {}
+        self._known: dict[nn.Module, tuple[Switches, Findings[Verdict | None]]] = {}
         self.norms = SyncBatchNorm(batch_norms(trained) if world.size > 1 else [], world)
         self._no_norms, self._statistics = SyncBatchNorm([], world), RunningStatistics([], world)
         layers = [each for each in trained.model.modules() if each is not trained.model]
@@ -93,14 +84,8 @@ class ModuleSplitter:
         self._key, self._drawn = position, 0
         self.shared.forget()
 
-    def check_again(self, step: int) -> None:
-        """Forgets the verdicts on modules whose numbers have moved, and in a long run all."""
-        own = [step >= STEADY_STEPS or known.may_differ() for known in self._known.values()]
-        for module, *ranks in zip(
-            list(self._known), *self._world.all_gather_small(own), strict=True
-        ):
-            if any(ranks):
-                del self._known[module]
+    def check_again(self) -> None:
+        self._known.clear()
 
     def switches_of(self, root: object) -> Switches:
         return Switches([root], set(map(id, self._forwards.values())))
@@ -142,6 +127,8 @@ class ModuleSplitter:
             return
         self.calls += 1
         randomness = SeededBySlot(self._world.device, self.next_key())
+        if torch.is_grad_enabled():
+            self.split.add(self._trained)
         with self._calls(self._trained, slots, randomness, None, False) as calls, self.suspended():
             yield calls
 
@@ -228,22 +215,25 @@ class ModuleSplitter:
         if all(each is None for each in cuts):
             return None
         if module not in self._known:
-            self._known[module] = _Known(self.switches_of(module))
-        known, kind = (
-            self._known[module].verdicts,
-            (arguments, cuts, self._known[module].switches.key()),
-        )
-        if kind not in known and len(known) < MAX_KINDS:
+            self._known[module] = (
+                self.switches_of(module),
+                Findings(self._names[module], self.restless),
+            )
+        switches, findings = self._known[module]
+        flags, numbers = switches.read()
+        given = tuple(map(number, tree_leaves(call))) if switches.has_users_code else ()
+
+        def check() -> Verdict | None:
             norms = batch_norms(module) if False not in cuts else []
             marks = {each: each.was_inside for each in self._forwards.values()}
             with world.monitor.extend_timeout(), self.suspended():
-                with world.alone():
-                    given = module, call, LATER_SAMPLES, self.least_rows, norms, world
-                    found = verdict_on(*given) if world.rank == 0 else None
-                known[kind] = world.all_gather_small(found)[0]
-            for each, was_inside in marks.items():  # which rank 0's passes have set
-                each.was_inside = was_inside
-        return known.get(kind)
+                settings = module, call, LATER_SAMPLES, self.least_rows, norms, world
+                found = verdict_on(*settings) if world.rank == 0 else None
+                for each, was_inside in marks.items():  # which rank 0's passes have set
+                    each.was_inside = was_inside
+                return world.all_gather_small(found)[0]
+
+        return findings.get((arguments, cuts, flags), (numbers, given), check)
 
 
 class _Forward:

@@ -1,13 +1,13 @@
 """A script's variables, and all that has changed in the objects that they reach, as state."""
 
 import types
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor, nn
-from torch.utils.data import DataLoader, Dataset
+from torch.utils.data import DataLoader, Dataset, IterableDataset
 
 from ray_ddp.callback import StateDict
 from ray_ddp.data.streams.digest import Digest, digest_of
@@ -15,14 +15,16 @@ from ray_ddp.engine.extra_state import ExtraState
 from ray_ddp.engine.tracking.decoding import Decoder, Missing
 from ray_ddp.engine.tracking.encoding import Encoder, Unsaveable
 from ray_ddp.engine.tracking.graph import CODE, SCALARS, is_table, is_tool, shown
-from ray_ddp.engine.tracking.nodes import ABSENT, Array, Draws
+from ray_ddp.engine.tracking.nodes import ABSENT, Array, Content, Draws, Items, Node, Table
 from ray_ddp.script.registry import Registry
 from ray_ddp.script.sources import describe_data, is_same_data
 from ray_ddp.script.unsent import Unsent
-from ray_ddp.utils.reachable import MAX_LOOSE_BYTES
+from ray_ddp.utils.reachable import MAX_LOOSE_BYTES, is_data, is_users_class
 
 Values = Mapping[str, object]
+Contents = Sequence[tuple[Node, Content]]
 DATA_BYTES = 64 << 10  # a larger array that never changes is taken for data
+HELD_BYTES = 64 << 20  # of an array or a list that a sampler may shuffle in place
 STATE = "run.state"
 
 
@@ -51,6 +53,9 @@ class Variables:
         named = {f"the script's {name}": each for name, each in registry.named.items()}
         sets = [each.dataset if isinstance(each, DataLoader) else each for each in first.values()]
         sets = [each for each in sets if isinstance(each, Dataset)]
+        streams = [type(each) for each in sets if isinstance(each, IterableDataset)]
+        methods = (m for kind in streams if is_users_class(kind) for m in vars(kind).values())
+        running = [*running, *(m.__code__ for m in methods if isinstance(m, types.FunctionType))]
         saved = [registry.trained, *registry.named.values()]
         self._objects = ExtraState({**first, **named}, sets, saved, device, running)
         self._graph, self.lost = self._objects.graph, dict[str, str]()
@@ -134,6 +139,38 @@ class Variables:
                         missing.append(name)
             sets[title] = {name: value for name, value in values.items() if value is not ABSENT}
         return sets, [name for name in missing if not name.startswith(STATE)]
+
+    def contents(self, objects: Iterable[object]) -> Contents:
+        """Returns shallow copies of those that it follows, and of the lists in their lists."""
+        nodes = filter(None, (self._graph.nodes.get(id(each)) for each in objects))
+        held = [n for n in nodes if isinstance(n, Table | Items | Array) and n.cost <= HELD_BYTES]
+        outer = (n.value for n in held if isinstance(n, Items) and is_data(n.value))
+        inner = [Items(each) for items in outer for each in items if type(each) is list]
+        return [(node, node.take()) for node in (*held, *inner)]
+
+    def encode_earlier(self, contents: Contents) -> StateDict | None:
+        """Returns what the objects held then, if they have changed since."""
+        changed = [(node, was, node.take()) for node, was in contents if not node.holds(was)]
+        if not changed:
+            return None
+        encoder, paths = Encoder(self._graph, {}, ()), {n.path for n, _ in contents if n.path}
+        try:
+            for node, was, _ in changed:
+                node.put(was)
+            changes = self._objects.encode(encoder).get("changes", [])
+        finally:
+            for node, _, now in changed:
+                node.put(now)
+        tables = [node.path for node, _, _ in changed if isinstance(node, Table)]
+        own = [each for each in changes if each["path"] in paths]
+        return {"changes": own, "objects": encoder.objects, "tables": tables}
+
+    def decode_earlier(self, state: StateDict | None) -> None:
+        if state:
+            for node in filter(None, map(self._graph.find, state["tables"])):
+                node.put(node.first)  # only what differs from that is among the changes
+            decoder = Decoder(self._graph, state["objects"], self._device, True)
+            self._objects.decode(state, decoder, True)
 
     def _encoded(
         self, encoder: Encoder, values: Values, entry: Entry | None, lost: dict[str, str]

@@ -11,6 +11,7 @@ import numpy as np
 import torch
 from torch import nn
 from torch.nn import functional
+from torch.nn.utils import prune
 from torch.optim import LBFGS, SGD, Adam, SparseAdam, lr_scheduler
 from torch.utils.checkpoint import checkpoint
 from torch.utils.data import DataLoader, Dataset, IterableDataset, TensorDataset
@@ -315,6 +316,113 @@ def coupled_later(start):
             penalty = model[3].weight.square().sum()
             update(optimizer, functional.cross_entropy(scores, torch.arange(len(x))) + penalty)
     return model.state_dict(), scale.detach(), model[1].calls
+
+
+class Thresholds(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.by_epoch, self.by_step, self.step = Late(), Late(), 0
+
+    def forward(self, x, epoch):
+        return self.by_epoch(x, epoch >= 2) + self.by_step(x, self.step >= 5)
+
+
+class Late(nn.Linear):
+    def __init__(self):
+        super().__init__(6, 3)
+
+    def forward(self, x, is_on):
+        return super().forward(x - x.mean(0) if is_on else x)
+
+
+@case
+def numbers_that_pass_a_threshold(start):
+    model, loader = Thresholds(), DataLoader(rows(), 13, True)
+    optimizer = SGD(model.parameters(), 0.1)
+    run, step = start(model=model, optimizer=optimizer), 0
+
+    def loss_of(batch):
+        scores = model.by_step(batch[0], False)
+        spread = scores.softmax(1).mean(0).square().sum() if step >= 6 else 0
+        return functional.cross_entropy(scores, batch[1]) + spread
+
+    for epoch in run.epochs(1, 4):
+        for x, y in run.batches(loader):
+            optimizer.zero_grad()
+            functional.cross_entropy(model(x, epoch), y).backward()
+            run.backward(loss_of, (x, y))
+            optimizer.step()
+            model.step = step = step + 1
+    return model.state_dict()
+
+
+class Pooled(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.words, self.cell = nn.Embedding(9, 4, max_norm=3.0), nn.GRU(4, 3, batch_first=True)
+        self.words.weight.data *= 2.5 / self.words.weight.data.norm(dim=1, keepdim=True)
+
+    def forward(self, tokens, lengths):
+        rnn = nn.utils.rnn
+        packed = rnn.pack_padded_sequence(self.words(tokens), lengths, True, enforce_sorted=False)
+        return rnn.pad_packed_sequence(self.cell(packed)[0], batch_first=True)[0].mean(1)
+
+
+@case
+def longest_row_and_renormed_weights(start):
+    model, tokens = Pooled(), torch.randint(9, (13, 4))
+    optimizer = SGD(model.parameters(), 5.0)
+    run = start(model=model, optimizer=optimizer)
+    for step in run.steps(7):
+        lengths = torch.tensor([4, 2, 4, 1, 4, 3, 4] + [2 if step else 4] * 6)
+        update(optimizer, functional.cross_entropy(model(tokens, lengths), tokens[:, 0] % 3))
+    return model.state_dict()
+
+
+class Buckets:
+    def __init__(self):
+        self.batches = [list(range(first, first + 11)) for first in range(0, 44, 11)]
+
+    def __iter__(self):
+        random.shuffle(self.batches)
+        for batch in self.batches:
+            random.shuffle(batch)
+        return iter(self.batches)
+
+
+class Shuffling(IterableDataset):
+    def __init__(self):
+        self.samples = list(rows(39))
+
+    def __iter__(self):
+        random.shuffle(self.samples)
+        yield from self.samples
+
+
+@case
+def shuffled_in_place(start):
+    model, optimizer, _ = basics()
+    loaders = DataLoader(rows(), batch_sampler=Buckets()), DataLoader(Shuffling(), 13)
+    random.seed(0)
+    run = start(model=model, optimizer=optimizer)
+    for _ in run.epochs(2):
+        for loader in loaders:
+            for x, y in run.batches(loader):
+                update(optimizer, functional.cross_entropy(model(x), y))
+    return model.state_dict()
+
+
+@case
+def pruned_between_loops(start):
+    model, optimizer, loader = basics()
+    run = start(model=model, optimizer=optimizer)
+    for _ in run.steps(1):
+        update(optimizer, model(torch.ones(9, 6)).sum())
+    prune.l1_unstructured(model[0], "weight", 0.3)
+    for _ in run.epochs(2):
+        for x, y in run.batches(loader):
+            update(optimizer, functional.cross_entropy(model(x), y))
+    return model.state_dict()
 
 
 class Experts(nn.Module):

@@ -1,6 +1,7 @@
-"""Reading and setting what a running function holds. It needs only the standard library."""
+"""Reading and setting what a running function holds."""
 
 import itertools
+import re
 import sys
 
 from ray_ddp.script import frames
@@ -19,7 +20,7 @@ def test_only_what_will_be_read_is_live():
     seen = []
 
     def visit(_, frame):
-        seen.append({name.rpartition(".")[2] for name in frames.live_variables([frame])})
+        seen.append({re.split("[.:]", name)[-1] for name in frames.live_variables([frame])})
 
     def loop(carried, unused, later, on_error, by_closure):
         peek = lambda: by_closure + batch  # noqa: E731

@@ -102,6 +102,23 @@ def test_batches_from_next_are_refused(is_ours):
         fit(loop)
 
 
+@pytest.mark.parametrize("in_step", [False, True])
+def test_a_hook_that_a_resume_would_lose_is_refused(in_step):
+    def loop():
+        model, optimizer, loader = basics()
+        run = ray_ddp.start(model=model, optimizer=optimizer)
+        for epoch in run.epochs(2):
+            if not (epoch or in_step):
+                model[0].weight.register_hook(torch.zeros_like)
+            for x, _ in run.batches(loader):
+                if in_step:
+                    model[0].register_forward_hook(lambda *call: None)
+                update(optimizer, model(x).square().mean())
+
+    with pytest.raises(InputError, match="added or removed a hook"):
+        fit(loop)
+
+
 def with_sampler():
     model, data = mlp(), rows()
     run = ray_ddp.start(model=model)

@@ -1,5 +1,6 @@
 """An own loop is an ordinary run, under each launcher."""
 
+import copy
 import os
 import re
 import signal
@@ -160,6 +161,64 @@ def test_a_sharded_run_goes_on_unsharded_and_back():
         run_ranks(workers, "--script", "train.py", *flags)
     assert len(list(Path("runs/run/checkpoints/step-00000012").glob("*rank*"))) == 3
     torch.testing.assert_close(runs.weights("run"), unbroken())
+
+
+def going_back(start):
+    model, optimizer, loader = loops.basics()
+    run = start(model=model, optimizer=optimizer)
+    for epoch in run.epochs(3):
+        for x, _ in run.batches(loader):
+            loops.update(optimizer, model(x).square().mean())
+        if epoch == 0:
+            kept = copy.deepcopy(optimizer.state_dict())
+            torch.save(model.state_dict(), "first.pt")
+        if epoch == 1:
+            optimizer.load_state_dict(kept)
+            model.load_state_dict(torch.load("first.pt"))
+    return model.state_dict(), len(kept["state"])
+
+
+def go_back():
+    for limit in (6, None):
+        plain.fit(going_back, "run", shard="optimizer", max_steps=limit)
+
+
+def test_a_script_sees_a_sharded_optimizer_whole_and_every_rank_may_save_a_file():
+    run_ranks(2, target=go_back)
+    plain.assert_same(plain.result(".", "run"), plain.plainly(going_back))
+
+
+def with_adapters(start):
+    import peft
+    import transformers
+
+    sizes = {"hidden_size": 8, "intermediate_size": 8, "num_attention_heads": 2}
+    base = transformers.LlamaForCausalLM(
+        transformers.LlamaConfig(vocab_size=20, num_hidden_layers=1, **sizes)
+    )
+    base.gradient_checkpointing_enable({"use_reentrant": False})
+    base.enable_input_require_grads()
+    model = peft.get_peft_model(
+        base, peft.LoraConfig(target_modules=["v_proj"], init_lora_weights=False)
+    )
+    optimizer = torch.optim.SGD([each for each in model.parameters() if each.requires_grad], 0.5)
+    generate = ray_ddp.per_sample(model.generate)
+    score = ray_ddp.per_sample(lambda tokens: model(tokens).logits.log_softmax(2)[:, -1, 3])
+    run = start(model=model, optimizer=optimizer)
+    for _ in run.steps(3):
+        model.eval()
+        tokens = generate(torch.randint(3, 20, (8, 3)), max_new_tokens=4, do_sample=False)
+        model.train()
+        loops.update(optimizer, score(tokens).std() + model(tokens, labels=tokens).loss)
+    return model.state_dict(), tokens
+
+
+@pytest.mark.slow
+def test_a_language_model_with_adapters_generates_and_trains_by_sample():
+    run_ranks(2, with_adapters, "run", target=plain.fit)
+    torch.testing.assert_close(
+        plain.result(".", "run"), plain.plainly(with_adapters), rtol=0, atol=1e-5
+    )
 
 
 def test_a_running_script_holds_its_folder():

@@ -178,6 +178,8 @@ class Decoder:
             node.put(values)
         elif isinstance(node, Draws) and "draws" in stored:
             node.put(stored["draws"])
+        elif isinstance(node, Items) and len(stored.get("order", ())) == len(node.first or ()) > 0:
+            node.put([node.first[place] for place in stored["order"]])
         elif isinstance(node, Items) and "numbers" in stored:
             node.put(stored["numbers"].tolist())
         elif isinstance(node, Items) and "items" in stored:

@@ -146,6 +146,8 @@ class Encoder:
             self._is_limited = False
             return {"state": self._value(node.state())}
         if isinstance(node, Items):
+            if (order := self._order(node)) is not None:
+                return {"order": order}
             return self._items(node.take()) | {"maxlen": getattr(value, "maxlen", None)}
         if not isinstance(node, Table):
             raise Unsaveable("an iterator")
@@ -164,6 +166,17 @@ class Encoder:
             },
             "factory": class_name(factory) if factory in CONTAINERS else self._value(factory),
         }
+
+    def _order(self, node: Items) -> np.ndarray | None:
+        """Returns where each item was at first, if a list has only been shuffled."""
+        is_own = self._graph.nodes.get(id(node.value)) is node and type(node.value) is list
+        if not (is_own and node.first and len(node.first) == len(node.value)):
+            return None
+        places = {id(item): number for number, item in enumerate(node.first)}
+        order = np.array([places.get(id(item), -1) for item in node.value])
+        if order.min() < 0 or self._graph.is_edited_within(node):
+            return None
+        return order
 
     def _items(self, items: list[object]) -> StateDict:
         if len(items) > 100 and set(map(type, items)) in ({int}, {float}):

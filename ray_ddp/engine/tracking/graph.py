@@ -205,8 +205,9 @@ class Graph:
         """Tells whether some items of nested data differ from when this was first asked."""
         if not (isinstance(node, Table | Items) and is_data(node.value)):
             return False
-        try:
-            digest = digest_of([_some_of(node.value, PROBED_ITEMS)])
+        try:  # a list's first items, wherever they are by now
+            items = node.first if isinstance(node, Items) and node.first else node.value
+            digest = digest_of([_some_of(items, PROBED_ITEMS)])
         except (RecursionError, TypeError, ValueError, RuntimeError):
             return False
         return self._digests.setdefault(id(node.value), digest) != digest
