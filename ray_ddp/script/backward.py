@@ -79,6 +79,8 @@ class Backward:
         self._findings: dict[Hashable, Findings[_Known]] = {}
         self._strategy: Replicated | None = None
         self._shapes, self._of_model = Shapes(world.device), splitter.switches_of(registry.trained)
+        self._no_scaler = torch.amp.GradScaler(world.device.type, enabled=False)
+        self._no_statistics = RunningStatistics([], world)
         self._layers = set(map(id, registry.trained.modules()))
 
     @property
@@ -211,11 +213,11 @@ class Backward:
         return Passes(
             strategy=self._strategy,
             world=world,
-            scaler=torch.amp.GradScaler(world.device.type, enabled=False),
+            scaler=self._no_scaler,
             seed=0,
             traits=traits,
             norms=norms,
-            statistics=RunningStatistics([], world),
+            statistics=self._no_statistics,
             dummy=None,
             pools_metrics=False,
             least_rows=self._splitter.least_rows,

@@ -1,6 +1,7 @@
 """The random generators that a script draws from, as one state."""
 
 import array
+import functools
 import random
 import zlib
 from collections.abc import Mapping
@@ -44,7 +45,9 @@ class Generators:
 
     def digest(self) -> int:
         """Returns a number that differs if the states do."""
-        return _digest(self.state_dict(), 0)
+        on_gpu, own = generator_of(self._device), [each.take() for each in self.own.values()]
+        states = torch.get_rng_state(), on_gpu and on_gpu.get_state(), np.random.get_state(), *own
+        return functools.reduce(_digest, states, hash(random.getstate()[1]) & 0xFFFFFFFF)
 
 
 def seed_script(seed: int) -> None:
@@ -54,11 +57,11 @@ def seed_script(seed: int) -> None:
     random.seed(seed)
 
 
-def _digest(value: object, digest: int) -> int:
+def _digest(digest: int, value: object) -> int:
     if isinstance(value, torch.Tensor | np.ndarray):
         return zlib.crc32(value.numpy() if isinstance(value, torch.Tensor) else value, digest)  # type: ignore[arg-type]
     if isinstance(value, dict) or (isinstance(value, tuple) and len(value) < 8):
         for each in value.values() if isinstance(value, dict) else value:
-            digest = _digest(each, digest)
+            digest = _digest(digest, each)
         return digest
     return zlib.crc32(repr(value).encode(), digest)

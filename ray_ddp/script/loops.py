@@ -31,6 +31,7 @@ from ray_ddp.utils.device import send
 logger = logging.getLogger(__name__)
 Item = TypeVar("Item")
 SCOPES = {Kind.SCRIPT: Scope.NONE, Kind.EPOCHS: Scope.TRAINING}
+FIRST_LOOKS = (1, 4)  # steps after which it looks for what no checkpoint could hold
 COMPARE_EVERY = 64  # steps, after the first few, at which the ranks compare their inputs
 
 
@@ -230,7 +231,7 @@ class Loops:
             records.save(ends_epoch, skippable=not is_needed)
             position.refuse_loss()
             self._began = time.perf_counter()
-        elif loop.is_saveable and is_step and self._is_power_of_four(self._steps_taken):
+        elif loop.is_saveable and is_step and self._steps_taken in FIRST_LOOKS:
             position.state_dict()
             position.refuse_loss()
         if is_step:

@@ -138,12 +138,9 @@ class _Reader(Dataset):
     def __getitem__(self, share: _Share) -> tuple[_Share, Batch]:
         if not share.indices:
             return share, None
-        with _drawing(share.key, self._generators):
-            is_default = self._collate is default_collate
-            dataset, collate = (is_default and deferred(self.dataset)) or (
-                self.dataset,
-                self._collate,
-            )
+        is_default = self._collate is default_collate
+        dataset, collate = (is_default and deferred(self.dataset)) or (self.dataset, self._collate)
+        with _drawing(None if type(dataset) is range else share.key, self._generators):
             several = getattr(dataset, "__getitems__", None)
             samples = several(share.indices) if several else [dataset[n] for n in share.indices]
             return share, collate(samples) if collate else samples
