@@ -12,8 +12,8 @@ from tests.script.loops import CASES
 # Each launch has its workers, its micro-batch size, and the step at which it stops.
 JOURNEYS = {
     "unbroken": [(2, None, None)],
-    "resumed": [(2, None, 2), (3, None, 4), (1, 4, 6), (3, 3, None)],
-    "once more": [(1, None, 5), (1, None, None), (1, None, None)],
+    # The last launch finds the run finished, and must give the script its variables again.
+    "resumed": [(2, None, 2), (3, 3, 6), (1, None, None), (1, None, None)],
 }
 SLOW = ("resumed",)
 
