@@ -57,7 +57,7 @@ class _Column(NamedTuple):
     """One part's share of a tensor, array or list that the function returns."""
 
     shape: Sequence[int]  # of a tensor
-    items: Batch  # of an array or a list
+    items: Batch  # of an array or a list; of a tensor, its type
     shapes: Sequence[torch.Size]  # of the tensors in those items that have a gradient
 
 
@@ -128,7 +128,7 @@ class _Call:
         own = [(p.slot, list(map(_column, each))) for p, each in zip(parts, leaves, strict=True)]
         everyone = [pair for rank in rows.exchange(world, self._name, own) for pair in rank]
         real = [columns for _, columns in sorted(p for p in everyone if p[0] is not None)]
-        if len({len(columns) for columns in real}) > 1:
+        if len({tuple(len(each.shape) for each in columns) for columns in real}) > 1:
             raise InputError(f"{self._name} must return the same kind of result for all samples.")
 
         def joined(number: int) -> Batch:
@@ -140,8 +140,9 @@ class _Call:
                 return rows.gather(prepared, world, self._name, inputs=inputs)
 
             if isinstance(first, Tensor):
+                dtype = functools.reduce(torch.promote_types, (each.items for each in columns))
                 widths = np.max([column.shape[1:] for column in columns], axis=0).tolist()
-                return gathered(lambda tensor: self._padded(tensor, widths))
+                return gathered(lambda tensor: self._padded(tensor.to(dtype), widths))
             if not isinstance(first, list):
                 return first if first is None else np.concat([each.items for each in columns])
             items = [item for column in columns for item in column.items]
@@ -176,7 +177,7 @@ class _Held(NamedTuple):
 
 def _column(leaf: Batch) -> _Column:
     if isinstance(leaf, Tensor):
-        return _Column(tuple(leaf.shape), None, ())
+        return _Column(tuple(leaf.shape), leaf.dtype, ())
 
     def held(tensor: Tensor) -> Batch:
         return _Held(None if tensor.requires_grad else tensor.to("cpu", copy=True), tensor.is_cpu)

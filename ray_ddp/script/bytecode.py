@@ -19,9 +19,11 @@ class Flow:
         self._steps = steps = list(bytecode)
         self._offsets = [step.offset for step in steps]
         self._next: list[set[int]] = []
+        # An error ends a `with` block's function, or all that the block sets would seem unsure.
+        ends = ENDS if "suppress" in code.co_names else (*ENDS, "WITH_EXCEPT_START")
         for number, step in enumerate(steps):
             is_jump = step.opcode in (*dis.hasjrel, *dis.hasjabs)
-            goes_on = step.opname not in ENDS and not re.match("JUMP_(FOR|BACK)WARD", step.opname)
+            goes_on = step.opname not in ends and not re.match("JUMP_(FOR|BACK)WARD", step.opname)
             following = {number + 1} if goes_on and number + 1 < len(steps) else set()
             self._next.append(following | ({self._at(step.argval)} if is_jump else set()))
         for entry in bytecode.exception_entries:  # type: ignore[attr-defined]

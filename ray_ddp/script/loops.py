@@ -135,6 +135,7 @@ class Loops:
         """Call when the script has ended, in whatever way."""
         for loop in self._position.loops[:0:-1]:
             self._close(loop)
+        self._installed.close()
         self._stretch.close()
 
     def _only_shared(self, source: Source) -> Iterator[Batch]:
@@ -223,8 +224,8 @@ class Loops:
         ends = ends_epoch or (loop.index == loop.source.length and len(position.loops) == 2)
         records.row_is_due |= ends_epoch
         self._after_item()
-        stop, is_last, wants_save = self._agree(records.wants_save())
-        is_last = is_last or self._is_at_limit()
+        stop, position.has_ended, wants_save = self._agree(records.wants_save())
+        is_last = self._is_at_limit()
         by_count = config.checkpoint_every and step % config.checkpoint_every == 0
         is_needed = bool(stop or is_last or (ends and loop.index == loop.source.length))
         if loop.is_saveable and (is_needed or ends or by_count or wants_save):
@@ -358,7 +359,8 @@ class Loops:
         loop.counts = self._checked[site]
 
     def _is_at_limit(self) -> bool:
-        return self._records.progress.step >= (self._config.max_steps or math.inf)
+        limit = self._config.max_steps or math.inf
+        return self._position.has_ended or self._records.progress.step >= limit
 
     def _end_early(self) -> None:
         """The loops that train end, and the script goes on after them."""

@@ -28,15 +28,15 @@ from ray_ddp.script.files import without_effect
 from ray_ddp.script.generators import Generators
 from ray_ddp.script.records import Records
 from ray_ddp.script.registry import Registry
-from ray_ddp.script.sources import Key, Source, describe_data, is_same_data
+from ray_ddp.script.sources import Key, Source, describe_data, is_bar, is_same_data
 from ray_ddp.script.unsent import sent
 from ray_ddp.script.variables import STATE, Contents, Entry, Values, Variables
 from ray_ddp.utils.wording import some_of
 
 PART, NOW = "position", "now"
 FIX = (
-    "Make it before the first loop, or keep it in run.state, or in an object with a state_dict "
-    "that ray_ddp.start gets. Take batches with `for ... in run.batches(loader)`, not with next()."
+    "Keep only its tensors and numbers, or give ray_ddp.start an object whose state_dict holds it. "
+    "For an iterator, write `for ... in run.batches(loader)` in place of next()."
 )
 ELSEWHERE = "Undo the change, or choose another --name (--init-from carries the weights over)."
 
@@ -113,6 +113,7 @@ class Position:
         self._sets: dict[str, Values] = {}
         self._muted = contextlib.ExitStack()
         self._is_muted = False
+        self.has_ended = False  # by `run.stop`
 
     @property
     def has_arrived(self) -> bool:
@@ -126,7 +127,7 @@ class Position:
     def users_frames(self) -> list[FrameType]:
         return list(frames.users_frames(self._package))
 
-    def live(self) -> dict[str, object]:
+    def live(self) -> dict[str, Batch]:
         """Returns the variables that the script may yet read. A loop stands for its loader."""
         found = frames.live_variables(self.users_frames())
         return {name: getattr(v, "wrapped", v) if _is_ours(v) else v for name, v in found.items()}
@@ -262,6 +263,8 @@ class Position:
             "data": describe_data(last.source.items) if is_new else None,
             "last": tuple(last.source.last()),
             "epoch": self._records.epoch,
+            "has_ended": self.has_ended,
+            "bars": {name: each.n for name, each in now.items() if is_bar(each)},
             "row_is_due": self._records.row_is_due,
         }
 
@@ -334,6 +337,10 @@ class Position:
             message = f"{some_of(missing)} had changed by step {step:,}, and cannot be restored."
             refuse_inexact(self._allow_inexact, f"{message} {FIX}")
         self._assign(sets[NOW])
+        self.has_ended, live = stored["has_ended"], self.live()
+        for name, count in stored["bars"].items():  # by which a script may tell where it is
+            if is_bar(bar := live.get(name)):
+                bar.update(count - bar.n)
         self.generators.load_state_dict(stored["generators"])
         self._stored, self._sets = None, {}
         self._records.epoch, self._records.row_is_due = stored["epoch"], stored["row_is_due"]

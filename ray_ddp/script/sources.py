@@ -10,7 +10,7 @@ import zlib
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence, Sized
 from dataclasses import dataclass
 from types import GeneratorType, ModuleType
-from typing import NamedTuple
+from typing import NamedTuple, TypeGuard
 
 import torch
 from torch import Tensor, nn
@@ -272,12 +272,17 @@ class SharedLoader(Source):
             return self.items.collate_fn([sample for part in parts for sample in part])
 
 
+def is_bar(value: Batch) -> TypeGuard[Batch]:
+    return any(
+        f"{kind.__module__}.{kind.__name__}" == "tqdm.std.tqdm" for kind in type(value).__mro__
+    )
+
+
 def source_of(items: Iterable[Batch], sharing: Sharing) -> Source:
-    is_bar = any(kind.__module__ == "tqdm.std" for kind in type(items).__mro__)
-    loader: Batch = vars(items)["iterable"] if is_bar else items
+    loader: Batch = vars(items)["iterable"] if is_bar(items) else items
     is_plain = isinstance(loader, DataLoader) and type(loader).__iter__ is DataLoader.__iter__
     if is_plain and loader.batch_sampler is not None and _is_map(loader.dataset):
-        return SharedLoader(loader, sharing, items if is_bar else None)
+        return SharedLoader(loader, sharing, items if is_bar(items) else None)
     return Source(items)
 
 

@@ -573,11 +573,12 @@ def own_samples(start):
         return {"sum": (scores[..., 0] * (tokens[:, 1:] > 0)).sum(1), "each": own}
 
     reward = ray_ddp.per_sample(lambda answers: np.array([float(sum(a) % 4) for a in answers]))
+    bonus = ray_ddp.per_sample(lambda places: torch.tensor([1 if n < 7 else 0.5 for n in places]))
     run = start(model=model, optimizer=optimizer)
     for _ in run.steps(7):
         with torch.no_grad():
             tokens, answers = generate(prompts[torch.randint(40, (13,))])
-        gain = torch.tensor(reward(answers))
+        gain = torch.tensor(reward(answers)) + bonus(list(range(13)))
         found = log_probabilities(model, tokens, scale)
         last = torch.stack([each[-1] for each in found["each"]])
         update(optimizer, -((gain - gain.mean()) * found["sum"] + last).mean())

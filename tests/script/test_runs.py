@@ -1,6 +1,7 @@
 """An own loop is an ordinary run, under each launcher."""
 
 import copy
+import io
 import os
 import re
 import signal
@@ -12,6 +13,7 @@ import pytest
 import torch
 from torch import nn
 from torch.utils.data import DataLoader, Dataset
+from tqdm import tqdm
 
 import ray_ddp
 from tests import runs
@@ -337,6 +339,44 @@ def test_a_large_batch_that_goes_only_to_run_backward_is_not_gathered():
     run_ranks(2, target=handing_over)
     first_batch = 16 * 4 << 14
     assert all(first_batch < sum(sent) < 1.1 * first_batch for sent in noted("sent"))
+
+
+def test_a_run_that_the_script_has_stopped_stays_finished():
+    def loop():
+        model, optimizer, loader = loops.basics()
+        run = ray_ddp.start(model=model, optimizer=optimizer)
+        for epoch in run.epochs(9):
+            for x, _ in run.batches(loader):
+                loops.update(optimizer, model(x).square().mean())
+            if epoch >= 1:
+                run.stop()
+
+    assert [ray_ddp.fit(loop, launcher="inline", name="run").steps for _ in range(2)] == [8, 8]
+
+
+def by_a_bar(start):
+    from transformers.modeling_outputs import SequenceClassifierOutput
+
+    model, optimizer, loader = loops.basics()
+    run, bar = start(model=model, optimizer=optimizer), tqdm(total=6, file=io.StringIO())
+    previous = None
+    for _ in run.epochs(9):
+        for x, _ in run.batches(loader):
+            with torch.no_grad():
+                odds = torch.distributions.Categorical(logits=model(x))
+            shift = 0 if previous is None else previous.logits.mean()
+            loops.update(optimizer, (model(x) - shift - odds.probs).square().mean())
+            previous = SequenceClassifierOutput(logits=odds.logits)
+            bar.update()
+        if bar.n >= bar.total:
+            break
+    return model.state_dict(), bar.n
+
+
+def test_a_progress_bar_and_a_models_output_go_on_after_a_resume():
+    for limit in (3, None):
+        plain.fit(by_a_bar, "run", launcher="inline", max_steps=limit)
+    plain.assert_same(plain.result(".", "run"), plain.plainly(by_a_bar))
 
 
 def test_a_phase_that_is_skipped_keeps_its_file_and_its_silence(capsys):

@@ -1,10 +1,11 @@
 """Reads what `Encoder` wrote, into the objects that are in place where it can.
 
 It imports nothing and calls no constructor of the user's. A new object is of a class that the
-recipe already holds or names, or is a layer, an optimizer or a scheduler.
+recipe already holds or names, or is a layer, an optimizer, a scheduler or a model's output.
 """
 
 import collections
+import dataclasses
 import pathlib
 import random
 import sys
@@ -48,7 +49,13 @@ def known_class(name: str, graph: Graph) -> type | None:
     module, _, own = name.partition(":")
     kind = getattr(sys.modules.get(module), "__dict__", {}).get(own)
     is_torchs = isinstance(kind, type) and issubclass(kind, nn.Module | Optimizer | LRScheduler)
-    return kind if is_torchs else graph.classes.get(name)
+    return kind if is_torchs or _is_model_output(kind) else graph.classes.get(name)
+
+
+def _is_model_output(kind: object) -> bool:
+    """Tells a dict with named fields, as the models of transformers return."""
+    is_dict = isinstance(kind, type) and issubclass(kind, collections.OrderedDict)
+    return is_dict and dataclasses.is_dataclass(kind)
 
 
 def _is_record(kind: type) -> bool:
@@ -139,7 +146,8 @@ class Decoder:
         elif kind is collections.deque:
             value = collections.deque(maxlen=stored["maxlen"])
         else:
-            value = kind() if kind in CONTAINERS else object.__new__(kind)
+            base = collections.OrderedDict if _is_model_output(kind) else object
+            value = kind() if kind in CONTAINERS else base.__new__(kind)
             if isinstance(value, nn.Module):
                 nn.Module.__init__(value)
         node = self._graph.node_of(value)
