@@ -61,7 +61,7 @@ def test_what_only_sounds_like_a_secret_is_none():
         ("host=db password=word user=me", "host=db password=*** user=me"),
         ("refused hf_" + "a1" * 17, "refused ***"),
         ("s3://b/k?scheme=http&endpoint_override=h:9", None),
-        ("abfs://container@account/x and http://h:80/a@b", None),
+        ("abfs://container@depot/x and http://h:80/a@b", None),
     ],
 )
 def test_a_credential_is_known_by_its_form(text, shown):

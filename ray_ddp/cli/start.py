@@ -5,8 +5,9 @@ import contextlib
 import os
 import sys
 import threading
+import traceback
 from pathlib import Path
-from types import TracebackType
+from types import FrameType, TracebackType
 from typing import NoReturn
 
 import torch
@@ -44,7 +45,7 @@ def start(**named: object) -> ScriptRun:
             break
         _launches.pop().end()
     if not sessions:
-        _launches.append(_OwnLaunch(_own_script(caller.f_code.co_filename), _uses_gpu(named)))
+        _launches.append(_OwnLaunch(_own_script(caller), _uses_gpu(named)))
     own = _launches[-1] if _launches else None
     if own:
         own.is_starting = True
@@ -132,10 +133,15 @@ class _OwnLaunch:
             os._exit(self._exit_code)
 
 
-def _own_script(caller: str) -> Path:
+def _own_script(caller: FrameType) -> Path:
+    if any(f.f_code.co_filename.startswith(frames.OURS) for f, _ in traceback.walk_stack(caller)):
+        raise InputError(
+            "ray_ddp.start is for your own loop, and a recipe has called it. Give the file as "
+            "--script, or to fit as script=."
+        )
     if dist.is_initialized():
         raise InputError(f"the script has started a process group of its own. {WITHOUT_DDP}")
-    file = getattr(sys.modules["__main__"], "__file__", caller)
+    file = getattr(sys.modules["__main__"], "__file__", caller.f_code.co_filename)
     if hasattr(sys, "ps1") or "ipykernel" in sys.modules or not os.path.isfile(file):
         raise InputError(
             "ray_ddp.start finishes its run when the script ends, and here no file is running. Put "

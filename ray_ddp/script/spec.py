@@ -7,6 +7,7 @@ from pathlib import Path
 
 from ray_ddp.config import SETTINGS, Config, ResolvedConfig, flag
 from ray_ddp.errors import InputError, suggestion
+from ray_ddp.utils.redaction import REDACTED, add_secret, redacted_command
 
 OWN_SETTINGS = (
     "data", "epochs", "steps", "eval_every", "batch_size", "lr", "schedule", "warmup_steps",
@@ -22,6 +23,11 @@ class Script:
     file: Path | None = None
     arguments: Sequence[str] = ()
     function: Callable[[], object] | None = None
+
+    def __post_init__(self) -> None:
+        for word, shown in zip(self.arguments, redacted_command(self.arguments), strict=True):
+            if shown.rpartition("=")[2] == REDACTED:
+                add_secret(word[len(shown) - len(REDACTED) :])
 
     @classmethod
     def at(cls, where: str, arguments: Sequence[str] = ()) -> "Script":

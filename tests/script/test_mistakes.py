@@ -170,6 +170,13 @@ def test_a_finished_run_goes_on_only_if_it_is_longer():
         ray_ddp.load_model("runs/run")
 
 
+def test_a_script_that_is_given_as_a_recipe_is_told_so():
+    Path("train.py").write_text("import ray_ddp, torch\nray_ddp.start(model=torch.nn.Linear(1, 1))")
+    with pytest.raises(InputError, match="Give the file as --script"):
+        fit("train.py")
+    assert fit(None, script="train.py").status == "finished"
+
+
 def test_weights_that_are_not_finite_are_not_saved():
     with pytest.raises(ray_ddp.Diverged):
         fit(training(lr=1e30))

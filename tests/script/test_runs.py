@@ -57,6 +57,7 @@ if __name__ == "__main__":
                 score = sum((model(x - 1234) - y).abs().mean() for x, y in loader)
             run.log("val_loss", score)
         print("ended epoch", epoch)
+        run.log_text("arguments", f"{args.api_token} for {args.epochs}")
     print("the end")
 """
 PARTS = """
