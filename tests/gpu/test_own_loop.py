@@ -5,9 +5,12 @@ import torch
 from torch import nn
 
 from tests.gpu import machine
-from tests.script import loops, plain
+from tests.script import plain
 
 pytestmark = pytest.mark.gpu
+pytest.importorskip("tqdm")  # which `make gpu-check` does not install
+
+from tests.script import loops  # noqa: E402
 
 
 def moving_itself(start):

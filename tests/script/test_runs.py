@@ -17,6 +17,7 @@ from tqdm import tqdm
 
 import ray_ddp
 from tests import runs
+from tests.launch.test_ray import grow_and_drain
 from tests.processes import Process, free_port, run_ranks, start_ranks, train
 from tests.script import loops, plain
 
@@ -239,6 +240,22 @@ def test_ray_replaces_a_killed_worker():
     output = train("--script", "train.py", *flags, "--", "--epochs", 3, KILL=1).wait()
     assert re.search(r"resuming at step [56]", output) and output.count("the end") == 1
     torch.testing.assert_close(runs.weights("ray"), unbroken())
+
+
+@pytest.mark.ray
+def test_an_elastic_run_goes_on_at_the_step_when_the_cluster_grows(monkeypatch):
+    monkeypatch.setenv("RAY_AUTH_TOKEN", "token-of-this-test")
+    cluster = Process(grow_and_drain)
+    cluster.wait_for("address 127.")
+    address = cluster.output.split("address ")[1].split()[0]
+    flags = "--address", address, "--num-workers", "1:2", "--name", "run", "--max-failures", 0
+    driver = train("--script", "train.py", *flags, "--", "--epochs", 100_000)
+    driver.wait_for("ended epoch 0")
+    Path("grow").touch()
+    driver.wait_for(lambda: "ended epoch" in driver.output.partition("with 2 workers")[2])
+    driver.signal_group(signal.SIGTERM)
+    ended = re.findall(r"ended epoch (\d+)", driver.wait(143))
+    assert list(map(int, ended)) == list(range(len(ended)))
 
 
 NOTEBOOK = """
