@@ -55,9 +55,7 @@ class Ladder:
         """Checks if no method is settled, after a switch, and before steps 4, 16, 64 and so on."""
         number = step + 1
         may_change = self.subject.is_steered or self.method.advancing or number >= STEADY_STEPS
-        is_due = has_switched or (
-            may_change and number.bit_count() == 1 and number.bit_length() % 2
-        )
+        is_due = has_switched or (may_change and is_power_of_four(number))
         if self.is_cut and (not self._is_settled or (is_due and self.method != WHOLE)):
             self.check(step)
 
@@ -235,3 +233,7 @@ class Ladder:
     def _fits(self, trial: Trial, size: int) -> bool:
         limit = min(SMALL_SAMPLE_BYTES, SMALL_BATCH_BYTES / self.subject.batch_size)
         return size / trial.size <= limit
+
+
+def is_power_of_four(number: int) -> bool:
+    return number.bit_count() == 1 and number.bit_length() % 2 == 1

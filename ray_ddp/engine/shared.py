@@ -102,9 +102,7 @@ class _Share(torch.autograd.Function):
 
     @staticmethod
     def backward(context: Batch, *gradients: Tensor | None) -> tuple[Tensor | None, ...]:
-        sums = _Sum.apply(*context.arguments, *gradients)
-        pairs = zip(sums, context.needs_input_grad[2:], strict=True)
-        return None, None, *(each if is_needed else None for each, is_needed in pairs)
+        return _needed(context, _Sum.apply(*context.arguments, *gradients))
 
 
 class _Sum(torch.autograd.Function):
@@ -120,6 +118,10 @@ class _Sum(torch.autograd.Function):
 
     @staticmethod
     def backward(context: Batch, *gradients: Tensor | None) -> tuple[Tensor | None, ...]:
-        shares = _Share.apply(*context.arguments, *gradients)
-        pairs = zip(shares, context.needs_input_grad[2:], strict=True)
-        return None, None, *(each if is_needed else None for each, is_needed in pairs)
+        return _needed(context, _Share.apply(*context.arguments, *gradients))
+
+
+def _needed(context: Batch, gradients: Gradients) -> tuple[Tensor | None, ...]:
+    """Returns a gradient for each argument of `_Share` or `_Sum`: None where none is needed."""
+    pairs = zip(gradients, context.needs_input_grad[2:], strict=True)
+    return None, None, *(each if is_needed else None for each, is_needed in pairs)

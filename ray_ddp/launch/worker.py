@@ -36,7 +36,6 @@ from ray_ddp.parallel.interrupt import Socket, open_sockets, shut_down
 from ray_ddp.parallel.lockstep import LockstepWorld
 from ray_ddp.parallel.reducers.base import has_sparse_gradients
 from ray_ddp.parallel.world import World
-from ray_ddp.script.session import run_script
 from ray_ddp.script.spec import Script
 from ray_ddp.startup.lifecycle import train
 from ray_ddp.startup.resume import inherited_settings
@@ -170,6 +169,8 @@ def _run(
 
     client.interrupt = interrupt
     if script and isinstance(world, LockstepWorld):
+        from ray_ddp.script.session import run_script  # loads dynamo, which takes seconds
+
         # A host's first rank goes first, since the lines before `start` may download.
         wait = functools.cache(lambda: client.all_gather("prepared", None))
         if not (rank == local_ranks[0] or script.is_running):

@@ -9,7 +9,7 @@ from typing import Generic, TypeVar
 
 import torch
 
-from ray_ddp.check.ladder import STEADY_STEPS
+from ray_ddp.check.ladder import STEADY_STEPS, is_power_of_four
 from ray_ddp.data import nested
 from ray_ddp.data.cutting import count_samples
 from ray_ddp.data.streams.entropy import derived_entropy
@@ -23,7 +23,8 @@ from ray_ddp.script.bytecode import flow_of
 from ray_ddp.script.position import Kind, Loop, Position
 from ray_ddp.script.records import Launch, Records
 from ray_ddp.script.registry import Registry
-from ray_ddp.script.sources import SharedLoader, Sharing, Source
+from ray_ddp.script.shared_loader import SharedLoader, Sharing
+from ray_ddp.script.sources import Source
 from ray_ddp.script.splitting import ModuleSplitter, Scope
 from ray_ddp.script.unsent import is_unsent
 from ray_ddp.utils.device import send
@@ -314,7 +315,7 @@ class Loops:
     def _prepare_step(self, step: int) -> None:
         splitter, taken = self._splitter, self._steps_taken
         splitter.verifies = taken < 4 or step % COMPARE_EVERY == 0 or self._have_differed
-        if self._is_power_of_four(step + 1) and step + 1 >= STEADY_STEPS:
+        if is_power_of_four(step + 1) and step + 1 >= STEADY_STEPS:
             splitter.check_again()
         if splitter.is_large or (self._sharing.is_large and self._sharing.keeps_rows is None):
             what = "outputs" if splitter.is_large else "samples"
@@ -322,7 +323,7 @@ class Loops:
                 f"Note: each worker gathers the whole batch's {what}, which are large. "
                 "run.backward(function, batch) gives the same gradient without that."
             )
-        if taken > 1 and self._is_power_of_four(taken) and self._world.size > 1:
+        if taken > 1 and is_power_of_four(taken) and self._world.size > 1:
             self._note_share()
 
     def _note_share(self) -> None:
@@ -371,7 +372,3 @@ class Loops:
         if self.stop:
             is_signal = self.stop is not StopReason.PREEMPTED
             raise LeaveScript(128 + self.stop.signal_number if is_signal else 0)
-
-    @staticmethod
-    def _is_power_of_four(number: int) -> bool:
-        return number.bit_count() == 1 and number.bit_length() % 2 == 1

@@ -19,7 +19,8 @@ from ray_ddp.script.loops import Items, Loops
 from ray_ddp.script.position import PART, Kind, Position
 from ray_ddp.script.records import Launch, Records
 from ray_ddp.script.registry import OnDevices, Registry
-from ray_ddp.script.sources import Range, Sharing, source_of
+from ray_ddp.script.shared_loader import Sharing, source_of
+from ray_ddp.script.sources import Range
 from ray_ddp.script.splitting import ModuleSplitter
 from ray_ddp.script.switches import Restless
 from ray_ddp.script.variables import STATE
