@@ -18,7 +18,7 @@ import hypothesis  # noqa: E402
 import pytest  # noqa: E402
 
 from ray_ddp.utils.imports import collector_paused  # noqa: E402
-from tests import processes  # noqa: E402
+from tests import processes, ray_clusters  # noqa: E402
 
 hypothesis.settings.register_profile("quick", derandomize=True, deadline=None, database=None)
 hypothesis.settings.load_profile("quick")
@@ -44,17 +44,10 @@ def in_own_folder(tmp_path, monkeypatch):
 @pytest.fixture(scope="session")
 def ray_address():
     """One cluster for all tests that join one. It lives in a process of its own."""
-    script = (
-        "import os, sys, ray, ray_ddp\n"
-        "with ray_ddp.local_cluster():\n"
-        "    print(ray.get_runtime_context().gcs_address, flush=True)\n"
-        "    sys.stdin.read()"
-    )
     os.environ.update(RAY_AUTH_MODE="token", RAY_AUTH_TOKEN=uuid.uuid4().hex)
-    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
-    with subprocess.Popen([sys.executable, "-c", script], cwd=HOME, **pipes) as head:
-        os.environ["TEST_RAY_PID"] = str(head.pid)
-        yield head.stdout.readline().strip()
+    with ray_clusters.head("ray_ddp.local_cluster()") as (address, pid):
+        os.environ["TEST_RAY_PID"] = str(pid)
+        yield address
 
 
 @pytest.fixture(scope="session")

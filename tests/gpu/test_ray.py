@@ -2,27 +2,20 @@
 
 import json
 import os
-import subprocess
-import sys
 import uuid
 from pathlib import Path
 
 import pytest
 import torch
 
-from tests import runs
+from tests import ray_clusters, runs
 from tests.gpu import machine
 from tests.processes import ROOT
 
 pytestmark = pytest.mark.gpu
 WORKERS = min(machine.COUNT, 2)
 
-HEAD = f"""
-import sys, ray
-ray.init(num_cpus={WORKERS}, num_gpus={WORKERS}, include_dashboard=False)
-print(ray.get_runtime_context().gcs_address, flush=True)
-sys.stdin.read()
-"""
+HEAD = f"ray.init(num_cpus={WORKERS}, num_gpus={WORKERS}, include_dashboard=False)"
 # Puts the stand-in into each process that trains, before anything asks for a GPU.
 SITE = """
 import importlib.abc, sys
@@ -55,10 +48,8 @@ def address(tmp_path, monkeypatch):
     (tmp_path / "site/sitecustomize.py").write_text(SITE)
     monkeypatch.setenv("RAY_AUTH_TOKEN", uuid.uuid4().hex)
     path = os.pathsep.join([str(tmp_path / "site"), str(ROOT), os.environ.get("PYTHONPATH", "")])
-    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
-    variables = os.environ | {"PYTHONPATH": path}
-    with subprocess.Popen([sys.executable, "-c", HEAD], env=variables, **pipes) as head:
-        yield head.stdout.readline().strip()
+    with ray_clusters.head(HEAD, PYTHONPATH=path) as (address, _):
+        yield address
 
 
 def test_each_worker_has_its_gpu_and_the_drivers_variables_before_the_recipe_runs(address):

@@ -8,8 +8,8 @@ import psutil
 import pytest
 
 from ray_ddp.launch.machine import usable_cores
-from tests import runs, troubled
-from tests.processes import Process, is_gone, run_ranks, train, wait_for
+from tests import ray_clusters, runs, troubled
+from tests.processes import is_gone, run_ranks, train, wait_for
 
 pytestmark = pytest.mark.ray
 HOST = os.uname().nodename
@@ -75,37 +75,8 @@ def test_more_workers_than_the_cluster_has(ray_address):
     assert f"{workers} workers needed, with 1 CPU each; {usable_cores()} available" in output
 
 
-def grow_and_drain():
-    """A head with no CPU and a node with one. A second node joins; then the first is drained.
-
-    Another actor keeps the drained node alive, as it is in the minutes before a preemption.
-    """
-    import ray
-    from ray._raylet import GcsClient
-    from ray.cluster_utils import Cluster
-    from ray.core.generated.autoscaler_pb2 import DRAIN_NODE_REASON_PREEMPTION
-    from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
-
-    small = {"object_store_memory": 100 << 20}
-    cluster = Cluster(True, head_node_args={"num_cpus": 0, "include_dashboard": False, **small})
-    first = cluster.add_node(num_cpus=1, **small)
-    print(f"address {cluster.address}", flush=True)
-    wait_for(Path("grow").exists)
-    cluster.add_node(num_cpus=1, **small)
-    wait_for(Path("drain").exists)
-    ray.init(cluster.address)
-    there = NodeAffinitySchedulingStrategy(first.node_id, soft=False)
-    lodger = ray.remote(num_cpus=0, scheduling_strategy=there)(type("Lodger", (), {})).remote()
-    ray.get(lodger.__ray_ready__.remote())
-    GcsClient(cluster.address).drain_node(first.node_id, DRAIN_NODE_REASON_PREEMPTION, b"test", 0)
-    signal.pause()
-
-
 def test_growing_and_draining_lose_no_step(monkeypatch):
-    monkeypatch.setenv("RAY_AUTH_TOKEN", "token-of-this-test")
-    cluster = Process(grow_and_drain)
-    cluster.wait_for("address 127.")
-    address = cluster.output.split("address ")[1].split()[0]
+    address = ray_clusters.changing_cluster(monkeypatch)
     troubled.order("slow", "steps")
     flags = ["--epochs", 1000, "--batch-size", 4, "--max-failures", 0]
     driver = train(*troubled.flags("run", *flags, "--address", address, "--num-workers", "1:2"))

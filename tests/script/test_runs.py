@@ -16,8 +16,7 @@ from torch.utils.data import DataLoader, Dataset
 from tqdm import tqdm
 
 import ray_ddp
-from tests import runs
-from tests.launch.test_ray import grow_and_drain
+from tests import ray_clusters, runs
 from tests.processes import Process, free_port, run_ranks, start_ranks, train
 from tests.script import loops, plain
 
@@ -244,10 +243,7 @@ def test_ray_replaces_a_killed_worker():
 
 @pytest.mark.ray
 def test_an_elastic_run_goes_on_at_the_step_when_the_cluster_grows(monkeypatch):
-    monkeypatch.setenv("RAY_AUTH_TOKEN", "token-of-this-test")
-    cluster = Process(grow_and_drain)
-    cluster.wait_for("address 127.")
-    address = cluster.output.split("address ")[1].split()[0]
+    address = ray_clusters.changing_cluster(monkeypatch)
     flags = "--address", address, "--num-workers", "1:2", "--name", "run", "--max-failures", 0
     driver = train("--script", "train.py", *flags, "--", "--epochs", 100_000)
     driver.wait_for("ended epoch 0")
