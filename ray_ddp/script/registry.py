@@ -1,10 +1,9 @@
 """The objects that a script has given to `start`, and their parts of the state."""
 
-import contextlib
 import dataclasses
 import functools
 import sys
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 
 import torch
 from torch import Tensor, nn
@@ -17,11 +16,9 @@ from ray_ddp.callback import StateDict, Stateful
 from ray_ddp.checkpoint.formats.v1 import States
 from ray_ddp.checkpoint.identity import describe_model, describe_optimizers
 from ray_ddp.checkpoint.partial import fetched
-from ray_ddp.checkpoint.serialization import copy_to_cpu
 from ray_ddp.checkpoint.weights import make_room_for
 from ray_ddp.config import Config
 from ray_ddp.data import nested
-from ray_ddp.engine.fused import fusing
 from ray_ddp.engine.modes import Freezing
 from ray_ddp.errors import InputError, TrainingError
 from ray_ddp.parallel.buffers import differing_ranks
@@ -30,10 +27,9 @@ from ray_ddp.parallel.optimizers import Optimizers, Wrapped
 from ray_ddp.parallel.sharding.zero import ShardedOptimizer
 from ray_ddp.parallel.strategy import Replicated
 from ray_ddp.parallel.trained import Extras
-from ray_ddp.recipe import Batch
+from ray_ddp.script.updates import Updates
 from ray_ddp.store.run import Document
 from ray_ddp.utils.device import is_gpu
-from ray_ddp.utils.patching import patched
 from ray_ddp.utils.reachable import is_users_file, walk
 
 SCHEDULERS = (LRScheduler, ReduceLROnPlateau)
@@ -70,6 +66,7 @@ class Registry:
         self.strategy = kind(held, None, lambda _: optimizers, settings, False, world)
         self.strategy.check()
         self.trained, self.optimizers = self.strategy.trained, optimizers
+        self.updates = Updates(self.strategy, world)
         tensors = (each for each in self.named.values() if isinstance(each, Tensor))
         self.trained.adopt(dict.fromkeys([*optimizers.parameters(), *tensors]), world.device)
         # A wrapper saves what it holds, but a scheduler does not save its optimizer.
@@ -112,7 +109,7 @@ class Registry:
             "modules": _Weights(self._others),
             "extras": Extras(self.trained),
             "freezing": _Freezing(self.strategy),
-            "optimizer": self.strategy.optimizer_state(),
+            "optimizer": self.updates,
             "wrapped_optimizers": Wrapped(self.optimizers),
             "buffers": self.strategy.buffers,
             "gradients": _Gradients(self.trained),
@@ -181,67 +178,6 @@ class Registry:
                 "worker runs the same loop, so no update may depend on the rank or the clock."
             )
         world.broadcast_tensors(parameters)
-
-    @contextlib.contextmanager
-    def taking_updates(self) -> Iterator[None]:
-        """Has each optimizer's `step` use its fused kernel, and under --shard update only a share.
-
-        One worker keeps the script's own kernels, and so its bits.
-        """
-        with contextlib.ExitStack() as stack:
-            for optimizer in self.optimizers.named.values() if self._world.size > 1 else ():
-                stack.enter_context(self._stepped_by_us(optimizer))
-                if self.strategy.is_sharded:
-                    stack.enter_context(self._seen_whole(optimizer))
-            yield
-
-    @contextlib.contextmanager
-    def _seen_whole(self, optimizer: Optimizer) -> Iterator[None]:
-        """The script's own `state_dict` gathers the shares, and `load_state_dict` keeps one."""
-        save, load = optimizer.state_dict, optimizer.load_state_dict
-
-        def state_dict() -> StateDict:
-            state = save()
-            ranks = self._world.all_gather(copy_to_cpu(state["state"]))
-            return state | {"state": dict(sorted(pair for each in ranks for pair in each.items()))}
-
-        def load_state_dict(state: StateDict) -> None:
-            load(state)
-            self.strategy.check()
-
-        vars(optimizer).update(state_dict=state_dict, load_state_dict=load_state_dict)
-        try:
-            yield
-        finally:
-            del vars(optimizer)["state_dict"], vars(optimizer)["load_state_dict"]
-
-    @contextlib.contextmanager
-    def _stepped_by_us(self, optimizer: Optimizer) -> Iterator[None]:
-        own, world, held = optimizer.step, self._world, vars(optimizer)
-
-        @functools.wraps(own)
-        def step(*args: Batch, **kwargs: Batch) -> object:
-            has_closure = any((*args, *kwargs.values()))
-            if not self.strategy.is_sharded:
-                with contextlib.nullcontext() if has_closure else fusing(optimizer):
-                    return own(*args, **kwargs)
-            if has_closure:
-                raise InputError("--shard cannot split a step that takes a closure. Drop one.")
-            world.meet()
-            with (
-                patched(optimizer, "step", own),  # which the strategy may watch
-                world.together(),
-                self.strategy.updating([optimizer]),
-                fusing(optimizer, world.all_gather_small),
-            ):
-                return optimizer.step()
-
-        was_own, held["step"] = "step" in held, step  # a scheduler has its own wrapper there
-        try:
-            yield
-        finally:
-            del held["step"]
-            held.update({"step": own} if was_own else {})
 
 
 class OnDevices:

@@ -79,7 +79,7 @@ class Session:
         self._before_start.close()
         self._on_start()
         run = ScriptRun(self.launch, named, package)
-        self._cleanup.enter_context(run.registry.taking_updates())
+        self._cleanup.enter_context(run.registry.updates.installed())
         splitters.append(run.splitter)
         self._cleanup.callback(splitters.remove, run.splitter)
         self._cleanup.callback(run.loops.end)

@@ -10,7 +10,7 @@ from tests.script import plain
 pytestmark = pytest.mark.gpu
 pytest.importorskip("tqdm")  # which `make gpu-check` does not install
 
-from tests.script import loops  # noqa: E402
+from tests.script import loops, sharded  # noqa: E402
 
 
 def moving_itself(start):
@@ -31,6 +31,7 @@ def moving_itself(start):
 
 CASES = {
     "moving_itself": moving_itself,
+    "sharded": sharded.touching_state,
     **{name: loops.CASES[name] for name in ("classifier", "loss_by_tokens", "second_order")},
 }
 
@@ -42,7 +43,8 @@ def fit_each(stop):
         )
 
     for name, case in CASES.items():
-        plain.fit(on_cpu(case), name, use_gpu=True, max_steps=stop)
+        shard = "optimizer" if name == "sharded" else "none"
+        plain.fit(on_cpu(case), name, use_gpu=True, max_steps=stop, shard=shard)
 
 
 def test_own_loops_stop_on_one_gpu_and_end_on_two():

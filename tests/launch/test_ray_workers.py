@@ -125,6 +125,7 @@ def test_a_lost_controller_is_replaced(ray_address):
     troubled.order("hang-0-15")
     driver = train(*troubled.flags("run", "--address", ray_address, "--cpus-per-worker", 2))
     driver.wait_for(Path("orders/hanging").exists)
+    driver.wait_for(lambda: 10 in runs.checkpoints("run"))  # it is written in the background
     commands = map_tree(psutil.Process.cmdline, int(os.environ["TEST_RAY_PID"]))
     (controller,) = (p for p, words in commands.items() if "TrainController" in " ".join(words))
     controller.kill()

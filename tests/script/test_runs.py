@@ -1,7 +1,7 @@
 """An own loop is an ordinary run, under each launcher."""
 
-import copy
 import io
+import itertools
 import os
 import re
 import signal
@@ -18,7 +18,7 @@ from tqdm import tqdm
 import ray_ddp
 from tests import ray_clusters, runs
 from tests.processes import Process, free_port, run_ranks, start_ranks, train
-from tests.script import loops, plain
+from tests.script import loops, plain, sharded
 
 SCRIPT = """
 import argparse, os, sys, time, torch, ray_ddp
@@ -166,29 +166,15 @@ def test_a_sharded_run_goes_on_unsharded_and_back():
     torch.testing.assert_close(runs.weights("run"), unbroken())
 
 
-def going_back(start):
-    model, optimizer, loader = loops.basics()
-    run = start(model=model, optimizer=optimizer)
-    for epoch in run.epochs(3):
-        for x, _ in run.batches(loader):
-            loops.update(optimizer, model(x).square().mean())
-        if epoch == 0:
-            kept = copy.deepcopy(optimizer.state_dict())
-            torch.save(model.state_dict(), "first.pt")
-        if epoch == 1:
-            optimizer.load_state_dict(kept)
-            model.load_state_dict(torch.load("first.pt"))
-    return model.state_dict(), len(kept["state"])
-
-
-def go_back():
-    for limit in (6, None):
-        plain.fit(going_back, "run", shard="optimizer", max_steps=limit)
+def train_sharded():
+    for case, limit in itertools.product(sharded.CASES, (6, None)):
+        plain.fit(case, case.__name__, shard="optimizer", max_steps=limit)
 
 
 def test_a_script_sees_a_sharded_optimizer_whole_and_every_rank_may_save_a_file():
-    run_ranks(2, target=go_back)
-    plain.assert_same(plain.result(".", "run"), plain.plainly(going_back))
+    run_ranks(2, target=train_sharded)
+    for case in sharded.CASES:
+        plain.assert_same(plain.result(".", case.__name__), plain.plainly(case))
 
 
 def with_adapters(start):

@@ -14,7 +14,7 @@ FALLBACK = "from the newest checkpoint, as no worker could save a later step"
 def saved_line(step: int | None) -> str:
     """Returns what an error says of the rescue that came before it."""
     if step is None:
-        return f"A resume goes on {FALLBACK}."
+        return "A resume goes on from the newest checkpoint."
     return f"The last finished step, {step}, is saved."
 
 
