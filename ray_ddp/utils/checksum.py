@@ -9,6 +9,7 @@ from torch import Tensor
 from ray_ddp.utils.device import read_numbers
 
 WORDS_AT_ONCE = 1 << 21
+MAX_ITEM_BYTES = 16  # of complex128. Bytes that are not aligned count as a word each
 MIXER = 0x2545F4914F6CDD1D  # odd, with well-spread bits
 
 
@@ -24,14 +25,15 @@ def checksums(tensors: Iterable[Tensor]) -> list[float]:
     """Returns one for each tensor, computed where it is, so only like devices' compare."""
     held = list(tensors)
     elsewhere = [tensor for tensor in held if not tensor.is_cpu]
-    factors = _factors(elsewhere[0].device) if elsewhere else torch.empty(0)
+    factors = _factors(max(elsewhere, key=Tensor.numel)) if elsewhere else torch.empty(0)
     read = iter(read_numbers([_weighted_sum(tensor, factors) for tensor in elsewhere]))
     return [checksum([tensor]) if tensor.is_cpu else next(read) for tensor in held]
 
 
-def _factors(device: torch.device) -> Tensor:
+def _factors(largest: Tensor) -> Tensor:
     """Returns an odd number for each place. A plain sum would miss changes that cancel."""
-    mixed = torch.arange(1, WORDS_AT_ONCE + 1, device=device) * MIXER
+    count = min(WORDS_AT_ONCE, largest.numel() * MAX_ITEM_BYTES)
+    mixed = torch.arange(1, count + 1, device=largest.device) * MIXER
     return (mixed ^ (mixed >> 29)) * MIXER | 1
 
 
