@@ -227,8 +227,10 @@ def _show_results(terminal: Terminal, outcome: RunOutcome, request: LaunchReques
     if outcome.already_finished:
         out_of_patience = summary["stopped_early"] and not summary.get("stopped_by_callback")
         flags = "--early-stop-patience" if out_of_patience else "--epochs, --steps or --max-steps"
-        flags = "--max-steps, or a longer loop," if request.config.script else flags
-        say(Notice(f"Already finished. A higher {flags} continues it.", None))
+        advice = f"A higher {flags} continues it."
+        if request.config.script:
+            advice = "Unless the script stopped it, a higher --max-steps or a longer loop goes on."
+        say(Notice(f"Already finished. {advice}", None))
     elif summary.get("stopped_by_callback"):
         say(Notice("Stopped early by a callback.", None))
     elif summary["stopped_early"]:

@@ -99,6 +99,7 @@ class Loops:
             yield from self._only_shared(source)
             return
         if self.is_over and kind is not Kind.BATCHES:
+            self._leave_unfinished_epoch()
             return
         frame = consumers[-1]
         # A validation loop is told apart, since the way to a saved step may leave one out.
@@ -124,6 +125,8 @@ class Loops:
                 del item
                 if loop in position.loops:
                     self._end_item(loop, held)
+            if self.is_over and loop.trains and loop.index != source.length:
+                self._leave_unfinished_epoch(loop)
         finally:
             if loop in position.loops:
                 self._close(loop)
@@ -367,6 +370,16 @@ class Loops:
         """The loops that train end, and the script goes on after them."""
         self._records.save_weights()
         self.is_over = True
+
+    def _leave_unfinished_epoch(self, cut_short: Loop | None = None) -> None:
+        """The rest of its body could replace a file that a resume needs, such as the best model."""
+        outer = (each for each in self._position.loops if each is not cut_short)
+        if not self._position.has_ended and any(each.kind is Kind.EPOCHS for each in outer):
+            self._note(
+                "Note: --max-steps falls inside an epoch, so the script is left there. Its "
+                "remaining code runs if the limit is an epoch's last step."
+            )
+            raise LeaveScript(0)
 
     def _leave_if_stopped(self) -> None:
         if self.stop:

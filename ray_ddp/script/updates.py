@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import logging
 from collections import defaultdict
 from collections.abc import Callable, Iterator, MutableMapping
 
@@ -15,29 +16,43 @@ from ray_ddp.engine.fused import fusing
 from ray_ddp.errors import InputError
 from ray_ddp.parallel.lockstep import LockstepWorld
 from ray_ddp.parallel.optimizers import parameters_of
+from ray_ddp.parallel.sharding.base import Sharded
 from ray_ddp.parallel.strategy import Replicated
 from ray_ddp.recipe import Batch
 from ray_ddp.utils.patching import patched
 
+logger = logging.getLogger(__name__)
 State = defaultdict[Tensor, StateDict]
 
 
 class Updates:
-    """Takes the optimizers' steps while `installed`, and is their part of a checkpoint."""
+    """Takes the optimizers' steps while `installed`, and is their part of a checkpoint.
+
+    An optimizer is sharded for as long as its `state` is a `Share`, which the script cannot use
+    without making it whole. From then on every rank takes that optimizer's whole step.
+    """
 
     def __init__(self, strategy: Replicated, world: LockstepWorld) -> None:
         self._strategy, self._world = strategy, world
         self._optimizers = list(dict.fromkeys(strategy.optimizers.named.values()))
         self._stored = strategy.optimizer_state()
-        self._hides_shares = False
+        self._shards, self._has_noted = False, False
 
     def state_dict(self) -> StateDict:
-        with self._shares():
+        strategy = self._strategy
+        with contextlib.ExitStack() as stack:
+            for optimizer in self._optimizers if self._shards else ():
+                assert isinstance(strategy, Sharded)
+                own = {p: s for p, s in _held_by(optimizer).items() if strategy.share_of(p, s)}
+                stack.enter_context(patched(optimizer, "state", own))
+            for optimizer in self._optimizers:
+                _refuse_removed_parameters(optimizer)
             return self._stored.state_dict()
 
     def load_state_dict(self, state: StateDict) -> None:
-        with self._shares():
-            self._stored.load_state_dict(state)
+        self._stored.load_state_dict(state)
+        for optimizer in self._optimizers if self._shards else ():
+            vars(optimizer)["state"] = Share(optimizer, self._world)
 
     @contextlib.contextmanager
     def installed(self) -> Iterator[None]:
@@ -49,10 +64,7 @@ class Updates:
             for optimizer in self._optimizers if self._world.size > 1 else ():
                 stack.enter_context(patched(optimizer, "step", self._step_of(optimizer)))
                 if self._strategy.is_sharded:
-                    stack.enter_context(self._saved_whole(optimizer))
-            if self._strategy.is_sharded and self._world.size > 1:
-                self._hide_shares({})
-                stack.callback(self._show_shares)
+                    stack.enter_context(self._sharded(optimizer))
             yield
 
     def _step_of(self, optimizer: Optimizer) -> Callable[..., object]:
@@ -61,14 +73,15 @@ class Updates:
         @functools.wraps(own)
         def step(*args: Batch, **kwargs: Batch) -> object:
             has_closure = any((*args, *kwargs.values()))
-            if not strategy.is_sharded:
+            if not isinstance(optimizer.state, Share):
+                self._note_whole()
                 with contextlib.nullcontext() if has_closure else fusing(optimizer):
                     return own(*args, **kwargs)
             if has_closure:
                 raise InputError("--shard cannot split a step that takes a closure. Drop one.")
             world.meet()
             with (
-                self._shares(),
+                patched(optimizer, "state", _held_by(optimizer)),
                 patched(optimizer, "step", own),  # which the strategy may watch
                 world.together(),
                 strategy.updating([optimizer]),
@@ -79,62 +92,41 @@ class Updates:
         return step
 
     @contextlib.contextmanager
-    def _saved_whole(self, optimizer: Optimizer) -> Iterator[None]:
-        """The script's own `state_dict` gathers on the host, where there is more room."""
+    def _sharded(self, optimizer: Optimizer) -> Iterator[None]:
+        """The script's own `state_dict` gathers copies on the host, and leaves the shares be."""
         save = optimizer.state_dict
 
         def state_dict() -> StateDict:
-            with self._shares():
+            if not isinstance(optimizer.state, Share):
+                return save()
+            with patched(optimizer, "state", _held_by(optimizer)):
                 state = save()
-            ranks = self._world.all_gather(copy_to_cpu(state["state"]))
-            return state | {"state": dict(sorted(pair for each in ranks for pair in each.items()))}
+            return state | {"state": _gathered(state["state"], self._world)}
 
-        with patched(optimizer, "state_dict", state_dict):
-            yield
-
-    @contextlib.contextmanager
-    def _shares(self) -> Iterator[None]:
-        """In the block each optimizer's `state` is a plain dict with this rank's share."""
-        if not self._hides_shares:
-            yield
-            return
-        views = self._show_shares()
+        vars(optimizer)["state"], self._shards = Share(optimizer, self._world), True
         try:
-            yield
+            with patched(optimizer, "state_dict", state_dict):
+                yield
         finally:
-            self._hide_shares(views)
+            optimizer.state, self._shards = _held_by(optimizer), False
 
-    def _show_shares(self) -> dict[Optimizer, "WholeState"]:
-        states: dict[Optimizer, object] = {each: each.state for each in self._optimizers}
-        views = {each: state for each, state in states.items() if isinstance(state, WholeState)}
-        for optimizer, view in views.items():
-            optimizer.state = view.held
-        self._hides_shares = False
-        # An optimizer without a view has loaded a whole state, or been given a new one.
-        if len(views) < len(self._optimizers) or any(view.is_whole for view in views.values()):
-            self._strategy.check()
-        return views
-
-    def _hide_shares(self, views: dict[Optimizer, "WholeState"]) -> None:
-        for optimizer in self._optimizers:
-            view = views[optimizer] if optimizer in views else WholeState(optimizer, self._world)
-            view.held, view.is_whole = optimizer.state, False
-            vars(optimizer)["state"] = view
-        self._hides_shares = True
+    def _note_whole(self) -> None:
+        if self._shards and not self._has_noted and self._world.rank == 0:
+            self._has_noted = True
+            logger.info(
+                "Note: the script has used or replaced an optimizer's state, so every worker now "
+                "holds all of that. To only read it, call optimizer.state_dict()."
+            )
 
 
-class WholeState(MutableMapping[Tensor, StateDict]):
-    """A sharded `optimizer.state` as the script sees it. Its first use after a step gathers it.
+class Share(MutableMapping[Tensor, StateDict]):
+    """Stands in for a sharded `optimizer.state`. Its first use puts the whole state back."""
 
-    Every rank then makes the same edits, and each parameter's owner keeps those to its own.
-    """
-
-    __slots__ = ("_optimizer", "_world", "held", "is_whole")
+    __slots__ = ("_is_whole", "_optimizer", "_world", "held")
 
     def __init__(self, optimizer: Optimizer, world: LockstepWorld) -> None:
-        self._optimizer, self._world = optimizer, world
+        self._optimizer, self._world, self._is_whole = optimizer, world, False
         self.held: State = optimizer.state
-        self.is_whole = False
 
     def __getitem__(self, parameter: Tensor) -> StateDict:
         return self._whole()[parameter]
@@ -162,15 +154,38 @@ class WholeState(MutableMapping[Tensor, StateDict]):
         return defaultdict, (dict, dict(self._whole()))
 
     def _whole(self) -> State:
-        if not self.is_whole:
+        if not self._is_whole:
             held, parameters = self.held, parameters_of(self._optimizer)
             own = {number: held[p] for number, p in enumerate(parameters) if p in held}
-            ranks = self._world.all_gather(copy_to_cpu(own))
-            for number, state in sorted(pair for each in ranks for pair in each.items()):
+            for number, state in _gathered(own, self._world).items():
                 parameter = parameters[number]  # put last, so that the order is a plain loop's
                 held[parameter] = held.pop(parameter, {}) or _beside(parameter, state)
-            self.is_whole = True
+            self._is_whole = True
+            if vars(self._optimizer)["state"] is self:
+                self._optimizer.state = held
         return self.held
+
+
+def _held_by(optimizer: Optimizer) -> State:
+    state: State | Share = vars(optimizer)["state"]
+    return state.held if isinstance(state, Share) else state
+
+
+def _gathered(own: dict[int, StateDict], world: LockstepWorld) -> dict[int, StateDict]:
+    """Returns all ranks' states on the host, by the number of their parameter."""
+    place = f"{world.place and world.place()} (where --shard gathers the optimizer's state)"
+    with patched(world, "place", lambda: place):
+        ranks = world.all_gather(copy_to_cpu(own))
+    return dict(sorted(pair for each in ranks for pair in each.items()))
+
+
+def _refuse_removed_parameters(optimizer: Optimizer) -> None:
+    if {key for key in optimizer.state if isinstance(key, Tensor)} - set(parameters_of(optimizer)):
+        raise InputError(
+            f"{type(optimizer).__name__} has state for a parameter that was taken out of its "
+            "groups, and torch cannot save that. Leave the parameter in and call "
+            "requires_grad_(False) on it, or add `del optimizer.state[parameter]`."
+        )
 
 
 def _beside(parameter: Tensor, state: StateDict) -> StateDict:

@@ -62,4 +62,41 @@ def without_a_schedule(start):
     return model.state_dict(), seen
 
 
-CASES = going_back, touching_state, without_a_schedule
+class Counting(torch.optim.Optimizer):
+    """Counts a group's steps only if that has gradients."""
+
+    def __init__(self, groups):
+        super().__init__(groups, {"lr": 0.1, "steps": 0})
+
+    @torch.no_grad()
+    def step(self):
+        for group in self.param_groups:
+            trained = [each for each in group["params"] if each.grad is not None]
+            group["steps"] += bool(trained)
+            for parameter in trained:
+                parameter -= parameter.grad * group["lr"] / group["steps"]
+
+
+def counting_in_groups(start):
+    model, _, loader = loops.basics()
+    optimizer = Counting([{"params": [each]} for each in model.parameters()])
+    run = start(model=model, optimizer=optimizer)
+    for _ in run.epochs(3):
+        for x, _ in run.batches(loader):
+            loops.update(optimizer, model(x).square().mean())
+    return model.state_dict(), [group["steps"] for group in optimizer.param_groups]
+
+
+def keeping_tensors(start):
+    model, optimizer, loader = loops.basics()
+    run, seen = start(model=model, optimizer=optimizer), []
+    for epoch in run.epochs(3):
+        for x, _ in run.batches(loader):
+            loops.update(optimizer, model(x).square().mean())
+        if epoch == 0:
+            kept = [optimizer.state[each]["momentum_buffer"] for each in model.parameters()]
+        seen.append([each.norm() for each in kept])
+    return seen
+
+
+CASES = going_back, touching_state, without_a_schedule, counting_in_groups, keeping_tensors

@@ -177,6 +177,18 @@ def test_a_script_that_is_given_as_a_recipe_is_told_so():
     assert fit(None, script="train.py").status == "finished"
 
 
+def test_a_parameter_that_has_left_its_optimizer_is_named():
+    def loop():
+        model, optimizer, loader = basics()
+        run = ray_ddp.start(model=model, optimizer=optimizer)
+        for x, _ in run.batches(loader):
+            update(optimizer, model(x).square().mean())
+            optimizer.param_groups[0]["params"] = list(model[0].parameters())
+
+    with pytest.raises(InputError, match="taken out of its groups"):
+        fit(loop)
+
+
 def test_weights_that_are_not_finite_are_not_saved():
     with pytest.raises(ray_ddp.Diverged):
         fit(training(lr=1e30))

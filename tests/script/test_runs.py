@@ -114,7 +114,8 @@ def test_a_resumed_run_has_the_unbroken_ones_bits_and_rows():
     flags = "--log-every", 3, "--name"
     train(*INLINE, *flags, "whole").wait()
     for limit in (3, 4, 7, 99):
-        assert "the end" in train(*INLINE, *flags, "parts", "--max-steps", limit).wait()
+        output = train(*INLINE, *flags, "parts", "--max-steps", limit).wait()
+        assert ("the end" in output) == (limit in (4, 99)) == ("inside an epoch" not in output)
     runs.assert_same_bits("parts", "whole")
     assert runs.figures("parts") == runs.figures("whole")
     assert "Already finished" in train(*INLINE, *flags, "parts").wait()
@@ -377,6 +378,25 @@ def test_a_progress_bar_and_a_models_output_go_on_after_a_resume():
     for limit in (3, None):
         plain.fit(by_a_bar, "run", launcher="inline", max_steps=limit)
     plain.assert_same(plain.result(".", "run"), plain.plainly(by_a_bar))
+
+
+def keeping_the_best(start):
+    model, optimizer, loader = loops.basics()
+    run, best = start(model=model, optimizer=optimizer), 0
+    for _ in run.epochs(3):
+        for step, (x, _) in enumerate(run.batches(loader)):
+            loops.update(optimizer, model(x).square().mean())
+            score = 9 - step  # higher within an epoch than at its end
+        if score > best:
+            best = score
+            torch.save(model.state_dict(), "best.pt")
+    return torch.load("best.pt")
+
+
+def test_a_limit_inside_an_epoch_leaves_the_scripts_own_files_alone():
+    for limit in (6, 6, None):
+        plain.fit(keeping_the_best, "run", launcher="inline", max_steps=limit)
+    plain.assert_same(plain.result(".", "run"), plain.plainly(keeping_the_best))
 
 
 def test_a_phase_that_is_skipped_keeps_its_file_and_its_silence(capsys):

@@ -37,11 +37,14 @@ LEAVING_TORCH = {Tensor.numpy, Tensor.tolist, Tensor.data_ptr, Tensor.__array__}
 MEASURING = {Tensor.size, Tensor.numel, Tensor.__len__, torch.numel, Tensor.shape.__get__}  # type: ignore[attr-defined]
 
 
+def is_known(optimizer: Optimizer) -> bool:
+    return type(optimizer) in (*BY_ELEMENT, *BY_PARAMETER)
+
+
 def refuse_inseparable(optimizers: Optimizers, by_rows: bool) -> None:
     """Raises InputError for an optimizer that is known not to work on a share."""
     for optimizer in optimizers.named.values():
         name = type(optimizer).__name__
-        _refuse_hooks(optimizer)
         closure = inspect.signature(optimizer.step).parameters.get("closure")
         wraps = any(isinstance(each, Optimizer) for each in vars(optimizer).values())
         if wraps or (closure and closure.default is closure.empty):
@@ -49,6 +52,7 @@ def refuse_inseparable(optimizers: Optimizers, by_rows: bool) -> None:
                 f"--shard cannot split {name}, whose step goes by all parameters together or by "
                 "another optimizer. Drop --shard, or use one such as AdamW or SGD."
             )
+        _refuse_hooks(optimizer)
         if by_rows and isinstance(optimizer, BY_PARAMETER):
             raise InputError(
                 f"--shard full cannot split {name}, whose step needs each parameter whole. Use "
@@ -80,8 +84,7 @@ def watching(
     with contextlib.ExitStack() as stack:
         for optimizer in optimizers:
             _refuse_hooks(optimizer)  # which a callback may add
-            is_known = type(optimizer) in (*BY_ELEMENT, *BY_PARAMETER)
-            if not (is_known or allow_inexact or world.size == 1):
+            if not (is_known(optimizer) or allow_inexact or world.size == 1):
                 watches.append(watch := _Watch(optimizer, shares, by_element))
                 for method in (m for m in ("step", "train", "eval") if hasattr(optimizer, m)):
                     stack.enter_context(watch.around(optimizer, method))

@@ -12,13 +12,18 @@ from torch.optim import Optimizer
 
 from ray_ddp.callback import StateDict
 from ray_ddp.checkpoint.partial import LocalShard
+from ray_ddp.errors import refuse_inexact
 from ray_ddp.parallel.optimizers import parameters_of
 from ray_ddp.parallel.reducers.base import GradientReducer, has_sparse_gradients
 from ray_ddp.parallel.reducers.buckets import Buckets
 from ray_ddp.parallel.sharding.base import Sharded
-from ray_ddp.parallel.sharding.separable import refuse_inseparable, watching
+from ray_ddp.parallel.sharding.separable import is_known, refuse_inseparable, watching
 
 BUCKET_BYTES = 8 << 20  # smaller parameters are sent together
+NEEDS_ALL = (
+    "Under --shard, an optimizer has no gradient or state for other workers' parameters. If its "
+    "step needs them all, drop --shard."
+)
 
 
 class ShardedOptimizer(Sharded):
@@ -46,7 +51,10 @@ class ShardedOptimizer(Sharded):
         for parameter in hidden:
             parameter.grad = None
         own = set(held) - hidden.keys()
-        with watching(optimizers, own, by_element, self._world, self._allow_inexact):
+        with (
+            self._with_groups_alike([each for each in optimizers if not is_known(each)]),
+            watching(optimizers, own, by_element, self._world, self._allow_inexact),
+        ):
             yield
         for parameter, gradient in hidden.items():
             parameter.grad = gradient
@@ -60,6 +68,31 @@ class ShardedOptimizer(Sharded):
 
     def share_of(self, parameter: Tensor, state: StateDict) -> StateDict:
         return state if self._is_own(parameter) else {}
+
+    @contextlib.contextmanager
+    def _with_groups_alike(self, optimizers: Sequence[Optimizer]) -> Iterator[None]:
+        """Gives every rank the numbers that a step keeps in a group, such as its own count.
+
+        A rank that owns none of a group's parameters may have passed it over.
+        """
+        groups = [group for each in optimizers for group in each.param_groups]
+        before = _numbers_in(groups)
+        try:
+            yield
+        except (AttributeError, KeyError, TypeError) as error:
+            if optimizers:
+                error.add_note(NEEDS_ALL)
+            raise
+        own = {place: n for place, n in _numbers_in(groups).items() if before.get(place) != n}
+        ranks = self._world.all_gather_small(own) if groups else []
+        for (index, key), number in {k: n for each in ranks for k, n in each.items()}.items():
+            if len({repr(each[index, key]) for each in ranks if (index, key) in each}) > 1:
+                refuse_inexact(
+                    self._allow_inexact,
+                    f"--shard cannot split an optimizer whose group[{key!r}] follows from all its "
+                    "parameters. Drop --shard, or use an optimizer such as AdamW.",
+                )
+            groups[index][key] = number
 
     def _is_own(self, parameter: Tensor) -> bool:
         return self._owners[parameter] == self._world.rank
@@ -92,6 +125,11 @@ class ShardedOptimizer(Sharded):
                 for parameter, part in zip(bucket, parts, strict=True):
                     parameter.copy_(part.view(parameter.shape))
         torch.autograd.graph.increment_version(parameters)  # a model may renew a cache by it
+
+
+def _numbers_in(groups: Sequence[StateDict]) -> dict[tuple[int, str], float]:
+    pairs = (((index, key), value) for index, g in enumerate(groups) for key, value in g.items())
+    return {place: value for place, value in pairs if isinstance(value, int | float)}
 
 
 def _buckets(parameters: Sequence[Tensor]) -> Iterator[list[Tensor]]:
