@@ -374,7 +374,10 @@ class Loops:
     def _leave_unfinished_epoch(self, cut_short: Loop | None = None) -> None:
         """The rest of its body could replace a file that a resume needs, such as the best model."""
         outer = (each for each in self._position.loops if each is not cut_short)
-        if not self._position.has_ended and any(each.kind is Kind.EPOCHS for each in outer):
+        # A pass over a loader is an epoch also where a plain `range` counts the passes.
+        is_pass = cut_short and cut_short.kind is Kind.BATCHES and cut_short.source.length
+        is_inside = is_pass or any(each.kind is Kind.EPOCHS for each in outer)
+        if is_inside and not self._position.has_ended:
             self._note(
                 "Note: --max-steps falls inside an epoch, so the script is left there. Its "
                 "remaining code runs if the limit is an epoch's last step."

@@ -69,6 +69,8 @@ class Registry:
         self.updates = Updates(self.strategy, world)
         tensors = (each for each in self.named.values() if isinstance(each, Tensor))
         self.trained.adopt(dict.fromkeys([*optimizers.parameters(), *tensors]), world.device)
+        if self.moves_batches:
+            self.updates.move_states()
         # A wrapper saves what it holds, but a scheduler does not save its optimizer.
         self._covered = {
             id(each)

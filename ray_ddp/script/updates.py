@@ -36,23 +36,33 @@ class Updates:
         self._strategy, self._world = strategy, world
         self._optimizers = list(dict.fromkeys(strategy.optimizers.named.values()))
         self._stored = strategy.optimizer_state()
-        self._shards, self._has_noted = False, False
+        self._shares: dict[Optimizer, Share] = {}
+        self._has_noted = False
 
     def state_dict(self) -> StateDict:
         strategy = self._strategy
         with contextlib.ExitStack() as stack:
-            for optimizer in self._optimizers if self._shards else ():
+            for optimizer in self._shares:
                 assert isinstance(strategy, Sharded)
-                own = {p: s for p, s in _held_by(optimizer).items() if strategy.share_of(p, s)}
+                own = {p: s for p, s in held_state(optimizer).items() if strategy.share_of(p, s)}
                 stack.enter_context(patched(optimizer, "state", own))
             for optimizer in self._optimizers:
                 _refuse_removed_parameters(optimizer)
             return self._stored.state_dict()
 
     def load_state_dict(self, state: StateDict) -> None:
+        for optimizer in self._shares:
+            optimizer.state = held_state(optimizer)
         self._stored.load_state_dict(state)
-        for optimizer in self._optimizers if self._shards else ():
-            vars(optimizer)["state"] = Share(optimizer, self._world)
+        for share in self._shares.values():
+            share.stand_in()
+
+    def move_states(self) -> None:
+        """Takes what an optimizer holds before its first step to its parameters' new device."""
+        for optimizer in self._optimizers:
+            for parameter in parameters_of(optimizer):
+                if state := optimizer.state.get(parameter):
+                    state.update(_beside(parameter, state))
 
     @contextlib.contextmanager
     def installed(self) -> Iterator[None]:
@@ -81,7 +91,7 @@ class Updates:
                 raise InputError("--shard cannot split a step that takes a closure. Drop one.")
             world.meet()
             with (
-                patched(optimizer, "state", _held_by(optimizer)),
+                patched(optimizer, "state", held_state(optimizer)),
                 patched(optimizer, "step", own),  # which the strategy may watch
                 world.together(),
                 strategy.updating([optimizer]),
@@ -99,19 +109,20 @@ class Updates:
         def state_dict() -> StateDict:
             if not isinstance(optimizer.state, Share):
                 return save()
-            with patched(optimizer, "state", _held_by(optimizer)):
+            with patched(optimizer, "state", held_state(optimizer)):
                 state = save()
             return state | {"state": _gathered(state["state"], self._world)}
 
-        vars(optimizer)["state"], self._shards = Share(optimizer, self._world), True
+        self._shares[optimizer] = Share(optimizer, self._world)
         try:
             with patched(optimizer, "state_dict", state_dict):
                 yield
         finally:
-            optimizer.state, self._shards = _held_by(optimizer), False
+            optimizer.state = held_state(optimizer)
+            del self._shares[optimizer]
 
     def _note_whole(self) -> None:
-        if self._shards and not self._has_noted and self._world.rank == 0:
+        if self._shares and not self._has_noted and self._world.rank == 0:
             self._has_noted = True
             logger.info(
                 "Note: the script has used or replaced an optimizer's state, so every worker now "
@@ -125,8 +136,13 @@ class Share(MutableMapping[Tensor, StateDict]):
     __slots__ = ("_is_whole", "_optimizer", "_world", "held")
 
     def __init__(self, optimizer: Optimizer, world: LockstepWorld) -> None:
-        self._optimizer, self._world, self._is_whole = optimizer, world, False
-        self.held: State = optimizer.state
+        self._optimizer, self._world = optimizer, world
+        self.stand_in()
+
+    def stand_in(self) -> None:
+        """Takes the place of the optimizer's state, which has only this rank's share."""
+        self.held: State = self._optimizer.state
+        vars(self._optimizer)["state"], self._is_whole = self, False
 
     def __getitem__(self, parameter: Tensor) -> StateDict:
         return self._whole()[parameter]
@@ -166,8 +182,9 @@ class Share(MutableMapping[Tensor, StateDict]):
         return self.held
 
 
-def _held_by(optimizer: Optimizer) -> State:
-    state: State | Share = vars(optimizer)["state"]
+def held_state(optimizer: Optimizer) -> State:
+    """Returns what this rank has of the optimizer's state."""
+    state: State | Share = optimizer.state
     return state.held if isinstance(state, Share) else state
 
 

@@ -12,6 +12,7 @@ from torch.utils.data import DataLoader, Dataset, IterableDataset
 from ray_ddp.callback import StateDict
 from ray_ddp.data.streams.digest import Digest, digest_of
 from ray_ddp.engine.extra_state import ExtraState
+from ray_ddp.engine.tracking.aliases import Aliases
 from ray_ddp.engine.tracking.decoding import Decoder, Missing
 from ray_ddp.engine.tracking.encoding import Encoder, Unsaveable
 from ray_ddp.engine.tracking.graph import CODE, SCALARS, is_table, is_tool, shown
@@ -19,6 +20,7 @@ from ray_ddp.engine.tracking.nodes import ABSENT, Array, Content, Draws, Items, 
 from ray_ddp.script.registry import Registry
 from ray_ddp.script.sources import describe_data, is_same_data
 from ray_ddp.script.unsent import Unsent
+from ray_ddp.script.updates import held_state
 from ray_ddp.utils.reachable import MAX_LOOSE_BYTES, is_data, is_users_class
 
 Values = Mapping[str, object]
@@ -59,6 +61,7 @@ class Variables:
         saved = [registry.trained, *registry.named.values()]
         self._objects = ExtraState({**first, **named}, sets, saved, device, running)
         self._graph, self.lost = self._objects.graph, dict[str, str]()
+        self._aliases = Aliases(registry.trained, registry.optimizers.named, held_state)
         nodes = self._graph.nodes.values()
         for node in nodes:
             registry.refuse_unregistered(shown(node.path), node.value)
@@ -93,12 +96,13 @@ class Variables:
 
         Of a set without an entry, it leaves out what it cannot save.
         """
-        encoder, lost = Encoder(self._graph, {}, ()), dict[str, str]()
-        encoded = {
-            title: dict(self._encoded(encoder, values, entry, lost))
-            for title, (values, entry) in sets.items()
-        }
-        changes = self._objects.encode(encoder).get("changes", [])
+        encoder, lost = Encoder(self._graph, {}, (), self._aliases), dict[str, str]()
+        with self._aliases.naming():
+            encoded = {
+                title: dict(self._encoded(encoder, values, entry, lost))
+                for title, (values, entry) in sets.items()
+            }
+            changes = self._objects.encode(encoder).get("changes", [])
         lost |= {
             name: why for name, why in self._objects.lost.items() if not name.startswith(STATE)
         }
@@ -120,7 +124,7 @@ class Variables:
 
         The large arrays that were left out of the set `whole` must be among the `present` ones.
         """
-        decoder = Decoder(self._graph, state["objects"], self._device, True)
+        decoder = Decoder(self._graph, state["objects"], self._device, True, self._aliases)
         missing = [*state["lost"], *self._objects.decode(state, decoder, True)]
         sets: dict[str, Values] = {}
         for title, variables in state["sets"].items():
@@ -183,6 +187,9 @@ class Variables:
             if not isinstance(value, nn.Module):  # a copy of the model is saved as it is
                 self._registry.refuse_unregistered(name, value)
             is_remade = entry is None or entry.values.get(name, ABSENT) is value
+            if alias := not self.was_there(value) and self._aliases.name(value):
+                yield name, ("whole", alias)
+                continue
             if not self.was_there(value) and (is_tool(value) or (is_remade and _is_fixed(value))):
                 continue
             if is_remade and _is_large(value):

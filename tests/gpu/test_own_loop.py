@@ -1,5 +1,7 @@
 """Own loops on GPUs, against the unchanged ones on the CPU."""
 
+import functools
+
 import pytest
 import torch
 from torch import nn
@@ -10,7 +12,7 @@ from tests.script import plain
 pytestmark = pytest.mark.gpu
 pytest.importorskip("tqdm")  # which `make gpu-check` does not install
 
-from tests.script import loops, sharded  # noqa: E402
+from tests.script import loops, sharded, test_aliases  # noqa: E402
 
 
 def moving_itself(start):
@@ -32,6 +34,7 @@ def moving_itself(start):
 CASES = {
     "moving_itself": moving_itself,
     "sharded": sharded.touching_state,
+    "holding_a_view": functools.partial(test_aliases.holding, "columns", "in the loop"),
     **{name: loops.CASES[name] for name in ("classifier", "loss_by_tokens", "second_order")},
 }
 

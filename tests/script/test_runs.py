@@ -1,5 +1,6 @@
 """An own loop is an ordinary run, under each launcher."""
 
+import functools
 import io
 import itertools
 import os
@@ -380,10 +381,10 @@ def test_a_progress_bar_and_a_models_output_go_on_after_a_resume():
     plain.assert_same(plain.result(".", "run"), plain.plainly(by_a_bar))
 
 
-def keeping_the_best(start):
+def keeping_the_best(is_wrapped, start):
     model, optimizer, loader = loops.basics()
     run, best = start(model=model, optimizer=optimizer), 0
-    for _ in run.epochs(3):
+    for _ in run.epochs(3) if is_wrapped else range(3):
         for step, (x, _) in enumerate(run.batches(loader)):
             loops.update(optimizer, model(x).square().mean())
             score = 9 - step  # higher within an epoch than at its end
@@ -393,10 +394,12 @@ def keeping_the_best(start):
     return torch.load("best.pt")
 
 
-def test_a_limit_inside_an_epoch_leaves_the_scripts_own_files_alone():
+@pytest.mark.parametrize("is_wrapped", [True, False])
+def test_a_limit_inside_an_epoch_leaves_the_scripts_own_files_alone(is_wrapped):
+    case = functools.partial(keeping_the_best, is_wrapped)
     for limit in (6, 6, None):
-        plain.fit(keeping_the_best, "run", launcher="inline", max_steps=limit)
-    plain.assert_same(plain.result(".", "run"), plain.plainly(keeping_the_best))
+        plain.fit(case, "run", launcher="inline", max_steps=limit)
+    plain.assert_same(plain.result(".", "run"), plain.plainly(case))
 
 
 def test_a_phase_that_is_skipped_keeps_its_file_and_its_silence(capsys):

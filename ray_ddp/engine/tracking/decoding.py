@@ -19,6 +19,7 @@ from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
 from ray_ddp.callback import StateDict
+from ray_ddp.engine.tracking.aliases import Aliases
 from ray_ddp.engine.tracking.graph import Graph
 from ray_ddp.engine.tracking.nodes import ABSENT, Array, Delegate, Draws, Items, Node, Table
 from ray_ddp.recipe import Batch
@@ -66,8 +67,14 @@ class Decoder:
     """Serves for one pass over a checkpoint. After `on_start`, it keeps that hook's own values."""
 
     def __init__(
-        self, graph: Graph, objects: Sequence[StateDict], device: torch.device, has_started: bool
+        self,
+        graph: Graph,
+        objects: Sequence[StateDict],
+        device: torch.device,
+        has_started: bool,
+        aliases: Aliases | None = None,
     ) -> None:
+        self._aliases = aliases
         self._graph, self._objects, self._device = graph, objects, device
         self._has_started = has_started
         self._made: dict[int, object] = {}
@@ -115,6 +122,11 @@ class Decoder:
                 return found
             case ("found", path) if node := self._graph.find(path):
                 return node.value
+            case ("alias", *where) if self._aliases:
+                try:
+                    return self._aliases.find(*where)
+                except LookupError:
+                    raise Missing from None
             case ("tuple", items, name) if kind := known_class(name, self._graph):
                 values: Batch = [None if v is ABSENT else v for v in self._values(items, present)]
                 return torch.Size(values) if kind is torch.Size else tuple.__new__(kind, values)

@@ -12,6 +12,7 @@ import torch
 from torch import Tensor, nn
 
 from ray_ddp.callback import StateDict
+from ray_ddp.engine.tracking.aliases import Aliases
 from ray_ddp.engine.tracking.decoding import CONTAINERS, class_name, known_class
 from ray_ddp.engine.tracking.graph import MODULE_HOOKS, SCALARS, Graph, is_plain_array, is_tool
 from ray_ddp.engine.tracking.nodes import Array, Content, Delegate, Draws, Items, Node, Table
@@ -36,8 +37,13 @@ class Encoder:
     """Serves for one checkpoint. `started` has the content of each node after `on_start`."""
 
     def __init__(
-        self, graph: Graph, started: Mapping[int, Content], clocks: Container[float]
+        self,
+        graph: Graph,
+        started: Mapping[int, Content],
+        clocks: Container[float],
+        aliases: Aliases | None = None,
     ) -> None:
+        self._aliases = aliases
         self._graph, self._started, self._clocks = graph, started, clocks
         self._redacted = redactor()
         self.objects: list[StateDict] = []
@@ -94,6 +100,8 @@ class Encoder:
             return "dtype" if isinstance(value, torch.dtype) else "path", self._value(str(value))
         if node := self._graph.nodes.get(id(value)):
             return "found", list(node.path)
+        if self._aliases and (alias := self._aliases.name(value)):
+            return alias
         if id(value) in self._places:
             return "new", self._places[id(value)]
         if is_tool(value) or secrets_under(key, value):
