@@ -5,7 +5,7 @@ import copy
 import functools
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import TypeAlias, TypeVar
+from typing import TypeAlias
 
 import numpy as np
 import torch
@@ -57,9 +57,6 @@ def with_numpy(state: object) -> object:
     return _mapped(state, restore) if table else state
 
 
-Table = TypeVar("Table", bound=dict)
-
-
 @dataclass
 class _Hidden:
     array: np.ndarray
@@ -68,41 +65,13 @@ class _Hidden:
 def load_optimizer(optimizer: Optimizer, state: StateDict) -> None:
     """Is `load_state_dict`, which by itself takes a parameter's array for a list, and fails.
 
-    The state also takes its parameter's memory layout, which a fused optimizer counts on. The
-    groups and the state stay the objects that they were, since the user's code may hold them.
+    The state also takes its parameter's memory layout, which a fused optimizer counts on.
     """
-    groups, states = optimizer.param_groups, optimizer.state
     own = state.get("state")
     hidden = _mapped(own, lambda v, _: _Hidden(v) if isinstance(v, np.ndarray) else v)
     optimizer.load_state_dict(state if hidden is own else state | {"state": hidden})
     for key, held in optimizer.state.items():
         optimizer.state[key] = _mapped(held, functools.partial(_restored, key))
-    # A wrapper's own `load_state_dict` may have given the new ones to the optimizer inside it.
-    wraps = any(isinstance(each, Optimizer) for each in vars(optimizer).values())
-    if not wraps and len(groups) == len(optimizer.param_groups):
-        groups[:] = map(_refilled, groups, optimizer.param_groups)
-        optimizer.param_groups, optimizer.state = groups, _refilled(states, optimizer.state)
-
-
-def _refilled(old: Table, new: Table) -> Table:
-    """Gives the old dict, and the dicts and tensors in it, the new one's content."""
-    content = dict(new)
-    for key, value in content.items():
-        held = old.get(key)
-        if isinstance(value, dict) and isinstance(held, dict):
-            content[key] = _refilled(held, value)
-        elif _can_take(held, value):
-            content[key], old[key].data = held, value
-    old.clear()
-    old.update(content)
-    return old
-
-
-def _can_take(held: object, value: object) -> bool:
-    if not (type(held) is torch.Tensor and type(value) is torch.Tensor):
-        return False
-    is_dense = held.layout is value.layout is torch.strided
-    return is_dense and (held.dtype, held.device) == (value.dtype, value.device)
 
 
 def _restored(parameter: object, value: object, _path: str) -> object:

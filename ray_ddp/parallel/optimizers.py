@@ -1,7 +1,9 @@
 """A run's optimizers, as one part of the state."""
 
 from collections.abc import Mapping, Sequence
+from typing import TypeVar
 
+import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
@@ -9,6 +11,8 @@ from ray_ddp.callback import StateDict
 from ray_ddp.checkpoint.numpy_values import load_optimizer
 from ray_ddp.checkpoint.partial import fetched
 from ray_ddp.errors import InputError
+
+Table = TypeVar("Table", bound=dict)
 
 
 class Optimizers:
@@ -68,7 +72,7 @@ class Optimizers:
     def load_state_dict(self, state: StateDict) -> None:
         state = fetched(state)
         for name, optimizer in self.named.items():
-            load_optimizer(optimizer, state if optimizer is self.given else state[name])
+            _load_in_place(optimizer, state if optimizer is self.given else state[name])
 
 
 class Wrapped:
@@ -78,8 +82,8 @@ class Wrapped:
         self._inner = {
             f"{name}.{key}": (outer, inner)
             for name, outer in optimizers.named.items()
-            for key, inner in vars(outer).items()
-            if isinstance(inner, Optimizer) and inner.state is not outer.state
+            for key, inner in optimizers_in(outer).items()
+            if inner.state is not outer.state
         }
         self._sharing = [pair for pair in self._inner.values() if _share_groups(*pair)]
 
@@ -88,9 +92,44 @@ class Wrapped:
 
     def load_state_dict(self, state: StateDict) -> None:
         for key, (_, inner) in self._inner.items():
-            load_optimizer(inner, state[key])
+            _load_in_place(inner, state[key])
         for outer, inner in self._sharing:  # loading gave each a list of its own
             inner.param_groups = outer.param_groups
+
+
+def _load_in_place(optimizer: Optimizer, state: StateDict) -> None:
+    """The groups and the state stay the objects that they were, since users' code may hold them."""
+    groups, states = optimizer.param_groups, optimizer.state
+    load_optimizer(optimizer, state)
+    # A wrapper's own `load_state_dict` may have given the new ones to the optimizer inside it.
+    if not optimizers_in(optimizer) and len(groups) == len(optimizer.param_groups):
+        groups[:] = map(_refilled, groups, optimizer.param_groups)
+        optimizer.param_groups, optimizer.state = groups, _refilled(states, optimizer.state)
+
+
+def _refilled(old: Table, new: Table) -> Table:
+    """Gives the old dict, and the dicts and tensors in it, the new one's content."""
+    content = dict(new)
+    for key, value in content.items():
+        held = old.get(key)
+        if isinstance(value, dict) and isinstance(held, dict):
+            content[key] = _refilled(held, value)
+        elif _can_take(held, value):
+            content[key], old[key].data = held, value
+    old.clear()
+    old.update(content)
+    return old
+
+
+def _can_take(held: object, value: object) -> bool:
+    if not (type(held) is Tensor and type(value) is Tensor):
+        return False
+    is_dense = held.layout is value.layout is torch.strided
+    return is_dense and (held.dtype, held.device) == (value.dtype, value.device)
+
+
+def optimizers_in(wrapper: Optimizer) -> dict[str, Optimizer]:
+    return {key: each for key, each in vars(wrapper).items() if isinstance(each, Optimizer)}
 
 
 def _share_groups(outer: Optimizer, inner: Optimizer) -> bool:

@@ -1,7 +1,6 @@
 """A script's loops. Between their items the run counts, logs, saves and stops."""
 
 import contextlib
-import logging
 import math
 import time
 from collections.abc import Callable, Iterator
@@ -19,6 +18,7 @@ from ray_ddp.loop.sync_point import agreed_stop
 from ray_ddp.monitor import WARM_UP_SECONDS
 from ray_ddp.recipe import Batch
 from ray_ddp.script import frames
+from ray_ddp.script.advice import Advice
 from ray_ddp.script.bytecode import flow_of
 from ray_ddp.script.position import Kind, Loop, Position
 from ray_ddp.script.records import Launch, Records
@@ -29,7 +29,6 @@ from ray_ddp.script.splitting import ModuleSplitter, Scope
 from ray_ddp.script.unsent import is_unsent
 from ray_ddp.utils.device import send
 
-logger = logging.getLogger(__name__)
 Item = TypeVar("Item")
 SCOPES = {Kind.SCRIPT: Scope.NONE, Kind.EPOCHS: Scope.TRAINING}
 FIRST_LOOKS = (1, 4)  # steps after which it looks for what no checkpoint could hold
@@ -73,7 +72,7 @@ class Loops:
     ) -> None:
         self._config, self._world, self._after_item = launch.config, launch.world, after_item
         self._registry, self._records = registry, records
-        self._position, self._splitter, self._sharing = position, splitter, sharing
+        self._position, self._splitter = position, splitter
         self.stop: StopReason | None = None
         self.is_asked_to_end = False  # on this rank
         self.is_over = False  # whether it has taken its last step, by --max-steps or `run.stop`
@@ -83,8 +82,7 @@ class Loops:
         self._steps_taken, self._began = 0, 0.0
         self._has_called = False  # the model, in this epoch and outside its steps
         self._calls_seen = 0
-        self._has_noted: set[str] = set()
-        self._versions: dict[torch.Tensor, int] = {}  # of the weights, before this launch's steps
+        self._advice = Advice(launch.world, splitter, sharing)
         self._marks: list[object] = []  # of training, as the latest loop began
         self._have_differed = False  # the ranks' generators, at their last meeting
 
@@ -188,8 +186,8 @@ class Loops:
             self._check_form(loop)
         if position.has_arrived and not had_arrived and self._is_at_limit():
             self._end_early()
-        if position.has_arrived and not (had_arrived and self._versions):
-            self._versions = {p: p._version for p in self._registry.trained.parameters()}
+        if position.has_arrived and not (had_arrived and self._advice.versions):
+            self._advice.versions = {p: p._version for p in self._registry.trained.parameters()}
         self._enter_stretch("begin")
         return items
 
@@ -213,7 +211,9 @@ class Loops:
         self._world.monitor.advance()
         if not loop.trains and self._registry.marks_of_training() != self._marks:
             if self.is_over:
-                self._note("Note: the run is over, and the script is left since it would train on.")
+                self._advice.note(
+                    "Note: the run is over, and the script is left since it would train on."
+                )
                 raise LeaveScript(0)
             self._check_form(loop)
             loop.trains = True
@@ -247,7 +247,9 @@ class Loops:
             self.stop = stop
             self._leave_if_stopped()
         elif stop:
-            self._note("Note: the model has made this epoch's batches, so the run stops after it.")
+            self._advice.note(
+                "Note: the model has made this epoch's batches, so the run stops after it."
+            )
 
     def _go_on(self, row: dict[str, float]) -> None:
         """Call as new work begins, with what has been logged since the last row."""
@@ -320,28 +322,7 @@ class Loops:
         splitter.verifies = taken < 4 or step % COMPARE_EVERY == 0 or self._have_differed
         if is_power_of_four(step + 1) and step + 1 >= STEADY_STEPS:
             splitter.check_again()
-        if splitter.is_large or (self._sharing.is_large and self._sharing.keeps_rows is None):
-            what = "outputs" if splitter.is_large else "samples"
-            self._note(
-                f"Note: each worker gathers the whole batch's {what}, which are large. "
-                "run.backward(function, batch) gives the same gradient without that."
-            )
-        if taken > 1 and is_power_of_four(taken) and self._world.size > 1:
-            self._note_share()
-
-    def _note_share(self) -> None:
-        sizes = {p: p.numel() for p, version in self._versions.items() if p._version != version}
-        split = {p for module in self._splitter.split for p in module.parameters()} & sizes.keys()
-        if sizes and (share := sum(map(sizes.__getitem__, split)) / sum(sizes.values())) < 0.5:
-            self._note(
-                f"Note: the calls that are split hold {share:.0%} of the trained weights. "
-                "Every worker computes the rest, which is exact and no faster."
-            )
-
-    def _note(self, text: str) -> None:
-        if self._world.rank == 0 and text not in self._has_noted:
-            self._has_noted.add(text)
-            logger.info("%s", text)
+        self._advice.after_step(taken)
 
     def _check_form(self, loop: Loop) -> None:
         """Raises InputError if a resume could not put the loop's own iterator where it stood."""
@@ -378,7 +359,7 @@ class Loops:
         is_pass = cut_short and cut_short.kind is Kind.BATCHES and cut_short.source.length
         is_inside = is_pass or any(each.kind is Kind.EPOCHS for each in outer)
         if is_inside and not self._position.has_ended:
-            self._note(
+            self._advice.note(
                 "Note: --max-steps falls inside an epoch, so the script is left there. Its "
                 "remaining code runs if the limit is an epoch's last step."
             )

@@ -6,10 +6,9 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from ray_ddp.engine.tracking.graph import is_plain_array
+from ray_ddp.engine.tracking.graph import memory_of
 from ray_ddp.parallel.optimizers import parameters_of
 from ray_ddp.recipe import Batch
-from ray_ddp.utils.device import storage_address
 
 Address = list[str | int]
 Alias = tuple[str, Address] | tuple[str, Address, list[Batch]]
@@ -36,8 +35,8 @@ class Aliases:
         """`name` works in the block, in which nothing may change."""
         for address, value in self._parts():
             self._objects[id(value)] = address
-            if isinstance(value, Tensor) and (memory := _memory_of(value)):
-                self._memory.setdefault(memory, []).append((address, value))
+            if isinstance(value, Tensor):
+                self._memory.setdefault(memory_of(value), []).append((address, value))
         try:
             yield
         finally:
@@ -47,7 +46,9 @@ class Aliases:
         """Returns None for an object of the variable's own."""
         if address := self._objects.get(id(value)):
             return "alias", address
-        for address, whole in self._memory.get(_memory_of(value), ()):
+        if not isinstance(value, Tensor):
+            return None
+        for address, whole in self._memory.get(memory_of(value), ()):
             offset = value.storage_offset() - whole.storage_offset()
             if value.dtype == whole.dtype and 0 <= offset < whole.numel():
                 view = [list(value.shape), value.stride(), offset, whole.stride()]
@@ -95,10 +96,3 @@ class Aliases:
                     for key, each in own.items():
                         if isinstance(each, Tensor):
                             yield ["state", name, number, key], each
-
-
-def _memory_of(value: object) -> int:
-    """Returns 0 for what is no tensor, or has no memory."""
-    if isinstance(value, Tensor) and is_plain_array(value) and value.numel():
-        return storage_address(value) or 0
-    return 0

@@ -84,7 +84,7 @@ class Graph:
         weights = [t for each in modules for t in (*each.parameters(), *each.buffers())]
         self._saved = {id(each) for each in (*saved, *weights)}
         self._saved |= {id(layer) for each in modules for layer in each.modules()}
-        self._memory = set(map(_memory_of, weights))
+        self._memory = set(map(memory_of, weights))
         self._digests: dict[int, object] = {}
         self.root = Table(roots, dict(roots))
         self.classes: dict[str, type] = {}  # by their names, once one has been looked up
@@ -134,7 +134,7 @@ class Graph:
 
     def is_view(self, array: Tensor | np.ndarray) -> bool:
         """Tells whether it shares its memory with a trained module's weight."""
-        return _memory_of(array) in self._memory
+        return memory_of(array) in self._memory
 
     def node_of(self, value: object, holder: Node | None = None) -> Node:
         """Returns a new node of the class that fits."""
@@ -380,7 +380,8 @@ def _is_all_users(kind: type) -> bool:
     )
 
 
-def _memory_of(value: Tensor | np.ndarray) -> int:
+def memory_of(value: Tensor | np.ndarray) -> int:
+    """Returns a number that is the same for a tensor and its views."""
     held = value.base if isinstance(value, np.ndarray) else value
     if isinstance(held, Tensor) and is_plain_array(held) and held.numel():
         return storage_address(held) or id(value)

@@ -18,7 +18,7 @@ from torch.utils._pytree import tree_leaves
 from torch.utils.weak import WeakTensorKeyDictionary
 
 from ray_ddp.errors import InputError, refuse_inexact
-from ray_ddp.parallel.optimizers import Optimizers, has_hooks, parameters_of
+from ray_ddp.parallel.optimizers import Optimizers, has_hooks, optimizers_in, parameters_of
 from ray_ddp.parallel.world import World
 
 BY_ELEMENT = (
@@ -46,8 +46,7 @@ def refuse_inseparable(optimizers: Optimizers, by_rows: bool) -> None:
     for optimizer in optimizers.named.values():
         name = type(optimizer).__name__
         closure = inspect.signature(optimizer.step).parameters.get("closure")
-        wraps = any(isinstance(each, Optimizer) for each in vars(optimizer).values())
-        if wraps or (closure and closure.default is closure.empty):
+        if optimizers_in(optimizer) or (closure and closure.default is closure.empty):
             raise InputError(
                 f"--shard cannot split {name}, whose step goes by all parameters together or by "
                 "another optimizer. Drop --shard, or use one such as AdamW or SGD."
