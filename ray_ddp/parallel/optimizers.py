@@ -11,6 +11,7 @@ from ray_ddp.callback import StateDict
 from ray_ddp.checkpoint.numpy_values import load_optimizer
 from ray_ddp.checkpoint.partial import fetched
 from ray_ddp.errors import InputError
+from ray_ddp.utils.patching import patched
 
 Table = TypeVar("Table", bound=dict)
 
@@ -98,13 +99,22 @@ class Wrapped:
 
 
 def _load_in_place(optimizer: Optimizer, state: StateDict) -> None:
-    """The groups and the state stay the objects that they were, since users' code may hold them."""
-    groups, states = optimizer.param_groups, optimizer.state
-    load_optimizer(optimizer, state)
-    # A wrapper's own `load_state_dict` may have given the new ones to the optimizer inside it.
-    if not optimizers_in(optimizer) and len(groups) == len(optimizer.param_groups):
-        groups[:] = map(_refilled, groups, optimizer.param_groups)
-        optimizer.param_groups, optimizer.state = groups, _refilled(states, optimizer.state)
+    """The groups and the state stay the objects that they were, since users' code may hold them.
+
+    It acts where torch would replace them, and so also on the optimizers inside a wrapper.
+    """
+    replace = Optimizer.__setstate__
+
+    def refill(own: Optimizer, new: StateDict) -> None:
+        has_both = {"state", "param_groups"} <= new.keys() & vars(own).keys()  # a new copy has none
+        if has_both and len(own.param_groups) == len(new["param_groups"]):
+            own.param_groups[:] = map(_refilled, own.param_groups, new["param_groups"])
+            held = _refilled(own.state, new["state"])
+            new = new | {"param_groups": own.param_groups, "state": held}
+        replace(own, new)
+
+    with patched(Optimizer, "__setstate__", refill):
+        load_optimizer(optimizer, state)
 
 
 def _refilled(old: Table, new: Table) -> Table:

@@ -3,19 +3,22 @@
 import contextlib
 from collections.abc import Callable, Iterator, Mapping, Sequence
 
+import numpy as np
+import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from ray_ddp.engine.tracking.graph import memory_of
 from ray_ddp.parallel.optimizers import parameters_of
 from ray_ddp.recipe import Batch
+from ray_ddp.utils.device import storage_address
 
 Address = list[str | int]
-Alias = tuple[str, Address] | tuple[str, Address, list[Batch]]
+Alias = tuple[object, ...]  # "alias", and then the arguments of `find`
 
 
 class Aliases:
-    """A variable may hold a parameter group, an optimizer's state, or a view of a weight.
+    """A variable may hold a group, an optimizer's state, a gradient or a view of a weight.
 
     `state_of` gives what this rank has of an optimizer's state, without a collective.
     """
@@ -46,6 +49,9 @@ class Aliases:
         """Returns None for an object of the variable's own."""
         if address := self._objects.get(id(value)):
             return "alias", address
+        if isinstance(value, np.ndarray):
+            alias = self.name(_as_tensor(value))
+            return alias and (*alias, "numpy")
         if not isinstance(value, Tensor):
             return None
         for address, whole in self._memory.get(memory_of(value), ()):
@@ -55,12 +61,19 @@ class Aliases:
                 return "alias", address, view
         return None
 
-    def find(self, address: Sequence[Batch], view: Sequence[Batch] = ()) -> object:
+    def find(self, address: Sequence[Batch], view: Sequence[Batch] = (), form: str = "") -> Batch:
         """Raises LookupError if it is not there, or if its memory is laid out in another way."""
+        if form == "numpy":
+            if not (tensor := self.find(address, view)).is_cpu:
+                raise LookupError(address)
+            return tensor.numpy()
         kind, name, *keys = address
         found: Batch
         if kind == "weight":
             found = self._weights()[name]
+        elif kind == "gradient":
+            weight = self._weights()[name]  # which has none on the way back to the saved step
+            found = torch.zeros_like(weight) if weight.grad is None else weight.grad
         elif kind == "groups":
             found = self._optimizers[name].param_groups
         else:
@@ -84,6 +97,8 @@ class Aliases:
     def _parts(self) -> Iterator[tuple[Address, object]]:
         for name, weight in self._weights().items():
             yield ["weight", name], weight
+            if weight.is_leaf and weight.grad is not None:
+                yield ["gradient", name], weight.grad
         for name, optimizer in self._optimizers.items():
             yield ["groups", name], optimizer.param_groups
             for number, group in enumerate(optimizer.param_groups):
@@ -96,3 +111,16 @@ class Aliases:
                     for key, each in own.items():
                         if isinstance(each, Tensor):
                             yield ["state", name, number, key], each
+
+
+def _as_tensor(array: np.ndarray) -> Tensor | None:
+    """Returns the same view of the tensor whose memory the array looks at, if there is one."""
+    owner: object = array
+    while isinstance(owner, np.ndarray):
+        owner = owner.base
+    if not isinstance(owner, Tensor) or owner.numpy().dtype != array.dtype:
+        return None
+    if min(array.strides, default=0) < 0:  # which torch has no view for
+        return None
+    offset = (array.ctypes.data - storage_address(owner)) // array.itemsize
+    return owner.as_strided(array.shape, [n // array.itemsize for n in array.strides], offset)
