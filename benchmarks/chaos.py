@@ -1,110 +1,147 @@
-"""Kills the processes of a --reproducible run on Ray at seeded places, then compares the bits."""
+"""Kills the processes of runs on Ray at seeded places, then compares the bits."""
 
 import argparse
 import collections
+import contextlib
+import itertools
 import random
 import subprocess
 import sys
 import time
 from pathlib import Path
+from typing import NamedTuple
 
 from benchmarks import harness
 from tests import runs, troubled
-from tests.processes import wait_for
 
-KINDS = (*troubled.PLACES, "save", "rescue", "driver")
 EPOCH = 10  # steps
 ORDERS = Path("orders")
+SCRIPT = Path(troubled.FILE).with_name("troubled_script.py")
 
 
-def place_orders(kind, step, workers, chance):
+class Kind(NamedTuple):
+    share: float  # of the kills
+    flags: list[str]
+    workers: list[int]  # of each launch. The driver is killed between them.
+    places: tuple[str, ...]
+
+
+# Only --reproducible keeps the bits on other workers.
+ANYWHERE = ("forward", "backward", "evaluation", "save", "start")
+KINDS = {
+    "plain": Kind(
+        0.55, ["--reproducible"], [3, 2, 4, 1, 2], (*ANYWHERE, "reduction", "update", "rescue")
+    ),
+    "--shard optimizer": Kind(0.15, ["--reproducible", "--shard", "optimizer"], [3, 2], ANYWHERE),
+    "--shard full": Kind(0.15, ["--shard", "full"], [2], ANYWHERE),
+    "own loop": Kind(0.15, [], [2], (*ANYWHERE, "update")),
+}
+
+
+def place_orders(place, epoch, workers, chance):
     """Returns how many processes will die."""
-    last_of_epoch = step - step % EPOCH + EPOCH - 1
-    rank = chance.randrange(workers)
-    if kind == "rescue":  # the rank that is chosen to save dies as it writes
-        step = last_of_epoch - chance.randrange(3)  # well after the last save
-        troubled.order(f"forward-{rank}-{step}", f"killsave-{int(rank == 0)}-{step}")
-        return 2
-    if kind == "save":
-        troubled.order(f"killsave-0-{last_of_epoch}")
-    elif kind == "driver":
-        troubled.order(f"driver-0-{step}")
+    last, rank = EPOCH * epoch + EPOCH - 1, chance.randrange(workers)
+    step = last - chance.randrange(EPOCH - 1)
+    if place == "rescue":  # the rank that is chosen to save dies as it writes
+        step = last - chance.randrange(3)  # well after the last save
+        orders = [f"forward-{rank}-{step}", f"killsave-{int(rank == 0)}-{step}"]
+    elif place == "start":  # a rank of the next attempt dies as it loads its data
+        orders = [f"forward-{rank}-{step}", f"start-{chance.randrange(workers)}-{step}"]
+    elif place == "save":
+        orders = [f"killsave-0-{last}"]
     else:
-        troubled.order(f"{kind}-{rank}-{last_of_epoch if kind == 'evaluation' else step}")
-    return 1
+        orders = [f"{place}-{rank}-{last if place == 'evaluation' else step}"]
+    troubled.order(*orders)
+    return len(orders)
 
 
-def deaths():
-    return [float(line) for line in (ORDERS / "died").read_text().split()]
+def plan(kind, kills, chance):
+    """Orders trouble in every other epoch. Returns the number of epochs, and that of the kills."""
+    epochs, ordered = itertools.count(1, 2), 0
+    places = itertools.cycle(chance.sample(kind.places, len(kind.places)))
+    crowded = sum(workers > 1 for workers in kind.workers)
+    for launch, workers in enumerate(kind.workers, 1):
+        if workers == 1:  # which leaves no survivor and has no sum, so it gets only a short turn
+            ordered += place_orders("forward", next(epochs), workers, chance)
+        while workers > 1 and ordered < kills * min(launch, crowded) / crowded:
+            ordered += place_orders(next(places), next(epochs), workers, chance)
+        if launch < len(kind.workers):
+            troubled.order(f"driver-0-{EPOCH * next(epochs) + chance.randrange(EPOCH)}")
+            ordered += 1
+    return next(epochs) + 1, ordered
 
 
-def costs(kills):
-    """Yields each kill's kind, the steps that were begun again, and the seconds without a step."""
-    begun = troubled.steps_begun()
-    restarts = [n for n in range(1, len(begun)) if begun[n].pid != begun[n - 1].pid]
-    for (kind, died_at), number in zip(kills, restarts, strict=True):
-        yield kind, begun[number - 1].step + 1 - begun[number].step, begun[number].at - died_at
+def command(title, name, workers, epochs):
+    flags = ["--name", name, "--num-workers", workers, "--max-failures", -1, "--log-every", 3]
+    if title == "own loop":
+        flags += ["--script", SCRIPT, "--", ORDERS.absolute(), epochs]
+    else:
+        recipe = "shardable" if "--shard" in title else "exposed"
+        flags += ["--recipe", f"{troubled.FILE}:{recipe}", "--data", ORDERS.absolute()]
+        flags += ["--epochs", epochs, "--clip-grad-norm", 1, *KINDS[title].flags]
+    return [sys.executable, *harness.TRAIN, *map(str, flags)]
+
+
+def costs():
+    """Yields where each recovery's kills fell, the steps begun again, and the seconds lost."""
+    lines = [line.partition(" ") for line in (ORDERS / "died").read_text().splitlines()]
+    deaths = [(float(at), place) for at, _, place in lines]
+    for before, after in itertools.pairwise(troubled.steps_begun()):
+        if before.attempt != after.attempt:
+            own = [each for each in deaths if each[0] < after.at]
+            del deaths[: len(own)]
+            places = ", then ".join(place for _, place in own)
+            yield places, before.step + 1 - after.step, after.at - own[0][0]
+
+
+def survive(title, kills, chance):
+    """Returns the number of kills and the rows of the table. Exits unless the bits are right."""
+    kind = KINDS[title]
+    epochs, ordered = plan(kind, kills, chance)
+    troubled.order("steps", "died")
+    for launch, workers in enumerate(kind.workers, 1):
+        print(f"{title}: launch {launch}, on {workers} workers", file=sys.stderr, flush=True)
+        with open("output.log", "a") as log:
+            driver = subprocess.Popen(
+                command(title, "chaos", workers, epochs), stdout=log, stderr=log
+            )
+        (ORDERS / "driver").write_text(str(driver.pid))
+        if driver.wait() != (-9 if launch < len(kind.workers) else 0):
+            sys.exit(f"{title} has failed:\n{Path('output.log').read_text()}")
+    deaths = len((ORDERS / "died").read_text().splitlines())
+    if deaths != ordered:
+        sys.exit(f"{title}: {deaths} of {ordered} kills came. Left: {sorted(ORDERS.glob('*-*'))}")
+    by_place = collections.defaultdict(list)
+    for place, *cost in costs():
+        by_place[place].append(cost)
+    calm_workers = 1 if "--reproducible" in kind.flags else kind.workers[0]
+    harness.run(*command(title, "calm", calm_workers, epochs))
+    runs.assert_same_run("chaos", "calm")
+    rows = []
+    for place, each in sorted(by_place.items()):
+        steps, seconds = zip(*each, strict=True)
+        rows.append(
+            (title, place, len(each), harness.spread(steps), harness.spread(seconds, ".1f"))
+        )
+    return deaths, rows
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--kills", type=int, default=50)
+    parser.add_argument("--kills", type=int, default=200)
     parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("--only", choices=KINDS)
     args = parser.parse_args()
-    chance, kills, counts = random.Random(args.seed), [], []
-    with harness.scratch(), open("output.log", "w") as log:
-
-        def command(name, workers):
-            flags = ["--recipe", f"{troubled.FILE}:exposed", "--num-workers", workers]
-            flags += ["--epochs", 3 * args.kills + 3, "--clip-grad-norm", 1, "--log-every", 3]
-            flags += ["--reproducible", "--max-failures", -1]
-            return [sys.executable, *harness.TRAIN, *map(str, troubled.flags(name, *flags))]
-
-        harness.run(*command("calm", 1))
-        troubled.order("steps", "died")
-        driver, step, kinds = None, 0, []
-        while len(deaths()) < args.kills:
-            if driver is None:
-                counts.append([3, 2, 4, 1][len(counts) % 4])
-            # One worker leaves no survivor and has no reduction, so it gets only a short turn.
-            kinds = kinds or [*chance.sample(KINDS[:-1], len(KINDS) - 1), "driver"]
-            if driver is None and counts[-1] == 1:
-                kinds = ["forward", "driver"]
-            kind, before = kinds.pop(0), len(deaths())
-            expected = before + place_orders(kind, step + chance.randint(4, 15), counts[-1], chance)
-            if driver is None:
-                driver = subprocess.Popen(command("chaos", counts[-1]), stdout=log, stderr=log)
-                (ORDERS / "driver").write_text(str(driver.pid))
-            wait_for(lambda: len(deaths()) == expected or driver.poll() is not None)  # noqa: B023
-            if len(deaths()) < expected:
-                sys.exit(f"The run ended before a kill in {kind}:\n{Path(log.name).read_text()}")
-            lone = counts[-1] == 1 or (kind == "rescue" and counts[-1] == 2)
-            kills.append(
-                (kind + (", no survivor" if lone and kind != "driver" else ""), deaths()[before])
-            )
-            print(f"kill {expected}: {kills[-1][0]}, of {counts[-1]} workers", flush=True)
-            time.sleep(1)  # for the survivors' last steps, and far less than a restart takes
-            step = max(each.step for each in troubled.steps_begun())
-            if kind == "driver":
-                driver.wait()
-                driver = None
-        if driver is None:
-            driver = subprocess.Popen(command("chaos", 2), stdout=log, stderr=log)
-        if driver.wait():
-            sys.exit(f"The run failed:\n{Path(log.name).read_text()}")
-        by_kind = collections.defaultdict(list)
-        for kind, *cost in costs(kills):
-            by_kind[kind].append(cost)
-        rows = []
-        for kind, each in sorted(by_kind.items()):
-            steps, seconds = zip(*each, strict=True)
-            rows.append((kind, len(each), harness.spread(steps), harness.spread(seconds, ".1f")))
-        harness.print_table(("Killed in", "Times", "Steps repeated", "Seconds lost"), rows)
-        runs.assert_same_run("chaos", "calm")
-        print(
-            f"\nAfter {len(deaths())} kills on {', '.join(map(str, counts))} workers, the weights,"
-        )
-        print("buffers and logged rows equal those of an unbroken run on one worker, bit for bit.")
+    chance, kills, rows, began = random.Random(args.seed), 0, [], time.monotonic()
+    with harness.scratch():
+        for number, title in enumerate([args.only] if args.only else KINDS):
+            Path(str(number)).mkdir()
+            with contextlib.chdir(str(number)):
+                found = survive(title, args.kills * KINDS[title].share, chance)
+            kills, rows = kills + found[0], rows + found[1]
+    harness.print_table(("Run", "Killed in", "Times", "Steps repeated", "Seconds lost"), rows)
+    print(f"\nAfter {kills} kills in {(time.monotonic() - began) / 60:.1f} minutes, the weights,")
+    print("buffers and logged rows equal those of unbroken runs, bit for bit.")
 
 
 if __name__ == "__main__":

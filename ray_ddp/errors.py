@@ -29,6 +29,10 @@ class InputError(RayDDPError, ValueError):
     resumable = False
 
 
+class GpuFailure(InputError):
+    """A GPU cannot run a kernel. An elastic run that has trained goes on without its node."""
+
+
 class TrainingError(RayDDPError):
     """The run failed: a bug in the recipe, a diverged loss, lost storage or too many faults."""
 

@@ -2,11 +2,14 @@
 
 import contextlib
 import math
-from typing import Protocol
+from collections.abc import Callable, Iterable
+from typing import Protocol, TypeVar
 
 from ray_ddp.events import Event, StopReason
 
 WARM_UP_SECONDS = 1800.0  # allowed for a first pass, which may compile or start loader processes
+
+Value = TypeVar("Value")
 
 
 class Monitor(Protocol):
@@ -23,8 +26,8 @@ class Monitor(Protocol):
     def emit(self, event: Event) -> None:
         """Sends an event towards the user."""
 
-    def begin_training(self, can_rescue: bool) -> None:
-        """Call before the first step. From then on a stop waits for a save."""
+    def begin_training(self, can_rescue: bool, is_writing: Callable[[], bool]) -> None:
+        """Call before the first step. From then on a stop or a restart waits for a save."""
 
     def advance(self) -> None:
         """Call after each piece of work. A run in which no rank does so counts as stuck.
@@ -37,6 +40,9 @@ class Monitor(Protocol):
 
     def extend_timeout(self, seconds: float = math.inf) -> contextlib.AbstractContextManager[None]:
         """Allows the block that much longer than --timeout without progress."""
+
+    def gather(self, name: str, value: Value, sources: Iterable[int]) -> list[Value]:
+        """Waits for all ranks, and returns these ones' JSON values. Any thread may call it."""
 
     def offer_rescue(self, error: BaseException, step: int) -> bool:
         """Reports what ended this rank's training, and waits to hear if it is to save that step."""
@@ -54,8 +60,11 @@ class NullMonitor:
     def emit(self, event: Event) -> None:
         pass
 
-    def begin_training(self, can_rescue: bool) -> None:
+    def begin_training(self, can_rescue: bool, is_writing: Callable[[], bool]) -> None:
         pass
+
+    def gather(self, name: str, value: Value, sources: Iterable[int]) -> list[Value]:
+        return [value for _ in sources]
 
     def offer_rescue(self, error: BaseException, step: int) -> bool:
         return False

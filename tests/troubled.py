@@ -1,7 +1,8 @@
 """A recipe with dropout, BatchNorm and augmentation, which meets the trouble a test orders.
 
 --data is a folder of orders. `kill-1-7` kills rank 1 before step 8; each fires once. In the
-recipe `exposed`, `forward-1-7` kills it within that step, and so do the other PLACES.
+recipe `exposed`, `forward-1-7` kills it within that step, and so do the other PLACES. `start-2-7`
+kills rank 2 as it loads its data, once a rank has died in that step.
 An epoch has 10 steps, and the run 30.
 """
 
@@ -17,16 +18,15 @@ from pathlib import Path
 
 import numpy as np
 import torch
-import torch.distributed as dist
 from torch import nn
 
 from ray_ddp import Recipe
 from ray_ddp.parallel.local import UnixSocketGroup
 
 FILE = __file__
-Begun = collections.namedtuple("Begun", "step pid at")
+Begun = collections.namedtuple("Begun", "step pid attempt at")
 PLACES = ("forward", "backward", "reduction", "update", "evaluation")
-state = {"orders": None, "nan": False, "step": None}
+state = {"orders": None, "nan": False, "step": None, "attempt": 0}
 
 
 def order(*names):
@@ -41,7 +41,7 @@ def flags(name, *more):
 
 
 def rank():
-    return dist.get_rank() if dist.is_initialized() else 0
+    return int(os.environ.get("RANK", 0))
 
 
 def ordered(name):
@@ -70,29 +70,33 @@ class Noisy(torch.utils.data.Dataset):
 
 
 def data(path):
-    state.update(orders=path, nan=False, step=None)
+    state.update(orders=path, nan=False, step=None, attempt=time.time())
+    if "RANK" in os.environ and ordered(f"starting-{rank()}"):
+        die("start")
     if ordered("slow-data"):
         time.sleep(5)
     return Noisy(115, 1), Noisy(20, 2)
 
 
-def die(pid=None):
+def die(place="", pid=None):
+    for then in state["orders"].glob(f"start-*-{state['step']}"):
+        then.rename(then.with_name(f"starting-{then.name.split('-')[1]}"))
     with (state["orders"] / "died").open("a") as deaths:
-        print(time.time(), file=deaths)
+        print(time.time(), place, file=deaths)
     os.kill(pid or os.getpid(), signal.SIGKILL)
 
 
 def die_if_ordered(place):
     if state["step"] is not None and ordered(f"{place}-{rank()}-{state['step']}"):
-        die()
+        die(place)
 
 
 def die_while_saving(fsync, first_step):
     def fsync_and_die(descriptor):
         fsync(descriptor)
-        found = re.search(r"step-(\d+)/.*optimizer", os.readlink(f"/proc/self/fd/{descriptor}"))
+        found = re.search(r"step-(\d+)/.(optim|rank)", os.readlink(f"/proc/self/fd/{descriptor}"))
         if found and int(found[1]) >= first_step:
-            die()
+            die("a save")
 
     return fsync_and_die
 
@@ -102,7 +106,7 @@ def schedule(step, total):
     at, state["step"] = f"{rank()}-{step}", step
     if state["orders"] and (state["orders"] / "steps").exists() and rank() == 0:
         with (state["orders"] / "steps").open("a") as steps:
-            print(step, os.getpid(), time.time(), file=steps)
+            print(step, os.getpid(), state["attempt"], time.time(), file=steps)
     die_if_ordered("kill")
     if ordered(f"term-{at}"):
         os.kill(os.getpid(), signal.SIGTERM)
@@ -117,7 +121,7 @@ def schedule(step, total):
     if ordered(f"killsave-{at}"):
         os.fsync = die_while_saving(os.fsync, step)
     if ordered(f"driver-{at}"):
-        die(int((state["orders"] / "driver").read_text()))
+        die("the driver", int((state["orders"] / "driver").read_text()))
     if ordered(f"freeze-{at}"):
         (state["orders"] / "frozen").write_text(str(os.getpid()))
         os.kill(os.getpid(), signal.SIGSTOP)
@@ -158,16 +162,15 @@ recipe = Recipe(
 def steps_begun():
     """Those of rank 0, once `steps` is ordered."""
     lines = map(str.split, Path("orders/steps").read_text().splitlines())
-    return [Begun(int(step), pid, float(at)) for step, pid, at in lines]
+    return [Begun(int(step), pid, attempt, float(at)) for step, pid, attempt, at in lines]
 
 
 def exposed_model(info, width):
-    network, barrier = model(info, width), UnixSocketGroup.barrier
+    network = model(info, width)
     network[4].register_forward_hook(
         lambda layer, *_: die_if_ordered("forward" if layer.training else "evaluation")
     )
     network[5].register_full_backward_hook(lambda *_: die_if_ordered("backward"))
-    UnixSocketGroup.barrier = lambda group: die_if_ordered("reduction") or barrier(group)
     return network
 
 
@@ -180,12 +183,15 @@ def exposed_optimizer(params, lr):
 def exposed_schedule(step, total):
     """Decays slowly, so that every step of a long run shows in its weights."""
     schedule(step, total)
+    if ordered(f"reduction-{rank()}-{step}"):
+        UnixSocketGroup.barrier = lambda group: die("reduction")
     return 1 / (1 + step / 100)
 
 
 exposed = dataclasses.replace(
     recipe, model=exposed_model, optimizer=exposed_optimizer, schedule=exposed_schedule
 )
+shardable = dataclasses.replace(exposed, optimizer=recipe.optimizer)  # which has no step hook
 
 
 def in_float64(info, width):

@@ -84,7 +84,7 @@ class Subject:
 
     def all_find(self, value: bool) -> bool:
         """Tells whether it is true on all ranks that take the passes together."""
-        return all(self.world.all_gather_small(value)) if self.strategy else value
+        return self.world.all(value) if self.strategy else value
 
 
 class Result(NamedTuple):

@@ -1,4 +1,4 @@
-"""Saves a run's state in the background, and restores it."""
+"""Saves a run's state in the background."""
 
 import functools
 import time
@@ -8,6 +8,7 @@ from typing import Protocol, TypeVar
 from torch import Tensor, nn
 
 from ray_ddp.checkpoint import frozen, serialization
+from ray_ddp.checkpoint.clock import Due, SaveClock
 from ray_ddp.checkpoint.code import Code
 from ray_ddp.checkpoint.formats import v1, v2
 from ray_ddp.checkpoint.manifest import Checkpoints, Score, best_first
@@ -15,7 +16,7 @@ from ray_ddp.checkpoint.pending import PendingSaves, Save
 from ray_ddp.checkpoint.result import kept_step, retire_result
 from ray_ddp.monitor import Monitor
 from ray_ddp.store.background import BackgroundWriter
-from ray_ddp.store.folder import Folder
+from ray_ddp.store.folder import DiskFolder, Folder
 from ray_ddp.store.run import BUNDLE, WEIGHTS
 from ray_ddp.utils.logs import warn_once
 
@@ -23,22 +24,27 @@ Value = TypeVar("Value")
 
 
 class Snapshottable(Protocol):
-    """All that saving and restoring know of a run. `TrainState` implements it."""
+    """All that saving knows of a run. `TrainState` implements it."""
 
     def snapshot(
         self, only: str | None = None, live: bool = False, everywhere: bool = False
     ) -> v1.States: ...
-    def restore(self, states: v1.States) -> None: ...
 
 
-class Broadcast(Protocol):
-    def __call__(self, value: Value, /) -> Value: ...
+class Peers(Protocol):
+    """All that saving knows of the other ranks. `World` implements it."""
+
+    monitor: Monitor
+
+    def broadcast(self, value: Value, /) -> Value: ...
+    def confirm(self) -> None: ...
 
 
 class _Destination:
     """The writing rank's side. After `take_over`, only the writer's thread calls its methods."""
 
-    def __init__(self, folder: Folder, keep: int, code: Code) -> None:
+    def __init__(self, folder: Folder, keep: int, code: Code, clock: SaveClock) -> None:
+        self._clock = clock
         self._folder, self._keep, self._code, self._record = folder, keep, code, code.record
         self._checkpoints = Checkpoints(folder)
         self._finished_step = kept_step(folder)
@@ -64,13 +70,21 @@ class _Destination:
         return self._checkpoints.has(step, evaluated_step)
 
     def write(self, save: Save) -> None:
+        began = time.thread_time()
         self.look_for(save.frozen)
         with self._folder.as_series():
             for upload in list(self._folder.unsent.values()):
                 upload()  # a resume must find every row up to this step
             contents = save.step, save.files, save.position, save.score
-            self._checkpoints.save(*contents, self._record, save.frozen, save.rank_files)
+            self._checkpoints.save(
+                *contents, self._record, save.frozen, save.rank_files, save.is_interim
+            )
             self._checkpoints.prune(self._keep, self._finished_step)
+        objects = 1 + len(save.files) + len(save.rank_files or ())
+        self._clock.note_stored(
+            time.thread_time() - began if save.is_from_cpu else 0.0,  # a GPU trains on meanwhile
+            0 if isinstance(self._folder, DiskFolder) else objects,
+        )
 
     def finish(self, weights: object) -> None:
         retire_result(self._folder, max(self._checkpoints.known, default=0))
@@ -84,7 +98,7 @@ class _Destination:
 class CheckpointManager:
     """Every rank has one, and makes each call unless it says otherwise.
 
-    None writes before `take_over`. `broadcast` gives every rank the value of rank 0.
+    None writes before `take_over`. A save is due at least every `most_seconds`.
     """
 
     def __init__(
@@ -92,20 +106,20 @@ class CheckpointManager:
         state: Snapshottable,
         code: Code,
         writer: BackgroundWriter,
-        monitor: Monitor,
+        peers: Peers,
         keep: int,
-        broadcast: Broadcast,
+        most_seconds: float,
     ) -> None:
         self._state, self._code, self._keep = state, code, keep
-        self._writer, self._monitor, self._broadcast = writer, monitor, broadcast
+        self._writer, self._peers, self._monitor = writer, peers, peers.monitor
         self._destination: _Destination | None = None
         self._frozen: v2.FrozenRecord | None = None
         self._frozen_file: frozen.FrozenFile | None = None
-        self._saved_at = time.monotonic()
+        self._clock = SaveClock(most_seconds)
 
-    @property
-    def seconds_since_save(self) -> float:
-        return time.monotonic() - self._saved_at
+    def due(self, with_interim: bool) -> Due:
+        """Tells whether the time asks for a save. Rank 0's answer counts."""
+        return self._clock.due(with_interim and not self.is_writing)
 
     @property
     def is_writing(self) -> bool:
@@ -115,7 +129,7 @@ class CheckpointManager:
     def take_over(self, folder: Folder) -> None:
         """Makes this rank the one that writes, unless it is. Only this rank calls it."""
         if self._destination is None:
-            self._destination = _Destination(folder, self._keep, self._code)
+            self._destination = _Destination(folder, self._keep, self._code, self._clock)
             self._destination.look_for(self._frozen)
 
     def store_frozen(self, model: nn.Module, checkpoints: Checkpoints | None) -> None:
@@ -141,7 +155,7 @@ class CheckpointManager:
             checkpoints.sweep_frozen(record)
         if self._destination:
             self._destination.look_for(record)
-        self._frozen = self._broadcast(record)
+        self._frozen = self._peers.broadcast(record)
 
     def snapshot(self, step: int, score: Score | None) -> Save:
         """Returns this rank's state for a later `write`. Call it with the world isolated."""
@@ -151,7 +165,9 @@ class CheckpointManager:
         """Raises the error of a background write that has failed, usually StorageError."""
         self._writer.check()
 
-    def save(self, step: int, score: Score | None, skippable: bool = False) -> bool:
+    def save(
+        self, step: int, score: Score | None, skippable: bool = False, is_interim: bool = False
+    ) -> bool:
         """Takes a snapshot, and returns while it is written and old checkpoints are pruned.
 
         When memory has no room for another snapshot it waits, or returns False if this one is
@@ -159,20 +175,22 @@ class CheckpointManager:
         """
         with self._monitor.extend_timeout():  # storage has a timeout of its own
             admitted = self._admits(score, skippable)
-            if skippable and not self._broadcast(admitted):
+            if skippable and not self._peers.broadcast(admitted):
                 return False
-            states = self._state.snapshot(live=True)
-            if destination := self._destination:
-                if self._frozen and not skippable:  # no later save may come to make up for this one
-                    self._writer.wait()
-                    destination.look_for(self._frozen)
-                file = None if destination.has_lost_frozen else self._frozen_file
-                self.write(Save(step, states, score, file))
-        self._mark_saved()
+            began = time.perf_counter()
+            self._queue(step, score, skippable, is_interim)
+        self._clock.note_snapshot(time.perf_counter() - began, is_interim)
         return True
 
-    def _mark_saved(self) -> None:
-        self._saved_at = time.monotonic()
+    def _queue(self, step: int, score: Score | None, skippable: bool, is_interim: bool) -> None:
+        states = self._state.snapshot(live=True)
+        self._peers.confirm()
+        if destination := self._destination:
+            if self._frozen and not skippable:  # no later save may come to make up for this one
+                self._writer.wait()
+                destination.look_for(self._frozen)
+            file = None if destination.has_lost_frozen else self._frozen_file
+            self.write(Save(step, states, score, file, is_interim))
 
     def write(self, save: Save) -> None:
         """Queues a snapshot that was taken earlier. It does nothing on ranks that do not write.
@@ -188,12 +206,9 @@ class CheckpointManager:
         with self._monitor.extend_timeout():
             self._admits(None, skippable=False)
             states = self._state.snapshot(only="model")
+            self._peers.confirm()
         if destination := self._destination:
             self._writer.submit(lambda: destination.finish(states["model"]))
-
-    def restore(self, states: v1.States) -> None:
-        """Loads rank 0's `states` on every rank, so only rank 0 reads the storage."""
-        self._state.restore(states)
 
     def _admits(self, score: Score | None, skippable: bool) -> bool:
         destination = self._destination

@@ -4,7 +4,7 @@ import hashlib
 import itertools
 import json
 import re
-from collections.abc import Collection, Mapping
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass
 from typing import IO, NotRequired, TypeAlias, TypedDict
 
@@ -44,6 +44,7 @@ class Manifest(TypedDict):
     files: dict[str, FileRecord]
     code: NotRequired[CodeRecord]
     frozen: NotRequired[v2.FrozenRecord]
+    interim: NotRequired[bool]  # it is kept only while it is the newest
     sha256: NotRequired[str]
 
 
@@ -56,6 +57,7 @@ class Checkpoint:
     manifest: Manifest
     files: dict[str, IO[bytes]]  # checked, and open
     frozen: IO[bytes] | None = None  # likewise
+    shares: list[v3.Entry] | None = None  # an outline of the ranks' files, which `files` then lacks
 
     def close(self) -> None:
         for file in filter(None, (*self.files.values(), self.frozen)):
@@ -82,6 +84,8 @@ class Checkpoints:
         self.folder, self.frozen_sources = folder, frozen_sources
         self._known: dict[int, Manifest] | None = None
         self._is_marked = False
+        # Has the ranks check their own files, and outlines them. It raises Damaged.
+        self.outline_shares: Callable[[Manifest], list[v3.Entry]] | None = None
 
     @property
     def known(self) -> dict[int, Manifest]:
@@ -117,6 +121,7 @@ class Checkpoints:
         code: CodeRecord,
         frozen_record: v2.FrozenRecord | None = None,
         rank_files: Mapping[str, FileRecord] | None = None,
+        is_interim: bool = False,
     ) -> None:
         """Writes the files and then the manifest. The frozen and the ranks' must be there already.
 
@@ -143,6 +148,8 @@ class Checkpoints:
         }
         if frozen_record:
             manifest["frozen"] = frozen_record
+        if is_interim and not whole:
+            manifest["interim"] = True
         manifest["sha256"] = _seal(manifest)
         self.folder.write(f"{name_of(step)}/{MANIFEST}", json.dumps(manifest, indent=1).encode())
         self.known[step] = manifest
@@ -226,8 +233,11 @@ class Checkpoints:
     def _opened(self, manifest: Manifest) -> Checkpoint:
         checkpoint = Checkpoint(manifest, {})
         try:
+            shared = set(v3.files_in(manifest["files"])) if self.outline_shares else set()
+            if shared and self.outline_shares:
+                checkpoint.shares = self.outline_shares(manifest)
             for name in manifest["files"]:
-                if not name.startswith(EVALUATED):
+                if not (name.startswith(EVALUATED) or name in shared):
                     checkpoint.files[name] = self.open(manifest, name)
             if "frozen" in manifest:
                 checkpoint.frozen = self.open_frozen(manifest["frozen"])
@@ -253,10 +263,13 @@ class Checkpoints:
     def prune(self, keep: int, finished_step: int | None) -> None:
         """Removes all but the newest `keep`, the best, and a kept result's last and best.
 
-        The last one from before the latest change of code or length stays too.
+        An interim one stays only while it is the newest, and is not among the `keep`. The last one
+        from before the latest change of code or length stays too.
         """
         known = self.known
-        kept = {*sorted(known)[-keep:], *_best_step(known), *_best_step(known, regular=True)}
+        lasting = [step for step in sorted(known) if not known[step].get("interim")]
+        kept = {*lasting[-keep:], *sorted(known)[-1:]}
+        kept |= {*_best_step(known), *_best_step(known, regular=True)}
         kept.update(_before_changes(known)[-1:])
         if finished_step is not None:
             kept |= {finished_step, *_best_step(up_to(known, finished_step), regular=True)}

@@ -5,8 +5,9 @@ import threading
 import time
 from collections.abc import Callable, Mapping
 
+from torch import Tensor
+
 from ray_ddp.checkpoint.formats import v1
-from ray_ddp.checkpoint.formats.v2 import FrozenRecord
 from ray_ddp.checkpoint.frozen import FrozenFile
 from ray_ddp.checkpoint.manifest import Score
 from ray_ddp.checkpoint.serialization import (
@@ -37,7 +38,12 @@ class Save:
     rank_files: Mapping[str, FileRecord] | None = None  # those that the ranks have stored
 
     def __init__(
-        self, step: int, states: v1.States, score: Score | None, frozen: FrozenFile | None = None
+        self,
+        step: int,
+        states: v1.States,
+        score: Score | None,
+        frozen: FrozenFile | None = None,
+        is_interim: bool = False,
     ) -> None:
         rest = frozen.leave_out(states["model"]) if frozen else None
         self.frozen = frozen.record if frozen and rest else None
@@ -45,31 +51,24 @@ class Save:
         for name, state in states.items():  # it may hold more than before step 1
             check_loadable(name, state)
         tensors = tensors_in(states)
-        self.step, self.score = step, score
-        self.bytes = sum(each.numel() * each.element_size() for each in tensors)
-        self.files, self.position = v1.encode(states)
-        # A second copy of a large state would be most of a rank's memory.
-        if self.bytes > MAX_BYTES and all(each.is_cpu for each in tensors):
-            with contextlib.suppress(OSError):
-                self.files = {name: Spooled(state) for name, state in self.files.items()}
-                return
-        self.files = copy_to_cpu(self.files)
+        self.step, self.score, self.is_interim = step, score, is_interim
+        self.bytes, self.is_from_cpu = _size_of(tensors), all(each.is_cpu for each in tensors)
+        files, self.position = v1.encode(states)
+        self.files = set_aside(files)
 
 
-class LiveSave(Save):
-    """The rest of a sharded checkpoint. It copies nothing, so training must wait for it."""
+def set_aside(files: Mapping[str, object]) -> dict[str, object]:
+    """Returns copies that training cannot change, for `serialization.save`."""
+    tensors = tensors_in(files)
+    # A second copy of a large state would be most of a rank's memory.
+    if _size_of(tensors) > MAX_BYTES and all(each.is_cpu for each in tensors):
+        with contextlib.suppress(OSError):
+            return {name: Spooled(state) for name, state in files.items()}
+    return copy_to_cpu(dict(files))
 
-    def __init__(
-        self,
-        step: int,
-        states: v1.States,
-        score: Score | None,
-        frozen: FrozenRecord | None,
-        rank_files: Mapping[str, FileRecord],
-    ) -> None:
-        self.step, self.score, self.bytes = step, score, 0
-        self.frozen, self.rank_files = frozen, rank_files
-        self.files, self.position = v1.encode(states)
+
+def _size_of(tensors: list[Tensor]) -> int:
+    return sum(each.numel() * each.element_size() for each in tensors)
 
 
 class PendingSaves:

@@ -16,21 +16,23 @@ from ray_ddp.utils import paging
 def states_of(checkpoint: Checkpoint) -> v1.States:
     """Returns each part's state, and closes the files.
 
-    Where the checkpoint or this launch is sharded, large tensors are `LazyTensor`.
+    Where the checkpoint or this launch is sharded, large tensors are `LazyTensor`. Those that the
+    ranks read for themselves are `StoredTensor`.
     """
-    ranks = list(filter(v3.FILE.fullmatch, checkpoint.files))
+    ranks = v3.files_in(checkpoint.files)
     mapped = bool(ranks) or paging.is_enabled()
     files = {name: load(file, mapped) for name, file in checkpoint.files.items()}
     states = v1.decode(files, checkpoint.manifest["position"])
     if checkpoint.frozen:
         v2.complete(states["model"], load(checkpoint.frozen, mapped))
     v3.join(states, (entry for name in ranks for entry in files[name]))
-    if not mapped:
-        return states
-    found = [each for each in tensors_in(states) if type(each) is Tensor]
-    new: dict[int, object] = {id(each): each for each in lazy_tensors_in(states)}
-    new |= {id(t): LazyTensor.joining([t]) if paging.is_large(t) else t.clone() for t in found}
-    return replaced(states, new)
+    if mapped:
+        found = [each for each in tensors_in(states) if type(each) is Tensor]
+        new: dict[int, object] = {id(each): each for each in lazy_tensors_in(states)}
+        new |= {id(t): LazyTensor.joining([t]) if paging.is_large(t) else t.clone() for t in found}
+        states = replaced(states, new)
+    v3.join(states, checkpoint.shares or ())
+    return states
 
 
 def whole_weights(checkpoints: Checkpoints, manifest: Manifest, weights: StateDict) -> StateDict:
@@ -39,7 +41,7 @@ def whole_weights(checkpoints: Checkpoints, manifest: Manifest, weights: StateDi
         v2.complete(weights, load_tensors(checkpoints.open_frozen(manifest["frozen"])))
     if not v3.is_split(weights):
         return weights
-    names = filter(v3.FILE.fullmatch, manifest["files"])
+    names = v3.files_in(manifest["files"])
     files = (load(checkpoints.open(manifest, name), mapped=True) for name in names)
     v3.join({"model": weights}, (entry for file in files for entry in file))
     keep = paging.copy_of if paging.is_enabled() else lambda tensor: tensor

@@ -15,7 +15,7 @@ from ray_ddp.data.contents import Digest, are_same, digests_of_columns
 from ray_ddp.data.describe import split_sample
 from ray_ddp.data.seeding import seed_all, seed_generators
 from ray_ddp.data.shards.dataset import probed_part, shard_marks
-from ray_ddp.data.shards.identity import shard_changes
+from ray_ddp.data.shards.identity import joined_mark, shard_changes
 from ray_ddp.data.streams.materialized import Materialized
 from ray_ddp.recipe import MapDataset
 from ray_ddp.utils.reachable import generators_of
@@ -80,6 +80,15 @@ def fingerprint(dataset: MapDataset | None, seed: int) -> Fingerprint | None:
     if marks:
         found["shards"] = marks
     return found
+
+
+def abridged(whole: Fingerprint | None) -> Fingerprint | None:
+    """Returns it with one mark for all its shards. Sets that are alike by it are alike."""
+    if whole is None or "shards" not in whole:
+        return whole
+    brief = whole.copy()
+    brief["shards"] = [list(joined_mark(whole["shards"]))]
+    return brief
 
 
 def changed_shards(one: Fingerprint | None, other: Fingerprint | None) -> str:

@@ -82,14 +82,14 @@ def accumulate(
     statistics.fold()
     is_fixed = objective.has_fixed_weights and weighting.by in (By.SAMPLES, By.SUM, By.WHOLE)
     total = passes.reduce(metrics, Weights(weights, None if is_fixed else is_unexpected, expected))
-    if verifies and not all(passes.world.all_gather_small(fits)):
+    if verifies and not passes.world.all(fits):
         put_back(trained, at_start, resize=False)
         raise DoesNotFit
     if total is None or (not isinstance(total, Tensor) and total == expected):
         return Loss(True, terms)
     if not isinstance(total, Tensor) and not total:
         # A plain loop still takes a step on gradients of 0, where the loss is a number.
-        return Loss(any(passes.world.all_gather_small(bool(terms))), terms)
+        return Loss(passes.world.any(bool(terms)), terms)
     strategy.scale_gradients(expected / total)
     return Loss(True, terms, expected / total)
 

@@ -7,6 +7,8 @@ from collections.abc import Iterator, Mapping
 import torch
 from torch import Tensor
 
+from ray_ddp.checkpoint.formats.v1 import States
+from ray_ddp.checkpoint.partial import ShareSource
 from ray_ddp.data.source import StepBatches
 from ray_ddp.engine.accumulate import accumulate
 from ray_ddp.engine.batches import StepData
@@ -68,6 +70,7 @@ class Engine:
         self.updates_midway = len(self.phases) > 1 or any(
             u.with_closure for u in self._updates.values()
         )
+        self.sum_wait = passes.sum_wait
         self.updates = 0  # begun so far
         self.metrics, self.compile_clock = MetricAccumulator(), CompileClock()
         self._norms: dict[str, Tensor] = {}  # of the last step's gradients, if it measured them
@@ -150,6 +153,8 @@ class Engine:
     def end_step(self) -> None:
         """Moves the average of the weights, and lets go of the step's batches."""
         self._scored.after_step()
+        if self.sum_wait:
+            self.sum_wait.after_update()
         self._samples += self._data.own_samples
         del self._data
         self._first_of_its_size.close()
@@ -170,6 +175,10 @@ class Engine:
         """Makes every rank's model the one that `load_model` would give."""
         with self._scored.evaluating():
             yield
+
+    def restore(self, states: States, shares: ShareSource | None) -> None:
+        """Loads rank 0's `states` on every rank, which reads only its own `shares`."""
+        self._state.restore(states, shares)
 
     def check_state(self) -> None:
         """Raises InputError if the state could be saved but not loaded again."""

@@ -14,7 +14,8 @@ from ray_ddp.errors import InputError, suggestion
 from ray_ddp.utils.device import read_numbers
 
 Sums: TypeAlias = dict[str, list[float]]  # name -> [sum of weight x value, sum of weights]
-Entry: TypeAlias = tuple[int, str, float, float]  # step, name, weight and value of one pass
+Entry: TypeAlias = tuple[int, str, float, float]  # step, name, weight, and weight x value
+MAX_ENTRIES = 256  # that are passed on as they are
 PHASE_LOSS = "loss of "  # and the phase's name
 
 
@@ -60,11 +61,13 @@ class MetricAccumulator:
         for step, name, weight, value in entries:
             try:
                 weight, value = read.get(id(weight), weight), read.get(id(value), value)
-                taken.append((step, name, float(weight), float(value)))
+                weight, value = float(weight), float(value)
             except (TypeError, ValueError, RuntimeError):
                 raise InputError(
                     f"the metric {name!r} must be one number, the batch's mean."
                 ) from None
+            if weight:  # a mean over nothing is 0/0
+                taken.append((step, name, weight, weight * value))
         return taken
 
     def discard_after(self, step: int) -> None:
@@ -85,24 +88,55 @@ def added(sums: Sums, entries: Sequence[Entry]) -> Sums:
 
     Each step's loss counts once, whatever it was the mean of.
     """
-    counted = [entry for entry in entries if entry[2]]  # a mean over nothing is 0/0
     total = {name: list(pair) for name, pair in sums.items()}
-    total |= {name: [0.0, 0.0] for _, name, _, _ in counted if name not in total}
-    for (_, name), group in itertools.groupby(sorted(counted), key=lambda entry: entry[:2]):
-        passes = [entry[2:] for entry in group]
-        value, weight = sum(w * v for w, v in passes), sum(w for w, _ in passes)
+    total |= {name: [0.0, 0.0] for _, name, _, _ in entries if name not in total}
+    for (_, name), (weights, values) in sorted(_grouped(entries).items()):
+        value, weight = _sum(values), _sum(weights)
         total[name][0] += value / weight if _is_loss(name) else value
         total[name][1] += 1 if _is_loss(name) else weight
     return total
 
 
+def joined(ranks: list[list[Entry]]) -> list[Entry]:
+    """Returns few entries, to which `added` gives the very sums that it gives to all of these."""
+    entries = [entry for each in ranks for entry in each]
+    if len(entries) <= MAX_ENTRIES:
+        return entries
+    return [
+        (step, name, weight, value)
+        for (step, name), columns in _grouped(entries).items()
+        for weight, value in itertools.zip_longest(*map(_exact_terms, columns), fillvalue=0.0)
+    ]
+
+
+def _grouped(entries: Iterable[Entry]) -> dict[tuple[int, str], tuple[list[float], list[float]]]:
+    groups: dict[tuple[int, str], tuple[list[float], list[float]]] = {}
+    for step, name, weight, value in entries:
+        weights, values = groups.setdefault((step, name), ([], []))
+        weights.append(weight)
+        values.append(value)
+    return groups
+
+
+def _sum(values: list[float]) -> float:
+    """Rounds only once."""
+    try:
+        return math.fsum(values)
+    except (OverflowError, ValueError):  # where `sum` gives an infinity or NaN
+        return sum(values)
+
+
+def _exact_terms(values: list[float]) -> list[float]:
+    """Returns the rounded sum, and then what each rounding has left over."""
+    terms = [_sum(values)]
+    while math.isfinite(terms[0]) and (rest := _sum([*values, *(-each for each in terms)])):
+        terms.append(rest)
+    return terms
+
+
 def non_finite_steps(entries: Iterable[Entry]) -> set[int]:
     """Returns the steps whose loss was not finite."""
-    return {
-        step
-        for step, name, weight, value in entries
-        if not math.isfinite(value) and weight and _is_loss(name)
-    }
+    return {step for step, name, _, value in entries if not math.isfinite(value) and _is_loss(name)}
 
 
 def means(sums: Sums, prefix: str = "") -> dict[str, float]:

@@ -13,7 +13,8 @@ from torch import Tensor
 from ray_ddp.data import nested
 from ray_ddp.data.sampler import MicroBatch
 from ray_ddp.engine.batches import StepData
-from ray_ddp.engine.metrics import MetricAccumulator
+from ray_ddp.engine.metrics import MetricAccumulator, joined
+from ray_ddp.engine.sum_wait import SumWait
 from ray_ddp.errors import InputError
 from ray_ddp.parallel.batchnorm import SyncBatchNorm
 from ray_ddp.parallel.reducers.base import Weights, graph_of
@@ -59,6 +60,7 @@ class Passes:
     least_rows: int  # of a micro-batch
     same_bits: bool  # whether the result must not depend on the workers even by rounding
     compiles: bool
+    sum_wait: SumWait | None = None  # which pools the metrics under NCCL
 
     @property
     def requires_equal_passes(self) -> bool:
@@ -91,7 +93,7 @@ class Passes:
     def count(self, data: StepData, least: int) -> int:
         """Returns how many passes this rank must take. Every rank must call it."""
         if self.strategy.requires_equal_passes:  # `length` may deal the micro-batches unevenly
-            return max(self.world.all_gather_small(data.length))
+            return self.world.combine(data.length, max)
         if self.norms.layers:
             return math.ceil(data.slots / self.world.size)
         return max(least, data.length)
@@ -114,11 +116,12 @@ class Passes:
         """Is the strategy's `reduce_gradients`, with the other exchanges of a batch."""
         self.world.stopwatch.mark(Part.COMPUTE)
         if self.pools_metrics:
-            pooled = self.world.start_all_gather(metrics.take())
+            pooled = self.world.start_combine(metrics.take(), joined)
         total = self.strategy.reduce_gradients(weights)
         if self.pools_metrics:
-            for entries in pooled():
-                metrics.pooled += entries
+            metrics.pooled += pooled()
+        elif self.sum_wait and self.world.awaits_sums:
+            self.sum_wait.after_sum(metrics)
         self.world.stopwatch.mark(Part.SYNC)
         return total
 

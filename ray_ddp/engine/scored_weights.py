@@ -7,10 +7,9 @@ import torch
 from torch import Tensor
 
 from ray_ddp.callback import StateDict, Stateful
-from ray_ddp.checkpoint.partial import fetched
 from ray_ddp.checkpoint.serialization import copy_to_cpu
 from ray_ddp.engine.modes import Modes
-from ray_ddp.parallel.dtensors import as_stored, local, own_rows
+from ray_ddp.parallel.dtensors import local, own_rows
 from ray_ddp.parallel.strategy import Strategy
 
 
@@ -80,7 +79,7 @@ class ScoredWeights:
     def state_dict(self) -> StateDict:
         if not (names := self._differing()):
             return {}
-        named = self._named
+        named, as_stored = self._named, self._strategy.as_stored
         wider = {
             n: as_stored(a, named[n]) for n, a in self.averages.items() if a.dtype != named[n].dtype
         }
@@ -89,11 +88,11 @@ class ScoredWeights:
 
     def load_state_dict(self, state: StateDict) -> None:
         for name in state["averaged"]:
-            parameter, wider = self._named[name], fetched(state["wider"].get(name))
+            parameter, wider = self._named[name], state["wider"].get(name)
             own = local(parameter) if wider is None else own_rows(wider, parameter)
             self.averages[name] = own.to(parameter.device, copy=True)
         for name, value in state["trained"].items():
-            self._put({name: own_rows(fetched(value), self._named[name])})
+            self._put({name: own_rows(value, self._named[name])})
 
     def _differing(self) -> list[str]:
         held = set(self._strategy.optimizers.parameters()) if self._switches else set()

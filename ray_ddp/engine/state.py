@@ -11,7 +11,14 @@ from torch import Tensor
 from ray_ddp.callback import StateDict, Stateful
 from ray_ddp.checkpoint.formats import v3
 from ray_ddp.checkpoint.formats.v1 import States
-from ray_ddp.checkpoint.partial import LazyTensor, fetched, lazy_tensors_in, replaced
+from ray_ddp.checkpoint.partial import (
+    LazyTensor,
+    ShareSource,
+    fetched,
+    lazy_tensors_in,
+    readable,
+    replaced,
+)
 from ray_ddp.checkpoint.serialization import check_loadable, copy_to_cpu, detached, tensors_in
 from ray_ddp.engine.metrics import Sums
 from ray_ddp.errors import InputError
@@ -123,14 +130,20 @@ class TrainState:
                 states[name] = detached(state) if live else copy_to_cpu(state)
         return states if self._world.rank == 0 or everywhere else {}
 
-    def restore(self, states: States) -> None:
-        """Moves rank 0's `states` into every rank. A part that they lack stays as it is."""
+    def restore(self, states: States, shares: ShareSource | None = None) -> None:
+        """Moves rank 0's `states` into every rank. A part that they lack stays as it is.
+
+        Each rank reads from `shares` what it needs of any `StoredTensor`.
+        """
         world = self._world
         for name, part in self._parts.items():
             stored = states.pop(name, None)
             if name not in self._per_rank:
                 state = self._broadcast(stored)
-                state = state if name in self._split else fetched(state)
+                if name not in self._split:
+                    state = fetched(state)
+                elif shares:
+                    state = readable(state, shares)
             else:
                 stored = fetched(stored)
                 if stored and len(stored) != world.size:
@@ -161,7 +174,7 @@ class TrainState:
         outline, shapes = world.broadcast((outline, shapes))
         own: Sequence[Tensor | LazyTensor | None] = large or [None] * len(shapes)
         incoming = {
-            id(shape): LazyTensor(shape, functools.partial(self._receive, shape, each))
+            id(shape): LazyTensor.of_whole(shape, functools.partial(self._receive, shape, each))
             for shape, each in zip(shapes, own, strict=True)
         }
         return replaced(outline, dict(incoming))

@@ -41,10 +41,13 @@ class _LineSink(io.RawIOBase):
                 self.send(line.rstrip(b"\r").rpartition(b"\r")[2].decode(errors="replace"))
         return len(chunk)
 
-    def finish(self) -> None:
-        """Sends an unfinished line. Later lines, from a logging handler say, pass through."""
+    def end_line(self) -> None:
         if self._rest:
             self.write(b"\n")
+
+    def finish(self) -> None:
+        """Sends an unfinished line. Later lines, from a logging handler say, pass through."""
+        self.end_line()
         self.send = lambda line: print(line, file=self.original, flush=True)
 
 
@@ -59,6 +62,13 @@ def lines_sent_to(emit: Emit, stderr: bool = False) -> Iterator[None]:
             yield
         finally:
             sink.finish()
+
+
+def end_lines() -> None:
+    """Sends the unfinished lines of the streams that `lines_sent_to` has put in."""
+    for stream in (sys.stdout, sys.stderr):
+        if isinstance(sink := getattr(stream, "buffer", None), _LineSink):
+            sink.end_line()
 
 
 @contextlib.contextmanager

@@ -1,6 +1,7 @@
 """Gives a rank its GPU, and shows before step 1 that the GPU and the links between GPUs work.
 
-A failure here is an InputError, so it is not retried: a restart would meet the same machine.
+A failure here is an InputError, since a restart would meet the same machine. Only an elastic run
+that has trained goes on, without that machine.
 """
 
 import contextlib
@@ -17,7 +18,7 @@ import torch
 import torch.distributed as dist
 
 from ray_ddp.data.seeding import preserved_generators
-from ray_ddp.errors import InputError
+from ray_ddp.errors import GpuFailure, InputError
 from ray_ddp.launch.control.client import CoordinatorClient, report_of
 from ray_ddp.launch.control.detector import SUSPICION_SECONDS
 from ray_ddp.launch.environment import environment, environment_defaults
@@ -68,7 +69,7 @@ def require_gpus(needed: int) -> None:
 
 @contextlib.contextmanager
 def started_gpu(find: Callable[[], torch.device]) -> Iterator[torch.device]:
-    """Makes it the default for the block. Raises InputError if it cannot run a kernel."""
+    """Makes it the default for the block. Raises GpuFailure if it cannot run a kernel."""
     try:
         before = accelerator().select(device := find())
         accelerator().reset_peak_memory(device)
@@ -77,7 +78,7 @@ def started_gpu(find: Callable[[], torch.device]) -> Iterator[torch.device]:
     except (RuntimeError, AssertionError, ValueError) as error:  # the last two without CUDA
         failure = str(error).strip()
     if failure:
-        raise InputError(_kernel_failure(failure))
+        raise GpuFailure(_kernel_failure(failure))
     try:
         with preserved_generators():
             yield device
@@ -93,7 +94,7 @@ def claimed_gpu(
     """Is `started_gpu` for a rank, whose launch also ends if the GPU does not answer."""
     with contextlib.ExitStack() as stack:
         silent = f"it gave no answer in {CHECK_SECONDS:.0f} s."
-        with _deadline(client, CHECK_SECONDS, lambda: _kernel_failure(silent)):
+        with _deadline(client, CHECK_SECONDS, lambda: GpuFailure(_kernel_failure(silent))):
             device = stack.enter_context(started_gpu(find))
         yield device
 
@@ -107,9 +108,9 @@ def nccl_variables() -> Iterator[None]:
         # torch's watchdog would abort the process before it reports the recipe's CUDA error.
         "TORCH_NCCL_RETHROW_CUDA_ERRORS": "0",
     }
-    # With torchrun's 1, the watchdog would release unfinished sums into a process that lives on.
-    # With 3 they stay unfinished, and the coordinator ends the attempt.
-    with environment_defaults(defaults), environment({"TORCH_NCCL_ASYNC_ERROR_HANDLING": "3"}):
+    # With torchrun's 1, the watchdog would release unfinished sums at any time. With 3 it would end
+    # a survivor as it saves. With 0 they stay unfinished, and the coordinator ends the attempt.
+    with environment_defaults(defaults), environment({"TORCH_NCCL_ASYNC_ERROR_HANDLING": "0"}):
         yield
 
 
@@ -119,9 +120,9 @@ def check_link(client: CoordinatorClient, device: torch.device, one_host: bool) 
     It also makes NCCL take its memory before the model and the data do.
     """
     size, seconds = dist.get_world_size(), CHECK_SECONDS + SECONDS_PER_RANK * dist.get_world_size()
-    client.all_gather("link", None)  # so that no rank's time runs while another still loads
+    client.barrier("link")  # so that no rank's time runs while another still loads
     silent = f"it gave no answer in {seconds:.0f} s."
-    with _deadline(client, seconds, lambda: _link_failure(silent, one_host)):
+    with _deadline(client, seconds, lambda: InputError(_link_failure(silent, one_host))):
         try:
             pattern = torch.arange(CHECKED_VALUES, dtype=torch.int32, device=device) % 127 + 1
             values = pattern * (client.rank + 1)
@@ -135,18 +136,18 @@ def check_link(client: CoordinatorClient, device: torch.device, one_host: bool) 
             # Another rank's death or error looks the same from here, and must be heard first.
             time.sleep(2 * SUSPICION_SECONDS)
         raise InputError(_link_failure(failure, one_host))
-    client.all_gather("linked", None)
+    client.barrier("linked")
 
 
 @contextlib.contextmanager
 def _deadline(
-    client: CoordinatorClient, seconds: float, message: Callable[[], str]
+    client: CoordinatorClient, seconds: float, error: Callable[[], InputError]
 ) -> Iterator[None]:
     """A call into the driver cannot be interrupted. The report has the client end the process.
 
     One that holds the GIL stops the timer too, and faulthandler then ends it with a stack trace.
     """
-    timer = threading.Timer(seconds, lambda: client.send_report(report_of(InputError(message()))))
+    timer = threading.Timer(seconds, lambda: client.send_report(report_of(error())))
     timer.daemon = True
     timer.start()
     faulthandler.dump_traceback_later(seconds + BACKSTOP_SECONDS, exit=True, file=2)

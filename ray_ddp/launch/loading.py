@@ -24,6 +24,7 @@ from ray_ddp.utils.reachable import sequences, variables
 from ray_ddp.utils.wording import some_of
 
 SENT_SAMPLES = 1024  # at a time
+COMPARED_RANKS = 16  # and the last, whose streams rank 0 compares with its own
 COMPARED_ITEMS = 8  # of a list that a stream holds
 
 
@@ -31,7 +32,6 @@ def load_on_rank(
     client: CoordinatorClient,
     spec: LaunchSpec,
     goes_first: bool,
-    ranks: int,
     check: Callable[[Sets], None] | None,
     stack: contextlib.ExitStack,
 ) -> Workload:
@@ -40,7 +40,7 @@ def load_on_rank(
     Rank 0 calls `check` before it reads a stream, which `stack` will close. Call `share_samples`
     once there is a process group.
     """
-    recipe, config = spec.recipe, spec.config
+    recipe, config, ranks = spec.recipe, spec.config, client.size
     assert isinstance(recipe, Recipe)
     set_shard_settings(ShardSettings.of(config))
     stack.enter_context(rewound(f"{config.storage_path}/{config.name}"))
@@ -64,20 +64,20 @@ def load_on_rank(
         if workload.reader:
             stack.callback(workload.reader.close)
     own = workload.seen() if workload and sets and sets.sources else None
-    if (seen := client.all_gather("prepared", own)[0]) is None:
+    if (seen := client.broadcast("prepared", own)) is None:
         return workload or load_workload(recipe, config, sets or load())
 
     if goes_first:
         workload = workload or load_workload(recipe, config, sets, seen)
-    client.all_gather("prepared with streams", None)
+    client.barrier("prepared with streams")
     sets = sets or load()
     small = [pair for pair in _numbers(sets) if 0 <= pair[1] <= ranks]
-    everyone = client.all_gather("numbers in streams", small)
-    all_parts = client.all_gather("parts of streams", parts if goes_first else _parts(sets))
+    compared = [] if client.rank else sorted({*range(min(ranks, COMPARED_RANKS)), ranks - 1})
+    everyone = client.gather("numbers in streams", small, compared)
+    all_parts = client.gather("parts of streams", parts if goes_first else _parts(sets), compared)
     if client.rank == 0 and not is_resplit:
-        _refuse_split(
-            [{(name, value) for name, value in each} for each in everyone], config.allow_inexact
-        )
+        numbers = ({(name, value) for name, value in each} for each in everyone)
+        _refuse_split(dict(zip(compared, numbers, strict=True)), config.allow_inexact)
         if names := [n for n in parts if any(each.get(n) != parts[n] for each in all_parts)]:
             refuse_inexact(
                 config.allow_inexact,
@@ -87,13 +87,11 @@ def load_on_rank(
     return workload or load_workload(recipe, config, sets, seen)
 
 
-def _refuse_split(ranks: list[set[tuple[str, int]]], allow_inexact: bool) -> None:
+def _refuse_split(ranks: dict[int, set[tuple[str, int]]], allow_inexact: bool) -> None:
     """Looks, in each rank's numbers, for a split that was made before data() was called."""
-    own = [{name for name, value in each if value == rank} for rank, each in enumerate(ranks)]
-    common = set.intersection(*ranks)
-    names = [
-        n for n in set.intersection(*own) if any((n, r) not in common for r in range(len(own)))
-    ]
+    own = [{name for name, value in each if value == rank} for rank, each in ranks.items()]
+    common = set.intersection(*ranks.values())
+    names = [n for n in set.intersection(*own) if any((n, r) not in common for r in ranks)]
     if names:
         refuse_inexact(
             allow_inexact,

@@ -5,12 +5,16 @@ import ctypes
 import ipaddress
 import os
 import platform
+import resource
 import socket
 from pathlib import Path
 
 import psutil
 
+from ray_ddp.errors import InputError
+
 LOOPBACK = "127.0.0.1"
+SPARE_FILES = 256  # for all that a process opens besides its connections
 M_TRIM_THRESHOLD, M_TOP_PAD, M_MMAP_THRESHOLD = -1, -2, -3  # from malloc.h
 
 
@@ -25,6 +29,21 @@ def usable_cores() -> int:
 
 def threads_for(cpus: float) -> int:
     return max(1, min(int(cpus), usable_cores()))
+
+
+def allow_open_files(connections: int) -> None:
+    """Raises this process's limit for that many. Raises InputError if it may not."""
+    needed, (soft, hard) = connections + SPARE_FILES, resource.getrlimit(resource.RLIMIT_NOFILE)
+    if 0 <= hard < needed:
+        raise InputError(
+            f"this many workers need {needed:,} open files in one process, and host "
+            f"{socket.gethostname()} allows {hard:,}. Raise the hard limit there: `ulimit -Hn`, "
+            "LimitNOFILE for systemd, or --ulimit nofile for Docker."
+        )
+    if 0 <= soft < 2 * needed:
+        resource.setrlimit(
+            resource.RLIMIT_NOFILE, (hard if 0 <= hard < 2 * needed else 2 * needed, hard)
+        )
 
 
 def keep_freed_memory() -> None:

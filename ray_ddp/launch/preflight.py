@@ -5,7 +5,7 @@ import socket
 from collections.abc import Mapping
 
 from ray_ddp.checkpoint.identity import versions
-from ray_ddp.data.fingerprint import Fingerprint, changed_shards, same_data
+from ray_ddp.data.fingerprint import Fingerprint, abridged, changed_shards, same_data
 from ray_ddp.errors import InputError, StorageError
 from ray_ddp.launch.control.client import CoordinatorClient
 from ray_ddp.store.folder import Folder
@@ -39,52 +39,50 @@ def check_storage(folder: Folder, token: str) -> None:
         ) from None
 
 
-def check_versions(client: CoordinatorClient, hosts: list[str]) -> None:
-    everyone = client.all_gather("versions", versions())
-    for host, theirs in zip(hosts, everyone, strict=True):
-        for name in ("ray_ddp", "torch", "torchvision"):
-            pair = [each.get(name, "none").split("+")[0] for each in (theirs, everyone[0])]
-            if pair[0] != pair[1]:
-                raise InputError(
-                    f"host {host} has {name} {pair[0]} and host {hosts[0]} has {pair[1]}. "
-                    "Install the same version on every node."
-                )
+def check_versions(client: CoordinatorClient) -> None:
+    host, own = socket.gethostname(), versions()
+    first_host, first = client.broadcast("versions", (host, own))
+    for name in ("ray_ddp", "torch", "torchvision"):
+        pair = [each.get(name, "none").split("+")[0] for each in (own, first)]
+        if pair[0] != pair[1]:
+            raise InputError(
+                f"host {host} has {name} {pair[0]} and host {first_host} has {pair[1]}. "
+                "Install the same version on every node."
+            )
 
 
-def check_reach(client: CoordinatorClient, hosts: list[str], address: str) -> None:
+def check_reach(client: CoordinatorClient, address: str) -> None:
     """Each rank calls rank 0 and the next rank, on a port as arbitrary as gloo's will be."""
-    family = socket.AF_INET6 if ":" in address else socket.AF_INET
-    with socket.create_server((address, 0), family=family, backlog=2 * len(hosts)) as listener:
-        ports = client.all_gather("ports", listener.getsockname()[:2])
-        failures = []
-        for peer in {0, (client.rank + 1) % len(hosts)} - {client.rank}:
+    family, host = socket.AF_INET6 if ":" in address else socket.AF_INET, socket.gethostname()
+    called = sorted({0, (client.rank + 1) % client.size} - {client.rank})
+    with socket.create_server((address, 0), family=family, backlog=2 * client.size) as listener:
+        own = host, address, listener.getsockname()[1]
+        for peer, peers_address, port in client.gather("ports", own, called):
             try:
-                socket.create_connection(tuple(ports[peer]), CONNECT_SECONDS).close()
+                socket.create_connection((peers_address, port), CONNECT_SECONDS).close()
             except OSError as error:
-                failures.append(
-                    f"host {hosts[client.rank]} cannot reach host {hosts[peer]} at "
-                    f"{ports[peer][0]} ({error.strerror or error}). "
-                    "Allow TCP on all ports between the nodes."
-                )
-        for reported in client.all_gather("reach", failures):
-            if reported:
-                raise InputError(reported[0])
-
-
-def check_data(
-    client: CoordinatorClient, hosts: list[str], fingerprint: Mapping[str, Fingerprint | None]
-) -> None:
-    everyone = client.all_gather("data", fingerprint)
-    for rank, theirs in enumerate(everyone):
-        for part, title in (("train", "training"), ("val", "validation")):
-            if not same_data(theirs[part], everyone[0][part]):
-                sizes = [
-                    each["samples"] if each else 0 for each in (theirs[part], everyone[0][part])
-                ]
                 raise InputError(
-                    f"rank {rank} on host {hosts[rank]} has other {title} data ({sizes[0]:,} "
-                    f"samples) than rank 0 on host {hosts[0]} ({sizes[1]:,})"
-                    f"{changed_shards(everyone[0][part], theirs[part])}. Put the same data on "
+                    f"host {host} cannot reach host {peer} at {peers_address} "
+                    f"({error.strerror or error}). Allow TCP on all ports between the nodes."
+                ) from None
+        client.barrier("reached")
+
+
+def check_data(client: CoordinatorClient, own: Mapping[str, Fingerprint | None]) -> None:
+    """A rank gets rank 0's list of shards only if the digest of its own is another."""
+    host, brief = socket.gethostname(), {part: abridged(each) for part, each in own.items()}
+    first_host, first = client.broadcast("data", (host, brief))
+    differs = not all(same_data(brief[part], first[part]) for part in own)
+    for whole in client.gather("whole data", None if client.rank else own, [0] * differs):
+        for part, title in (("train", "training"), ("val", "validation")):
+            assert whole is not None
+            if not same_data(own[part], whole[part]):
+                sizes = [each["samples"] if each else 0 for each in (own[part], whole[part])]
+                raise InputError(
+                    f"rank {client.rank} on host {host} has other {title} data ({sizes[0]:,} "
+                    f"samples) than rank 0 on host {first_host} ({sizes[1]:,})"
+                    f"{changed_shards(whole[part], own[part])}. Put the same data on "
                     "every node, and let the recipe depend on nothing else, unseeded generators "
                     "included."
                 )
+    client.barrier("same data")

@@ -23,16 +23,18 @@ _launches = itertools.count()  # a script may call fit more than once
 
 class Meeting(NamedTuple):
     rank: int
-    digests: list[str]  # of each rank's token
+    size: int
+    digests: list[str]  # of each rank's token, on rank 0
     address: str  # at which other ranks reach this one
     store: dist.Store | None = None
 
 
 def meet(config: Config, digest: str) -> Meeting:
-    """Waits for all ranks, and tells them `digest`. Raises InputError if they do not come."""
+    """Waits for all ranks, and tells rank 0 `digest`. Raises InputError if they do not come."""
     rank, size, master, port = _read_variables()
     if config.num_workers and config.workers[1] != size:
         raise InputError(f"--num-workers disagrees with WORLD_SIZE={size}. Drop --num-workers.")
+    machine.allow_open_files(3 * size if rank == 0 else size)  # the store, gloo, the coordinator
     wait = datetime.timedelta(seconds=config.start_timeout or DEFAULT_START_SECONDS)
     prefix = f"ray_ddp/{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}/{next(_launches)}"
     one_host = size == 1 or os.environ.get("LOCAL_WORLD_SIZE") == str(size)
@@ -41,16 +43,18 @@ def meet(config: Config, digest: str) -> Meeting:
         # The master may know its own name as 127.0.1.1; what the others resolve is the truth.
         own = machine.LOOPBACK if one_host else _resolve(master, wait)
         store.set(f"rank/{rank}", json.dumps([own, digest]))
-        posts = [json.loads(store.get(f"rank/{other}")) for other in range(size)]
+        posts = [json.loads(store.get(f"rank/{other}")) for other in range(0 if rank else size)]
+        if rank == 0:
+            outside = (resolved for resolved, _ in posts if not machine.is_loopback(resolved))
+            store.set("outside", json.dumps(next(outside, None)))
+        peer = json.loads(store.get("outside"))
     except (OSError, dist.DistError) as error:
         raise InputError(
             f"the {size} ranks did not meet at {master}:{port} ({str(error).splitlines()[0]}). "
             "Check that all have started, with the same MASTER_ADDR and a free MASTER_PORT."
         ) from None
-    resolved, digests = zip(*posts, strict=True)
-    outside = next((each for each in resolved if not machine.is_loopback(each)), None)
-    address = machine.address_towards(outside) if outside else machine.LOOPBACK
-    return Meeting(rank, list(digests), address, store)
+    address = machine.address_towards(peer) if peer else machine.LOOPBACK
+    return Meeting(rank, size, [each for _, each in posts], address, store)
 
 
 def _read_variables() -> tuple[int, int, str, int]:

@@ -32,8 +32,8 @@ def launch_as_rank(request: LaunchRequest, terminal: Terminal, signals: Signals)
     # Anyone who reaches torch's store can read it, so each rank has a token that it never shares.
     inline, token = request.launcher == "inline", new_token()
     digest = digest_of(token.encode())
-    meeting = Meeting(0, [digest], machine.LOOPBACK) if inline else meet(request.config, digest)
-    rank, size = meeting.rank, len(meeting.digests)
+    meeting = Meeting(0, 1, [digest], machine.LOOPBACK) if inline else meet(request.config, digest)
+    rank, size = meeting.rank, meeting.size
     env = WorkerEnv(meeting.address, store=meeting.store)
     timeout = None if inline else request.config.timeout  # a debugger may pause for long
     with contextlib.ExitStack() as stack:
@@ -66,6 +66,7 @@ def launch_as_rank(request: LaunchRequest, terminal: Terminal, signals: Signals)
         client = CoordinatorClient(
             Address(*_share_with_ranks(env, address, request), token),
             Join(ONLY_ATTEMPT, rank, socket.gethostname(), os.getpid()),
+            size,
             timeout,
             abandon=lambda: _exit_now(terminal, failure()),
         )
@@ -87,7 +88,7 @@ def _train(
             refuse_temporary_storage(request.folder)
         spec = request.load()
         token = stack.enter_context(locked(request.folder)) if client.rank == 0 else ""
-        token = client.all_gather("lock", token)[0]
+        token = client.broadcast("lock", token)
         if client.rank > 0:  # which writes only to save after a failure
             guard_by_token(request.folder, token)
         return spec

@@ -2,14 +2,10 @@
 
 import contextlib
 import dataclasses
-import datetime
 import functools
 import gc
 import os
-import socket
-import sys
-import tempfile
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -26,13 +22,11 @@ from ray_ddp.errors import InputError
 from ray_ddp.events import Notice, RunOutcome
 from ray_ddp.launch import gpu, machine, preflight
 from ray_ddp.launch.control.client import CoordinatorClient, report_of
-from ray_ddp.launch.environment import environment_defaults
 from ray_ddp.launch.loading import load_on_rank, share_samples
+from ray_ddp.launch.process_group import joined_group
 from ray_ddp.launch.ray.ray_data import with_ray_if_needed
-from ray_ddp.launch.rendezvous import listening_store
 from ray_ddp.launch.spec import LaunchSpec
 from ray_ddp.monitor import WARM_UP_SECONDS
-from ray_ddp.parallel.interrupt import Socket, open_sockets, shut_down
 from ray_ddp.parallel.lockstep import LockstepWorld
 from ray_ddp.parallel.reducers.base import has_sparse_gradients
 from ray_ddp.parallel.world import World
@@ -62,7 +56,9 @@ class WorkerEnv:
 
 
 class _Peer(NamedTuple):
-    host: str
+    """A rank on this host."""
+
+    rank: int
     address: str
     visible_gpus: str | None
     nccl_host: str | None  # NCCL takes ranks that differ in it for ranks on different hosts
@@ -85,11 +81,12 @@ def run_worker(
         stack.enter_context(torch.inference_mode(False))  # which also turns gradients on
         try:
             variables = map(os.environ.get, ("CUDA_VISIBLE_DEVICES", "NCCL_HOSTID"))
-            own = _Peer(socket.gethostname(), env.address, *variables)
-            peers = [_Peer(*each) for each in client.all_gather("peers", own)]
+            own = _Peer(client.rank, env.address, *variables)
+            named_alike = (_Peer(*each) for each in client.gather("peers", own, None))
+            peers = [peer for peer in named_alike if peer.address == own.address]
             device = torch.device("cpu")
             if config.use_gpu:
-                find = env.gpu or _gpu_by_position(client, config, peers)
+                find = env.gpu or _gpu_by_position(client, config, own, peers)
                 device = stack.enter_context(gpu.claimed_gpu(client, find))
             spec = with_ray_if_needed(load, stack)
             client.send_report(_run(client, spec, env, folder, peers, device, stack))
@@ -110,17 +107,17 @@ def _run(
     stack: contextlib.ExitStack,
 ) -> RunOutcome:
     inherited = inherited_settings(Checkpoints(folder), spec.config) if client.rank == 0 else {}
-    spec = spec.inheriting(client.all_gather("inherited", inherited)[0])
-    if spec.config.shard != "none" and len(peers) == 1:
+    spec = spec.inheriting(client.broadcast("inherited", inherited))
+    if spec.config.shard != "none" and client.size == 1:
         client.emit(Notice("Note: --shard has no effect on one worker.", once=True))
         spec = spec.inheriting({"shard": "none"})
     elif spec.config.shard == "full" and spec.config.script:
         note = "Note: in your own loop --shard full splits only the optimizer's state."
         client.emit(Notice(f"{note} A recipe's model can be split too.", once=True))
-    config, rank, own = spec.config, client.rank, peers[client.rank]
-    hosts = [peer.host for peer in peers]
-    local_ranks = [number for number, peer in enumerate(peers) if peer[:2] == own[:2]]
-    one_host = len(local_ranks) == len(peers)
+    config, rank, size = spec.config, client.rank, client.size
+    local_ranks = [peer.rank for peer in peers]
+    one_host = len(local_ranks) == size
+    machine.allow_open_files(size)  # gloo connects each rank to every other
 
     cpus = env.cpus or config.cpus_per_worker or machine.usable_cores() / len(local_ranks)
     stack.callback(torch.set_num_threads, torch.get_num_threads())
@@ -132,17 +129,17 @@ def _run(
         os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
     stack.enter_context(kernels_for(device, config.precision, autotune=not is_exact))
     if not one_host:
-        preflight.check_versions(client, hosts)
-        preflight.check_reach(client, hosts, env.address)
+        preflight.check_versions(client)
+        preflight.check_reach(client, env.address)
     if saves_memory := config.shard != "none" and not config.use_gpu:
         machine.return_freed_memory()
     goes_first = env.data_is_ready or rank == local_ranks[0]
     script = spec.recipe if isinstance(spec.recipe, Script) else None
     if not script:
         with advised(None):
-            workload = load_on_rank(client, spec, goes_first, len(peers), env.check_streams, stack)
-        preflight.check_data(client, hosts, workload.fingerprints)
-        if config.uses_nccl and len(peers) > 1 and has_sparse_gradients(workload.model):
+            workload = load_on_rank(client, spec, goes_first, env.check_streams, stack)
+        preflight.check_data(client, workload.fingerprints)
+        if config.uses_nccl and size > 1 and has_sparse_gradients(workload.model):
             workload.config = config = _without_nccl(client, config)
 
     if config.launcher != "inline" and not saves_memory:  # inline, the process is the caller's
@@ -151,28 +148,29 @@ def _run(
     folder.guards.append(client.check_may_write)
     stack.callback(folder.guards.remove, client.check_may_write)
     timeout = config.timeout + BACKSTOP_SECONDS
-    connections = set()
-    if len(peers) > 1 and not dist.is_initialized():  # or else the user's script has made a group
-        connections = stack.enter_context(
-            _process_group(client, config, env, len(peers), one_host, timeout)
-        )
-    if config.use_gpu and len(peers) > 1:
+    group = None
+    if size > 1 and not dist.is_initialized():  # or else the user's script has made a group
+        meeting = env.address, env.store, env.scratch, one_host, timeout
+        group = stack.enter_context(joined_group(client, config.uses_nccl, *meeting))
+    if config.use_gpu and size > 1:
         gpu.check_link(client, device, one_host)
-    world = (LockstepWorld if script else World)(device, client, rank, len(peers), timeout)
+    world = (LockstepWorld if script else World)(device, client, rank, size, timeout)
     stack.callback(world.close)
+    world.has_own_group = group is not None
     local = world.local
 
     def interrupt() -> None:
         if local:
             local.interrupt()
-        shut_down(connections)
+        if group:
+            group.interrupt(releases_gpu=world.awaits_sums)
 
     client.interrupt = interrupt
     if script and isinstance(world, LockstepWorld):
         from ray_ddp.script.session import run_script  # loads dynamo, which takes seconds
 
         # A host's first rank goes first, since the lines before `start` may download.
-        wait = functools.cache(lambda: client.all_gather("prepared", None))
+        wait = functools.cache(lambda: client.barrier("prepared"))
         if not (rank == local_ranks[0] or script.is_running):
             wait()
         with advised(config.micro_batch_size):
@@ -182,15 +180,14 @@ def _run(
 
 
 def _gpu_by_position(
-    client: CoordinatorClient, config: Config, peers: list[_Peer]
+    client: CoordinatorClient, config: Config, own: _Peer, peers: list[_Peer]
 ) -> Callable[[], torch.device]:
     """Ranks that see the same GPUs take them in turn.
 
     Several may share one over gloo, or if NCCL takes them for different hosts.
     """
-    own = peers[client.rank]
-    sharing = [rank for rank, peer in enumerate(peers) if peer[:3] == own[:3]]
-    gpu.require_gpus(peers.count(own) if config.uses_nccl else 1)
+    sharing = [peer.rank for peer in peers if peer.visible_gpus == own.visible_gpus]
+    gpu.require_gpus(sum(peer[1:] == own[1:] for peer in peers) if config.uses_nccl else 1)
     if len(sharing) > (found := accelerator().count()):
         note = f"Note: {len(sharing)} workers share {count(found, 'GPU')}, and gain no speed."
         client.emit(Notice(note, once=True))
@@ -208,48 +205,3 @@ def _without_nccl(client: CoordinatorClient, config: ResolvedConfig) -> Resolved
     note = "Note: NCCL cannot sum sparse gradients, so this run uses gloo, which is slower."
     client.emit(Notice(note, once=True))
     return dataclasses.replace(config, backend="gloo")
-
-
-@contextlib.contextmanager
-def _process_group(
-    client: CoordinatorClient,
-    config: Config,
-    env: WorkerEnv,
-    size: int,
-    one_host: bool,
-    seconds: float,
-) -> Iterator[set[Socket]]:
-    """Yields the group's own connections."""
-    timeout = datetime.timedelta(seconds=seconds)
-    nccl = config.uses_nccl
-    # With gloo beside NCCL, a sync point does not wait for the GPU's queue.
-    backend = f"cpu:gloo,{accelerator().type}:{accelerator().backend}" if nccl else "gloo"
-    with contextlib.ExitStack() as stack:
-        stack.enter_context(environment_defaults(machine.interface_variables(env.address)))
-        if nccl:
-            stack.enter_context(gpu.nccl_variables())
-        stack.callback(setattr, sys, "excepthook", sys.excepthook)  # torch replaces it
-        store = env.store
-        if store is None and one_host:  # a file needs no port and makes no name lookup
-            scratch = env.scratch if env.scratch and os.path.isdir(env.scratch) else None
-            if nccl:  # whose monitor would wait for the file, if rank 0 took its folder away first
-                folder = tempfile.mkdtemp(dir=scratch) if client.rank == 0 else ""
-            else:
-                folder = stack.enter_context(tempfile.TemporaryDirectory(dir=scratch))
-            store = dist.FileStore(f"{client.all_gather('store', folder)[0]}/store", size)
-            store.set_timeout(timeout)
-        elif store is None:
-            server = listening_store(env.address, 0, timeout) if client.rank == 0 else None
-            host, port = client.all_gather("store", (env.address, server.port if server else 0))[0]
-            store = server or dist.TCPStore(host, port, timeout=timeout)
-        others = open_sockets()
-        dist.init_process_group(
-            backend, store=store, rank=client.rank, world_size=size, timeout=timeout
-        )
-        del store  # so that it goes with the group, before its folder does
-        yield open_sockets() - others
-        if not nccl or isinstance(client.report, RunOutcome):
-            dist.destroy_process_group()
-        else:  # NCCL's orderly end could wait for a dead peer, and torch publishes no other
-            with contextlib.suppress(RuntimeError):  # a GPU that has failed must not hide why
-                dist.distributed_c10d._abort_process_group()

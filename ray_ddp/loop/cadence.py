@@ -19,7 +19,6 @@ class Cadence:
     eval_every: int | None  # None: at the end of each epoch
     log_every: int
     save_every: int | None
-    save_seconds: float
     patience: int | None  # regular evaluations without a better score
 
     @classmethod
@@ -42,7 +41,6 @@ class Cadence:
             eval_every=config.eval_every,
             log_every=config.log_every or next(fitting, 10),
             save_every=config.checkpoint_every,
-            save_seconds=60 * config.checkpoint_minutes,
             patience=config.early_stop_patience,
         )
 
@@ -90,9 +88,9 @@ class Cadence:
     def logs(self, step: int) -> bool:
         return step % self.log_every == 0 or self.evaluates(step)
 
-    def saves(self, step: int, seconds_since_save: float = 0.0) -> bool:
+    def saves(self, step: int) -> bool:
         by_count = self.save_every is not None and step % self.save_every == 0
-        return by_count or seconds_since_save > self.save_seconds or self.evaluates(step)
+        return by_count or self.evaluates(step)
 
     def next_action(self, step: int) -> int:
         """Returns the first later step at which the run logs, evaluates or saves by count."""

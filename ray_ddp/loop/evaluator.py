@@ -20,7 +20,7 @@ from ray_ddp.engine.accumulate import weighed
 from ray_ddp.engine.calls import SeededBySlot, SplitCalls
 from ray_ddp.engine.kernels import Shapes
 from ray_ddp.engine.method import By, Method, Rung, Weighting
-from ray_ddp.engine.metrics import Entry, MetricAccumulator, added, means
+from ray_ddp.engine.metrics import Entry, MetricAccumulator, added, joined, means
 from ray_ddp.engine.objective import NOTHING, Objective, StepOutput, Supervised
 from ray_ddp.events import StopReason
 from ray_ddp.loop.function_metrics import FunctionMetrics
@@ -112,7 +112,7 @@ class Evaluator:
         for number, planned in enumerate(rounds, 1):
             stop = world.monitor.stop_request
             if whole_set or validation.strategy:
-                stop = agreed_stop(world.all_gather_small(stop))
+                stop = world.combine(stop, agreed_stop)
             if stop:
                 break
             micro, batch = next(batches) if planned else (None, None)
@@ -133,26 +133,24 @@ class Evaluator:
                         whole_set.add(each, layout)
             world.monitor.advance()
         entries += metrics.take()
-        if self._lengths and not all(world.all_gather_small(can_reorder)):
+        if self._lengths and not world.all(can_reorder):
             self.close()
             self._lengths = self._loaded = None
             return None
         if whole_set and world.rank == 0 and not stop:
             with world.monitor.extend_timeout(), world.alone():
                 scores = whole_set.result(layout)
-        stops, all_entries, all_scores, fits = zip(
-            *world.all_gather((stop, entries, scores, self._fits)), strict=True
-        )
-        if stop := agreed_stop(list(stops)):
+        if stop := world.combine(stop, agreed_stop):
             return stop
-        if ladder and not all(fits):
+        if ladder and not world.all(self._fits):
             ladder.check(0, Rung.SPLIT)
             return None
         with world.monitor.extend_timeout():
             if (of_functions := functions.result(layout) if functions else {}) is None:
                 return None
-        pooled = added({}, [entry for each in all_entries for entry in each])
-        found = means(pooled) | of_functions | all_scores[0] | {"samples": batching.samples}
+        pooled = added({}, world.combine(joined([entries]), joined))
+        scores = world.broadcast(scores) if whole_set else scores
+        found = means(pooled) | of_functions | scores | {"samples": batching.samples}
         return {f"val_{name}": value for name, value in found.items()}
 
     def _rounds(self, method: Method) -> tuple[Batching, list[MicroBatch | None], Loader]:

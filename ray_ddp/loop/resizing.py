@@ -18,7 +18,7 @@ def follow_length(workload: Workload, sampler: StepSampler, run: Run, step: int)
     progress, cadence = run.progress, run.cadence
     if step == 0 or cadence.ends_epoch(step):
         samples = len(workload.train)
-        if workload.recipe.callbacks and len(set(run.world.all_gather_small(samples))) > 1:
+        if workload.recipe.callbacks and not run.world.is_same(samples):
             raise InputError(
                 f"after step {step:,} the training set's length differs between the workers. "
                 "A callback must change it alike on every rank."

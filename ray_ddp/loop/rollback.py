@@ -3,7 +3,7 @@
 import contextlib
 import copy
 import time
-from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from typing import TypeAlias, TypeGuard
 
 import torch
@@ -32,7 +32,8 @@ class Rollback:
 
     Up to its update an ordinary step changes little, and that is always copied. The weights and
     the optimizers are copied only if a step can fail after changing them, and within the limits
-    above. `written` names the tensors that forward is known to change.
+    above. Work that may have changed what was not copied cannot be taken back. `written` names
+    the tensors that forward is known to change.
     """
 
     def __init__(
@@ -59,18 +60,20 @@ class Rollback:
         self._with_extra_state = [
             layer for layer in layers if type(layer).get_extra_state != nn.Module.get_extra_state
         ]
-        self._small, self._whole, self._samples = _Copies(), _Copies(), _Copies()
+        self._small, self._whole = _Copies(), _Copies()
         self._callback_bytes: dict[int, int] = {}
-        self._began_at = time.perf_counter()
+        self._began_at: dict[str, float] = {}  # by the hook
+        self._made_at = time.perf_counter()
         self.before: Snapshot | None = None  # of the recipe's objects, until the work is committed
 
-    def begin(self, hooks: Sequence[str], updates: bool, once: bool = False) -> None:
-        """`hooks` are those of the recipe's callbacks that will be called.
+    def begin(self, hook: str, updates: bool, once: bool = False) -> None:
+        """`hook` is the one of the recipe's callbacks that will be called.
 
         Work that is done only `once` is worth a copy however long that takes.
         """
-        before, self._began_at = self._began_at, time.perf_counter()
-        run, callbacks = self._run, self._users.having(hooks)
+        before, now = self._began_at.get(hook, self._made_at), time.perf_counter()
+        self._began_at[hook] = now
+        run, callbacks = self._run, self._users.having(hook)
         containers: list[Container] = list(self._always)
         for optimizer in self._optimizers:
             for group in optimizer.param_groups:
@@ -82,12 +85,12 @@ class Rollback:
             (layer.set_extra_state, copy.deepcopy(layer.get_extra_state()))
             for layer in self._with_extra_state
         ]
-        self._uncopied: list[tuple[int, int]] = []  # callbacks, and how often each has been called
-        watched = [t for t in buffers if t.nbytes > FREE_BYTES]
-        self._has_whole = False
-        self._users.watch(None)
+        self._has_callbacks = True  # whether it has copied all their states
+        copied = set(map(id, small))
+        self._versions = [(each, each._version) for each in buffers if id(each) not in copied]
+        self._has_whole, self._hook, self._calls = False, hook, self._users.calls[hook]
         midway = updates and self._engine.updates_midway
-        room = max(FREE_BYTES, (self._began_at - before) * BYTES_PER_STEP_SECOND)
+        room = max(FREE_BYTES, (now - before) * BYTES_PER_STEP_SECOND)
         room = MAX_BYTES if once else min(room, MAX_BYTES)
         if (callbacks or midway) and (once or not run.strategy.is_sharded):  # or else no rescue
             for callback in callbacks:
@@ -101,21 +104,18 @@ class Rollback:
                 self._whole.take(tensors)
                 states = ((part, part.state_dict()) for part in self._updated_parts)
                 self._states += [(p.load_state_dict, copy.deepcopy(s)) for p, s in states if s]
-            elif self._users.having(hooks[:1]):  # later hooks follow an update anyway
-                watched += tensors
-                self._users.watch(hooks[0])
         self._containers = containers, [each.copy() for each in containers]
         self._trainable = [parameter.requires_grad for parameter in self._parameters]
         self._small.take(small)
-        self._samples.take(watched, _some_values)
-        self._versions = [(tensor, tensor._version) for tensor in watched]
         self._flags = run.stopping, run.stop_asked, self._engine.updates
         self.before = self._watch.snapshot(room, looks=bool(callbacks), copies_all=once)
 
     @property
     def is_whole(self) -> bool:
         """Whether `begin` has copied all that callbacks may change."""
-        return bool(self.before and self.before.is_whole and self._has_whole and not self._uncopied)
+        return bool(
+            self.before and self.before.is_whole and self._has_whole and self._has_callbacks
+        )
 
     @contextlib.contextmanager
     def leaving_users_objects(self) -> Iterator[None]:
@@ -127,7 +127,7 @@ class Rollback:
             self._watch.put_back(now)
 
     def has_callbacks(self, hook: str) -> bool:
-        return bool(self._users.having([hook]))
+        return bool(self._users.having(hook))
 
     def commit(self) -> None:
         self.before = None
@@ -140,9 +140,10 @@ class Rollback:
         run, (stopping, stop_asked, updates) = self._run, self._flags
         if updates != self._engine.updates and not self._has_whole:
             return False
-        if any(self._users.calls[key] != calls for key, calls in self._uncopied):
+        has_called = self._users.calls[self._hook] != self._calls
+        if has_called and not (self._has_whole and self._has_callbacks):
             return False
-        if self._users.used_raw_data or any(t._version != v for t, v in self._versions):
+        if any(tensor._version != version for tensor, version in self._versions):
             return False
         if not self._watch.put_back(self.before):
             return False
@@ -158,7 +159,7 @@ class Rollback:
             load(state)
         run.stopping, run.stop_asked = stopping, stop_asked
         self._engine.metrics.discard_after(run.step)
-        return self._samples.are_unchanged()
+        return True
 
     def _note_callback(self, callback: Stateful, room: float) -> None:
         key = id(callback)
@@ -168,7 +169,7 @@ class Rollback:
             if self._callback_bytes[key] <= min(room, MAX_BYTES):
                 self._states += [(callback.load_state_dict, cloned(state))] if state else []
                 return
-        self._uncopied.append((key, self._users.calls[key]))
+        self._has_callbacks = False
 
     def _note_optimizers(self, containers: list[Container]) -> list[Tensor]:
         """Adds the containers that an update changes, and returns the tensors."""
@@ -197,9 +198,7 @@ class _Copies:
         self._memory: list[Tensor] = []
         self._groups: list[tuple[list[Tensor], list[Tensor]]] = []  # of one type, to copy at once
 
-    def take(
-        self, tensors: Sequence[Tensor], part: Callable[[Tensor], Tensor] | None = None
-    ) -> None:
+    def take(self, tensors: Sequence[Tensor]) -> None:
         if not (tensors or self._tensors):
             return
         self._tensors = tensors
@@ -207,7 +206,7 @@ class _Copies:
             self._places = places  # the views keep this memory from being used for another tensor
             groups: dict[object, list[Tensor]] = {}
             self._memory = [tensor.data for tensor in self._tensors]
-            for view in map(part, self._memory) if part else self._memory:
+            for view in self._memory:
                 groups.setdefault((view.dtype, view.device), []).append(view)
             self._groups = [(each, list(map(torch.empty_like, each))) for each in groups.values()]
         for views, copies in self._groups:
@@ -215,24 +214,12 @@ class _Copies:
 
     def put_back(self) -> None:
         """Also points a tensor whose `.data` was replaced at its memory again."""
-        for view, values in self._pairs():
-            overwrite(view, values)
+        for views, copies in self._groups:
+            for view, values in zip(views, copies, strict=True):
+                overwrite(view, values)
         for tensor, memory in zip(self._tensors, self._memory, strict=True):
             tensor.data = memory
-
-    def are_unchanged(self) -> bool:
-        is_in_place = [tensor.data_ptr() for tensor in self._tensors] == self._places
-        return is_in_place and all(view.equal(values) for view, values in self._pairs())
-
-    def _pairs(self) -> Iterable[tuple[Tensor, Tensor]]:
-        return (pair for group in self._groups for pair in zip(*group, strict=True))
 
 
 def _is_dense(tensor: Tensor | None) -> TypeGuard[Tensor]:
     return tensor is not None and tensor.layout is torch.strided
-
-
-def _some_values(tensor: Tensor) -> Tensor:
-    """Returns a view of about a thousand values from all over the tensor."""
-    each = round(1000 ** (1 / max(1, tensor.ndim)))
-    return tensor[tuple(slice(None, None, 1 + size // each) for size in tensor.shape)]

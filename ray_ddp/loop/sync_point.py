@@ -8,8 +8,9 @@ import time
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from ray_ddp.checkpoint.clock import Due
 from ray_ddp.engine.engine import Engine
-from ray_ddp.engine.metrics import Entry
+from ray_ddp.engine.metrics import Entry, joined
 from ray_ddp.events import StopReason
 from ray_ddp.loop.cadence import Cadence
 from ray_ddp.parallel.world import World
@@ -23,13 +24,14 @@ WARM_UP_STEPS = 3  # a launch's first steps, which say nothing about its speed
 
 @dataclass(frozen=True)
 class Interval:
-    """The steps since the last sync point. All but `seconds` is the same on every rank."""
+    """The steps since the last sync point. Only `seconds` and `own` differ between the ranks."""
 
     steps: range  # each as the number finished after it
     seconds: float  # of training; evaluation is left out
     entries: list[Entry]  # of all ranks
-    times: list[StepTimes]  # each rank's totals since the launch began
-    seconds_since_save: float  # by rank 0's clock
+    own: StepTimes  # this rank's totals since the launch began
+    total: StepTimes  # and the sum of all ranks'
+    save: Due  # by rank 0's clock
     is_writing: bool  # whether a save is not yet stored
     was_paused: bool  # as by Ctrl-Z, so that its times say nothing
     stop: StopReason | None
@@ -38,15 +40,37 @@ class Interval:
 
 
 class _Contribution(NamedTuple):
+    """What one rank, or several together, bring to a sync point."""
+
     entries: list[Entry]
     times: StepTimes
     step_seconds: float
-    seconds_since_save: float
+    save: Due
     is_writing: bool
     was_paused: bool
     stop: StopReason | None
     peak_memory: int
     compile_seconds: float
+    waits_too_long: bool
+
+
+def _merged(parts: list[_Contribution]) -> _Contribution:
+    return _Contribution(
+        entries=joined([each.entries for each in parts]),
+        times=StepTimes(*map(sum, zip(*(each.times for each in parts), strict=True))),
+        step_seconds=max(each.step_seconds for each in parts),
+        save=parts[0].save,
+        is_writing=parts[0].is_writing,
+        was_paused=any(each.was_paused for each in parts),
+        stop=agreed_stop([each.stop for each in parts]),
+        peak_memory=max(each.peak_memory for each in parts),
+        compile_seconds=sum(each.compile_seconds for each in parts),
+        waits_too_long=any(each.waits_too_long for each in parts),
+    )
+
+
+def _highest(parts: list[tuple[bool, float]]) -> tuple[bool, float]:
+    return any(flag for flag, _ in parts), max(number for _, number in parts)
 
 
 class SyncPoints:
@@ -70,54 +94,67 @@ class SyncPoints:
         self.last_step, self._last_time = step, time.perf_counter()
         self._plan_next(step)
 
-    def can_put_off(self, step: int, seconds_since_save: float) -> bool:
+    def can_put_off(self, step: int, save: Due) -> bool:
         """Tells whether the `sync` that is due can wait. It is a collective of the hosts alone."""
         is_warm = self._steps_taken >= WARM_UP_STEPS
         if not (self._on_gpu and is_warm) or step >= self._cadence.next_action(self.last_step):
             return False
         pace = (time.perf_counter() - self._last_time) / (step - self.last_step)
-        own = self._world.monitor.stop_request, seconds_since_save, pace
-        stops, since_save, paces = zip(*self._world.all_gather_small(own), strict=True)
-        if any(stops) or self._cadence.saves(step, since_save[0]):
+        is_needed = bool(self._world.monitor.stop_request or (save and self._world.rank == 0))
+        is_needed_anywhere, slowest = self._world.combine((is_needed, pace), _highest)
+        if is_needed_anywhere or self._cadence.saves(step):
             return False
-        self._follow_pace(max(paces))
+        self._follow_pace(slowest)
         self._plan_next(step)
         return True
 
-    def sync(self, step: int, seconds_since_save: float, is_writing: bool) -> Interval:
+    def sync(self, step: int, save: Due, is_writing: bool) -> Interval:
         """Pools the interval that ends with `step`, and starts the next. It is a collective."""
         steps, started = range(self.last_step + 1, step + 1), self._last_time
         metrics, pauses = self._engine.metrics, self._pauses
         self._pauses = self._world.monitor.pauses
+        entries, times = metrics.take(), self._engine.times()
         own = _Contribution(
-            entries=metrics.take(),
-            times=self._engine.times(),
+            entries=entries,
+            times=times,
             step_seconds=(time.perf_counter() - started) / len(steps),
-            seconds_since_save=seconds_since_save,
+            save=save,
             is_writing=is_writing,
             was_paused=pauses != self._pauses,
             stop=self._world.monitor.stop_request,
             peak_memory=accelerator().peak_memory(self._world.device) if self._on_gpu else 0,
             compile_seconds=self._engine.compile_clock.seconds,
+            waits_too_long=self._waits_too_long(times),
         )
-        ranks = self._world.all_gather_small(own)
+        ranks = self._world.combine(own, _merged)
         pooled, metrics.pooled = metrics.pooled, []
         self._steps_taken += len(steps)
         if self._steps_taken >= WARM_UP_STEPS:
-            self._follow_pace(max(rank.step_seconds for rank in ranks))
+            self._follow_pace(ranks.step_seconds)
+        if ranks.waits_too_long:
+            self._world.awaits_sums = False
         self.start_interval(step)
         return Interval(
             steps=steps,
             seconds=self._last_time - started,
-            entries=pooled + [entry for rank in ranks for entry in rank.entries],
-            times=[rank.times for rank in ranks],
-            seconds_since_save=ranks[0].seconds_since_save,
-            is_writing=ranks[0].is_writing,
-            was_paused=any(rank.was_paused for rank in ranks),
-            stop=agreed_stop([rank.stop for rank in ranks]),
-            peak_memory=max(rank.peak_memory for rank in ranks),
-            compile_seconds=sum(rank.compile_seconds for rank in ranks) / len(ranks),
+            entries=pooled + ranks.entries,
+            own=times,
+            total=ranks.times,
+            save=ranks.save,
+            is_writing=ranks.is_writing,
+            was_paused=ranks.was_paused,
+            stop=ranks.stop,
+            peak_memory=ranks.peak_memory,
+            compile_seconds=ranks.compile_seconds / self._world.size,
         )
+
+    def _waits_too_long(self, times: StepTimes) -> bool:
+        if not (self._world.awaits_sums and (wait := self._engine.sum_wait)):
+            return False
+        seconds = times.data, times.data + times.compute + times.sync
+        if self._steps_taken < WARM_UP_STEPS:
+            wait.restart(*seconds)
+        return wait.costs_too_much(*seconds)
 
     def _follow_pace(self, step_seconds: float) -> None:
         fitting = int(TARGET_SECONDS / step_seconds)

@@ -64,7 +64,7 @@ class Tracking:
         if not self._has_callbacks or self._switched == MAX_SWITCHES:
             return False
         self._switches |= (new := self.state.watch.switches() - self._switches)
-        found = any(self._run.world.all_gather_small(bool(new)))
+        found = self._run.world.any(bool(new))
         self._switched += found
         return found
 
@@ -83,7 +83,7 @@ class Tracking:
                 self.state.state_dict()
         if self._config.allow_inexact or self._config.timing_only:
             return False
-        if not any(self._run.world.all_gather_small(bool(self.state.lost))):
+        if not self._run.world.any(bool(self.state.lost)):
             return False
         self.state.lost = next(filter(None, self._run.world.all_gather(self.state.lost)))
         return True
@@ -119,7 +119,7 @@ class Tracking:
             layer.training = training
         for parameter, flag in flags.items():
             parameter.requires_grad_(flag)
-        if any(self._run.world.all_gather_small(checksums(map(local, flags)) != before)):
+        if self._run.world.any(checksums(map(local, flags)) != before):
             refuse_inexact(
                 self._config.allow_inexact,
                 "a callback's on_start has changed the restored weights. It is called again at "

@@ -3,6 +3,7 @@
 import contextlib
 from dataclasses import dataclass
 
+from ray_ddp.checkpoint.clock import Due
 from ray_ddp.checkpoint.manager import CheckpointManager
 from ray_ddp.checkpoint.manifest import Score
 from ray_ddp.data.source import BatchSource, StepBatches
@@ -40,7 +41,7 @@ class Trainer:
     tracking: Tracking
     rollback: Rollback
     backlog: Backlog
-    can_rescue: bool  # whether this rank alone holds all that the run needs to go on
+    holds_all: bool  # whether this rank alone has all that the run needs to go on
     micro_batch_size: int
     best: str | None  # None: the default score; "": no score
     stop: StopReason | None = None
@@ -48,6 +49,11 @@ class Trainer:
     _score: tuple[int, Score | None] = (0, None)  # the last evaluation's step, and its ranking
     _saved_score: Score | None = None
     _first_step: int | None = None  # of this launch, once the callbacks have started
+
+    @property
+    def can_rescue(self) -> bool:
+        """Whether this rank would know its last finished step to be right, after a failure."""
+        return self.holds_all and (self.engine.sum_wait is None or self.run.world.awaits_sums)
 
     def fit(self) -> None:
         """Returns when the run is finished or told to stop, with its last save queued."""
@@ -66,7 +72,7 @@ class Trainer:
         if self.saved_step != self.run.step:
             self._save()
         # Never committed: until rank 0 has stored that save, another may have to make it.
-        self.rollback.begin(("on_end",), updates=False)
+        self.rollback.begin("on_end", updates=False)
         with self.engine.evaluating():
             self.callbacks.on_end()
         self.run.send_media()
@@ -104,9 +110,9 @@ class Trainer:
             self.sync_points.start_interval(progress.step)
         steps = self.source.steps_after(progress.step)
         while True:
-            self.rollback.begin(("before_step", "after_step"), updates=True)
             if not progress.is_prepared:
-                self.callbacks.before_step()
+                self._prepare_step()
+            self.rollback.begin("after_step", updates=True)
             batches = None if run.stopping else next(steps, None)
             progress.is_prepared = batches is None and not run.stopping
             if batches is None:
@@ -123,6 +129,16 @@ class Trainer:
         if (run.stopping or run.evaluation_due) and self.sync_points.last_step != progress.step:
             self._sync()
 
+    def _prepare_step(self) -> None:
+        """What the recipe's `before_step` has done is committed, so the step need not undo it."""
+        if not self.rollback.has_callbacks("before_step"):
+            self.callbacks.before_step()
+            return
+        self.rollback.begin("before_step", updates=False)
+        self.callbacks.before_step()
+        self.run.progress.is_prepared = not self.run.stopping
+        self.rollback.commit()
+
     def _take_step(self, batches: StepBatches) -> None:
         engine, step = self.engine, self.run.step
         engine.begin_step(step, batches, self.tracking.has_switched())
@@ -135,11 +151,12 @@ class Trainer:
 
     def _sync(self) -> None:
         run, saves = self.run, self.checkpoints
-        if not run.stopping and self.sync_points.can_put_off(run.step, saves.seconds_since_save):
+        due = saves.due(with_interim=not self.can_rescue)
+        if not run.stopping and self.sync_points.can_put_off(run.step, due):
             saves.check()
             self.callbacks.between_syncs()
             return
-        interval = self.sync_points.sync(run.step, saves.seconds_since_save, saves.is_writing)
+        interval = self.sync_points.sync(run.step, due, saves.is_writing)
         saves.check()
         self.stop = interval.stop
         self._count(interval.entries)
@@ -149,8 +166,9 @@ class Trainer:
         if not run.evaluation_due:  # or else the row and the checkpoint wait for the scores
             if run.cadence.logs(run.step):
                 self._log({})
-            if run.cadence.saves(run.step, interval.seconds_since_save):
-                self._save(skippable=not self.stop)
+            due = Due.REGULAR if run.cadence.saves(run.step) else interval.save
+            if due:
+                self._save(not self.stop, is_interim=due is Due.INTERIM and not self.stop)
         goes_on = not (self.stop or run.stopping or run.cadence.is_over(run.step))
         if goes_on and self.tracking.finds_loss(self.saved_step):
             self._save()
@@ -169,9 +187,9 @@ class Trainer:
         self.callbacks.before_evaluation()
         # A run that goes on from a stop between two evaluations must not be steered by this one.
         is_extra = not (regular or run.stopping) and run.step < run.cadence.total_steps
-        self.rollback.begin(("after_evaluation",), updates=False, once=is_extra)
+        self.rollback.begin("after_evaluation", updates=False, once=is_extra)
         undoes = is_extra and self.rollback.has_callbacks("after_evaluation")
-        if undoes and not all(run.world.all_gather_small(self.rollback.is_whole)):
+        if undoes and not run.world.all(self.rollback.is_whole):
             self._save()  # from which a later launch goes on, if the evaluation cannot be undone
         try:
             with self.engine.evaluating():
@@ -210,7 +228,7 @@ class Trainer:
         """Undoes what the evaluation's callbacks did but score and log. Tells if it could."""
         run, progress = self.run, self.run.progress
         scores, logged = progress.scores, dict(run.next_row)
-        is_undone = all(run.world.all_gather_small(self.rollback.restore()))
+        is_undone = run.world.all(self.rollback.restore())
         progress.evaluated_step, progress.scores = run.step, scores
         run.next_row.update(logged)
         return is_undone
@@ -224,11 +242,11 @@ class Trainer:
         run.progress.since_log = {}
         run.next_row.clear()
 
-    def _save(self, skippable: bool = False) -> None:
+    def _save(self, skippable: bool = False, is_interim: bool = False) -> None:
         step, score = self._position
         self.engine.prepare_save()
         if self.callbacks.allows_save():
             self.run.records.flush()  # a resume must find every row up to this step
             self.backlog.add_checkpoint(step, score)
-            if self.checkpoints.save(step, score, skippable):
+            if self.checkpoints.save(step, score, skippable, is_interim):
                 self.saved_step, self._saved_score = step, score

@@ -31,7 +31,11 @@ class Buffers:
         if differing_ranks(named.values(), self._world):
             ranks = self._world.all_gather({n: (t.shape, t.dtype) for n, t in named.items()})
             alike = (n for n, form in ranks[0].items() if all(r.get(n) == form for r in ranks))
-            self._world.broadcast_tensors(named[name] for name in alike)
+            received = {name: named[name].detach().clone() for name in alike}
+            self._world.broadcast_tensors(received.values())
+            self._world.confirm()  # so that a failure leaves buffers that can still be saved
+            for name, value in received.items():
+                overwrite(named[name], value)
 
     def state_dict(self) -> StateDict:
         return {
@@ -80,5 +84,7 @@ def differing_ranks(tensors: Iterable[Tensor], world: World) -> list[int]:
     """Returns the ranks whose values are not those of rank 0."""
     if world.size == 1:
         return []
-    sums = world.all_gather_small(zlib.crc32(repr(checksums(tensors)).encode()))
+    if world.is_same(own := zlib.crc32(repr(checksums(tensors)).encode())):
+        return []
+    sums = world.all_gather_small(own)
     return [rank for rank, value in enumerate(sums) if value != sums[0]]

@@ -4,7 +4,7 @@ from typing import TYPE_CHECKING, TypeGuard
 
 from torch import Tensor
 
-from ray_ddp.checkpoint.partial import LocalShard
+from ray_ddp.checkpoint.partial import LazyTensor, LocalShard
 
 if TYPE_CHECKING:
     from torch.distributed.tensor import DTensor
@@ -19,9 +19,12 @@ def local(tensor: Tensor) -> Tensor:
     return tensor.detach().to_local() if is_dtensor(tensor) else tensor.detach()  # type: ignore[attr-defined]
 
 
-def own_rows(whole: Tensor, like: Tensor) -> Tensor:
-    """Returns a view of the rows that this rank holds of `like`."""
-    return whole[_span(like)] if is_dtensor(like) else whole
+def own_rows(whole: Tensor | LazyTensor, like: Tensor) -> Tensor:
+    """Returns the rows that this rank holds of `like`, as a view or by fetching them."""
+    rows = _span(like) if is_dtensor(like) else None
+    if isinstance(whole, LazyTensor):
+        return whole.fetch(rows)
+    return whole if rows is None else whole[rows]
 
 
 def as_stored(own: Tensor, like: Tensor) -> Tensor | LocalShard:
@@ -29,9 +32,12 @@ def as_stored(own: Tensor, like: Tensor) -> Tensor | LocalShard:
     return LocalShard(own, (_span(like).start, len(like))) if is_dtensor(like) else own
 
 
+def chunk_of(length: int, rank: int, size: int) -> slice:
+    """Returns a rank's rows by the rule of `torch.chunk`, which FSDP documents as its own."""
+    each = -(-length // size)
+    start = min(rank * each, length)
+    return slice(start, min(start + each, length))
+
+
 def _span(tensor: "DTensor") -> slice:
-    """Is that of `torch.chunk`, as FSDP documents."""
-    mesh = tensor.device_mesh
-    each = -(-len(tensor) // mesh.size())
-    start = min(mesh.get_local_rank() * each, len(tensor))
-    return slice(start, min(start + each, len(tensor)))
+    return chunk_of(len(tensor), tensor.device_mesh.get_local_rank(), tensor.device_mesh.size())

@@ -20,7 +20,10 @@ class LockstepWorld(World):
     def all_gather_small(self, value: Value) -> list[Value]:
         if self.place is None or self.size == 1:
             return super().all_gather_small(value)
-        here = self.place(), sys._getframe(1).f_code.co_name
+        caller = sys._getframe(1)
+        while caller.f_back and caller.f_globals["__name__"] == World.__module__:
+            caller = caller.f_back
+        here = self.place(), caller.f_code.co_name
         if self.local:
             self.monitor.enter_collective()
             ranks = self.local.all_gather((here, value))
@@ -34,6 +37,10 @@ class LockstepWorld(World):
                     "not let that depend on the rank, the clock or a host's own files."
                 )
         return [each for _, each in ranks]
+
+    @property
+    def _is_small(self) -> bool:
+        return True  # since each rank's place is compared
 
     def meet(self) -> None:
         """Call before a collective that does not go through the world."""

@@ -11,11 +11,12 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from ray_ddp.callback import StateDict, Stateful
-from ray_ddp.checkpoint.partial import fetched
+from ray_ddp.checkpoint.partial import LocalShard, fetched
 from ray_ddp.checkpoint.weights import make_room_for
 from ray_ddp.config import Config
 from ray_ddp.errors import InputError
 from ray_ddp.parallel.buffers import Buffers, differing_ranks
+from ray_ddp.parallel.dtensors import local
 from ray_ddp.parallel.optimizers import Optimizers
 from ray_ddp.parallel.reducers.base import GradientReducer, Weights
 from ray_ddp.parallel.reducers.choice import choose_reducer
@@ -73,6 +74,9 @@ class Strategy(Protocol):
 
         Unless it `steps`, they may also change those without a gradient.
         """
+
+    def as_stored(self, own: Tensor, like: Tensor) -> Tensor | LocalShard:
+        """Returns what this rank stores of its values, which it holds as it does `like`."""
 
     def optimizer_state(self) -> Stateful:
         """Returns the optimizers as a part of the state. It takes `LazyTensor` tensors."""
@@ -253,11 +257,20 @@ class Replicated:
             return []
         return differing_ranks(self._parameters, self._world)
 
+    def as_stored(self, own: Tensor, like: Tensor) -> Tensor | LocalShard:
+        return own
+
     def state_dict(self) -> StateDict:
-        state = self.model.state_dict(keep_vars=True)
+        return self.weights_of(self.model)
+
+    def weights_of(self, module: nn.Module) -> StateDict:
+        """Returns the module's state as a checkpoint holds it. Tied weights stay one value."""
+        state = module.state_dict(keep_vars=True)
         tensors = {name: value for name, value in state.items() if isinstance(value, Tensor)}
         plain = {
-            id(t): t.detach().contiguous() if t.layout == torch.strided else t.detach()
+            id(t): self.as_stored(local(t).contiguous(), t)
+            if t.layout == torch.strided
+            else t.detach()
             for t in tensors.values()
         }
         state.update({name: plain[id(tensor)] for name, tensor in tensors.items()})

@@ -15,11 +15,13 @@ import torch.distributed as dist
 import torch.distributed.nn.functional
 
 from ray_ddp.monitor import Monitor
-from ray_ddp.parallel.local import UnixSocketGroup
+from ray_ddp.parallel.local import MAX_RANKS, UnixSocketGroup
+from ray_ddp.utils.device import accelerator, is_gpu
 from ray_ddp.utils.snapshot import overwrite
 from ray_ddp.utils.stopwatch import stopwatch_for
 
 MAX_LOCAL_SUM_BYTES = 1 << 19  # above it gloo is as fast
+FEW_RANKS = 16  # across hosts, up to which every rank may hear from every other
 
 Value = TypeVar("Value")
 
@@ -45,8 +47,10 @@ class World:
         self.local: UnixSocketGroup | None = None  # set when all ranks are on one host
         self._group = dist.group.WORLD if size > 1 else None  # which `alone` hides from users
         self._own_group: dist.ProcessGroup | None = None
-        self._room = 256  # bytes, of each rank in `start_all_gather`
-        if size > 1:
+        self._room = 256  # bytes, of each rank in `start_combine`
+        self.has_own_group = False  # which the launcher made, with gloo for the hosts
+        self.awaits_sums = False  # whether a GPU's updates follow only sums that have ended well
+        if 1 < size <= MAX_RANKS:
             threads = torch.get_num_threads()
             self.local = UnixSocketGroup.connect(rank, self.all_gather, timeout, threads)
 
@@ -65,10 +69,63 @@ class World:
         self.monitor.enter_collective()
         return self.local.all_gather(value)
 
-    def start_all_gather(self, value: Value) -> Callable[[], list[Value]]:
-        """Is `all_gather_small` beside a sum of gradients. Call the result after that sum."""
-        if self.local:
-            return self.local.start_all_gather(value)
+    def combine(self, value: Value, merge: Callable[[list[Value]], Value]) -> Value:
+        """Returns the merged values of all ranks, at a cost of the logarithm of their number.
+
+        `merge` gets values in the order of their ranks, and must also take its own results.
+        """
+        if self._is_small:
+            return merge(self.all_gather_small(value))
+        self.monitor.enter_collective()
+        box, distance = [value], 1
+        while distance < self.size and not self.rank & distance:
+            if self.rank + distance < self.size:
+                dist.recv_object_list(theirs := [value], self.rank + distance, self._group)
+                box = [merge(box + theirs)]
+            distance *= 2
+        if self.rank:
+            dist.send_object_list(box, self.rank - distance, self._group)
+        dist.broadcast_object_list(box, 0, self._group)
+        return box[0]
+
+    def any(self, value: bool) -> bool:
+        return self.combine(value, any)
+
+    def all(self, value: bool) -> bool:
+        return self.combine(value, all)
+
+    def is_same(self, value: object) -> bool:
+        """Tells whether all ranks give equal values."""
+        return len(self.combine([value], _two_distinct)) == 1
+
+    def wait_for_device(self) -> None:
+        if is_gpu(self.device):
+            (event := accelerator().event()).record()
+            event.synchronize()
+
+    def confirm(self) -> None:
+        """Returns once all that the ranks' GPUs have exchanged so far is known to be right.
+
+        A rank that leaves NCCL may spoil the others' sums, but leaves the hosts' collectives first.
+        """
+        if self.size > 1 and is_gpu(self.device):
+            self.wait_for_device()
+            self.all(True)
+
+    @property
+    def _is_small(self) -> bool:
+        return self.size <= max(1, FEW_RANKS) or self.local is not None
+
+    def start_combine(
+        self, value: Value, merge: Callable[[list[Value]], Value]
+    ) -> Callable[[], Value]:
+        """Is `combine` beside a sum of gradients. Call the result after that sum."""
+        if not self._is_small:
+            return lambda: self.combine(value, merge)
+        ranks = self.local.start_all_gather(value) if self.local else self._start_all_gather(value)
+        return lambda: merge(ranks())
+
+    def _start_all_gather(self, value: Value) -> Callable[[], list[Value]]:
         message = pickle.dumps(value)
         padded = (struct.pack("I", len(message)) + message).ljust(self._room)[: self._room]
         incoming = torch.empty(self.size, self._room, dtype=torch.uint8)
@@ -162,15 +219,13 @@ class World:
 
     @contextlib.contextmanager
     def alone(self) -> Iterator[None]:
-        """Lets the user's code in the block see a world of this rank alone.
-
-        Every rank must make the first call.
-        """
+        """Lets the user's code in the block see a world of this rank alone."""
         if self.size == 1:
             yield
             return
         if self._own_group is None:
-            self._own_group = dist.new_subgroups(group_size=1)[0]
+            own = dist.new_group([self.rank], use_local_synchronization=True)
+            self._own_group = cast(dist.ProcessGroup, own)
         default, dist.group.WORLD = dist.group.WORLD, self._own_group
         try:
             yield
@@ -204,3 +259,8 @@ class World:
             self.local.close()
         if self._own_group and dist.is_initialized():
             dist.destroy_process_group(self._own_group)
+
+
+def _two_distinct(lists: list[list[object]]) -> list[object]:
+    first = lists[0][0]
+    return [first, *[value for each in lists for value in each if value != first][:1]]

@@ -9,6 +9,7 @@ from typing import Generic, TypeVar
 import torch
 
 from ray_ddp.check.ladder import STEADY_STEPS, is_power_of_four
+from ray_ddp.checkpoint.clock import Due
 from ray_ddp.data import nested
 from ray_ddp.data.cutting import count_samples
 from ray_ddp.data.streams.entropy import derived_entropy
@@ -172,7 +173,7 @@ class Loops:
             self._records.row_is_due = True
             self._leave(outer)
             return None
-        self._agree(wants_save=False)
+        self._agree(Due.NO)
         self._has_called |= self._splitter.calls > self._calls_seen
         # On the way back here the model would have later weights, and make other data.
         is_made = self._has_called and not position.variables.was_there(loop.source.items)
@@ -232,8 +233,9 @@ class Loops:
         is_last = self._is_at_limit()
         by_count = config.checkpoint_every and step % config.checkpoint_every == 0
         is_needed = bool(stop or is_last or (ends and loop.index == loop.source.length))
-        if loop.is_saveable and (is_needed or ends or by_count or wants_save):
-            records.save(ends_epoch, skippable=not is_needed)
+        due = Due.REGULAR if is_needed or ends or by_count else wants_save
+        if loop.is_saveable and due:
+            records.save(ends_epoch, skippable=not is_needed, is_interim=due is Due.INTERIM)
             position.refuse_loss()
             self._began = time.perf_counter()
         elif loop.is_saveable and is_step and self._steps_taken in FIRST_LOOKS:
@@ -302,7 +304,7 @@ class Loops:
                 monitor.extend_timeout(WARM_UP_SECONDS if scope is Scope.ALL else math.inf)
             )
 
-    def _agree(self, wants_save: bool) -> tuple[StopReason | None, bool, bool]:
+    def _agree(self, wants_save: Due) -> tuple[StopReason | None, bool, Due]:
         """Tells whether to stop, to finish and to save. Every rank gets rank 0's generators.
 
         They differ after code that only rank 0 runs, and that is the script as it was.

@@ -1,5 +1,6 @@
 """A script's run folder: what it resumes from, its rows and checkpoints, and its result."""
 
+import contextlib
 import logging
 import socket
 import time
@@ -9,6 +10,7 @@ from dataclasses import dataclass, field
 import torch
 
 from ray_ddp.callback import StateDict, Stateful
+from ray_ddp.checkpoint.clock import Due
 from ray_ddp.checkpoint.code import Code
 from ray_ddp.checkpoint.formats.v1 import States, stored_info
 from ray_ddp.checkpoint.identity import describe_settings
@@ -26,6 +28,7 @@ from ray_ddp.loop.callbacks.nan_guard import count_non_finite
 from ray_ddp.loop.sync_point import TARGET_SECONDS, WARM_UP_STEPS
 from ray_ddp.parallel.lockstep import LockstepWorld
 from ray_ddp.parallel.sharding.checkpoints import ShardedCheckpoints, shared_folder
+from ray_ddp.parallel.sharding.reading import ShareReader
 from ray_ddp.recipe import DataInfo
 from ray_ddp.report.run_log import FolderLog, RunLog
 from ray_ddp.report.trackers.group import Trackers, report_finished_run
@@ -37,7 +40,6 @@ from ray_ddp.store.run import Document, is_result, read_summary
 
 logger = logging.getLogger(__name__)
 LOG_EVERY = 10
-LEAST_SECONDS, SAVING_SHARE = 10.0, 0.01  # between saves by the clock, and of the time for them
 NO_DATA = {"train": {"samples": 0, "digest": "", "level": 0.0}, "val": None}
 
 
@@ -80,7 +82,7 @@ class Records:
         self.epoch, self.has_begun, self.row_is_due = 0, False, False
         self.log_every = launch.config.log_every or LOG_EVERY
         self._state = TrainState(launch.world)
-        self._saved, self._save_seconds = (0, 0), 0.0
+        self._saved = 0, 0
         self._non_finite, self._has_weights = count_non_finite(registry.trained), False
         self._speed = _Speed()
         for name, part in registry.parts().items():
@@ -89,17 +91,21 @@ class Records:
         self.add("early_stopping", _NoEarlyStopping())
         self.add("next_row", self.next_row)
         config, world = launch.config, launch.world
-        given = self._state, launch.code, launch.writer
-        self._saves = CheckpointManager(
-            *given, world.monitor, config.keep_checkpoints, world.broadcast
-        )
+        seconds = 60 * config.checkpoint_minutes
+        given = self._state, launch.code, launch.writer, world, config.keep_checkpoints, seconds
+        self._saves, self._shares = CheckpointManager(*given), None
         if registry.strategy.is_sharded:
             folder = shared_folder(launch.folder, world)
-            self._saves = ShardedCheckpoints(*given, config.keep_checkpoints, world, folder)
+            self._saves, self._shares = (
+                ShardedCheckpoints(*given, folder),
+                ShareReader(folder, world),
+            )
         self._checkpoints = Checkpoints(launch.folder) if world.rank == 0 else None
         self._identity = self._describe()
         self._stored = stored_run(self._checkpoints, self._identity) if self._checkpoints else None
-        self._found = world.broadcast(self._look() if self._stored else _Found())
+        with self._reading():
+            found = self._look() if self._stored else _Found()
+        self._found = world.broadcast(found)
 
     @property
     def resumes(self) -> bool:
@@ -121,7 +127,7 @@ class Records:
             later = ["freezing", "gradients"]
             if states and not registry.fits(states):
                 later += ["model", "modules", "buffers", "optimizer", "wrapped_optimizers"]
-            self._saves.restore({name: each for name, each in states.items() if name not in later})
+            self._restore(states, without=later)
             self._saved = self.progress.step, self.progress.evaluated_step
             for optimizer in registry.optimizers.named.values():  # or its scheduler would warn
                 vars(optimizer)["_opt_called"] = True
@@ -132,7 +138,7 @@ class Records:
     def restore_again(self, without: Collection[str]) -> None:
         """Undoes what the script has done on its way to the saved step."""
         self.next_row.clear()
-        self._saves.restore({n: state for n, state in self._read().items() if n not in without})
+        self._restore(self._read(), without)
 
     def begin(self) -> None:
         """Readies the folder for new steps, unless it is."""
@@ -156,7 +162,7 @@ class Records:
             for note in self._found.notes:
                 logger.info("%s", note)
         self._saves.store_frozen(self._registry.model, self._checkpoints)
-        world.monitor.begin_training(can_rescue=False)
+        world.monitor.begin_training(can_rescue=False, is_writing=launch.writer.is_busy)
 
     def count_step(self, samples: int, seconds: float) -> None:
         self.progress.step += 1
@@ -174,28 +180,25 @@ class Records:
         self.row_is_due = False
         self._world.stopwatch.read()  # so that it lets go of a GPU's events
 
-    def wants_save(self) -> bool:
+    def wants_save(self) -> Due:
         """Tells whether the clock asks for one. Rank 0's answer counts.
 
         No worker can save a step that a crash cuts short, so they come as often as is cheap.
         """
         self._saves.check()
-        seconds, most = self._saves.seconds_since_save, 60 * self._launch.config.checkpoint_minutes
-        is_cheap = seconds > max(LEAST_SECONDS, self._save_seconds / SAVING_SHARE)
-        return seconds > most or (is_cheap and not self._saves.is_writing)
+        return self._saves.due(with_interim=True)
 
-    def save(self, ends_epoch: bool, skippable: bool) -> None:
+    def save(self, ends_epoch: bool, skippable: bool, is_interim: bool) -> None:
         """Raises Diverged in place of saving weights that are not finite."""
-        progress, began = self.progress, time.perf_counter()
+        progress = self.progress
         if ends_epoch:  # the code after an epoch's last step may have changed anything
             progress.evaluated_step = progress.step
         if self._saved == (progress.step, progress.evaluated_step):
             return
         self._check_weights()
         self.log.flush()
-        if self._saves.save(progress.step, None, skippable):
+        if self._saves.save(progress.step, None, skippable, is_interim):
             self._saved = progress.step, progress.evaluated_step
-        self._save_seconds = time.perf_counter() - began
 
     def save_weights(self) -> None:
         """Writes model.pt, once, and nothing that the script does afterwards changes it."""
@@ -275,8 +278,16 @@ class Records:
         return found
 
     def _read(self) -> States:
-        with self._world.monitor.extend_timeout():
+        with self._world.monitor.extend_timeout(), self._reading():
             return states_of(self._checkpoints.newest_good()[0]) if self._checkpoints else {}
+
+    def _reading(self) -> contextlib.AbstractContextManager[None]:
+        return self._shares.helping(self._checkpoints) if self._shares else contextlib.nullcontext()
+
+    def _restore(self, states: States, without: Collection[str]) -> None:
+        self._state.restore({n: s for n, s in states.items() if n not in without}, self._shares)
+        if self._shares:
+            self._shares.close()
 
     def _started(self, folder: Folder, places: list[Placement]) -> RunStarted:
         config, parameters = self._launch.config, list(self._registry.trained.parameters())

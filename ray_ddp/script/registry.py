@@ -107,7 +107,7 @@ class Registry:
     def parts(self) -> dict[str, Stateful]:
         """Returns them in the order in which they are restored."""
         parts: dict[str, Stateful] = {
-            "model": _Weights(self.model),
+            "model": _Weights(self.model, self.strategy),
             "modules": _Weights(self._others),
             "extras": Extras(self.trained),
             "freezing": _Freezing(self.strategy),
@@ -215,10 +215,12 @@ class _Freezing(Freezing):
 
 
 class _Weights:
-    def __init__(self, module: nn.Module) -> None:
-        self._module = module
+    def __init__(self, module: nn.Module, sharing: Replicated | None = None) -> None:
+        self._module, self._sharing = module, sharing
 
     def state_dict(self) -> StateDict:
+        if self._sharing and self._sharing.is_sharded:
+            return self._sharing.weights_of(self._module)
         state = self._module.state_dict(keep_vars=True)
         plain = {id(each): each.detach() for each in state.values() if isinstance(each, Tensor)}
         state.update({name: plain.get(id(each), each) for name, each in state.items()})

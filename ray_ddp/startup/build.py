@@ -20,6 +20,7 @@ from ray_ddp.engine.modes import Freezing
 from ray_ddp.engine.passes import Passes
 from ray_ddp.engine.scored_weights import ScoredWeights
 from ray_ddp.engine.state import Progress, Ranks, TrainState
+from ray_ddp.engine.sum_wait import SumWait
 from ray_ddp.loop.backlog import Backlog
 from ray_ddp.loop.cadence import Cadence
 from ray_ddp.loop.callbacks.classification import ClassificationPictures
@@ -44,7 +45,7 @@ from ray_ddp.loop.trainer import Trainer
 from ray_ddp.parallel.batchnorm import SyncBatchNorm
 from ray_ddp.parallel.optimizers import Wrapped
 from ray_ddp.parallel.running_stats import RunningStatistics, tracking_layers
-from ray_ddp.parallel.sharding.checkpoints import ShardedCheckpoints, shared_folder
+from ray_ddp.parallel.sharding.checkpoints import ShardedCheckpoints
 from ray_ddp.parallel.sharding.zero import ShardedOptimizer
 from ray_ddp.parallel.strategy import Replicated, Strategy
 from ray_ddp.parallel.trained import Extras, TrainedModules
@@ -119,7 +120,8 @@ def build_trainer(
 ) -> Trainer:
     """Returns a trainer at step 0, for a launch that will begin at `first_step`.
 
-    A longer run stretches the stored schedule. A shorter one only stops sooner.
+    A longer run stretches the stored schedule. A shorter one only stops sooner. If the run is
+    sharded, `folder` is the one that all ranks share.
     """
     config, recipe = workload.config, workload.recipe
     rank, size, device = world.rank, world.size, world.device
@@ -133,10 +135,12 @@ def build_trainer(
     scored = ScoredWeights(strategy, plan.modes, config.ema)
     scaler = torch.amp.GradScaler(device.type, enabled=config.precision == "fp16")
     state, traits = TrainState(world), plan.findings.traits
-    # Under NCCL a rank's update is queued before it can know that the sum has failed.
-    has_own_state = strategy.is_sharded or config.sync in ("powersgd", "none") or config.uses_nccl
-    can_rescue = size == 1 or not has_own_state
-    passes = _passes(workload, plan, strategy, world, scaler, pools=size > 1 and can_rescue)
+    holds_all = size == 1 or not (strategy.is_sharded or config.sync in ("powersgd", "none"))
+    sums_on_gpu = size > 1 and config.uses_nccl
+    holds_all &= world.has_own_group or not sums_on_gpu  # or else no rank could be woken safely
+    pools = size > 1 and holds_all and not sums_on_gpu
+    passes = _passes(workload, plan, strategy, world, scaler, pools)
+    passes.sum_wait = SumWait(world) if sums_on_gpu and holds_all else None
     compiled = compiled_phases(workload, plan, strategy, world) if config.compile else (None, None)
     engine = Engine(passes, plan.ladder, scored, state, config.clip_grad_norm, *compiled)
 
@@ -196,11 +200,11 @@ def build_trainer(
     state.add("compression", _Compression(strategy), Ranks.EACH_OR_NONE)
     tracking = Tracking(recipe, config, workload.sets, run)
     state.add("extra_state", tracking.state)
-    keep, written = config.keep_checkpoints, traits.written
-    saves = CheckpointManager(state, code, writer, world.monitor, keep, world.broadcast)
-    if strategy.is_sharded:
-        folder = shared_folder(folder, world)
-        saves = ShardedCheckpoints(state, code, writer, keep, world, folder)
+    written = traits.written
+    saving = state, code, writer, world, config.keep_checkpoints, 60 * config.checkpoint_minutes
+    saves = (
+        ShardedCheckpoints(*saving, folder) if strategy.is_sharded else CheckpointManager(*saving)
+    )
     return Trainer(
         run=run,
         source=source,
@@ -214,8 +218,8 @@ def build_trainer(
         rollback=Rollback(
             run, engine, users, written, tracking.state.watch, scored.averages, (rates, scaler)
         ),
-        backlog=Backlog(saves, run, is_kept=can_rescue and rank > 0),
-        can_rescue=can_rescue,
+        backlog=Backlog(saves, run, is_kept=holds_all and rank > 0),
+        holds_all=holds_all,
         micro_batch_size=plan.batching.micro_batch_size,
         best=plan.best,
     )

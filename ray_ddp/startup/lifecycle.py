@@ -61,7 +61,7 @@ def _train(
         if isinstance(trainer, RunOutcome):
             writer.close()
             return trainer
-        monitor.begin_training(trainer.can_rescue)
+        monitor.begin_training(trainer.can_rescue, writer.is_busy)
         try:
             outcome = _finish(trainer, workload.config, writer)
         except BaseException as error:  # also sys.exit in a recipe

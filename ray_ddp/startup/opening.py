@@ -1,5 +1,6 @@
 """Opens a run on every rank: builds the trainer, restores it, and readies the folder."""
 
+import contextlib
 import logging
 import socket
 from collections.abc import Mapping
@@ -24,6 +25,8 @@ from ray_ddp.loop.run import Run
 from ray_ddp.loop.streams.checks import batches_refused
 from ray_ddp.loop.trainer import Trainer
 from ray_ddp.parallel.batchnorm import batch_norms
+from ray_ddp.parallel.sharding.checkpoints import shared_folder
+from ray_ddp.parallel.sharding.reading import ShareReader
 from ray_ddp.parallel.strategy import Strategy
 from ray_ddp.parallel.world import World
 from ray_ddp.report.run_log import FolderLog
@@ -75,19 +78,22 @@ def open_run(
     start = start_of(workload.built) if checkpoints else None
     strategy = build_strategy(workload, world)
     identity["optimizer"] = describe_optimizers(strategy.optimizers.named)
-    own_resume, checkpoint = None, None
+    own_resume, checkpoint, shares = None, None, None
+    if strategy.is_sharded:
+        shares = ShareReader(place := shared_folder(place, world), world)
     if checkpoints:
         stored = stored_run(checkpoints, identity)
         identity["frozen"] = stored["frozen"] if stored else frozen
         identity["start"] = stored["start"] if stored else start
         refuse_other_origin(str(folder), identity["frozen"], workload.built, frozen)
-        has_schedule = config.schedule != "constant" or workload.recipe.scheduler is not None
-        own_resume, checkpoint = plan_resume(
-            checkpoints, config, stored, code, identity, world.size, has_schedule
-        )
-        if own_resume.finished and start:
-            first = identity["start"]
-            refuse_other_start(str(folder), first, start, workload.built, config.init_from)
+    has_schedule = config.schedule != "constant" or workload.recipe.scheduler is not None
+    with shares.helping(checkpoints) if shares else contextlib.nullcontext():
+        if checkpoints:
+            own_resume, checkpoint = plan_resume(
+                checkpoints, config, stored, code, identity, world.size, has_schedule
+            )
+    if own_resume and own_resume.finished and start:
+        refuse_other_start(str(folder), identity["start"], start, workload.built, config.init_from)
     resume = world.broadcast(own_resume)
     if resume.finished:
         if folder:
@@ -117,7 +123,9 @@ def open_run(
         states = states_of(checkpoint) if checkpoint else {}
         if states:
             migrate_states(states, strategy.optimizers.given, set(strategy.model.parameters()))
-        trainer.checkpoints.restore(states)
+        trainer.engine.restore(states, shares)
+    if shares:
+        shares.close()
     if resume.is_edited:
         plan.ladder.forget()
 

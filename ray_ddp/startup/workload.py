@@ -68,7 +68,10 @@ class Workload:
 
     def seen(self) -> Document:
         """Returns, as JSON, what a rank that reads no stream must know to build the same."""
-        return {"info": stored_info(self.info), "fingerprints": self.fingerprints}
+        streams = {
+            name: each for name, each in self.fingerprints.items() if each and "stream" in each
+        }
+        return {"info": stored_info(self.info), "fingerprints": streams}
 
     def identity(self, reads_files: bool = True) -> Document:
         """Returns config.json but for the optimizer. Call it before a strategy takes the model."""

@@ -15,13 +15,14 @@ class BackgroundWriter:
         self._jobs: queue.SimpleQueue[tuple[Callable[[], object], threading.Event] | None]
         self._jobs = queue.SimpleQueue()
         self._error: Exception | None = None
+        self._last_done: threading.Event | None = None
         self._latest: dict[Callable[[], object], object] = {}
         self._thread = threading.Thread(target=self._work, name="writer", daemon=True)
         self._thread.start()
 
     def submit(self, job: Callable[[], object]) -> threading.Event:
         """Queues the job. The event is set once it has run, failed or been skipped."""
-        done = threading.Event()
+        done = self._last_done = threading.Event()
         self._jobs.put((job, done))
         return done
 
@@ -29,6 +30,9 @@ class BackgroundWriter:
         """Queues the job, and drops any equal one that still waits."""
         ticket = self._latest[job] = object()
         self.submit(lambda: self._latest[job] is ticket and job())
+
+    def is_busy(self) -> bool:
+        return self._last_done is not None and not self._last_done.is_set()
 
     def check(self) -> None:
         """Raises the error of a job that has failed."""

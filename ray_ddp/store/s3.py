@@ -1,11 +1,12 @@
-"""A folder in S3. A file is one request, whatever its size up to 4 GB."""
+"""A folder in S3. A large file goes up and down in parts, several at once."""
 
 import contextlib
 import functools
 import shutil
 import tempfile
+import threading
 from collections.abc import Callable, Sequence
-from typing import IO
+from typing import IO, NamedTuple
 
 from boto3.s3.transfer import TransferConfig
 from botocore.client import BaseClient
@@ -17,27 +18,24 @@ from ray_ddp.store.s3_settings import S3Settings
 
 IN_MEMORY_BYTES = 16 << 20  # a longer file passes through a temporary one
 MAX_DELETES = 1000  # in one request
-# Parts of a killed upload stay and are billed, so only a file too long for one request has any.
-TRANSFER = TransferConfig(
-    multipart_threshold=4 << 30,
-    multipart_chunksize=128 << 20,
-    use_threads=False,
-    preferred_transfer_client="classic",
-)
+PART_BYTES, PARTS_AT_ONCE = 16 << 20, 8  # one connection carries about 90 MB/s
 LOST_RACE = ("PreconditionFailed", "ConditionalRequestConflict", "NoSuchKey")
 
 
-class _Body(tempfile.SpooledTemporaryFile[bytes]):
-    """Calls `guard` before it gives its last byte, without which an upload does not count."""
+def _in_parts() -> TransferConfig:
+    return TransferConfig(
+        multipart_threshold=2 * PART_BYTES,
+        multipart_chunksize=PART_BYTES,
+        max_concurrency=PARTS_AT_ONCE,
+        use_threads=threading.main_thread().is_alive(),  # Python has no pools once it is exiting
+        preferred_transfer_client="classic",
+    )
 
-    last_byte = 0
-    guard: Callable[[], None] | None = None
 
-    def read(self, size: int = -1, /) -> bytes:
-        piece = super().read(size)
-        if self.guard and piece and self.tell() > self.last_byte:
-            self.guard()
-        return piece
+class _Object(NamedTuple):
+    body: IO[bytes]
+    etag: str
+    size: int
 
 
 class S3Folder(Folder):
@@ -58,46 +56,54 @@ class S3Folder(Folder):
     def _key_of(self, name: str) -> str:
         return f"{self._prefix}/{name}".strip("/")
 
-    def _get(self, client: BaseClient, name: str) -> tuple[IO[bytes], str] | None:
-        """Returns the object's body and its ETag."""
+    def _get(self, client: BaseClient, name: str) -> _Object | None:
         try:
             reply = client.get_object(Bucket=self._bucket, Key=self._key_of(name))
         except ClientError as error:
             if code_of(error) == "NoSuchKey":
                 return None
             raise
-        return reply["Body"], reply["ETag"]
+        return _Object(reply["Body"], reply["ETag"], reply.get("ContentLength", 0))
 
     def _open(self, name: str) -> IO[bytes] | None:
         with self.connection.client() as client, contextlib.ExitStack() as stack:
             if (found := self._get(client, name)) is None:
                 return None
             file = stack.enter_context(tempfile.SpooledTemporaryFile(IN_MEMORY_BYTES))
-            shutil.copyfileobj(found[0], file, 1 << 20)
+            if found.size < (parts := _in_parts()).multipart_threshold:
+                shutil.copyfileobj(found.body, file, 1 << 20)
+            else:
+                found.body.close()
+                client.download_fileobj(self._bucket, self._key_of(name), file, Config=parts)
             file.seek(0)
             stack.pop_all()
             return file
 
     def _write(self, name: str, content: Content) -> None:
-        with _Body(IN_MEMORY_BYTES) as file:
+        key, completing = self._key_of(name), "before-parameter-build.s3.CompleteMultipartUpload"
+
+        def guard(params: dict[str, object], **_: object) -> None:
+            if params["Key"] == key:
+                self._guard()
+
+        with tempfile.SpooledTemporaryFile(IN_MEMORY_BYTES) as file:
             try:
                 put_into(file, content)
             except OSError as error:
                 raise OSError(f"{error.strerror} in {tempfile.gettempdir()} (TMPDIR)") from None
-            if file.tell() > IN_MEMORY_BYTES:
-                file.last_byte, file.guard = file.tell() - 1, self._guard
+            is_large = file.tell() >= (parts := _in_parts()).multipart_threshold
             file.seek(0)
-            try:
-                with self.connection.client() as client:
-                    client.upload_fileobj(file, self._bucket, self._key_of(name), Config=TRANSFER)
-            except OSError:
-                self._guard()  # whose error the client may have taken for the connection's
-                raise
+            with self.connection.client() as client, contextlib.ExitStack() as stack:
+                if is_large:  # whose parts count for nothing until that last request
+                    client.meta.events.register(completing, guard)
+                    stack.callback(client.meta.events.unregister, completing, guard)
+                parts.use_threads &= is_large
+                client.upload_fileobj(file, self._bucket, key, Config=parts)
 
     def _swap(self, name: str, old: bytes | None, new: bytes | None) -> bool:
         with self.connection.client() as client:
             found = self._get(client, name)
-            if (found[0].read() if found else None) != old:
+            if (found.body.read() if found else None) != old:
                 return False
             request = client.delete_object
             if new is not None:
@@ -108,12 +114,12 @@ class S3Folder(Folder):
                 return True
             if not found:
                 return _succeeds(request, IfNoneMatch="*")
-            if _succeeds(request, IfMatch=found[1]):
+            if _succeeds(request, IfMatch=found.etag):
                 return True
             # Ceph matches an ETag only without its quotes, and R2 only with them.
             now = self._get(client, name)
-            is_unchanged = now is not None and now[0].read() == old
-            return is_unchanged and _succeeds(request, IfMatch=found[1].strip('"'))
+            is_unchanged = now is not None and now.body.read() == old
+            return is_unchanged and _succeeds(request, IfMatch=found.etag.strip('"'))
 
     def _list(self, name: str, delimiter: str) -> list[str]:
         """Returns what is under a subfolder, relative to it."""

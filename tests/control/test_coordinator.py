@@ -74,10 +74,11 @@ def test_crashes_are_retried_up_to_the_limit():
     launch = Launch(max_failures=1).start()
     launch.crash(1)
     assert launch.beat(0).verdict == RETRY
-    assert launch.coordinator.take_crashed() == [launch.ranks[1]]
     launch.start(step=7)
     assert launch.notices == [f"{LOST} 7 with 2 workers, {FALLBACK}"]
     launch.crash(0)
+    launch.beat(1)
+    launch.coordinator.tick(0.1)
     with pytest.raises(TrainingError, match="2 failures, more than --max-failures 1"):
         launch.coordinator.outcome()
 
@@ -130,7 +131,6 @@ def test_one_loss_counts_once_whoever_else_sees_it():
     launch.crash(0)
     assert launch.coordinator.handle(WorkersFailed(launch.attempt, [0, 1])).verdict == RETRY
     assert launch.coordinator.handle(WorkersEnding(launch.attempt)).verdict == RETRY
-    assert len(launch.coordinator.take_crashed()) == 1
 
 
 def test_a_rank_of_an_earlier_attempt_has_no_effect():
@@ -142,7 +142,7 @@ def test_a_rank_of_an_earlier_attempt_has_no_effect():
     for request in (
         old[0],
         Heartbeat(old[0].attempt, 0, events=[Printed("late")], report=RunOutcome(None, {})),
-        Heartbeat(old[0].attempt, 0, report=Bug("late"), post=Post("name", 1)),
+        Heartbeat(old[0].attempt, 0, report=Bug("late"), post=Post("name", 1, [0])),
         WorkersFailed(old[0].attempt, [0]),
         WorkersEnding(old[0].attempt),
     ):
@@ -176,6 +176,8 @@ def test_a_signal_with_nobody_to_save_ends_the_launch(step, when):
     launch = Launch(max_failures=0).start(step=step)
     launch.coordinator.request_stop(StopReason.SIGINT)
     launch.crash(1)
+    launch.beat(0)
+    launch.coordinator.tick(0.1)
     with pytest.raises(RunStopped, match=when) as stopped:
         launch.coordinator.outcome()
     assert stopped.value.exit_code == 130
@@ -199,7 +201,34 @@ def test_silence_is_measured_by_the_coordinators_own_clock():
     assert launch.beat(0).verdict == RETRY
 
 
-def test_an_all_gather_answers_once_all_have_posted():
-    launch = Launch().start(step=None)
-    assert launch.beat(1, post=Post("name", "b")).gathered is None
-    assert launch.beat(0, post=Post("name", "a")).gathered == ["a", "b"]
+def test_a_gather_gives_each_rank_what_it_has_asked_for_once_all_have_posted():
+    launch = Launch().start(3, step=None)
+    assert launch.beat(1, post=Post("name", "b", [2, 0])).gathered == {}
+    assert launch.beat(2, post=Post("name", "c", None)).gathered == {}
+    news = launch.coordinator.news
+    assert launch.beat(0, post=Post("name", "a", [])).gathered == {"name": []}
+    assert launch.coordinator.news != news
+    heard = [launch.coordinator.reply_to(each).gathered for each in launch.ranks]
+    assert heard == [{}, {"name": ["c", "a"]}, {"name": ["c"]}]
+
+
+def test_a_restart_waits_for_a_checkpoint_under_way_also_if_no_rank_can_save():
+    launch = Launch().start()
+    launch.crash(1)
+    for _ in range(100):
+        assert launch.beat(0, is_writing=True).rescuing
+        launch.coordinator.tick(1)
+    assert launch.beat(0).verdict == RETRY
+
+
+@pytest.mark.parametrize("has_stored", [True, False])
+def test_a_sharded_checkpoint_is_finished_only_with_the_dead_ranks_file(has_stored):
+    launch = Launch().start(3)
+    if has_stored:
+        launch.beat(2, post=Post("save", "c", []))
+    launch.beat(0, is_writing=True, post=Post("save", "a", [0, 1, 2]))
+    launch.crash(2)
+    launch.beat(1, is_writing=True, post=Post("save", "b", []))
+    assert launch.beat(0, is_writing=True).gathered == {
+        "save": ["a", "b", "c"] if has_stored else None
+    }

@@ -37,7 +37,7 @@ def test_no_fault(workers):
 def test_a_closed_connection_is_a_crash_even_without_a_timeout():
     dead = worker(1, connected=False)
     fault = detect_fault([worker(0), dead], NOW, None, True)
-    assert fault[:2] == ("rank 1 on host h1 was lost", dead.joined)
+    assert fault.reason == "rank 1 on host h1 was lost"
 
 
 def test_silence_is_allowed_longer_in_set_up_and_for_ever_without_a_timeout():

@@ -9,24 +9,27 @@ from ray_ddp.launch.control.transport import Connection, ControlServer
 from tests.control.test_coordinator import started
 from tests.processes import wait_for
 
-REPLY = Reply(1, StopReason.SIGTERM, [[1, "a"]], Verdict(retry=True))
+REPLY = Reply(1, StopReason.SIGTERM, {"name": [[1, "a"]]}, Verdict(retry=True))
 
 
 class Recording:
     def __init__(self):
-        self.requests, self.gone = [], []
+        self.requests, self.gone, self.news = [], [], 0
 
     def handle(self, request):
         self.requests.append(request)
         return REPLY
 
-    def disconnected(self, joined, vanished):
+    def reply_to(self, listener):
+        return Reply(self.news)
+
+    def disconnected(self, joined):
         self.gone.append(joined)
 
 
 @pytest.fixture
 def server():
-    with contextlib.closing(ControlServer("127.0.0.1", Recording())) as server:
+    with contextlib.closing(ControlServer("127.0.0.1", Recording(), tick=lambda: None)) as server:
         yield server
 
 
@@ -37,11 +40,21 @@ def test_messages_arrive_as_they_were_sent_and_a_hang_up_is_told(server):
         WarningRaised("two\nlines é \udcff", "Mine", "UserWarning", "a.py", 1),
     ]
     outcome = RunOutcome(StopReason.PREEMPTED, {"parameters": {"__type__": {"mean": 0.5}}})
-    sent = [Join(1, 0, "h", 9), Heartbeat(1, 0, events=events, post=Post("a", {}), report=outcome)]
+    sent = [
+        Join(1, 0, "h", 9),
+        Heartbeat(1, 0, events=events, post=Post("a", {}, None), report=outcome),
+    ]
     with contextlib.closing(Connection(server.address)) as connection:
         assert [connection.ask(request) for request in sent] == [REPLY, REPLY]
     assert server.handler.requests == sent
     assert wait_for(lambda: server.handler.gone) == sent[:1]
+
+
+def test_a_rank_hears_of_a_change_without_asking(server):
+    with contextlib.closing(Connection(server.address)) as connection:
+        connection.ask(Join(1, 0, "h", 9))
+        server.handler.news = 2
+        assert connection.receive() == [Reply(2, is_news=True)]
 
 
 def test_a_client_without_the_token_is_not_heard(server):

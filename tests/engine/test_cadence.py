@@ -23,7 +23,6 @@ def test_a_run_cut_short_in_its_second_epoch():
     assert [cadence.epoch(step) for step in (1, 7, 8)] == [1, 1, 2]
     assert cadence.total_steps == 21
     assert [cadence.evaluation_due(*pair) for pair in ((0, 0), (7, 0), (7, 7))] == [0, 1, 0]
-    assert [cadence.saves(3, seconds) for seconds in (300, 301)] == [False, True]
 
 
 def test_patience_ends_a_run():

@@ -1,6 +1,8 @@
 """What callbacks draw and change is the same in a run that stops, or fails within a step."""
 
 import dataclasses
+import os
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -97,30 +99,41 @@ def test_a_step_that_fails_leaves_no_trace_in_attributes():
     runs.assert_same_run("run", "whole")
 
 
-@pytest.mark.parametrize("how", ["no_grad", "data", "numpy", "not at all"])
-def test_a_small_edit_of_weights_that_are_not_copied_is_never_made_twice(how, monkeypatch):
+@pytest.mark.parametrize("how", ["no_grad", "data", "numpy"])
+@pytest.mark.parametrize("fails_in", ["before_step", "forward"])
+def test_a_small_edit_of_weights_that_are_not_copied_is_never_made_twice(
+    how, fails_in, monkeypatch
+):
     monkeypatch.setattr(rollback, "FREE_BYTES", 0)
     monkeypatch.setattr(rollback, "BYTES_PER_STEP_SECOND", 0)
 
     class Edits(ray_ddp.Callback):
-        fails_at = 6
-
         @torch.no_grad()
         def before_step(self, run):
             weight = run.model[1].weight
             views = {"no_grad": lambda: weight, "data": lambda: weight.data, "numpy": weight.numpy}
-            views.get(how, weight.clone)()[1, 1] *= 0.5
-            if run.step == Edits.fails_at:
-                Edits.fails_at = None
-                raise KeyError
+            views[how]()[1, 1] *= 0.5
+            os.environ["TEST_STEP"] = str(run.step)
+            fail("before_step")
+
+    def fail(place):
+        if place == fails_in and os.environ.get("TEST_STEP") == "6" and Path("order").exists():
+            Path("order").unlink()
+            raise KeyError
+
+    def forward(model, batch):
+        fail("forward")
+        return model(batch[0]), batch[1]
 
     def wide(info):
         return nn.Sequential(nn.Linear(4, 100), nn.Linear(100, 100))
 
-    recipe = dataclasses.replace(small.recipe, model=wide, callbacks=[Edits()])
+    recipe = dataclasses.replace(small.recipe, model=wide, forward=forward, callbacks=[Edits()])
+    monkeypatch.setenv("TEST_STEP", "")
+    Path("order").touch()
     with pytest.raises(ray_ddp.TrainingError) as failure:
         small.fit("run", recipe)
-    assert ("step, 6, is saved" in str(failure.value)) == (how == "not at all")
+    assert ("step, 6, is saved" in str(failure.value)) == (fails_in == "forward")
     for name in ("run", "whole"):
         small.fit(name, recipe)
     runs.assert_same_run("run", "whole")

@@ -234,11 +234,12 @@ def test_a_survivor_saves_buffers_that_follow_the_samples():
     ("changes_weights", "place", "said"),
     [
         (False, "forward-7", "step, 6, is saved"),
-        (True, "forward-7", "from the newest checkpoint"),
+        (True, "forward-7", "step, 6, is saved"),
+        (False, "before_step-6", "from the newest checkpoint"),
         (False, "after_step-6", "from the newest checkpoint"),
     ],
 )
-def test_weights_too_large_to_copy_are_saved_only_if_unchanged(
+def test_weights_too_large_to_copy_are_saved_unless_a_hook_is_cut_short(
     changes_weights, place, said, monkeypatch
 ):
     monkeypatch.setattr(rollback, "MAX_BYTES", 2000)

@@ -1,5 +1,6 @@
 from unittest import mock
 
+from ray_ddp.checkpoint.clock import Due
 from ray_ddp.loop.callbacks.throughput import Throughput
 from ray_ddp.loop.sync_point import Interval
 from ray_ddp.report.diagnosis import StepTimes
@@ -15,7 +16,7 @@ def test_a_pause_does_not_count_as_training():
         steps, times = range(5 * number, 5 * number + 5), StepTimes(50 * number + 50, 0, compute, 0)
         run.cadence.logs.return_value = number == 2
         throughput.after_sync(
-            run, Interval(steps, seconds, [], [times], 0, False, seconds > 9, None)
+            run, Interval(steps, seconds, [], times, times, Due.NO, False, seconds > 9, None)
         )
     throughput.on_end(run)
     assert (run.summary["samples_per_second"], run.summary["compute_ms"]) == (25, 400)

@@ -12,6 +12,7 @@ from torch import nn
 from torch.nn import functional as F
 
 import ray_ddp
+from ray_ddp.engine import sum_wait
 from ray_ddp.loop import sync_point
 from ray_ddp.loop.trainer import Trainer
 from ray_ddp.parallel.world import World
@@ -71,6 +72,7 @@ def count_all():
     """Notes each wait and each collective of the hosts, by the step that was last begun."""
     begun, found, take = [0], {}, Trainer._take_step
     gather = World.all_gather_small
+    sum_wait.FREE_SECONDS = -1  # so that NCCL's sums are awaited only in the first step
     sync_point.TARGET_SECONDS = 0  # so that each step is followed by a sync point
 
     def step(self, batches):
@@ -117,7 +119,7 @@ def test_only_a_logging_step_waits(counted, name):
         assert {step: waits[step] for step in QUIET if step in waits} == {}
         assert waits[str(LOG_EVERY)]
         is_verified = name.startswith(("own-loss", "bare-step", "language-model"))
-        assert len(ranks) == 1 or is_verified or rank[name]["met"] == []
+        assert len(ranks) == 1 or is_verified or set(rank[name]["met"]) <= {1}
     rows = runs.metrics(folder / "runs" / name)
     assert [row["step"] for row in rows] == [LOG_EVERY, STEPS]
     assert all(torch.tensor(row["train_loss"]).isfinite() for row in rows)

@@ -26,7 +26,7 @@ def train_and_read_the_store():
     master, port, train = os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"]), torchrun._train
 
     def read_first(client, *rest):
-        client.all_gather("joined", None)
+        client.barrier("joined")
         store = dist.TCPStore(master, port, timeout=WAIT)
         stored = {key: store.get(key) for key in store.list_keys()}
         everything = b" ".join(key.encode() + value for key, value in stored.items())
@@ -40,7 +40,7 @@ def train_and_read_the_store():
                 connection.ask(Join(1, 0, "h", 9))
         listening = (each for each in psutil.Process().net_connections() if each.status == "LISTEN")
         print("store on", [each.laddr.ip for each in listening if each.laddr.port == port])
-        client.all_gather("read", None)
+        client.barrier("read")
         train(client, *rest)
 
     torchrun._train = read_first

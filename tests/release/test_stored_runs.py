@@ -40,8 +40,8 @@ def last_checkpoint(name):
 def fit_and_keep_the_restored_state(name):
     restore = TrainState.restore
 
-    def keep(state, states):
-        restore(state, states)
+    def keep(state, *given):
+        restore(state, *given)
         if restored := state.snapshot():
             torch.save(v1.encode(restored), "restored.pt")
 

@@ -19,9 +19,11 @@ from ray_ddp.checkpoint.manager import CheckpointManager
 from ray_ddp.checkpoint.manifest import Checkpoints
 from ray_ddp.checkpoint.reading import states_of
 from ray_ddp.monitor import NullMonitor
+from ray_ddp.parallel.world import World
 from ray_ddp.store import lock
 from ray_ddp.store.background import BackgroundWriter
 from ray_ddp.store.folder import open_folder
+from ray_ddp.utils.device import CPU
 from tests import runs, troubled
 from tests.processes import run_ranks, wait_for
 from tests.store.small import At, fit
@@ -140,12 +142,30 @@ def test_a_long_upload_is_stopped_before_it_shows(s3):
     lock.guard_by_token(folder, "x")
 
     def content(file):
-        file.write(bytes(20 << 20))
+        file.write(bytes(40 << 20))
         folder.child("").remove(lock.LOCK)
 
     with pytest.raises(lock.LockLost):
         folder.write("long", content)
     assert objects(s3) == {}
+    assert "Uploads" not in s3[0].list_multipart_uploads(Bucket=s3[1])
+
+
+def test_a_large_file_goes_up_and_down_in_parts_on_several_threads(s3):
+    folder, seen = open_folder(s3[2]), []
+    content = random.Random(0).randbytes(40 << 20)
+
+    def note(model, params, **_):
+        if "PartNumber" in params or "Range" in params:
+            seen.append((model.name, threading.get_ident()))
+
+    with folder.connection.client() as client:
+        client.meta.events.register("before-parameter-build.s3", note)
+    folder.write("large", content)
+    assert s3[0].get_object(Bucket=s3[1], Key="runs/large")["Body"].read() == content
+    assert folder.read("large") == content
+    assert [name for name, _ in seen] == ["UploadPart"] * 3 + ["GetObject"] * 3
+    assert threading.get_ident() not in {thread for _, thread in seen}
 
 
 def test_a_survivor_saves_over_whatever_a_dead_rank_left():
@@ -157,7 +177,9 @@ def test_a_survivor_saves_over_whatever_a_dead_rank_left():
 
     def save(states, evaluated_step, score):
         writer = BackgroundWriter()
-        manager = CheckpointManager(None, Code("digits", b""), writer, NullMonitor(), 3, bool)
+        manager = CheckpointManager(
+            None, Code("digits", b""), writer, World(CPU, NullMonitor()), 3, 300
+        )
         manager.take_over(folder)
         progress = states["progress"] | {"evaluated_step": evaluated_step}
         manager.write(pending.Save(4, states | {"progress": progress}, score))

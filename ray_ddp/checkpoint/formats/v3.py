@@ -2,14 +2,14 @@
 
 A rank's file is a list of entries, each with the `path` of keys to a place in the state and the
 `value` there. With `rows`, the value is some rows of a tensor, and the other files have `ELSEWHERE`
-in its place, so that a reader of model.pt alone fails.
+in its place, so that a reader of model.pt alone fails. The rows are dealt as by `torch.chunk`.
 """
 
 import copy
 import re
 import secrets
 from collections.abc import Hashable, Iterable, Mapping
-from typing import TypedDict
+from typing import TypeAlias, TypedDict
 
 from torch import Tensor
 
@@ -18,6 +18,8 @@ from ray_ddp.checkpoint.partial import LazyTensor, LocalShard
 
 FILE = re.compile(r"rank-\d+-[0-9a-f]{8}\.pt")
 ELSEWHERE = "split over the files rank-*.pt"
+
+Path: TypeAlias = tuple[Hashable, ...]
 
 
 class Entry(TypedDict):
@@ -31,7 +33,12 @@ def file_for(rank: int) -> str:
     return f"rank-{rank}-{secrets.token_hex(4)}.pt"
 
 
-def split(state: StateDict, path: tuple[Hashable, ...] = ()) -> tuple[StateDict, list[Entry]]:
+def files_in(names: Iterable[str]) -> list[str]:
+    """Returns the ranks' files among these, in the order of the ranks."""
+    return sorted(filter(FILE.fullmatch, names), key=lambda name: int(name.split("-")[1]))
+
+
+def split(state: StateDict, path: Path = ()) -> tuple[StateDict, list[Entry]]:
     """Returns the state without its pieces, and those as a rank's file."""
     rest, entries = copy.copy(state), []  # which keeps torch's `_metadata`
     for key, value in state.items():
@@ -55,7 +62,7 @@ def is_split(weights: Mapping[str, object]) -> bool:
 
 def join(states: StateDict, entries: Iterable[Entry]) -> None:
     """Puts all ranks' entries into the parts that `states` has. Tied weights stay one tensor."""
-    rows: dict[tuple[Hashable, ...], list[tuple[int, Tensor]]] = {}
+    rows: dict[Path, list[tuple[int, Tensor]]] = {}
     for entry in entries:
         if entry["path"][0] not in states:
             continue

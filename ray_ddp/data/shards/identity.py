@@ -1,5 +1,6 @@
 """Tells which shards differ between two readings of a set, which may be copies of each other."""
 
+import hashlib
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -38,6 +39,12 @@ def shard_changes(before: Sequence[Sequence[str]], now: Sequence[Sequence[str]])
     }
     found = [f"{kind}: {some_of(names)}" for kind, names in kinds.items() if names]
     return "; ".join(found) or "in another order"
+
+
+def joined_mark(marks: Sequence[Sequence[str]]) -> ShardMark:
+    """Returns one mark, which is the same for two sets only if `shard_changes` finds none."""
+    kept = [(m.digest, m.checksum or m.version) for m in (ShardMark(*mark) for mark in marks)]
+    return ShardMark("", hashlib.sha256(repr(kept).encode()).hexdigest(), "", "", "")
 
 
 def _differ(one: ShardMark, other: ShardMark) -> bool:

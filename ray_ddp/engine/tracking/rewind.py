@@ -39,6 +39,10 @@ def remember(run: str, nodes: Iterable[Node], committed: Mapping[Node, Content])
         changes.append((node, left, keys))
 
 
+def forget() -> None:
+    _latest.clear()
+
+
 @contextlib.contextmanager
 def rewound(run: str) -> Iterator[None]:
     """Undoes what the latest launch changed, if it was of this run and nothing has since.

@@ -1,4 +1,4 @@
-"""A rank's connection to the coordinator, kept alive by a heartbeat thread."""
+"""A rank's connection to the coordinator, on which one thread beats and another listens."""
 
 import collections
 import contextlib
@@ -7,8 +7,8 @@ import math
 import re
 import threading
 import time
-from collections.abc import Callable, Iterator
-from typing import TypeVar
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any, TypeVar
 
 from ray_ddp.errors import PeerLost, RayDDPError, StorageError, TrainingError, users_traceback
 from ray_ddp.events import Event, StopReason
@@ -28,7 +28,8 @@ from ray_ddp.launch.control.messages import (
 from ray_ddp.launch.control.rescue import OFFER_SECONDS, saved_line
 from ray_ddp.launch.control.transport import Address, Connection
 
-HEARTBEAT_SECONDS, POLL_SECONDS = 0.2, 0.02
+HEARTBEAT_SECONDS = 0.2
+HEARTBEATS_A_SECOND = 2000  # of all ranks together, at most
 SUSPENDED_SECONDS = 0.5  # without an answer, after which the rank waits for one
 UNWIND_SECONDS = 3.0  # for the main thread to notice by itself that the attempt is over
 # What torch says when another process of the run has died.
@@ -59,11 +60,12 @@ class CoordinatorClient:
         self,
         address: Address,
         join: Join,
+        size: int,
         timeout: float | None,
         abandon: Callable[[], None],
         in_driver: bool = False,
     ) -> None:
-        self.rank, self.attempt = join.rank, join.attempt
+        self.rank, self.size, self.attempt = join.rank, size, join.attempt
         self.stop_request: StopReason | None = None
         self.training, self.pauses = False, 0
         self.report: Report | None = None  # how this rank has ended
@@ -73,6 +75,8 @@ class CoordinatorClient:
         self._address, self._abandon, self._in_driver = address, abandon, in_driver
         self._timeout = None if in_driver else timeout
         self._can_rescue = self._is_failing = self._is_orphan = self._is_saving = False
+        self._is_writing: Callable[[], bool] = lambda: False
+        self._gathered: dict[str, list[Any] | None] = {}
         self._offer: int | None = None
         self._saved: bool | None = None
         self._rescuer: int | None = None
@@ -81,15 +85,17 @@ class CoordinatorClient:
         self._extra_seconds = math.inf  # set-up may take as long as it needs
         self._events: collections.deque[Event] = collections.deque()
         self._lock, self._closed = threading.Lock(), threading.Event()
+        self._heard, self._awaits_answer, self._is_connected = threading.Condition(), False, True
         self._connection = Connection(address, probes_host=in_driver)
+        threading.Thread(target=self._listen, name="listener", daemon=True).start()
         self._ask(join)
         threading.Thread(target=self._beat, name="heartbeat", daemon=True).start()
 
     def emit(self, event: Event) -> None:
         self._events.append(event)
 
-    def begin_training(self, can_rescue: bool) -> None:
-        self._can_rescue = can_rescue
+    def begin_training(self, can_rescue: bool, is_writing: Callable[[], bool]) -> None:
+        self._can_rescue, self._is_writing = can_rescue, is_writing
         self._heartbeat()  # at once, so that the coordinator knows that there is something to save
         self.training, self._extra_seconds = True, 0.0
         self._progress += 1
@@ -118,9 +124,7 @@ class CoordinatorClient:
     def offer_rescue(self, error: BaseException, step: int) -> bool:
         self._offer = step
         self.send_report(report_of(error))
-        while self._rescuer != self.rank and not self.verdict:
-            time.sleep(POLL_SECONDS)
-            self._heartbeat()
+        self._wait_for(lambda: self._rescuer == self.rank)
         self._is_saving = not self.verdict or self._stands_in
         return self._is_saving
 
@@ -145,18 +149,24 @@ class CoordinatorClient:
     def _stands_in(self) -> bool:
         return self._is_orphan and self.rank == 1
 
-    def all_gather(self, name: str, value: Value) -> list[Value]:
-        """Returns every rank's value, before there is a process group. Values must be JSON.
+    def gather(self, name: str, value: Value, sources: Iterable[int] | None) -> list[Value]:
+        """Waits for all ranks, and returns the values of those `sources`. Values must be JSON.
 
-        Each `name` serves once an attempt. Raises PeerLost if the attempt ends meanwhile.
+        None stands for the ranks of this host. It needs no process group, and any thread may call
+        it. Each `name` serves once an attempt. Raises PeerLost if a rank will never come.
         """
-        pause = 0.002
-        while (values := self._heartbeat(post=Post(name, value)).gathered) is None:
-            if self.verdict:
-                raise PeerLost("the attempt ended during set-up")
-            time.sleep(pause)
-            pause = min(2 * pause, 0.1)
+        self._heartbeat(post=Post(name, value, None if sources is None else list(sources)))
+        self._wait_for(lambda: name in self._gathered)
+        if (values := self._gathered.pop(name, None)) is None:
+            raise PeerLost("the attempt has ended")
         return values
+
+    def broadcast(self, name: str, value: Value) -> Value:
+        """Is `gather` for the value of rank 0."""
+        return self.gather(name, value if self.rank == 0 else None, [0])[0]  # type: ignore[return-value]
+
+    def barrier(self, name: str) -> None:
+        self.gather(name, None, [])
 
     def send_report(self, report: Report) -> None:
         """Tells the coordinator how this rank ended. Only the first report counts."""
@@ -167,18 +177,27 @@ class CoordinatorClient:
     def close(self) -> Verdict:
         """Waits for the attempt's verdict, disconnects and returns it. Call it after a report."""
         try:
-            while self.verdict is None:
-                time.sleep(POLL_SECONDS)
-                self._heartbeat()
+            self._wait_for(lambda: False)
             self._heartbeat()  # for any last events
+            assert self.verdict
             return self.verdict
         finally:
             self._closed.set()
-            with self._lock, contextlib.suppress(OSError):
-                self._connection.close()
+            self._connection.close()
+
+    def _wait_for(self, condition: Callable[[], bool], seconds: float | None = None) -> None:
+        """Also returns once there is a verdict."""
+        with self._heard:
+            self._heard.wait_for(lambda: self.verdict or condition(), seconds)
 
     def _beat(self) -> None:
-        while not self.verdict and not self._closed.wait(HEARTBEAT_SECONDS):
+        seconds = max(HEARTBEAT_SECONDS, self.size / HEARTBEATS_A_SECOND if self.rank else 0)
+        while not (self.verdict or self._is_failing or self._closed.is_set()):
+            self._wait_for(lambda: self._is_failing, seconds)
+            self._heartbeat()  # which after a failure tells at once whether this rank is writing
+        if self._is_failing:  # NCCL's abort may take long, and must not silence the rank
+            threading.Thread(target=self.interrupt, name="interrupt", daemon=True).start()
+        while not self.verdict and not self._closed.wait(seconds):
             self._heartbeat()
         ended_well = self.verdict == Verdict()
         if self._stands_in and self._can_rescue:
@@ -189,7 +208,7 @@ class CoordinatorClient:
                 self._abandon()
                 return
 
-    def _heartbeat(self, post: Post | None = None, report: Report | None = None) -> Reply:
+    def _heartbeat(self, post: Post | None = None, report: Report | None = None) -> None:
         with self._lock:
             extra_seconds = self._extra_seconds  # first: an extension ends after its progress
             beat = Heartbeat(
@@ -202,37 +221,61 @@ class CoordinatorClient:
                 post=post,
                 report=report,
                 can_rescue=self._can_rescue,
+                is_writing=self._is_writing(),
                 offer=self._offer,
                 saved=self._saved,
             )
-            return self._ask(beat)
+            self._ask(beat)
 
-    def _ask(self, request: Request) -> Reply:
+    def _ask(self, request: Request) -> None:
+        """Returns once the answer has taken effect, or cannot come."""
         timeout = self._timeout
         if timeout and not self.training:
             timeout = max(timeout, SETUP_SILENCE)
-        reply = Reply(self.attempt)
+        if not self._is_connected:
+            return
         try:
-            if not (self.unreachable or self._closed.is_set()):
-                self._asked_at = time.monotonic()
-                reply = self._connection.ask(request, timeout)
-                self._answered_at = time.monotonic()
+            self._asked_at, self._awaits_answer = time.monotonic(), True
+            self._connection.send(request)
+            with self._heard:
+                if not self._heard.wait_for(
+                    lambda: not (self._awaits_answer and self._is_connected), timeout
+                ):
+                    raise TimeoutError
         except OSError as error:
+            self._lose_coordinator(error)
+        finally:
+            self._asked_at = math.inf
+
+    def _listen(self) -> None:
+        try:
+            while True:
+                for reply in self._connection.receive():
+                    self._take(reply)
+        except OSError as error:
+            self._lose_coordinator(error)
+
+    def _take(self, reply: Reply) -> None:
+        with self._heard:
+            if not reply.is_news:
+                self._answered_at, self._awaits_answer = time.monotonic(), False
+            if reply.rescuing:
+                self._rescuer = reply.rescuer
+            self._gathered |= reply.gathered
+            self.verdict = self.verdict or reply.verdict
+            self.stop_request = self.stop_request or reply.stop
+            self._is_failing |= reply.rescuing or self.verdict not in (None, Verdict())
+            self._heard.notify_all()
+
+    def _lose_coordinator(self, error: OSError) -> None:
+        with self._heard:
+            if self._is_connected and self.verdict is None:
+                self.unreachable = True
+                self._is_orphan = isinstance(error, ConnectionError) and not self._in_driver
+            self._is_connected = False
             what = "stopped responding" if isinstance(error, TimeoutError) else "was lost"
-            lost = TrainingError(f"rank 0 on {self._address.host} {what}.")
-            reply = Reply(self.attempt, verdict=Verdict(failure=Failure.of(lost)))
-            self.unreachable = self.verdict is None
-            is_dead = isinstance(error, ConnectionError)
-            self._is_orphan |= self.unreachable and is_dead and not self._in_driver
-        self._asked_at = math.inf
-        if reply.rescuing:
-            self._rescuer = reply.rescuer
-        if (reply.rescuing or self.unreachable) and not self._is_failing:
-            self._is_failing = True
-            self.interrupt()
-        self.verdict = self.verdict or reply.verdict
-        self.stop_request = self.stop_request or reply.stop
-        return reply
+            lost = Failure.of(TrainingError(f"rank 0 on {self._address.host} {what}."))
+            self._take(Reply(self.attempt, verdict=Verdict(failure=lost), is_news=True))
 
 
 def report_of(error: BaseException) -> Report:

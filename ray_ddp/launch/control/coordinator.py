@@ -1,4 +1,4 @@
-"""The state machine of a launch: go on, save and stop, start new workers, or end.
+"""The state machine of a launch: go on, save and stop, start new ranks, or end.
 
 It lives in the driver under Ray, and beside rank 0 under the other launchers. It has no thread,
 socket or clock of its own, and never waits.
@@ -11,14 +11,26 @@ import threading
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
-from ray_ddp.errors import DataUnavailable, InputError, RayDDPError, RunStopped, TrainingError
+from ray_ddp.errors import (
+    DataUnavailable,
+    GpuFailure,
+    InputError,
+    RayDDPError,
+    RunStopped,
+    TrainingError,
+)
 from ray_ddp.events import Event, Notice, Printed, RunOutcome, RunStarted, StopReason
 from ray_ddp.launch.control.detector import Fault, WorkerStatus, detect_fault
+from ray_ddp.launch.control.gathers import Gathers
+from ray_ddp.launch.control.group import Group
 from ray_ddp.launch.control.messages import (
+    Agent,
     Bug,
     Failure,
     Heartbeat,
+    Idle,
     Join,
+    Listener,
     LostContact,
     Reply,
     Report,
@@ -56,6 +68,7 @@ class Policy:
     max_failures: int | None  # None: the launcher cannot restart ranks; -1: no limit
     name_hosts: bool = False  # in errors, when ranks may run on other machines
     resume_hint: str = ""  # shown with the first plan
+    least_workers: int | None = None  # with which an elastic run goes on
 
 
 @dataclass
@@ -63,7 +76,7 @@ class _Attempt:
     number: int
     size: int
     workers: dict[int, WorkerStatus] = field(default_factory=dict)
-    posts: dict[str, dict[int, object]] = field(default_factory=dict)
+    gathers: Gathers = field(default_factory=Gathers)
 
 
 class Coordinator:
@@ -73,14 +86,14 @@ class Coordinator:
         self._emit, self._policy = emit, policy
         self.state = State.WAITING
         self.has_trained = False  # some attempt has begun to train
-        self._attempt = _Attempt(0, 0)
+        self._attempt, self._group = _Attempt(0, 0), Group(0, 0, None, set())
         self._result: RunOutcome | RayDDPError | None = None
         self._signal: StopReason | None = None
         self._interruption: str | None = None  # why training paused, to be told when it goes on
         self._rescue: Rescue | None = None
         self._steps_are_lost = False  # since the newest checkpoint, through that interruption
         self._failures = 0
-        self._crashed: list[Join] = []
+        self._crashes: list[str] = []  # that the user has not yet been told of
         self._now = 0.0
         self._lock = threading.RLock()
 
@@ -98,17 +111,33 @@ class Coordinator:
     def error(self) -> RayDDPError | None:
         return self._result if isinstance(self._result, RayDDPError) else None
 
+    @property
+    def is_deserted(self) -> bool:
+        """Whether all ranks of the latest attempt, and all agents, have left."""
+        with self._lock:
+            return not (self._group.has_agents or any(each.connected for each in self.workers))
+
+    @property
+    def news(self) -> object:
+        """Changes whenever `reply_to` may have something new for a listener."""
+        rescuer = self._rescue and self._rescue.rescuer
+        ranks = self.state, self._signal, rescuer and rescuer.joined, self._attempt.gathers.ended
+        return self._attempt.number, self._group.is_assigned, ranks
+
+    def avoided_nodes(self) -> set[str] | None:
+        """Returns the nodes that may not serve now, or None unless the group has lost workers."""
+        with self._lock:
+            is_short = self.state is State.TRAINING and self._group.has_lost_workers
+            return self._group.avoided_nodes(self._now) if is_short else None
+
     def outcome(self) -> RunOutcome:
         """Returns how the launch ended, or raises its error. Call it once `is_over`."""
-        if isinstance(self._result, RunOutcome):
-            return self._result
-        raise self._result or TrainingError("the workers ended without a result.")
-
-    def take_crashed(self) -> list[Join]:
-        """Returns the ranks whose sudden end has failed an attempt since the last call."""
         with self._lock:
-            crashed, self._crashed = self._crashed, []
-            return crashed
+            if isinstance(self._result, RunOutcome):
+                return self._result
+            error = self._result or TrainingError("the workers ended without a result.")
+            error.args, self._crashes = ("\n".join([str(error), *self._crashes]),), []
+            raise error
 
     def request_stop(self, reason: StopReason) -> None:
         """Has the ranks save and stop. It takes no lock, so a signal handler may call it."""
@@ -125,12 +154,14 @@ class Coordinator:
                 self._enter(State.WAITING)
 
     def lose_workers(self, reason: str) -> None:
-        """Ends the attempt, if there is one, and counts a failure."""
+        """Ends the attempt and its group, if there are any, and counts a failure."""
         with self._lock:
             if self._rescue:
                 self._end_rescue(self._rescue)
             elif not self.is_over:
                 self._end_attempt(Fault(reason))
+            if not self.is_over:
+                self._enter(State.WAITING)
 
     def fail(self, error: RayDDPError) -> None:
         """Ends the launch with this error, unless it is over already."""
@@ -146,6 +177,8 @@ class Coordinator:
             if self.state in WORKING and (fault := self._detect(self._policy.timeout)):
                 self._on_failure(fault)
             self._follow_rescue()
+            if self.state is State.STARTING:
+                self._assign_ranks()
             if self._signal and self.state in (State.WAITING, State.STARTING):
                 when = "between saves" if self._steps_are_lost else "with its last step saved"
                 when = when if self.has_trained else "before training began"
@@ -156,31 +189,46 @@ class Coordinator:
                 self._emit(Notice("Saving." + (again if self._signal is StopReason.SIGINT else "")))
 
     def handle(self, request: Request) -> Reply:
+        """Takes the same time for any number of ranks, but for those of rank 0 and a rescuer."""
         with self._lock:
-            if isinstance(request, WorkersStarted):
-                self._begin_attempt(request.size)
-                return self._reply(self._attempt.number)
-            gathered = None
-            if self._is_current(request.attempt):
-                match request:
-                    case Join():
-                        self._on_join(request)
-                    case Heartbeat():
-                        gathered = self._on_heartbeat(request)
-                    case WorkersFailed():
-                        self._on_workers_failed(request)
-                    case WorkersEnding():
-                        self.preempt(RESIZED)
-                self._follow_rescue()
-            elif request.attempt == self._attempt.number:
-                self._on_late_request(request)
-            return self._reply(request.attempt, gathered)
+            match request:
+                case Heartbeat() if self._is_current(request.attempt):
+                    self._on_heartbeat(request)
+                case Heartbeat() if request.attempt >= self._group.number:
+                    for event in request.events:  # what it printed last may explain its end
+                        if not isinstance(event, RunStarted):
+                            self._on_event(request.rank, event)
+                case Join() if request.attempt == self._attempt.number:
+                    self._attempt.workers[request.rank] = WorkerStatus(
+                        request, self._now, self._now
+                    )
+                case Idle():
+                    self._on_idle(request)
+                    return self.reply_to(request.agent)
+                case WorkersStarted():
+                    self._begin_group(request.size)
+                    return self._reply_to_group(self._group.number)
+                case WorkersFailed() | WorkersEnding():
+                    if self._is_current_group(request.group):
+                        self._on_launchers_request(request)
+                    return self._reply_to_group(request.group)
+            return self._reply_to_rank(request.attempt, request.rank)
 
-    def disconnected(self, joined: Join, vanished: bool = False) -> None:
+    def reply_to(self, listener: Listener) -> Reply:
         with self._lock:
-            worker = self._attempt.workers.get(joined.rank)
-            if worker and worker.joined == joined:
-                worker.connected, worker.vanished = False, vanished
+            if isinstance(listener, Join):
+                return self._reply_to_rank(listener.attempt, listener.rank)
+            if not self._is_current_group(listener.group):
+                return Reply(self._attempt.number, verdict=self._verdict())
+            return Reply(self._attempt.number, assignment=self._group.assignment(listener.worker))
+
+    def disconnected(self, listener: Listener) -> None:
+        with self._lock:
+            if isinstance(listener, Agent):
+                if listener.group == self._group.number:
+                    self._lose_agent(listener.worker)
+            elif (worker := self._attempt.workers.get(listener.rank)) and worker.joined == listener:
+                worker.connected = False
 
     def _enter(self, state: State) -> None:
         logger.debug("attempt %d: %s -> %s", self._attempt.number, self.state.value, state.value)
@@ -189,24 +237,51 @@ class Coordinator:
     def _is_current(self, attempt: int) -> bool:
         return attempt == self._attempt.number and self.state in ACTIVE
 
-    def _reply(self, attempt: int, gathered: list[object] | None = None) -> Reply:
-        if self.error:
-            return Reply(attempt, verdict=Verdict(failure=Failure.of(self.error)))
+    def _is_current_group(self, group: int) -> bool:
+        return group == self._group.number and self.state in ACTIVE
+
+    def _verdict(self) -> Verdict:
+        error = self.error
+        return Verdict(failure=Failure.of(error)) if error else Verdict(retry=not self.is_over)
+
+    def _reply_to_group(self, group: int) -> Reply:
+        if self._is_current_group(group):
+            return Reply(group)
+        return Reply(group, verdict=self._verdict(), vanished=self._group.vanished(self._now))
+
+    def _reply_to_rank(self, attempt: int, rank: int) -> Reply:
         if not self._is_current(attempt):
-            vanished = [worker.joined for worker in self.workers if worker.vanished]
-            return Reply(attempt, verdict=Verdict(retry=not self.is_over), vanished=vanished)
+            return Reply(attempt, verdict=self._verdict())
+        gathered = self._attempt.gathers.take(rank)
         if self._rescue:
-            rescuer = self._rescue.rescuer
-            return Reply(attempt, rescuing=True, rescuer=rescuer.joined.rank if rescuer else None)
+            rescuer = self._rescue.rescuer.joined.rank if self._rescue.rescuer else None
+            return Reply(attempt, None, gathered, rescuing=True, rescuer=rescuer)
         preempted = StopReason.PREEMPTED if self.state is State.PREEMPTING else None
         return Reply(attempt, self._signal or preempted, gathered)
 
-    def _begin_attempt(self, size: int) -> None:
+    def _begin_group(self, size: int) -> None:
         if self.state in ACTIVE:
             self.lose_workers("a worker was lost while it started")
         if self.state is State.WAITING:
-            self._attempt = _Attempt(self._attempt.number + 1, size)
-            self._enter(State.STARTING)
+            least, faulty = self._policy.least_workers, self._group.faulty_nodes
+            self._group = Group(self._attempt.number + 1, size, least, faulty)
+            self._begin_attempt()
+
+    def _begin_attempt(self) -> None:
+        self._attempt = _Attempt(self._attempt.number + 1, self._group.size)
+        self._enter(State.STARTING)
+
+    def _assign_ranks(self) -> None:
+        """Begins the attempt's work once the agents are idle, or leaves it to new workers."""
+        group = self._group
+        if group.is_assigned or not group.is_ready(self._now):
+            return
+        if not group.assign(self._now):
+            self._enter(State.WAITING)
+            return
+        self._attempt.size = group.assigned
+        while self._crashes:
+            self._emit(Notice(self._crashes.pop(0)))
 
     def _detect(self, timeout: float | None) -> Fault | None:
         return detect_fault(self.workers, self._now, timeout, self.state is not State.STARTING)
@@ -216,15 +291,19 @@ class Coordinator:
         if self._rescue:
             return
         logger.debug("attempt %d: %s", self._attempt.number, cause)
-        if any(worker.can_rescue for worker in self.workers):
+        if self.state is not State.STARTING or any(each.can_rescue for each in self.workers):
             self._rescue = Rescue(cause, self._now, self._policy.timeout)
             self._enter(State.RESCUING)
         else:
             self._end_attempt(cause)
 
     def _follow_rescue(self) -> None:
-        if self._rescue and self._rescue.is_over(self.workers, self._now):
-            self._end_rescue(self._rescue)
+        if rescue := self._rescue:
+            workers = self.workers
+            writing = {w.joined.rank for w in workers if rescue.may_be_writing(w, self._now)}
+            self._attempt.gathers.give_up_unless(writing, self._attempt.size)
+            if rescue.is_over(workers, self._now):
+                self._end_rescue(rescue)
 
     def _end_rescue(self, rescue: Rescue) -> None:
         self._rescue = None
@@ -239,8 +318,7 @@ class Coordinator:
             self.fail(cause)
             return
         self._interruption, limit = cause.reason, self._policy.max_failures
-        if cause.crashed:
-            self._crashed.append(cause.crashed)
+        has_group = self.state in ACTIVE and self._group.is_assigned
         self._enter(State.WAITING)
         if self._signal:
             return  # the next tick ends the launch as stopped
@@ -250,45 +328,70 @@ class Coordinator:
         elif 0 <= limit < self._failures:
             failures = f"{count(self._failures, 'failure')}, more than --max-failures {limit}"
             self.fail(TrainingError(f"{cause.reason}: {failures}.{saved}"))
+        elif has_group:
+            self._regroup()
 
-    def _on_workers_failed(self, request: WorkersFailed) -> None:
-        if request.failure and not self._rescue:
+    def _regroup(self) -> None:
+        self._group.release(self._now)
+        self._begin_attempt()
+
+    def _on_launchers_request(self, request: WorkersFailed | WorkersEnding) -> None:
+        if isinstance(request, WorkersEnding):
+            self.preempt(RESIZED)
+        elif request.failure and not self._rescue:
             self.fail(request.failure.to_error())
-            return
-        worker = self._attempt.workers.get(request.ranks[0])
-        seen = Fault(f"rank {request.ranks[0]} was lost")
-        if worker:
-            seen = Fault(f"{worker} was lost", worker.joined, worker.joined.rank)
-        self._on_failure(self._detect(None) or seen)  # the ranks may have shown the first cause
+        else:
+            for worker in request.workers:
+                self._lose_agent(worker)
 
-    def _on_heartbeat(self, beat: Heartbeat) -> list[object] | None:
-        worker = self._attempt.workers[beat.rank]
+    def _lose_agent(self, worker: int) -> None:
+        """Its rank goes with it."""
+        group = self._group
+        if not group.lose(worker, self._now) or self.state not in ACTIVE:
+            return
+        if assigned := group.assignment(worker):
+            self._crashes.append(
+                f"Ray's worker {worker} ended, with its node or for want of memory."
+            )
+            self._lose_rank(assigned.rank, group.host_of(worker))
+        elif not group.is_assigned and group.number == self._attempt.number:
+            self.lose_workers("a worker was lost while it started")
+
+    def _on_idle(self, idle: Idle) -> None:
+        agent, group = idle.agent, self._group
+        if idle.crash:
+            logger.debug("%s", idle.crash)
+            self._crashes.append(idle.crash)
+        if agent.group == group.number:
+            group.note_idle(agent, idle.after, self._attempt.number)
+            if self._is_current(idle.after) and (assigned := group.assignment(agent.worker)):
+                self._lose_rank(assigned.rank, agent.host)
+
+    def _lose_rank(self, rank: int, host: str) -> None:
+        """Its process may have ended before it could join."""
+        worker = self._attempt.workers.get(rank)
+        if worker:
+            worker.connected = False
+        else:
+            self._on_failure(Fault(f"rank {rank} on host {host} was lost"))
+
+    def _on_heartbeat(self, beat: Heartbeat) -> None:
+        attempt = self._attempt
+        worker = attempt.workers[beat.rank]
         if beat.progress != worker.progress:
             worker.advanced_at = self._now
         worker.heard_at, worker.progress = self._now, beat.progress
         worker.collectives, worker.extra_seconds = beat.collectives, beat.extra_seconds
         worker.can_rescue, worker.offer, worker.saved = beat.can_rescue, beat.offer, beat.saved
+        worker.is_writing = beat.is_writing
         for event in beat.events:
             self._on_event(beat.rank, event)
         if beat.report:
             self._on_report(worker, beat.report)
-        if beat.post is None:
-            return None
-        posts = self._attempt.posts.setdefault(beat.post.name, {})
-        posts[beat.rank] = beat.post.value
-        return [posts[rank] for rank in sorted(posts)] if len(posts) == self._attempt.size else None
-
-    def _on_late_request(self, request: Request) -> None:
-        """The latest attempt has just ended. What its ranks printed last may explain why."""
-        if isinstance(request, Join):
-            self._on_join(request)
-        elif isinstance(request, Heartbeat):
-            for event in request.events:
-                if not isinstance(event, RunStarted):
-                    self._on_event(request.rank, event)
-
-    def _on_join(self, join: Join) -> None:
-        self._attempt.workers[join.rank] = WorkerStatus(join, self._now, self._now)
+        if beat.post and attempt is self._attempt:
+            attempt.gathers.add(worker.joined, beat.post, attempt.size)
+        if self._rescue and (beat.rank == 0 or worker is self._rescue.rescuer):
+            self._follow_rescue()  # for the other ranks the next tick is soon enough
 
     def _on_event(self, rank: int, event: Event) -> None:
         if isinstance(event, RunStarted):
@@ -318,12 +421,19 @@ class Coordinator:
         match report:
             case RunOutcome() if worker.joined.rank == 0:  # its events come first
                 self._on_outcome(report)
+            case Failure() | Bug() if self._blames_kept_process(report):
+                logger.debug("attempt %d: %s", self._attempt.number, report)
+                self._regroup()  # on new processes, which meet the error again if it is real
             case Failure():
                 error, host = report.to_error(), worker.joined.host
                 # Bad settings and missing files may be one host's; a divergence is the whole run's.
                 if self._policy.name_hosts and type(error) is InputError and host not in str(error):
                     error.args = (f"on host {host}: {error}",)
-                if isinstance(error, InputError | DataUnavailable):
+                is_faulty = isinstance(error, GpuFailure) and self.has_trained
+                if is_faulty and self._group.leave_out(worker.joined.node):
+                    self._crashes.append(f"Host {host} is left out, since {error}")
+                    self._on_failure(Fault(f"host {host} has failed its GPU check"))
+                elif isinstance(error, InputError | DataUnavailable):
                     self._on_failure(error)
                 else:  # the state or the storage is at fault, or the user will not wait
                     self.fail(error)
@@ -331,6 +441,12 @@ class Coordinator:
                 self._on_failure(TrainingError(f"{worker} failed:\n{report.traceback}"))
             case LostContact():
                 worker.lost_contact = self._now, report.detail
+
+    def _blames_kept_process(self, report: Failure | Bug) -> bool:
+        """Some code works only once in a process, such as `torch.set_num_interop_threads`."""
+        is_gpus = isinstance(report, Failure) and report.kind == GpuFailure.__name__
+        is_starting = self.state is State.STARTING and not is_gpus
+        return is_starting and any(worker.joined.is_kept for worker in self.workers)
 
     def _on_outcome(self, outcome: RunOutcome) -> None:
         self._rescue = None  # all is saved

@@ -24,8 +24,8 @@ class WorkerStatus:
     extra_seconds: float = math.inf
     reported: bool = False  # it has said how it ended
     connected: bool = True
-    vanished: bool = False  # its host has stopped answering
     can_rescue: bool = False
+    is_writing: bool = False
     offer: int | None = None
     saved: bool | None = None
     lost_contact: tuple[float, str] | None = None  # when, and what torch said
@@ -36,7 +36,6 @@ class WorkerStatus:
 
 class Fault(NamedTuple):
     reason: str
-    crashed: Join | None = None  # the rank whose process ended without a report
     rank: int | None = None  # that is to blame, and so cannot save
 
 
@@ -49,7 +48,7 @@ def detect_fault(
     """
     running = [worker for worker in workers if not worker.reported]
     if dead := [worker for worker in running if not worker.connected]:
-        return Fault(f"{dead[0]} was lost", None if dead[0].vanished else dead[0].joined)
+        return Fault(f"{dead[0]} was lost")
     quietest = min(running, key=lambda worker: worker.heard_at, default=None)
     silence = now - quietest.heard_at if quietest else 0.0
     if suspicions := [(*w.lost_contact, str(w)) for w in workers if w.lost_contact]:

@@ -1,10 +1,10 @@
 """What ranks and launchers tell the coordinator, what it answers, and their form as JSON.
 
-An attempt is one set of ranks, from their start until they end. Each message names its attempt,
-so that a rank left over from an earlier one has no effect.
+An attempt is one set of ranks, from their start until they end. A group is one set of Ray's
+workers, whose agents start the ranks of one attempt after another, and has the number of its first.
+Each message names its attempt or group, so that what is left of an earlier one has no effect.
 """
 
-import dataclasses
 import json
 import math
 import typing
@@ -14,6 +14,7 @@ from typing import Any, TypeAlias
 from ray_ddp.errors import (
     DataUnavailable,
     Diverged,
+    GpuFailure,
     InputError,
     RayDDPError,
     RunStopped,
@@ -27,6 +28,7 @@ ERRORS: dict[str, type[RayDDPError]] = {
     for kind in (
         RayDDPError,
         InputError,
+        GpuFailure,
         TrainingError,
         Diverged,
         StorageError,
@@ -74,22 +76,23 @@ Report: TypeAlias = RunOutcome | Failure | Bug | LostContact  # how a rank ended
 
 @dataclass(frozen=True)
 class Join:
-    """A rank's first message. `node` and `stderr` say where to look should it crash."""
+    """A rank's first message."""
 
     attempt: int
     rank: int
     host: str
     pid: int
-    node: str = ""
-    stderr: str = ""
+    node: str = ""  # Ray's
+    is_kept: bool = False  # its process has served an earlier attempt
 
 
 @dataclass(frozen=True)
 class Post:
-    """A rank's part of an all-gather through the coordinator."""
+    """A rank's part of a gather, and whose parts it wants. None stands for those of its host."""
 
     name: str
     value: Any
+    sources: list[int] | None
 
 
 @dataclass(frozen=True)
@@ -103,23 +106,43 @@ class Heartbeat:
     post: Post | None = None
     report: Report | None = None
     can_rescue: bool = False  # it may make an offer after a failure
+    is_writing: bool = False  # to the run folder
     offer: int | None = None  # the finished step that it could save
     saved: bool | None = None  # how its rescue ended
 
 
 @dataclass(frozen=True)
+class Agent:
+    """The part of ray_ddp that runs in one of Ray's workers, and starts ranks there."""
+
+    group: int
+    worker: int  # its number in the group
+    host: str
+    node: str
+
+
+@dataclass(frozen=True)
+class Idle:
+    """The agent has no rank at work. Its last one was of the attempt `after`."""
+
+    agent: Agent
+    after: int = 0
+    crash: str | None = None  # how that rank's process ended, if it was suddenly
+
+
+@dataclass(frozen=True)
 class WorkersStarted:
-    """The launcher has `size` new workers. The reply has their attempt's number."""
+    """The launcher has `size` new workers. The reply has their group's number."""
 
     size: int
 
 
 @dataclass(frozen=True)
 class WorkersFailed:
-    """The launcher saw these ranks fail. `failure` is set if one of them knew why."""
+    """The launcher saw these workers fail. `failure` is set if one of them knew why."""
 
-    attempt: int
-    ranks: list[int]
+    group: int
+    workers: list[int]
     failure: Failure | None = None
 
 
@@ -127,17 +150,28 @@ class WorkersFailed:
 class WorkersEnding:
     """The launcher is about to end the workers, and asks again until it gets a verdict."""
 
-    attempt: int
+    group: int
 
 
-Request: TypeAlias = Join | Heartbeat | WorkersStarted | WorkersFailed | WorkersEnding
+Request: TypeAlias = Join | Heartbeat | Idle | WorkersStarted | WorkersFailed | WorkersEnding
+Listener: TypeAlias = Join | Agent  # who is told of each change without asking
+
+
+@dataclass(frozen=True)
+class Assignment:
+    """The rank that an agent is to start."""
+
+    rank: int
+    size: int
+    local_rank: int
+    local_size: int
 
 
 @dataclass(frozen=True)
 class Verdict:
-    """The attempt is over. With neither field set, the launch has ended well."""
+    """The attempt, or the group, is over. With neither field set, the launch has ended well."""
 
-    retry: bool = False  # new workers are to go on
+    retry: bool = False  # others are to go on
     failure: Failure | None = None
 
 
@@ -145,11 +179,14 @@ class Verdict:
 class Reply:
     attempt: int
     stop: StopReason | None = None
-    gathered: list[Any] | None = None  # every rank's value, once all have posted
+    # The values of each gather that has ended, or None for one that never can.
+    gathered: dict[str, list[Any] | None] = field(default_factory=dict)
     verdict: Verdict | None = None
-    vanished: list[Join] = field(default_factory=list)  # ranks whose hosts no longer answer
+    assignment: Assignment | None = None
+    vanished: list[Agent] = field(default_factory=list)  # whose hosts may no longer answer
     rescuing: bool = False  # the attempt has failed, and the ranks are to make their offers
     rescuer: int | None = None  # the rank that is to save, and the only one that may write
+    is_news: bool = False  # it answers no request
 
 
 _TYPE = "__type__"
@@ -159,30 +196,32 @@ _CLASSES = {
         *typing.get_args(Request),
         *typing.get_args(Report),
         *typing.get_args(Event),
-        *(Placement, Post, Reply, StopReason, Verdict),
+        *(Agent, Assignment, Placement, Post, Reply, StopReason, Verdict),
     )
 }
 
 
 def encode(message: Request | Reply) -> bytes:
     """Returns the message as one line."""
-    return json.dumps(message, default=_to_object).encode() + b"\n"
+    return _ENCODER.encode(message).encode() + b"\n"
 
 
 def decode(line: bytes) -> object:
     """Is the inverse of `encode`, with lists for tuples. Raises ValueError for anything else."""
     try:
-        return json.loads(line, object_hook=_from_object)
+        return _DECODER.decode(line.decode())
     except (KeyError, TypeError, RecursionError) as error:
         raise ValueError(f"not a message: {error!r}") from None
 
 
 def _to_object(value: Any) -> dict[str, object]:
-    names = (
-        ["value"] if isinstance(value, StopReason) else [f.name for f in dataclasses.fields(value)]
-    )
-    return {_TYPE: type(value).__name__} | {name: getattr(value, name) for name in names}
+    fields = {"value": value.value} if isinstance(value, StopReason) else vars(value)
+    return {_TYPE: type(value).__name__} | fields
 
 
 def _from_object(fields: dict[str, Any]) -> object:
     return _CLASSES[fields.pop(_TYPE)](**fields) if isinstance(fields.get(_TYPE), str) else fields
+
+
+_ENCODER = json.JSONEncoder(default=_to_object, separators=(",", ":"))
+_DECODER = json.JSONDecoder(object_hook=_from_object)

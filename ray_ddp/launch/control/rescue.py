@@ -4,7 +4,7 @@ from collections.abc import Collection
 from dataclasses import dataclass
 
 from ray_ddp.errors import RayDDPError
-from ray_ddp.launch.control.detector import Fault, WorkerStatus
+from ray_ddp.launch.control.detector import QUIET_SECONDS, Fault, WorkerStatus
 
 OFFER_SECONDS = 30.0  # for a rank to get from its work to an offer
 SAVE_SECONDS = 1800.0
@@ -20,7 +20,7 @@ def saved_line(step: int | None) -> str:
 
 @dataclass
 class Rescue:
-    """One rescue, from its cause until a rank has saved or none can."""
+    """One rescue, from its cause until a rank has saved, or none can and none is writing."""
 
     cause: Fault | RayDDPError
     since: float  # when it began, or when the rescuer was chosen
@@ -30,6 +30,11 @@ class Rescue:
     @property
     def saved_step(self) -> int | None:
         return self.rescuer.offer if self.rescuer and self.rescuer.saved else None
+
+    def may_be_writing(self, worker: WorkerStatus, now: float) -> bool:
+        """A rank says so as soon as it hears of the rescue."""
+        is_alive = worker.connected and now - worker.heard_at <= QUIET_SECONDS
+        return is_alive and (worker.is_writing or worker.heard_at < self.since)
 
     def is_over(self, workers: Collection[WorkerStatus], now: float) -> bool:
         """Also chooses the rescuer, and another if that one fails."""
@@ -54,6 +59,11 @@ class Rescue:
             worker.joined.rank == 0 or not offers for worker in awaited
         ):
             return False
+        is_late = now - self.since > SAVE_SECONDS
+        if not (is_late or any(worker.joined.rank == 0 for worker in offers)) and any(
+            worker.saved is None and self.may_be_writing(worker, now) for worker in workers
+        ):
+            return False  # a checkpoint under way is finished first
         if offers:
             self.since = now
             self.rescuer = max(offers, key=lambda w: (w.joined.rank == 0, w.offer, -w.joined.rank))

@@ -1,6 +1,5 @@
 """Gives a coordinator a port and a clock."""
 
-import threading
 import time
 from collections.abc import Iterable
 
@@ -8,7 +7,6 @@ from ray_ddp.errors import TrainingError
 from ray_ddp.launch.control.coordinator import Coordinator
 from ray_ddp.launch.control.transport import ControlServer
 
-TICK_SECONDS = 0.1
 LONGEST_TICK = 1.0  # time in which this process was itself suspended counts against nobody
 
 
@@ -20,29 +18,23 @@ class CoordinatorService:
         probes_hosts: bool = False,
         digests: Iterable[str] = (),
     ) -> None:
-        self._coordinator = coordinator
-        self._server = ControlServer(host, coordinator, probes_hosts, digests)
+        self._coordinator, self._ticked_at = coordinator, time.monotonic()
+        self._server = ControlServer(host, coordinator, self._tick, probes_hosts, digests)
         self.address = self._server.address
-        threading.Thread(target=self._keep_time, name="coordinator", daemon=True).start()
 
     def wait_for_ranks(self, timeout: float, expected: int = 0) -> None:
-        """Waits until all ranks, and at least `expected`, have heard the verdict and left."""
+        """Waits until all agents and ranks, of which `expected` must come, have left."""
         deadline = time.monotonic() + timeout
         while time.monotonic() < deadline:
-            workers = self._coordinator.workers
-            if len(workers) >= expected and not any(worker.connected for worker in workers):
+            if len(self._coordinator.workers) >= expected and self._coordinator.is_deserted:
                 return
             time.sleep(0.01)
 
     def close(self) -> None:
-        """Fails the launch, unless it is over, and takes no more connections."""
+        """Fails the launch, unless it is over, and ends all connections."""
         self._coordinator.fail(TrainingError("the launcher has left."))
         self._server.close()
 
-    def _keep_time(self) -> None:
-        before = time.monotonic()
-        while not self._coordinator.is_over:
-            time.sleep(TICK_SECONDS)
-            now = time.monotonic()
-            self._coordinator.tick(min(now - before, LONGEST_TICK))
-            before = now
+    def _tick(self) -> None:
+        before, self._ticked_at = self._ticked_at, time.monotonic()
+        self._coordinator.tick(min(self._ticked_at - before, LONGEST_TICK))

@@ -27,7 +27,7 @@ from ray_ddp.launch.control.messages import (
 from ray_ddp.launch.control.transport import Address, Connection
 from ray_ddp.launch.ray import _compat
 
-ATTEMPT_VARIABLE = "RAY_DDP_ATTEMPT"  # in the controller and in each worker
+GROUP_VARIABLE = "RAY_DDP_GROUP"  # in the controller and in each worker
 POLL_SECONDS = 0.1
 
 
@@ -57,19 +57,19 @@ class CoordinatedBackend(Backend):
     share_cuda_visible_devices = True  # NCCL needs to see a node's other GPUs
 
     def on_start(self, worker_group: WorkerGroup, backend_config: CoordinatedConfig) -> None:
-        """Begins an attempt."""
+        """Begins a group, and its first attempt."""
         reply = _ask(backend_config.coordinator, WorkersStarted(len(worker_group)))
         if reply.verdict:
             raise LaunchOver
-        _set_attempt(reply.attempt)
-        worker_group.execute(_set_attempt, reply.attempt)
+        _set_group(reply.attempt)
+        worker_group.execute(_set_group, reply.attempt)
 
     def on_shutdown(self, worker_group: WorkerGroup, backend_config: CoordinatedConfig) -> None:
-        """Holds Ray back until the attempt is over, so that the ranks can save first."""
-        ending = WorkersEnding(current_attempt())
+        """Holds Ray back until the group's work is over, so that the ranks can save first."""
+        ending = WorkersEnding(current_group())
         reply = _wait_for_verdict(backend_config.coordinator, ending)
         # Ray itself takes another 20 s or more to give up on a silent host.
-        _compat.give_up_on(worker_group, [worker.rank for worker in reply.vanished])
+        _compat.give_up_on(worker_group, [agent.worker for agent in reply.vanished])
         if reply.verdict == Verdict(retry=True) and backend_config.is_elastic:
             _compat.recount_nodes()
 
@@ -80,23 +80,23 @@ class FailureReporter(UserCallback):
     is_elastic: bool
 
     def after_exception(self, run_context: object, worker_exceptions: dict[int, Exception]) -> None:
-        """Lets Ray restart the workers only if the coordinator wants that."""
+        """Holds Ray back while the other workers go on, and lets it restart them if need be."""
         known = [error for error in worker_exceptions.values() if isinstance(error, RayDDPError)]
         failure = Failure.of(known[0]) if known else None
-        failed = WorkersFailed(current_attempt(), sorted(worker_exceptions), failure)
+        failed = WorkersFailed(current_group(), sorted(worker_exceptions), failure)
         reply = _wait_for_verdict(self.coordinator, failed)
         if reply.verdict != Verdict(retry=True):
             raise LaunchOver
         if reply.vanished and self.is_elastic:  # now, since Ray sizes the next attempt at once
-            _compat.recount_nodes(without=[worker.node for worker in reply.vanished])
+            _compat.recount_nodes(without=[agent.node for agent in reply.vanished])
 
 
-def current_attempt() -> int:
-    return int(os.environ[ATTEMPT_VARIABLE])
+def current_group() -> int:
+    return int(os.environ[GROUP_VARIABLE])
 
 
-def _set_attempt(number: int) -> None:
-    os.environ[ATTEMPT_VARIABLE] = str(number)
+def _set_group(number: int) -> None:
+    os.environ[GROUP_VARIABLE] = str(number)
 
 
 def _wait_for_verdict(address: Address, request: Request) -> Reply:

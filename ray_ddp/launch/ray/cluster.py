@@ -82,6 +82,11 @@ def alive_nodes() -> int:
     return sum(node["Alive"] for node in ray.nodes())
 
 
+def nodes_for(need: Resources) -> set[str]:
+    """Returns the nodes that are alive, and large enough for a worker."""
+    return {n["NodeID"] for n in ray.nodes() if n["Alive"] and room_for(need, [n["Resources"]])}
+
+
 def worker_resources(config: Config, cpus: float) -> dict[str, float]:
     """Ray takes whole CPUs, or a fraction of one in steps of 0.0001."""
     reserved = math.floor(cpus) if cpus >= 1 else max(1, math.floor(cpus * 1e4)) / 1e4

@@ -16,12 +16,14 @@ from ray_ddp.launch.capture import notes_and_warnings_sent_to
 from ray_ddp.launch.control.client import UNWIND_SECONDS
 from ray_ddp.launch.control.coordinator import Coordinator, Policy
 from ray_ddp.launch.control.service import CoordinatorService
+from ray_ddp.launch.fork_server import fork_server
 from ray_ddp.launch.gpu import require_gpus
 from ray_ddp.launch.ray import _compat, local
 from ray_ddp.launch.ray.driver_process import DriverProcess
 from ray_ddp.launch.ray.log_capture import logging_to
 from ray_ddp.launch.ray.ray_data import names_ray_data, no_ray_started, require_room
 from ray_ddp.launch.ray.session_folder import refuse_temporary_storage
+from ray_ddp.launch.ray.task import RANK_MODULE, WorkerTask
 from ray_ddp.launch.signals import Signals
 from ray_ddp.launch.spec import LaunchRequest, LaunchSpec, check_before_start, running_users_code
 from ray_ddp.packaging.bundle import bundle_for_workers
@@ -48,6 +50,11 @@ def launch_on_ray(request: LaunchRequest, terminal: Terminal, signals: Signals) 
         starts_ray = not ray.is_initialized() and address in (None, "", "local")
         is_local = starts_ray or local.is_running()
         cpus = _local_share(request.config, emit) if is_local else request.config.cpus_per_worker
+        server = None
+        if is_local and cpus:  # it imports while the recipe is checked and Ray starts
+            threads = {"OMP_NUM_THREADS": str(machine.threads_for(cpus))}  # as Ray's workers have
+            server = stack.enter_context(fork_server(RANK_MODULE, threads | os.environ))
+        machine.allow_open_files(2 * request.config.workers[1])  # for each agent and each rank
         with running_users_code("in the driver, before rank 0 started"):
             with no_ray_started():
                 spec, folder = request.load(), request.folder
@@ -63,6 +70,7 @@ def launch_on_ray(request: LaunchRequest, terminal: Terminal, signals: Signals) 
             max_failures=spec.config.max_failures,
             name_hosts=not is_local,
             resume_hint=request.resume_hint,
+            least_workers=spec.config.workers[0] if spec.config.is_elastic else None,
         )
         coordinator = Coordinator(emit, policy)
 
@@ -77,7 +85,19 @@ def launch_on_ray(request: LaunchRequest, terminal: Terminal, signals: Signals) 
                 cpus = cpus or _cluster_share(spec.config, emit, signals)
                 if names_ray_data(spec.recipe):
                     cpus = _beside_ray_data(spec.config, cpus, emit)
-                _train(request, spec, coordinator, emit, driver, recipe, token, cpus, starts_ray)
+                task = functools.partial(
+                    WorkerTask,
+                    config=spec.config,
+                    recipe=recipe,
+                    stored_recipe=spec.bundle,
+                    folder=folder.location,
+                    lock_token=token,
+                    cpus=cpus,
+                    data_is_ready=local.is_running(),
+                    driver=driver.with_current_import_path(),
+                    fork_server=server,
+                )
+                _train(task, coordinator, emit, request.command is not None, starts_ray)
             if (outcome := coordinator.outcome()).already_finished:
                 # Rank 0 has tried too, but this machine may be the only one with the credentials.
                 report_finished_run(spec.config, folder, outcome.summary["steps"])
@@ -106,23 +126,18 @@ def _connected(
 
 
 def _train(
-    request: LaunchRequest,
-    spec: LaunchSpec,
+    make_task: Callable[..., WorkerTask],
     coordinator: Coordinator,
     emit: Callable[[Event], None],
-    driver: DriverProcess,
-    recipe: bytes,
-    lock_token: str,
-    cpus: float,
+    is_command: bool,
     ray_ends_too: bool,
 ) -> None:
     """Returns once the coordinator's launch is over and no rank can write any more."""
-    with collector_paused(for_good=request.command is not None):
+    with collector_paused(for_good=is_command):
         import ray
 
         from ray_ddp.launch.ray import cluster
         from ray_ddp.launch.ray.supervisor import Supervisor
-        from ray_ddp.launch.ray.worker import WorkerTask
 
     service = CoordinatorService(coordinator, ray.util.get_node_ip_address(), probes_hosts=True)
     with (
@@ -130,19 +145,8 @@ def _train(
         tempfile.TemporaryDirectory(prefix="ray_ddp-", ignore_cleanup_errors=True) as scratch,
         _compat.without_auto_init(),
     ):
-        task = WorkerTask(
-            config=spec.config,
-            recipe=recipe,
-            stored_recipe=spec.bundle,
-            folder=request.folder.location,
-            lock_token=lock_token,
-            coordinator=service.address,
-            cpus=cpus,
-            data_is_ready=local.is_running(),
-            scratch=scratch,
-            driver=driver.with_current_import_path(),
-        )
-        need = cluster.worker_resources(spec.config, cpus)
+        task = make_task(coordinator=service.address, scratch=scratch)
+        need = cluster.worker_resources(task.config, task.cpus)
         supervisor, gently = Supervisor(coordinator, emit, task, need), False
         try:
             supervisor.run()

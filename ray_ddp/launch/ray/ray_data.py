@@ -16,6 +16,7 @@ from ray_ddp.data.streams.stream import Stream
 from ray_ddp.errors import InputError
 from ray_ddp.launch.environment import environment
 from ray_ddp.launch.ray import _compat, local
+from ray_ddp.launch.ray.task import IN_RANK
 from ray_ddp.packaging.bundle import recipes_modules
 from ray_ddp.recipe import Recipe
 from ray_ddp.script.spec import Script
@@ -36,17 +37,15 @@ def no_ray_started() -> Iterator[None]:
 
     With RAY_ADDRESS it would only join one, and may. It imports no Ray.
     """
-    if _has_address():
-        yield
-        return
     try:
-        with _auto_init_off():
+        with contextlib.nullcontext() if _has_address() else _auto_init_off():
             yield
     except Exception as error:
         frames = traceback.walk_tb(error.__traceback__)
         homes = (frame.f_globals.get("__name__", "") for frame, _ in frames)
-        ray = sys.modules.get("ray")
-        if ray and not ray.is_initialized() and any(home.startswith("ray.") for home in homes):
+        ray, can_start = sys.modules.get("ray"), IN_RANK in os.environ or not _has_address()
+        is_rays = can_start and any(home.startswith("ray.") for home in homes)
+        if ray and not ray.is_initialized() and is_rays:
             raise NeedsRay(NOT_RUNNING) from None
         raise
 
@@ -59,7 +58,10 @@ def with_ray_if_needed(call: Callable[[], Value], stack: contextlib.ExitStack) -
     """If the call needs Ray and none runs, makes it again with a local one, which `stack` ends."""
     with contextlib.suppress(NeedsRay), no_ray_started():
         return call()
-    stack.enter_context(local.started(verbose=False, object_store_bytes=None))
+    if IN_RANK in os.environ:  # unpickling a reference to an object or an actor does not join
+        sys.modules["ray"].init(os.environ["RAY_ADDRESS"])
+    else:
+        stack.enter_context(local.started(verbose=False, object_store_bytes=None))
     return call()
 
 
@@ -99,7 +101,8 @@ def _prepare() -> None:
     for module in recipes_modules():
         if sys.modules.get(module.__name__) is module:
             ray.cloudpickle.register_pickle_by_value(module)
-    if ray.is_initialized() and not _compat.is_driver():  # a worker's lines go to the terminal
+    if IN_RANK in os.environ or (ray.is_initialized() and not _compat.is_driver()):
+        # A worker's lines go to the terminal.
         ray.data.DataContext.get_current().enable_progress_bars = False
         for handler in logging.getLogger("ray.data").handlers:
             if isinstance(handler, logging.StreamHandler):

@@ -7,14 +7,13 @@ from collections.abc import Callable
 import ray
 
 from ray_ddp.errors import TrainingError
-from ray_ddp.events import Event, Notice
+from ray_ddp.events import Event
 from ray_ddp.launch.control.client import UNWIND_SECONDS
-from ray_ddp.launch.control.coordinator import ACTIVE, Coordinator, State
+from ray_ddp.launch.control.coordinator import ACTIVE, RESIZED, Coordinator, State
 from ray_ddp.launch.ray import _compat, cluster, local
-from ray_ddp.launch.ray.post_mortem import describe_crash
+from ray_ddp.launch.ray.task import WorkerTask
 from ray_ddp.launch.ray.trainer import RayTrainRun
 from ray_ddp.launch.ray.waiting import WorkerWait
-from ray_ddp.launch.ray.worker import WorkerTask
 
 POLL_SECONDS, CLUSTER_POLL_SECONDS = 0.1, 1.0
 RETURN_SECONDS = 15 + UNWIND_SECONDS  # for `fit` to end its workers and helpers by itself
@@ -35,6 +34,7 @@ class Supervisor:
         self._is_local = local.is_running()
         self._wait: WorkerWait | None = None
         self._nodes = cluster.alive_nodes(), set[str]()  # and those being drained
+        self._full_nodes: set[str] | None = None  # those that there were when a worker was lost
         _compat.start_node_counter()
         self._ray_train = RayTrainRun(task, need)
 
@@ -53,8 +53,6 @@ class Supervisor:
             elif time.monotonic() - looked_at > CLUSTER_POLL_SECONDS:
                 self._look_at_cluster()
                 looked_at = time.monotonic()
-            self._report_crashes()
-        self._report_crashes()
 
     def close(self, gently: bool) -> None:
         """Frees the workers. `gently` lets `fit` return, so Ray records it and ends its helpers."""
@@ -96,14 +94,15 @@ class Supervisor:
         for worker in coordinator.workers:
             if worker.joined.node in draining:
                 coordinator.preempt(f"host {worker.joined.host} is being drained")
+        if (avoided := coordinator.avoided_nodes()) is None:
+            self._full_nodes = None
+        else:
+            self._grow_again(avoided | draining)
 
-    def _report_crashes(self) -> None:
-        """Adds the report to the launch's error if the crash ended it, and otherwise shows it."""
-        for worker in self._coordinator.take_crashed():
-            if (report := describe_crash(worker)) is None:
-                continue
-            logger.debug("%s", report)
-            if error := self._coordinator.error:
-                error.args = (f"{error}\n{report}",)
-            else:
-                self._emit(Notice(report))
+    def _grow_again(self, avoided: set[str]) -> None:
+        """Ray Train's own policy is held back while a group goes on without some of its workers."""
+        nodes = cluster.nodes_for(self._need) - avoided
+        if self._full_nodes is None:
+            self._full_nodes = nodes
+        elif nodes - self._full_nodes:
+            self._coordinator.preempt(RESIZED)

@@ -1,7 +1,7 @@
 """One call of the stock `TorchTrainer.fit()`, on a thread, which the driver can cut short.
 
-Ray Train places, restarts and resizes the workers. The coordinator steers it through them: a rank
-that raises asks for a restart, and ranks that all return end the launch.
+Ray Train places, restarts and resizes the workers. The coordinator steers it through them: an agent
+that raises asks for a restart, and agents that all return end the launch.
 """
 
 import contextlib
@@ -17,9 +17,10 @@ from ray_ddp.config import Config
 from ray_ddp.launch.control.detector import SETUP_SILENCE
 from ray_ddp.launch.environment import environment
 from ray_ddp.launch.ray import _compat
+from ray_ddp.launch.ray.agent import run_agent
 from ray_ddp.launch.ray.backend import CoordinatedConfig, FailureReporter
 from ray_ddp.launch.ray.cluster import Resources
-from ray_ddp.launch.ray.worker import WorkerTask
+from ray_ddp.launch.ray.task import WorkerTask
 
 RESIZE_SECONDS = 10.0
 ELASTIC_PLACEMENT_SECONDS = 5  # a node counted a moment ago may be gone; then count again
@@ -70,7 +71,7 @@ class RayTrainRun:
 def _trainer(task: WorkerTask, need: Resources) -> TorchTrainer:
     config, is_elastic = task.config, task.config.is_elastic
     return TorchTrainer(
-        lambda: task.run(),
+        lambda: run_agent(task),
         torch_config=CoordinatedConfig(task.coordinator, is_elastic),
         scaling_config=ScalingConfig(
             num_workers=config.workers if is_elastic else config.workers[0],
@@ -93,7 +94,7 @@ def _trainer(task: WorkerTask, need: Resources) -> TorchTrainer:
 
 def _variables(config: Config) -> dict[str, str]:
     placement = ELASTIC_PLACEMENT_SECONDS if config.is_elastic else FIXED_PLACEMENT_SECONDS
-    # After the coordinator's own limit. It is what ends an attempt whose ranks are all frozen.
+    # After the coordinator's own limit. It is what ends a group whose hosts are frozen.
     silence = max(config.timeout, SETUP_SILENCE) + JOIN_SECONDS
     return {
         "RAY_TRAIN_HEALTH_CHECK_INTERVAL_S": "1",

@@ -56,11 +56,7 @@ class NanGuard(BuiltInCallback):
 
     def _check_weights(self, run: Run) -> None:
         is_worse = count_non_finite(run.strategy.trained) > self._non_finite_at_start
-        if any(
-            run.world.all_gather_small(is_worse)
-            if run.strategy.requires_equal_passes
-            else [is_worse]
-        ):
+        if run.world.any(is_worse) if run.strategy.requires_equal_passes else is_worse:
             raise self._error(run)
 
     def _error(self, run: Run) -> Diverged:

@@ -17,19 +17,19 @@ from ray_ddp.report.diagnosis import StepTimes, diagnose
 class Totals(NamedTuple):
     steps: int
     seconds: float
-    ranks: list[StepTimes]
+    own: StepTimes
+    total: StepTimes  # of all ranks
 
     def since(self, earlier: "Totals") -> "Totals":
-        pairs = zip(self.ranks, earlier.ranks, strict=True)
-        ranks = [StepTimes(*map(operator.sub, now, then)) for now, then in pairs]
-        return Totals(self.steps - earlier.steps, self.seconds - earlier.seconds, ranks)
+        own = StepTimes(*map(operator.sub, self.own, earlier.own))
+        total = StepTimes(*map(operator.sub, self.total, earlier.total))
+        return Totals(self.steps - earlier.steps, self.seconds - earlier.seconds, own, total)
 
-    def figures(self) -> dict[str, float]:
+    def figures(self, ranks: int) -> dict[str, float]:
         """Returns samples a second over all ranks, and the mean rank's milliseconds a step."""
         if not self.steps:
             return {}
-        total = StepTimes(*map(sum, zip(*self.ranks, strict=True)))
-        to_ms = 1000 / self.steps / len(self.ranks)
+        total, to_ms = self.total, 1000 / self.steps / ranks
         return {
             "samples_per_second": total.samples / self.seconds,
             "data_ms": total.data * to_ms,
@@ -45,7 +45,7 @@ class Throughput(BuiltInCallback):
         self._sync_is_auto, self._data_is_batched = sync_is_auto, data_is_batched
 
     def on_start(self, run: Run) -> None:
-        nothing = Totals(0, 0.0, [StepTimes()] * run.world.size)
+        nothing = Totals(0, 0.0, StepTimes(), StepTimes())
         self._now = self._warm = self._logged = nothing
         self._memory: dict[str, float] = {}
         self._compile_seconds = 0.0
@@ -53,7 +53,7 @@ class Throughput(BuiltInCallback):
     def after_sync(self, run: Run, interval: Interval) -> None:
         before = self._now
         steps, seconds = before.steps + len(interval.steps), before.seconds + interval.seconds
-        self._now = Totals(steps, seconds, interval.times)
+        self._now = Totals(steps, seconds, interval.own, interval.total)
         has_compiled = interval.compile_seconds != self._compile_seconds
         self._compile_seconds = interval.compile_seconds
         if steps <= WARM_UP_STEPS:
@@ -66,14 +66,18 @@ class Throughput(BuiltInCallback):
             step=run.step,
             last_step=known(run.cadence.last_step),
             loss=means(added({}, interval.entries)).get("loss", math.nan),
-            samples_per_second=self._now.since(before).figures()["samples_per_second"],
+            samples_per_second=self._now.since(before).figures(run.world.size)[
+                "samples_per_second"
+            ],
             step_seconds=overall.seconds / overall.steps,
         )
         run.records.event(self._event)
         if interval.peak_memory:
             self._memory = {"peak_memory_gb": interval.peak_memory / 1e9}
         if run.cadence.logs(run.step):
-            for name, value in (self._now.since(self._logged).figures() | self._memory).items():
+            for name, value in (
+                self._now.since(self._logged).figures(run.world.size) | self._memory
+            ).items():
                 run.log(name, value)
             self._logged = self._now
 
@@ -81,14 +85,15 @@ class Throughput(BuiltInCallback):
         run.records.event(dataclasses.replace(self._event, step=run.step))
 
     def on_end(self, run: Run) -> None:
-        overall, hosts = self._overall(), run.world.all_gather_small(socket.gethostname())
-        sync = run.strategy.reducer.name
-        run.summary |= overall.figures() | self._memory
+        overall, sync = self._overall(), run.strategy.reducer.name
+        run.summary |= overall.figures(run.world.size) | self._memory
         if self._compile_seconds:
             run.summary["compile_seconds"] = self._compile_seconds
-        run.summary["diagnosis"] = diagnose(
-            overall.ranks, hosts, sync, self._sync_is_auto, self._data_is_batched
-        )
+        if ranks := run.world.gather((overall.own, socket.gethostname())):
+            times, hosts = zip(*ranks, strict=True)
+            run.summary["diagnosis"] = diagnose(
+                times, hosts, sync, self._sync_is_auto, self._data_is_batched
+            )
 
     def _overall(self) -> Totals:
         """Leaves out the warm-up, unless the launch had no more than that."""

@@ -4,10 +4,7 @@ import collections
 import contextlib
 import copy
 import types
-from collections.abc import Callable, Mapping, Sequence
-
-from torch import Tensor
-from torch.overrides import TorchFunctionMode
+from collections.abc import Sequence
 
 from ray_ddp.callback import Callback, StateDict
 from ray_ddp.data.seeding import seed_all
@@ -63,22 +60,6 @@ class _State:
             self._callback.load_state_dict(restored)
 
 
-class _UnversionedAccess(TorchFunctionMode):
-    """Notes whether a block takes hold of a tensor in a way that its version would not show."""
-
-    seen = False
-
-    def __torch_function__(
-        self,
-        func: Callable[..., object],
-        types: object,
-        args: Sequence[object] = (),
-        kwargs: Mapping[str, object] | None = None,
-    ) -> object:
-        self.seen |= getattr(func, "__self__", None) is Tensor.data or func is Tensor.numpy
-        return func(*args, **(kwargs or {}))
-
-
 class UsersCallbacks(BuiltInCallback):
     """Seeds each hook by the step, and has the ranks agree on scores and on stopping."""
 
@@ -89,10 +70,8 @@ class UsersCallbacks(BuiltInCallback):
                 f"{', '.join(HOOKS)}. Use one of those, or give the method another name."
             )
         self._modes, self._seed = modes, seed
-        self._access = _UnversionedAccess()
-        self._watched: str | None = None
         self._by_hook = {hook: [c for c in callbacks if overrides(c, hook)] for hook in HOOKS}
-        self.calls: collections.Counter[int] = collections.Counter()  # by each callback's id
+        self.calls: collections.Counter[str] = collections.Counter()  # of each hook
         self.parts: dict[str, _State] = {}  # those of one class are told apart by their order
         for callback in callbacks:
             key = f"callback {callback.state_key}"
@@ -100,17 +79,8 @@ class UsersCallbacks(BuiltInCallback):
                 key += "'"
             self.parts[key] = _State(callback)
 
-    def having(self, hooks: Sequence[str]) -> list[Callback]:
-        return list({id(each): each for hook in hooks for each in self._by_hook[hook]}.values())
-
-    def watch(self, hook: str | None) -> None:
-        """Has `used_raw_data` tell about that hook's calls from now on. None watches none."""
-        self._watched, self._access.seen = hook, False
-
-    @property
-    def used_raw_data(self) -> bool:
-        """Whether the watched hook has used a tensor's `.data` or `.numpy()`."""
-        return self._access.seen
+    def having(self, hook: str) -> list[Callback]:
+        return self._by_hook[hook]
 
     def on_start(self, run: Run) -> None:
         self._call("on_start", run)
@@ -150,14 +120,17 @@ class UsersCallbacks(BuiltInCallback):
         step = 0 if hook == "on_start" else run.step  # so that each launch draws the same
         for number, callback in enumerate(self._by_hook[hook]):
             seed_all(self._seed, hook, number, step, device=run.device)
-            self.calls[id(callback)] += 1
-            watching = self._access if hook == self._watched else contextlib.nullcontext()
-            with run.strategy.in_callback(), watching:
+            self.calls[hook] += 1
+            with run.strategy.in_callback():
                 getattr(callback, hook)(run)
         self._modes.keep_frozen_parts()
-        asked = [run.stop_asked]
-        # The step is finished even if a rank is lost by now, which the next collective finds too.
-        with contextlib.suppress(*(PeerLost, RuntimeError) if hook == "after_step" else ()):
-            asked = run.world.all_gather_small(run.stop_asked)
-        if any(asked) and hook != "on_end":
+        asked, world = run.stop_asked, run.world
+        # The hook is finished even if a rank is lost by now, which the next collective finds too.
+        # But what it has itself summed over GPUs is right only if this exchange succeeds.
+        is_finished = hook in ("before_step", "after_step") and not world.awaits_sums
+        with contextlib.suppress(*(PeerLost, RuntimeError) if is_finished else ()):
+            if world.awaits_sums:
+                world.wait_for_device()
+            asked = world.any(asked)
+        if asked and hook != "on_end":
             run.stopping, run.progress.stopped_under = True, run.cadence.last_step

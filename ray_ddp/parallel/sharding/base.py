@@ -9,7 +9,6 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from ray_ddp.callback import StateDict, Stateful
-from ray_ddp.checkpoint.partial import fetched
 from ray_ddp.parallel.dtensors import local, own_rows
 from ray_ddp.parallel.optimizers import parameters_of
 from ray_ddp.parallel.strategy import Replicated
@@ -26,7 +25,10 @@ class Sharded(Replicated, abc.ABC):
 
     @abc.abstractmethod
     def share_of(self, parameter: Tensor, state: StateDict) -> StateDict:
-        """Returns this rank's share of an optimizer's whole state of a parameter."""
+        """Returns this rank's share of an optimizer's whole state of a parameter.
+
+        All ranks must call it if that has a `LazyTensor`.
+        """
 
     def optimizer_state(self) -> Stateful:
         return _OptimizerState(self)
@@ -36,7 +38,7 @@ class Sharded(Replicated, abc.ABC):
         for name, value in state.items():
             held = own.get(name)
             if isinstance(held, nn.Parameter) and held.layout is torch.strided:
-                local(held).copy_(own_rows(fetched(value), held))
+                local(held).copy_(own_rows(value, held))
                 state[name] = held
         super().load_state_dict(state)
 
@@ -57,7 +59,7 @@ class _OptimizerState:
     def load_state_dict(self, state: StateDict) -> None:
         for parameters, held in self._each(state):
             for number in sorted(held):
-                held[number] = self._strategy.share_of(parameters[number], fetched(held[number]))
+                held[number] = self._strategy.share_of(parameters[number], held[number])
                 if not held[number]:
                     del held[number]
         self._optimizers.load_state_dict(state)

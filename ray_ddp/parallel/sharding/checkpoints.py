@@ -1,5 +1,6 @@
 """Checkpoints of which each rank writes its own share."""
 
+import itertools
 from collections.abc import Mapping
 
 import torch
@@ -12,16 +13,15 @@ from ray_ddp.checkpoint.code import Code
 from ray_ddp.checkpoint.formats import v2, v3
 from ray_ddp.checkpoint.manager import CheckpointManager, Snapshottable
 from ray_ddp.checkpoint.manifest import Checkpoints, Score
-from ray_ddp.checkpoint.partial import LocalShard
-from ray_ddp.checkpoint.pending import LiveSave
-from ray_ddp.checkpoint.serialization import check_loadable
+from ray_ddp.checkpoint.partial import LocalShard, replaced
+from ray_ddp.checkpoint.pending import Save, set_aside
+from ray_ddp.checkpoint.serialization import FileRecord, check_loadable, tensors_in
 from ray_ddp.errors import InputError
 from ray_ddp.parallel.world import World
 from ray_ddp.store.background import BackgroundWriter
 from ray_ddp.store.folder import Folder, open_folder
 from ray_ddp.store.lock import guard_by_token, lock_owner
 from ray_ddp.utils import paging
-from ray_ddp.utils.device import is_gpu
 
 
 def shared_folder(own: Folder, world: World) -> Folder:
@@ -32,10 +32,10 @@ def shared_folder(own: Folder, world: World) -> Folder:
     if own.location != location:
         folder = open_folder(location, retry_seconds=own.retry_seconds)
         folder.guards = list(own.guards)
-    sees = world.all_gather(lock_owner(folder).get("token") == token)
-    if not all(sees):
+    blind = world.size if lock_owner(folder).get("token") == token else world.rank
+    if (blind := world.combine(blind, min)) < world.size:
         raise InputError(
-            f"with --shard every worker writes to {folder}, which rank {sees.index(False)} does "
+            f"with --shard every worker writes to {folder}, which rank {blind} does "
             "not see. Give --storage-path an s3:// address or a folder that every node mounts."
         )
     if world.rank and token:
@@ -44,9 +44,10 @@ def shared_folder(own: Folder, world: World) -> Folder:
 
 
 class ShardedCheckpoints(CheckpointManager):
-    """Training waits while a checkpoint is written, since there is no room for a copy of it.
+    """Each rank stores a copy of its share in `folder`, in the background.
 
-    Each rank stores its file in `folder`. Rank 0 then adds the rest, and the manifest last.
+    Rank 0 then adds the rest, and the manifest last. The ranks tell it of their files through the
+    coordinator, so a checkpoint is finished also if a rank dies once its file is stored.
     """
 
     def __init__(
@@ -54,63 +55,79 @@ class ShardedCheckpoints(CheckpointManager):
         state: Snapshottable,
         code: Code,
         writer: BackgroundWriter,
-        keep: int,
         world: World,
+        keep: int,
+        most_seconds: float,
         folder: Folder,
     ) -> None:
-        super().__init__(state, code, writer, world.monitor, keep, world.broadcast)
-        self._world, self._files = world, Checkpoints(folder)
-        self._live = not is_gpu(world.device)  # files hold CPU tensors
+        super().__init__(state, code, writer, world, keep, most_seconds)
+        self._world, self._files, self._numbers = world, Checkpoints(folder), itertools.count()
         self._as_frozen: dict[str, str] = {}  # digests of own rows that the frozen file has too
 
     def store_frozen(self, model: nn.Module, checkpoints: Checkpoints | None) -> None:
         weights = self._state.snapshot(only="model", live=True, everywhere=True)["model"]
-        names = self._broadcast(list(frozen.frozen_tensors(model)))
+        names = self._world.broadcast(list(frozen.frozen_tensors(model)))
         whole = self._gathered({name: weights[name] for name in names})
         self._store_frozen(whole, checkpoints)
         if self._frozen:
             same = frozen.unchanged_names(whole, self._frozen["tensors"]) if checkpoints else []
             own = _own_values(weights)
-            self._as_frozen = frozen.digests_of({n: own[n] for n in self._broadcast(same)})
-
-    def save(self, step: int, score: Score | None, skippable: bool = False) -> bool:
-        destination, world = self._destination, self._world
-        with self._monitor.extend_timeout():
-            states = self._state.snapshot(live=self._live, everywhere=True)
-            is_stored, has_frozen = False, False
-            if destination:
-                self._writer.wait()
-                destination.look_for(self._frozen)
-                is_stored = destination.has(step, states["progress"]["evaluated_step"])
-                has_frozen = not destination.has_lost_frozen
-            is_stored, has_frozen = self._broadcast((is_stored, has_frozen))
-            if not is_stored:
-                record = self._leave_out_frozen(states) if has_frozen else None
-                rest, entries = v3.split(states)
-                for name, state in (rest | {"optimizer's share": entries}).items():
-                    check_loadable(name, state)
-                name = v3.file_for(world.rank)
-                files = world.gather((name, self._files.write(step, name, entries)))
-                if destination:
-                    self.write(LiveSave(step, rest, score, record, dict(files)))
-                    self._writer.wait()
-                self._broadcast(None)  # the others wait here, where the timeout is extended
-        self._mark_saved()
-        return True
+            self._as_frozen = frozen.digests_of({n: own[n] for n in self._world.broadcast(same)})
 
     def save_final_weights(self) -> None:
         with self._monitor.extend_timeout():
-            weights = self._state.snapshot("model", self._live, everywhere=True)["model"]
+            self._writer.wait()
+            weights = self._state.snapshot("model", live=True, everywhere=True)["model"]
             weights.update(self._gathered(weights))
+            self._world.confirm()
             if destination := self._destination:
+                weights = replaced(weights, {id(t): t.cpu() for t in tensors_in(weights)})
                 self._writer.submit(lambda: destination.finish(weights))
                 self._writer.wait()
+
+    def _admits(self, score: Score | None, skippable: bool) -> bool:
+        """A rank holds one copy at a time."""
+        self._writer.wait()
+        return True
+
+    def _queue(self, step: int, score: Score | None, skippable: bool, is_interim: bool) -> None:
+        destination, world = self._destination, self._world
+        states = self._state.snapshot(live=True, everywhere=True)
+        is_stored, has_frozen = False, False
+        if destination:
+            destination.look_for(self._frozen)
+            is_stored = destination.has(step, states["progress"]["evaluated_step"])
+            has_frozen = not destination.has_lost_frozen
+        is_stored, has_frozen = world.broadcast((is_stored, has_frozen))
+        if is_stored:
+            return
+        record = self._leave_out_frozen(states) if has_frozen else None
+        rest, entries = v3.split(states)
+        check_loadable("optimizer's share", entries)
+        world.confirm()
+        share = set_aside({v3.file_for(world.rank): entries})
+        gather, save = f"checkpoint {next(self._numbers)}", None
+        if destination:
+            save = Save(step, rest, score, is_interim=is_interim)
+            save.frozen = record
+            destination.pending.add(save)
+
+        def store() -> None:
+            name, content = share.popitem()
+            own: tuple[str, FileRecord] = name, self._files.write(step, name, content)
+            del content
+            files = self._monitor.gather(gather, own, range(world.size if save else 0))
+            if destination and save:
+                save.rank_files = dict(files)
+                destination.pending.store(save, destination.write)
+
+        self._writer.submit(store)
 
     def _leave_out_frozen(self, states: StateDict) -> v2.FrozenRecord | None:
         if not self._frozen:
             return None
         own = frozen.unchanged_names(_own_values(states["model"]), self._as_frozen)
-        same = set(own).intersection(*self._world.all_gather(own))
+        same = self._world.combine(set(own), lambda ranks: set.intersection(*ranks))
         if not same:
             return None
         states["model"] = v2.without(states["model"], same, self._frozen["file"])

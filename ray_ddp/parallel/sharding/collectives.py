@@ -38,6 +38,9 @@ class Agreement:
             codes = world.all_gather_small(code)
         else:  # by its own group, since a pass may run inside `alone`
             world.monitor.enter_collective()
+            dist.all_reduce(ends := torch.tensor([code, -code]), dist.ReduceOp.MAX, self._group)
+            if not ends.sum():
+                return
             each = [torch.zeros(1, dtype=torch.int64) for _ in range(world.size)]
             dist.all_gather(each, torch.tensor([code]), self._group)
             codes = [int(one) for one in each]

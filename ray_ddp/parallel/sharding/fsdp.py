@@ -8,6 +8,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from ray_ddp.callback import StateDict
+from ray_ddp.checkpoint.partial import LazyTensor, LocalShard, fetched
 from ray_ddp.errors import InputError
 from ray_ddp.parallel.buffers import differing_ranks
 from ray_ddp.parallel.dtensors import as_stored, is_dtensor, local, own_rows
@@ -163,15 +164,8 @@ class FullySharded(Sharded):
         whole = [parameter for parameter in self._parameters if not is_dtensor(parameter)]
         return differing_ranks(whole, self._world)
 
-    def state_dict(self) -> StateDict:
-        state = self.model.state_dict(keep_vars=True)
-        own = {
-            id(value): as_stored(local(value).contiguous(), value)
-            for value in state.values()
-            if isinstance(value, Tensor) and value.layout is torch.strided
-        }
-        state.update({name: own.get(id(value), value) for name, value in state.items()})
-        return state
+    def as_stored(self, own: Tensor, like: Tensor) -> Tensor | LocalShard:
+        return as_stored(own, like)
 
     def stored(self, parameter: Tensor, state: StateDict) -> StateDict:
         if not is_dtensor(parameter):
@@ -187,7 +181,7 @@ class FullySharded(Sharded):
 
     def share_of(self, parameter: Tensor, state: StateDict) -> StateDict:
         if not is_dtensor(parameter):
-            return state
+            return fetched(state)
         form = torch.contiguous_format
         return {
             key: own_rows(value, parameter).to(parameter.device, copy=True, memory_format=form)
@@ -198,7 +192,7 @@ class FullySharded(Sharded):
 
 
 def _has_rows(value: object) -> bool:
-    return isinstance(value, Tensor) and value.ndim > 0
+    return isinstance(value, LazyTensor) or (isinstance(value, Tensor) and value.ndim > 0)
 
 
 def _as_channels_last(_layer: nn.Module, _inputs: object, outputs: Tensor) -> Tensor:

@@ -7,17 +7,19 @@ from collections.abc import Iterator, Sequence
 
 import torch
 import torch.distributed as dist
-from torch import Tensor
+from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from ray_ddp.callback import StateDict
-from ray_ddp.checkpoint.partial import LocalShard
+from ray_ddp.checkpoint.partial import LocalShard, fetched
 from ray_ddp.errors import refuse_inexact
+from ray_ddp.parallel.dtensors import chunk_of
 from ray_ddp.parallel.optimizers import parameters_of
 from ray_ddp.parallel.reducers.base import GradientReducer, has_sparse_gradients
 from ray_ddp.parallel.reducers.buckets import Buckets
 from ray_ddp.parallel.sharding.base import Sharded
 from ray_ddp.parallel.sharding.separable import is_known, refuse_inseparable, watching
+from ray_ddp.utils import paging
 
 BUCKET_BYTES = 8 << 20  # smaller parameters are sent together
 NEEDS_ALL = (
@@ -67,7 +69,15 @@ class ShardedOptimizer(Sharded):
         return LocalShard(state)
 
     def share_of(self, parameter: Tensor, state: StateDict) -> StateDict:
+        state = fetched(state, slice(None) if self._is_own(parameter) else slice(0))
         return state if self._is_own(parameter) else {}
+
+    def as_stored(self, own: Tensor, like: Tensor) -> Tensor | LocalShard:
+        """Each rank has all of a large weight, and stores only some rows of it."""
+        if not (isinstance(like, nn.Parameter) and paging.is_large(like)):
+            return own
+        rows = chunk_of(len(own), self._world.rank, self._world.size)
+        return LocalShard(own[rows].clone(), (rows.start, len(own)))  # torch saves a view's whole
 
     @contextlib.contextmanager
     def _with_groups_alike(self, optimizers: Sequence[Optimizer]) -> Iterator[None]:
@@ -114,8 +124,9 @@ class ShardedOptimizer(Sharded):
         """Gives every rank each owner's values."""
         world = self._world
         world.monitor.enter_collective()
-        for owner in range(world.size):
-            for bucket in _buckets([p for p in parameters if self._owners[p] == owner]):
+        by_owner = sorted(parameters, key=self._owners.__getitem__)
+        for owner, owned in itertools.groupby(by_owner, key=self._owners.__getitem__):
+            for bucket in _buckets(list(owned)):
                 if len(bucket) == 1 and bucket[0].is_contiguous():
                     dist.broadcast(bucket[0].view(-1).view(torch.uint8), owner)
                     continue
