@@ -5,7 +5,9 @@ Ray and the trackers' clients are left out: they read a test's variables when th
 
 import contextlib
 import importlib
+import math
 
+from ray_ddp.checkpoint import clock
 from ray_ddp.packaging.literals import without_secrets
 from ray_ddp.packaging.sources import read_sources
 from ray_ddp.utils.imports import collector_paused
@@ -23,6 +25,7 @@ MODULES = (
     "sklearn.metrics",
     "torchmetrics",
 )
+clock.LEAST_SECONDS = math.inf  # or else a slow machine would add checkpoints to a test's run
 
 with collector_paused(for_good=True):
     for name in MODULES:

@@ -13,6 +13,7 @@ from ray_ddp.store.lock import LockLost, guard_by_token, lock_owner
 from ray_ddp.store.ownership import PROBE, is_run
 
 CONNECT_SECONDS = 5
+CALLERS = 32  # of one rank, so that a small run's all call rank 0
 SHARE_IT = (
     "Give --storage-path (or RAY_DDP_STORAGE) an s3:// address or a folder that every node mounts."
 )
@@ -52,10 +53,10 @@ def check_versions(client: CoordinatorClient) -> None:
 
 
 def check_reach(client: CoordinatorClient, address: str) -> None:
-    """Each rank calls rank 0 and the next rank, on a port as arbitrary as gloo's will be."""
+    """Each rank calls an earlier rank and the next, on a port as arbitrary as gloo's will be."""
     family, host = socket.AF_INET6 if ":" in address else socket.AF_INET, socket.gethostname()
-    called = sorted({0, (client.rank + 1) % client.size} - {client.rank})
-    with socket.create_server((address, 0), family=family, backlog=2 * client.size) as listener:
+    called = sorted({client.rank // CALLERS, (client.rank + 1) % client.size} - {client.rank})
+    with socket.create_server((address, 0), family=family, backlog=2 * CALLERS) as listener:
         own = host, address, listener.getsockname()[1]
         for peer, peers_address, port in client.gather("ports", own, called):
             try:

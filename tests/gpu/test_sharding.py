@@ -14,6 +14,7 @@ from tests import runs
 from tests.engine.plain import Plain
 from tests.engine.workloads import awkward, points
 from tests.gpu import machine
+from tests.processes import wait_for
 
 pytestmark = pytest.mark.gpu
 needs_fsdp = pytest.mark.skipif(not HAS_FSDP, reason="--shard full needs torch 2.14")
@@ -28,6 +29,7 @@ def wide_layers(_info):
 class Dies(ray_ddp.Callback):
     def before_step(self, run):
         if run.rank == 1 and str(run.step) == os.environ.get("DIES_AT"):
+            wait_for(lambda: runs.checkpoints("run"))  # which is written in the background
             os.kill(os.getpid(), signal.SIGKILL)
 
 

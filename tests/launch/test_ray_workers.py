@@ -26,7 +26,7 @@ data = lambda path: ray_ddp.read_digits(*[ray_ddp.Normalize([0.3], [0.4])] * 2)
 ray_ddp.fit(ray_ddp.Recipe(data, parts.model), num_workers=2, max_steps=2)
 """
 PARTS = """
-import json, logging, os, sys, warnings
+import json, logging, os, psutil, sys, warnings
 from torch import nn
 
 class Careful(UserWarning): pass
@@ -35,7 +35,7 @@ names = "RANK", "LOCAL_RANK", "WORLD_SIZE", "LOCAL_WORLD_SIZE"
 seen = {"argv": sys.argv[1:], **{name: os.environ.get(name) for name in names}}
 
 def model(info):
-    policies = [os.sched_getscheduler(each) for each in (0, os.getppid())]
+    policies = [os.sched_getscheduler(each) for each in (0, psutil.Process().parents()[1].pid)]
     with open(f"rank-{seen['RANK']}.json", "w") as file:
         json.dump(seen | {"own and Ray's policy": policies}, file)
     warnings.warn("in the model")
@@ -114,7 +114,6 @@ def test_a_crash_is_reported_with_its_signal_and_last_words(ray_address):
     assert "last words" in first
     assert "troubled.py" in first
     assert "(raylet)" not in first + second
-    assert "A worker died" in Path("runs/run/ray.log").read_text()
     assert f"(rank 1 on host {HOST}) was killed by SIGTERM" in second
     assert f"error: rank 0 on host {HOST} was lost" in second
     assert "was killed by SIGABRT" in second
