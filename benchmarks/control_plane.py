@@ -17,13 +17,15 @@ def main():
     for size in parser.parse_args().ranks:
         found = simulation.simulate(size, FILES, SECONDS)
         start, training, rescue = found.phases.values()
-        busy = [f"{each.cores:.2f}, for {each.seconds:.1f} s" for each in (start, rescue)]
+        busy = [
+            f"{each.cores * each.seconds:.1f} in {each.seconds:.1f}" for each in (start, rescue)
+        ]
         rows.append((f"{size:,}", f"{training.cores:.2f}", *busy, f"{found.most_bytes / 1e3:.1f}"))
     header = (
         "Ranks",
         "Cores in training",
-        "At the start",
-        "In a rescue",
+        "CPU seconds at the start",
+        "and in a rescue",
         "kB to a rank at the start",
     )
     harness.print_table(header, rows)

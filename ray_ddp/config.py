@@ -288,6 +288,12 @@ class Config:
         return self.num_workers or (1, 1)
 
     @property
+    def chosen_launcher(self) -> str:
+        """The one that is asked for, or else the one that suits how this process was started."""
+        is_rank = "RANK" in os.environ and "WORLD_SIZE" in os.environ
+        return self.launcher or ("torchrun" if is_rank else "ray")
+
+    @property
     def is_elastic(self) -> bool:
         return self.workers[0] < self.workers[1]
 

@@ -6,6 +6,7 @@ from ray_ddp.cli.flags import OPTIONS_HELP, Parser
 from ray_ddp.cli.main import program, run
 from ray_ddp.config import Config, flag, named_options
 from ray_ddp.errors import InputError
+from ray_ddp.launch.ray.warm import warming_up
 from ray_ddp.utils.imports import collector_paused
 from ray_ddp.utils.redaction import redacted_values
 
@@ -30,12 +31,13 @@ def main(arguments: list[str]) -> None:
         # Read as torch is imported. Its C++ warnings advise on DDP options that are not the user's.
         os.environ.setdefault("TORCH_CPP_LOG_LEVEL", "ERROR")
 
-    with collector_paused(for_good=True):
-        from ray_ddp.launch.fit import launch
-        from ray_ddp.script.spec import Script
+    with warming_up(config):
+        with collector_paused(for_good=True):
+            from ray_ddp.launch.fit import launch
+            from ray_ddp.script.spec import Script
 
-    script = Script.at(config.script, own) if config.script else None
-    launch(config, script, [*program(), "-m", "ray_ddp.train", *arguments])
+        script = Script.at(config.script, own) if config.script else None
+        launch(config, script, [*program(), "-m", "ray_ddp.train", *arguments])
 
 
 def _print_options(spec: str) -> None:

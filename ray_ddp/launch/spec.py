@@ -81,8 +81,7 @@ class LaunchRequest:
     ) -> None:
         config = dataclasses.replace(config, recipe=config.script or config.recipe)
         self.recipe, self.command = recipe, command
-        started_as_rank = "RANK" in os.environ and "WORLD_SIZE" in os.environ
-        self.launcher = config.launcher or ("torchrun" if started_as_rank else "ray")
+        self.launcher = config.chosen_launcher
         self.storage = storage_or_default(config.storage_path)
         self.name = config.name or _new_name(config.recipe, self.launcher)
         self._loaded: tuple[Recipe, Mapping[str, str]] | None = None

@@ -2,6 +2,7 @@
 
 import contextlib
 import multiprocessing
+import sys
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -17,7 +18,7 @@ from ray_ddp.launch.control.service import CoordinatorService
 from ray_ddp.launch.control.transport import Connection
 from tests.processes import wait_for
 
-RANKS_A_HOST, RANKS_A_PROCESS = 8, 256
+RANKS_A_HOST, RANKS_A_PROCESS = 8, 64
 VICTIM, STEP = 1, 7
 
 
@@ -104,6 +105,7 @@ def run_worker(address, worker, data, is_killed):
 def run_workers(address, workers, files, is_killed, results):
     machine.allow_open_files(4 * len(workers))
     threading.stack_size(1 << 19)
+    sys.setswitchinterval(1)  # each thread that waits for the GIL would wake at this interval
     clients.Connection, data = Counting, fingerprints(files)
     versions, brief = preflight.versions(), preflight.abridged(data["train"])
     # The ranks of a process share this work, which would cost the simulation minutes.
@@ -116,13 +118,14 @@ def simulate(size, files, seconds):
     """Starts that many ranks, lets them beat for `seconds`, kills one, and starts them again."""
     machine.allow_open_files(2 * size)
     events, phases, context = [], {}, multiprocessing.get_context("forkserver")
-    coordinator = Coordinator(events.append, Policy(300, 3))
+    coordinator = Coordinator(events.append, Policy(300, 1))
     coordinator.handle(WorkersStarted(size))
     is_killed, results = context.Event(), context.SimpleQueue()
 
     def measure(name, condition):
         began, used = time.perf_counter(), time.process_time()
-        wait_for(condition)
+        wait_for(lambda: condition() or coordinator.error)
+        assert not coordinator.error, coordinator.error
         taken = time.perf_counter() - began
         phases[name] = Phase(taken, (time.process_time() - used) / taken)
 

@@ -22,7 +22,8 @@ from ray_ddp.launch.fork_server import ForkedProcess, fork_server
 from ray_ddp.launch.ray.backend import current_group
 from ray_ddp.launch.ray.post_mortem import describe_crash, stderr_position
 from ray_ddp.launch.ray.scheduling import leave_batch_policy
-from ray_ddp.launch.ray.task import IN_RANK, RANK_MODULE, Order, Site, WorkerTask
+from ray_ddp.launch.ray.task import IN_RANK, Order, Site, WorkerTask
+from ray_ddp.launch.ray.warm import RANK_MODULE
 
 GRACE_SECONDS = 1.0  # for a rank to leave by itself, while the next attempt waits
 

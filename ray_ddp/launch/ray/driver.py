@@ -16,14 +16,14 @@ from ray_ddp.launch.capture import notes_and_warnings_sent_to
 from ray_ddp.launch.control.client import UNWIND_SECONDS
 from ray_ddp.launch.control.coordinator import Coordinator, Policy
 from ray_ddp.launch.control.service import CoordinatorService
-from ray_ddp.launch.fork_server import fork_server
 from ray_ddp.launch.gpu import require_gpus
 from ray_ddp.launch.ray import _compat, local
 from ray_ddp.launch.ray.driver_process import DriverProcess
 from ray_ddp.launch.ray.log_capture import logging_to
 from ray_ddp.launch.ray.ray_data import names_ray_data, no_ray_started, require_room
 from ray_ddp.launch.ray.session_folder import refuse_temporary_storage
-from ray_ddp.launch.ray.task import RANK_MODULE, WorkerTask
+from ray_ddp.launch.ray.task import WorkerTask
+from ray_ddp.launch.ray.warm import shared_fork_server
 from ray_ddp.launch.signals import Signals
 from ray_ddp.launch.spec import LaunchRequest, LaunchSpec, check_before_start, running_users_code
 from ray_ddp.packaging.bundle import bundle_for_workers
@@ -50,10 +50,8 @@ def launch_on_ray(request: LaunchRequest, terminal: Terminal, signals: Signals) 
         starts_ray = not ray.is_initialized() and address in (None, "", "local")
         is_local = starts_ray or local.is_running()
         cpus = _local_share(request.config, emit) if is_local else request.config.cpus_per_worker
-        server = None
-        if is_local and cpus:  # it imports while the recipe is checked and Ray starts
-            threads = {"OMP_NUM_THREADS": str(machine.threads_for(cpus))}  # as Ray's workers have
-            server = stack.enter_context(fork_server(RANK_MODULE, threads | os.environ))
+        # It imports while the recipe is checked and Ray starts.
+        server = stack.enter_context(shared_fork_server(request.config)) if is_local else None
         machine.allow_open_files(2 * request.config.workers[1])  # for each agent and each rank
         with running_users_code("in the driver, before rank 0 started"):
             with no_ray_started():

@@ -7,7 +7,6 @@ from ray_ddp.launch.control.messages import Assignment
 from ray_ddp.launch.control.transport import Address
 from ray_ddp.launch.ray.driver_process import DriverProcess
 
-RANK_MODULE = "ray_ddp.launch.ray.rank"
 IN_RANK = "RAY_DDP_IN_RANK"  # is set in the ranks that Ray's workers start
 
 
