@@ -26,7 +26,9 @@ class Monitor(Protocol):
     def emit(self, event: Event) -> None:
         """Sends an event towards the user."""
 
-    def begin_training(self, can_rescue: bool, is_writing: Callable[[], bool]) -> None:
+    def begin_training(
+        self, can_rescue: Callable[[], bool], is_writing: Callable[[], bool]
+    ) -> None:
         """Call before the first step. From then on a stop or a restart waits for a save."""
 
     def advance(self) -> None:
@@ -60,7 +62,9 @@ class NullMonitor:
     def emit(self, event: Event) -> None:
         pass
 
-    def begin_training(self, can_rescue: bool, is_writing: Callable[[], bool]) -> None:
+    def begin_training(
+        self, can_rescue: Callable[[], bool], is_writing: Callable[[], bool]
+    ) -> None:
         pass
 
     def gather(self, name: str, value: Value, sources: Iterable[int]) -> list[Value]:

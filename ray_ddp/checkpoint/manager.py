@@ -121,6 +121,10 @@ class CheckpointManager:
         """Tells whether the time asks for a save. Rank 0's answer counts."""
         return self._clock.due(with_interim and not self.is_writing)
 
+    def put_off(self) -> None:
+        """Call in place of a save that may not be made, so that the next is not due at once."""
+        self._clock.note_snapshot(0.0, is_interim=True)
+
     @property
     def is_writing(self) -> bool:
         """Whether this rank has been asked for a save that is not yet stored, or has failed."""

@@ -33,7 +33,7 @@ BOOTSTRAP = (
 
 
 @contextlib.contextmanager
-def fork_server(module: str, variables: Mapping[str, str]) -> Iterator[str]:
+def fork_server(module: str, variables: Mapping[str, str], quiet: bool) -> Iterator[str]:
     """Yields its address at once, while it imports. It ends with the block, or with this process.
 
     It calls `module.warm_up()`, and each child calls `module.main(channel)`.
@@ -48,7 +48,7 @@ def fork_server(module: str, variables: Mapping[str, str]) -> Iterator[str]:
             [sys.executable, "-c", BOOTSTRAP, module, str(listener.fileno()), path],
             stdin=subprocess.PIPE,
             stdout=subprocess.DEVNULL,
-            stderr=subprocess.DEVNULL,  # a child meets a failed import again, and reports it
+            stderr=subprocess.DEVNULL if quiet else None,
             pass_fds=[listener.fileno()],
             env=variables,
             start_new_session=True,  # so that a terminal's signals leave the ranks time to save
@@ -106,6 +106,7 @@ def serve(module: str, descriptor: str) -> None:
     listener = socket.socket(fileno=int(descriptor))
     children: dict[socket.socket, BaseProcess] = {}
     signal.signal(signal.SIGTERM, lambda *_: _leave(listener, children))
+    # A child meets a failed import again, and can report it.
     with collector_paused(for_good=True), contextlib.suppress(Exception):
         importlib.import_module(module).warm_up()
     while True:

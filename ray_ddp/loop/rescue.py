@@ -27,7 +27,7 @@ def rescue(
     run, world = trainer.run, trainer.run.world
     monitor, is_writer = world.monitor, world.rank == 0
     is_ours = isinstance(error, TrainingError | RunStopped)
-    if not trainer.can_rescue or (is_ours and not isinstance(error, DataUnavailable)):
+    if not trainer.can_rescue() or (is_ours and not isinstance(error, DataUnavailable)):
         return
     with world.isolated(), monitor.extend_timeout(), trainer.rollback.leaving_users_objects():
         try:

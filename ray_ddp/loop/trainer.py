@@ -1,6 +1,7 @@
 """The training loop that every rank runs."""
 
 import contextlib
+from collections.abc import Callable
 from dataclasses import dataclass
 
 from ray_ddp.checkpoint.clock import Due
@@ -41,7 +42,7 @@ class Trainer:
     tracking: Tracking
     rollback: Rollback
     backlog: Backlog
-    holds_all: bool  # whether this rank alone has all that the run needs to go on
+    can_rescue: Callable[[], bool]  # whether this rank alone could go on from a finished step
     micro_batch_size: int
     best: str | None  # None: the default score; "": no score
     stop: StopReason | None = None
@@ -49,11 +50,6 @@ class Trainer:
     _score: tuple[int, Score | None] = (0, None)  # the last evaluation's step, and its ranking
     _saved_score: Score | None = None
     _first_step: int | None = None  # of this launch, once the callbacks have started
-
-    @property
-    def can_rescue(self) -> bool:
-        """Whether this rank would know its last finished step to be right, after a failure."""
-        return self.holds_all and (self.engine.sum_wait is None or self.run.world.awaits_sums)
 
     def fit(self) -> None:
         """Returns when the run is finished or told to stop, with its last save queued."""
@@ -151,7 +147,7 @@ class Trainer:
 
     def _sync(self) -> None:
         run, saves = self.run, self.checkpoints
-        due = saves.due(with_interim=not self.can_rescue)
+        due = saves.due(with_interim=not self.can_rescue())
         if not run.stopping and self.sync_points.can_put_off(run.step, due):
             saves.check()
             self.callbacks.between_syncs()
@@ -250,3 +246,5 @@ class Trainer:
             self.backlog.add_checkpoint(step, score)
             if self.checkpoints.save(step, score, skippable, is_interim):
                 self.saved_step, self._saved_score = step, score
+        else:
+            self.checkpoints.put_off()

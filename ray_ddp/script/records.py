@@ -162,7 +162,7 @@ class Records:
             for note in self._found.notes:
                 logger.info("%s", note)
         self._saves.store_frozen(self._registry.model, self._checkpoints)
-        world.monitor.begin_training(can_rescue=False, is_writing=launch.writer.is_busy)
+        world.monitor.begin_training(can_rescue=lambda: False, is_writing=launch.writer.is_busy)
 
     def count_step(self, samples: int, seconds: float) -> None:
         self.progress.step += 1

@@ -219,7 +219,7 @@ def build_trainer(
             run, engine, users, written, tracking.state.watch, scored.averages, (rates, scaler)
         ),
         backlog=Backlog(saves, run, is_kept=holds_all and rank > 0),
-        holds_all=holds_all,
+        can_rescue=lambda: holds_all and (world.awaits_sums or not sums_on_gpu),
         micro_batch_size=plan.batching.micro_batch_size,
         best=plan.best,
     )

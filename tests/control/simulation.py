@@ -71,7 +71,7 @@ def run_rank(address, agent, news, data, is_killed):
     if place.rank == 0:
         ranks = [Placement(agent.host, "cuda:0", 1)] * place.size
         client.emit(RunStarted("", "", "", 1, 1, "", 0 if is_first else STEP, ranks))
-    client.begin_training(can_rescue=True, is_writing=lambda: False)
+    client.begin_training(can_rescue=lambda: True, is_writing=lambda: False)
     if not is_first:
         client.barrier("last step")
         client.send_report(RunOutcome(None, {}))

@@ -4,8 +4,8 @@ import pytest
 
 from ray_ddp import InputError, TrainingError
 from ray_ddp.errors import GpuFailure
+from ray_ddp.events import RunOutcome, StopReason
 from ray_ddp.launch.control.coordinator import State
-from ray_ddp.launch.control.group import SUSPECTED_SECONDS
 from ray_ddp.launch.control.messages import (
     Agent,
     Assignment,
@@ -52,7 +52,7 @@ class OnAgents(Launch):
     def lose_node(self, node):
         for agent in [each for each in self.agents if each.node == node]:
             self.agents.remove(agent)
-            self.coordinator.disconnected(agent)
+            self.coordinator.disconnected(agent, is_silent=True)
         self.coordinator.tick(0.1)
         self.crash()
 
@@ -92,12 +92,11 @@ def test_an_elastic_run_goes_on_without_a_lost_node_while_ray_is_held_back():
     launch.lose_node("a")
     assert launch.go_on(step=7) == [Assignment(0, 2, 0, 2), Assignment(1, 2, 1, 2)]
     assert launch.coordinator.handle(WorkersFailed(launch.group, [0])).verdict is None
-    assert (launch.state, launch.coordinator.avoided_nodes()) == (State.TRAINING, {"a"})
-    for _ in range(SUSPECTED_SECONDS):
-        launch.coordinator.tick(1)
-        for rank in (0, 1):
-            launch.beat(rank)
-    assert launch.coordinator.avoided_nodes() == set()
+    assert (launch.state, launch.coordinator.lost_nodes()) == (State.TRAINING, {"a"})
+    launch.coordinator.grow({"a"})
+    launch.beat(0, report=RunOutcome(StopReason.PREEMPTED, {}))
+    reply = launch.coordinator.handle(WorkersFailed(launch.group, [0]))
+    assert (reply.verdict, reply.vanished) == (RETRY, [])
 
 
 @pytest.mark.parametrize("least", [None, 2])
@@ -106,7 +105,8 @@ def test_too_few_workers_are_left_to_ray_and_count_as_one_failure(least):
     launch.lose_node("b")
     launch.go_on()
     assert (launch.state, launch.news[0].verdict) == (State.WAITING, RETRY)
-    reply = launch.coordinator.handle(WorkersFailed(launch.group, [1, 2]))
+    launch.coordinator.disconnected(launch.agents[0])  # which leaves in order
+    reply = launch.coordinator.handle(WorkersFailed(launch.group, [0, 1, 2]))
     assert (reply.verdict, [agent.worker for agent in reply.vanished]) == (RETRY, [1, 2])
 
 

@@ -23,7 +23,7 @@ class Recording:
     def reply_to(self, listener):
         return Reply(self.news)
 
-    def disconnected(self, joined):
+    def disconnected(self, joined, is_silent):
         self.gone.append(joined)
 
 

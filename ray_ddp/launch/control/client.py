@@ -74,7 +74,8 @@ class CoordinatorClient:
         self.interrupt: Callable[[], None] = lambda: None  # makes this rank's collectives fail
         self._address, self._abandon, self._in_driver = address, abandon, in_driver
         self._timeout = None if in_driver else timeout
-        self._can_rescue = self._is_failing = self._is_orphan = self._is_saving = False
+        self._is_failing = self._is_orphan = self._is_saving = False
+        self._can_rescue: Callable[[], bool] = lambda: False
         self._is_writing: Callable[[], bool] = lambda: False
         self._gathered: dict[str, list[Any] | None] = {}
         self._offer: int | None = None
@@ -94,7 +95,9 @@ class CoordinatorClient:
     def emit(self, event: Event) -> None:
         self._events.append(event)
 
-    def begin_training(self, can_rescue: bool, is_writing: Callable[[], bool]) -> None:
+    def begin_training(
+        self, can_rescue: Callable[[], bool], is_writing: Callable[[], bool]
+    ) -> None:
         self._can_rescue, self._is_writing = can_rescue, is_writing
         self._heartbeat()  # at once, so that the coordinator knows that there is something to save
         self.training, self._extra_seconds = True, 0.0
@@ -200,7 +203,7 @@ class CoordinatorClient:
         while not self.verdict and not self._closed.wait(seconds):
             self._heartbeat()
         ended_well = self.verdict == Verdict()
-        if self._stands_in and self._can_rescue:
+        if self._stands_in and self._can_rescue():
             self._closed.wait(OFFER_SECONDS)
         while not ended_well and not self._closed.wait(UNWIND_SECONDS):
             if not self._is_saving:
@@ -220,7 +223,7 @@ class CoordinatorClient:
                 events=[self._events.popleft() for _ in range(len(self._events))],
                 post=post,
                 report=report,
-                can_rescue=self._can_rescue,
+                can_rescue=self._can_rescue(),
                 is_writing=self._is_writing(),
                 offer=self._offer,
                 saved=self._saved,

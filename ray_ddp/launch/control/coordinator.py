@@ -124,11 +124,17 @@ class Coordinator:
         ranks = self.state, self._signal, rescuer and rescuer.joined, self._attempt.gathers.ended
         return self._attempt.number, self._group.is_assigned, ranks
 
-    def avoided_nodes(self) -> set[str] | None:
-        """Returns the nodes that may not serve now, or None unless the group has lost workers."""
+    def lost_nodes(self) -> set[str]:
+        """Returns those of the workers without which the ranks are training."""
         with self._lock:
-            is_short = self.state is State.TRAINING and self._group.has_lost_workers
-            return self._group.avoided_nodes(self._now) if is_short else None
+            return self._group.lost_nodes() if self.state is State.TRAINING else set()
+
+    def grow(self, nodes: set[str]) -> None:
+        """Has Ray start new workers, unless all of these nodes, which answer, are faulty."""
+        with self._lock:
+            if nodes - self._group.faulty_nodes:
+                self._group.note_answers(nodes)
+                self.preempt(RESIZED)
 
     def outcome(self) -> RunOutcome:
         """Returns how the launch ended, or raises its error. Call it once `is_over`."""
@@ -222,11 +228,11 @@ class Coordinator:
                 return Reply(self._attempt.number, verdict=self._verdict())
             return Reply(self._attempt.number, assignment=self._group.assignment(listener.worker))
 
-    def disconnected(self, listener: Listener) -> None:
+    def disconnected(self, listener: Listener, is_silent: bool = False) -> None:
         with self._lock:
             if isinstance(listener, Agent):
                 if listener.group == self._group.number:
-                    self._lose_agent(listener.worker)
+                    self._lose_agent(listener.worker, is_silent)
             elif (worker := self._attempt.workers.get(listener.rank)) and worker.joined == listener:
                 worker.connected = False
 
@@ -344,10 +350,11 @@ class Coordinator:
             for worker in request.workers:
                 self._lose_agent(worker)
 
-    def _lose_agent(self, worker: int) -> None:
+    def _lose_agent(self, worker: int, is_silent: bool = False) -> None:
         """Its rank goes with it."""
         group = self._group
-        if not group.lose(worker, self._now) or self.state not in ACTIVE:
+        group.note_gone(worker)
+        if self.state not in ACTIVE or not group.lose(worker, self._now, is_silent):
             return
         if assigned := group.assignment(worker):
             self._crashes.append(

@@ -20,7 +20,9 @@ class Group:
         self._least = least or size
         self._agents: dict[int, Agent] = {}
         self._awaited = set(range(size))  # until they are idle
-        self._lost: dict[int, float] = {}  # and when
+        self._lost: dict[int, float] = {}  # while the group was at work, and when
+        self._silent: set[int] = set()  # those of them whose hosts stopped answering
+        self._connected: set[int] = set()
         self._assignments: dict[int, Assignment] = {}
         self._deadline = math.inf
 
@@ -34,11 +36,7 @@ class Group:
 
     @property
     def has_agents(self) -> bool:
-        return not self._agents.keys() <= self._lost.keys()
-
-    @property
-    def has_lost_workers(self) -> bool:
-        return bool(self._lost)
+        return bool(self._connected)
 
     def assignment(self, worker: int) -> Assignment | None:
         return self._assignments.get(worker)
@@ -48,13 +46,18 @@ class Group:
 
     def note_idle(self, agent: Agent, after: int, attempt: int) -> None:
         self._agents[agent.worker] = agent
+        self._connected.add(agent.worker)
         if after == attempt or not self.is_assigned:  # or else its new rank is on the way
             self._awaited.discard(agent.worker)
 
-    def lose(self, worker: int, now: float) -> bool:
+    def note_gone(self, worker: int) -> None:
+        self._connected.discard(worker)
+
+    def lose(self, worker: int, now: float, is_silent: bool) -> bool:
         """Tells whether that is news."""
         is_new = worker not in self._lost
         self._lost.setdefault(worker, now)
+        self._silent.update([worker] * is_silent)
         self._awaited.discard(worker)
         return is_new
 
@@ -77,7 +80,7 @@ class Group:
         """Gives the idle workers their ranks. Returns False if they are too few."""
         if self.size - len(self._lost) >= self._least:
             for worker in list(self._awaited):  # with a frozen host or an unkillable rank
-                self.lose(worker, now)
+                self.lose(worker, now, is_silent=True)
         members = self._members(self.faulty_nodes)
         if len(members) < self._least:  # a faulty node's check will say what is wrong with it
             members = self._members(set())
@@ -92,15 +95,16 @@ class Group:
         self._awaited = set(self._assignments)
         return True
 
-    def vanished(self, now: float) -> list[Agent]:
-        """Returns the lost agents of deserted nodes, which Ray may still take for alive."""
-        alive = {agent.node for agent in self._members(set())}
-        recent = (worker for worker, at in self._lost.items() if now - at < SUSPECTED_SECONDS)
-        lost = (self._agents[worker] for worker in recent if worker in self._agents)
-        return [agent for agent in lost if agent.node not in alive]
+    def lost_nodes(self) -> set[str]:
+        return {self._agents[worker].node for worker in self._lost.keys() & self._agents.keys()}
 
-    def avoided_nodes(self, now: float) -> set[str]:
-        return self.faulty_nodes | {agent.node for agent in self.vanished(now)}
+    def vanished(self, now: float) -> list[Agent]:
+        """Returns the agents of silent hosts, which Ray may still take for alive."""
+        silent = sorted(self._silent & self._agents.keys())
+        return [self._agents[n] for n in silent if now - self._lost[n] < SUSPECTED_SECONDS]
+
+    def note_answers(self, nodes: set[str]) -> None:
+        self._silent -= {n for n, agent in self._agents.items() if agent.node in nodes}
 
     def _members(self, without: set[str]) -> list[Agent]:
         left = (agent for worker, agent in sorted(self._agents.items()) if worker not in self._lost)

@@ -56,7 +56,7 @@ class Handler(Protocol):
     def reply_to(self, listener: Listener) -> Reply:
         """Returns what the listener would hear if it asked now."""
 
-    def disconnected(self, listener: Listener) -> None:
+    def disconnected(self, listener: Listener, is_silent: bool) -> None:
         """Is called when its connection has closed, or its host has stopped answering."""
 
 
@@ -155,7 +155,8 @@ class _Session(asyncio.Protocol):
         self._limit.cancel()
         self._server.sessions.discard(self)
         if self._listener:
-            self._server.handler.disconnected(self._listener)
+            is_silent = not isinstance(error, ConnectionError | None)
+            self._server.handler.disconnected(self._listener, is_silent)
 
     def send_news(self) -> None:
         if self._listener and not self.transport.is_closing():

@@ -7,6 +7,7 @@ import contextlib
 import json
 import multiprocessing.connection
 import os
+import signal
 import socket
 import sys
 import time
@@ -124,14 +125,15 @@ class _Supervision:
         except (EOFError, OSError):
             process.channel.close()
         else:
-            self._end_order(None)
+            if not self._was_killed:
+                self._end_order(None)
 
     def _poll(self, process: ForkedProcess) -> None:
         try:
             if (code := process.poll()) is None:
                 return
         except EOFError:
-            code, self._server = 0, self._start_server()
+            code, self._server = -signal.SIGKILL, self._start_server()  # as `poll` has done to it
         process.close()
         self._process, crash = None, None
         if self._order and code and not self._was_killed:
@@ -168,7 +170,7 @@ class _Supervision:
     def _start_server(self) -> str:
         changed = (self._site.variables | self._task.driver.variables).items()
         variables = {name: value for name, value in changed if value is not None}
-        return self._stack.enter_context(fork_server(RANK_MODULE, variables))
+        return self._stack.enter_context(fork_server(RANK_MODULE, variables, quiet=False))
 
     def _send(self, idle: Idle) -> None:
         with contextlib.suppress(OSError):  # which `_hear` meets too

@@ -17,7 +17,7 @@ from ray_ddp.errors import PACKAGE, InputError
 from ray_ddp.launch.ray import _compat
 from ray_ddp.store.run import Document
 
-CONNECT_SECONDS = 5
+CONNECT_SECONDS, ANSWER_SECONDS = 5, 0.3
 
 Resources: TypeAlias = Mapping[str, float]
 
@@ -82,9 +82,19 @@ def alive_nodes() -> int:
     return sum(node["Alive"] for node in ray.nodes())
 
 
-def nodes_for(need: Resources) -> set[str]:
-    """Returns the nodes that are alive, and large enough for a worker."""
-    return {n["NodeID"] for n in ray.nodes() if n["Alive"] and room_for(need, [n["Resources"]])}
+def nodes_for(need: Resources) -> dict[str, tuple[str, int]]:
+    """Returns the address of each node that Ray takes for alive, and that a worker fits on."""
+    return {
+        node["NodeID"]: (node["NodeManagerAddress"], node["NodeManagerPort"])
+        for node in ray.nodes()
+        if node["Alive"] and room_for(need, [node["Resources"]])
+    }
+
+
+def answers(address: tuple[str, int]) -> bool:
+    with contextlib.suppress(OSError), socket.create_connection(address, ANSWER_SECONDS):
+        return True
+    return False
 
 
 def worker_resources(config: Config, cpus: float) -> dict[str, float]:

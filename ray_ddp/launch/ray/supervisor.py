@@ -9,7 +9,7 @@ import ray
 from ray_ddp.errors import TrainingError
 from ray_ddp.events import Event
 from ray_ddp.launch.control.client import UNWIND_SECONDS
-from ray_ddp.launch.control.coordinator import ACTIVE, RESIZED, Coordinator, State
+from ray_ddp.launch.control.coordinator import ACTIVE, Coordinator, State
 from ray_ddp.launch.ray import _compat, cluster, local
 from ray_ddp.launch.ray.task import WorkerTask
 from ray_ddp.launch.ray.trainer import RayTrainRun
@@ -34,7 +34,7 @@ class Supervisor:
         self._is_local = local.is_running()
         self._wait: WorkerWait | None = None
         self._nodes = cluster.alive_nodes(), set[str]()  # and those being drained
-        self._full_nodes: set[str] | None = None  # those that there were when a worker was lost
+        self._known_nodes: set[str] = set()  # from before the group lost any worker
         _compat.start_node_counter()
         self._ray_train = RayTrainRun(task, need)
 
@@ -94,15 +94,16 @@ class Supervisor:
         for worker in coordinator.workers:
             if worker.joined.node in draining:
                 coordinator.preempt(f"host {worker.joined.host} is being drained")
-        if (avoided := coordinator.avoided_nodes()) is None:
-            self._full_nodes = None
-        else:
-            self._grow_again(avoided | draining)
+        if is_elastic:
+            self._grow_again(draining)
 
-    def _grow_again(self, avoided: set[str]) -> None:
+    def _grow_again(self, draining: set[str]) -> None:
         """Ray Train's own policy is held back while a group goes on without some of its workers."""
-        nodes = cluster.nodes_for(self._need) - avoided
-        if self._full_nodes is None:
-            self._full_nodes = nodes
-        elif nodes - self._full_nodes:
-            self._coordinator.preempt(RESIZED)
+        lost, nodes = self._coordinator.lost_nodes(), cluster.nodes_for(self._need)
+        if lost:
+            new = (nodes.keys() - self._known_nodes) | (nodes.keys() & lost)
+            self._coordinator.grow(
+                {node for node in new - draining if cluster.answers(nodes[node])}
+            )
+        else:
+            self._known_nodes = set(nodes)

@@ -21,7 +21,7 @@ def shared_fork_server(config: Config) -> Iterator[str]:
         return
     cpus = config.cpus_per_worker or machine.usable_cores() / config.workers[1]
     threads = {"OMP_NUM_THREADS": str(machine.threads_for(cpus))}  # as Ray gives its workers
-    with fork_server(RANK_MODULE, threads | os.environ) as address:
+    with fork_server(RANK_MODULE, threads | os.environ, quiet=True) as address:
         token = _address.set(address)
         try:
             yield address
