@@ -187,4 +187,5 @@ class Engine:
     def prepare_save(self) -> None:
         """Brings the state up to date with what callbacks have done since the last step."""
         self._strategy.follow_freezing()
+        self._strategy.hold_unfrozen()  # also if a step that did so was taken back
         self._strategy.buffers.share()

@@ -75,6 +75,9 @@ class Strategy(Protocol):
         Unless it `steps`, they may also change those without a gradient.
         """
 
+    def hold_unfrozen(self) -> None:
+        """Gives the optimizers the parameters that were frozen at the start, and are not now."""
+
     def as_stored(self, own: Tensor, like: Tensor) -> Tensor | LocalShard:
         """Returns what this rank stores of its values, which it holds as it does `like`."""
 
@@ -195,6 +198,16 @@ class Replicated:
         if (flags := self._flags()) == self._trainable:
             return
         self._trainable = flags
+        self.hold_unfrozen()
+        if any(flags):
+            # A new one, so that the order of the sums is the same after a resume.
+            self.reducer.close()
+            self.reducer = self._new_reducer()
+        for parameter in self._parameters:
+            if not parameter.requires_grad:
+                parameter.grad = None
+
+    def hold_unfrozen(self) -> None:
         unfrozen = {self._names[p]: p for p in self._frozen_at_start if p.requires_grad}
         half = [name for name, parameter in unfrozen.items() if parameter.dtype in HALF_DTYPES]
         if half and not self._trains_in_half:
@@ -203,13 +216,6 @@ class Replicated:
                 "nothing. Have model() give it in float32, or add --precision native."
             )
         self.optimizers.hold(unfrozen)
-        if any(flags):
-            # A new one, so that the order of the sums is the same after a resume.
-            self.reducer.close()
-            self.reducer = self._new_reducer()
-        for parameter in self._parameters:
-            if not parameter.requires_grad:
-                parameter.grad = None
 
     def zero_grad(self) -> None:
         for parameter in self.reducer.parameters:

@@ -28,6 +28,7 @@ from ray_ddp.script.files import without_effect
 from ray_ddp.script.generators import Generators
 from ray_ddp.script.records import Records
 from ray_ddp.script.registry import Registry
+from ray_ddp.script.shared_loader import start_loaders, started_loaders
 from ray_ddp.script.sources import Key, Source, describe_data, is_bar, is_same_data
 from ray_ddp.script.unsent import sent
 from ray_ddp.script.variables import STATE, Contents, Entry, Values, Variables
@@ -261,6 +262,7 @@ class Position:
             "held": self.variables.encode_earlier(last.held),
             "generators": self.generators.state_dict(),
             "data": describe_data(last.source.items) if is_new else None,
+            "loaders": started_loaders(now),
             "last": tuple(last.source.last()),
             "epoch": self._records.epoch,
             "has_ended": self.has_ended,
@@ -332,6 +334,7 @@ class Position:
                 f"the loop at {frames.line_of(loop.consumers[-1])} gives other batches than it did "
                 f"up to step {step:,}. {ELSEWHERE}",
             )
+        start_loaders(self.live(), stored.get("loaders", {}))
         sets, missing = self.variables.decode(stored["variables"], self.live(), NOW)
         if missing := self._world.all_gather_small(missing)[0]:  # the state is rank 0's
             message = f"{some_of(missing)} had changed by step {step:,}, and cannot be restored."

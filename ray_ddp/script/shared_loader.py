@@ -17,7 +17,7 @@ from torch.utils.data import DataLoader, Dataset, DistributedSampler, default_co
 from ray_ddp.callback import StateDict
 from ray_ddp.check.ladder import SMALL_BATCH_BYTES
 from ray_ddp.data import nested
-from ray_ddp.data.seeding import bookmark, preserved_generators, seed_all, seed_generators
+from ray_ddp.data.seeding import bookmark, seed_all, seed_generators
 from ray_ddp.data.streams.digest import Digest
 from ray_ddp.data.streams.entropy import derived_entropy
 from ray_ddp.data.vision import deferred
@@ -29,12 +29,15 @@ from ray_ddp.script.registry import WITHOUT_DDP
 from ray_ddp.script.sources import Key, Source, is_bar, is_map
 from ray_ddp.script.unsent import Unsent
 from ray_ddp.utils.device import CPU
-from ray_ddp.utils.reachable import generators_of
+from ray_ddp.utils.patching import patched
+from ray_ddp.utils.reachable import generators_of, is_users_class
 
 KEPT_BYTES = 1 << 20  # of a batch's tensor, from which it may stay unsent
+LOADER_DEPTH, LOADER_ITEMS = 3, 100  # of the containers in which a loader is looked for
 LEAST_KEPT_ROWS = 8  # of each rank, since the check then has only rank 0's
 # For each of the user's loaders with persistent workers, the one that has those.
 _readers = weakref.WeakKeyDictionary[DataLoader, DataLoader]()
+_had_readers = weakref.WeakSet[DataLoader]()  # when the run was saved
 
 
 @dataclass
@@ -100,6 +103,44 @@ class _Shares:
             yield _Share(seed, indices[own.start : own.stop], len(indices), order)
 
 
+def started_loaders(variables: Mapping[str, object]) -> dict[str, tuple[bool, bool]]:
+    """Tells of each persistent loader whether its own workers, and those that we read by, run."""
+    loaders = _persistent_loaders(variables)
+    return {name: (_has_workers(each), _has_reader(each)) for name, each in loaders}
+
+
+def start_loaders(variables: Mapping[str, object], started: Mapping[str, Sequence[bool]]) -> None:
+    """Brings the loaders to what `started_loaders` told. It may draw from any generator."""
+    for name, loader in _persistent_loaders(variables):
+        has_workers, has_reader = started.get(name, (False, False))
+        if has_workers and not _has_workers(loader):
+            iter(loader)
+        if has_reader:
+            _had_readers.add(loader)
+
+
+def _has_workers(loader: DataLoader) -> bool:
+    return vars(loader).get("_iterator") is not None
+
+
+def _has_reader(loader: DataLoader) -> bool:
+    return loader in _readers or loader in _had_readers
+
+
+def _persistent_loaders(variables: Mapping[str, object]) -> Iterator[tuple[str, DataLoader]]:
+    """Looks into small containers and the user's objects, but not into data or modules."""
+    waiting, seen = [(name, value, 0) for name, value in variables.items()], set()
+    for name, value, depth in waiting:
+        if isinstance(value, DataLoader) and value.persistent_workers:
+            yield name, value
+        elif depth < LOADER_DEPTH and id(value) not in seen and not isinstance(value, Dataset):
+            seen.add(id(value))
+            held = getattr(value, "__dict__", {}) if is_users_class(type(value)) else value
+            if isinstance(held, dict | list | tuple) and len(held) <= LOADER_ITEMS:
+                items = held.items() if isinstance(held, dict) else enumerate(held)
+                waiting += [(f"{name}[{key}]", each, depth + 1) for key, each in items]
+
+
 class SharedLoader(Source):
     """A DataLoader of a map-style set. Each rank reads its own samples, and all get the batch.
 
@@ -141,12 +182,10 @@ class SharedLoader(Source):
         return Digest(self._order)
 
     def state_dict(self) -> StateDict:
-        return {"has_workers": self.items in _readers}
+        return {"has_workers": _has_reader(self.items)}
 
     def load_state_dict(self, state: StateDict) -> None:
-        if state["has_workers"] and self.items not in _readers:  # only their start draws
-            with preserved_generators():
-                iter(self._reader())
+        (_had_readers.add if state["has_workers"] else _had_readers.discard)(self.items)
 
     def _reader(self) -> DataLoader:
         own = self.items
@@ -157,7 +196,7 @@ class SharedLoader(Source):
         reader = DataLoader(
             _Reader(own.dataset, own.collate_fn if self._collates_parts else None),
             batch_size=None,
-            sampler=_Shares(own.batch_sampler, self._sharing, is_seeded),
+            sampler=(shares := _Shares(own.batch_sampler, self._sharing, is_seeded)),
             num_workers=own.num_workers,
             collate_fn=_as_it_is,
             pin_memory=own.pin_memory and self._world.size == 1,
@@ -170,6 +209,9 @@ class SharedLoader(Source):
         )
         if own.persistent_workers:
             _readers[own] = reader
+        if own in _had_readers:  # so their start, which alone draws a seed, must draw none now
+            with patched(shares, "_batches", ()), patched(reader, "generator", torch.Generator()):
+                iter(reader)
         return reader
 
     def _whole(self, share: _Share, own: Batch) -> Batch:

@@ -16,6 +16,7 @@ import threading
 import time
 from collections.abc import Iterator
 from pathlib import Path
+from typing import IO
 
 import psutil
 
@@ -29,6 +30,17 @@ logger = logging.getLogger(__name__)
 RENEW_SECONDS = 4.0
 MISSED_RENEWALS = 3  # after which a lease is taken to be a dead run's
 NO_FLOCK = (errno.ENOSYS, errno.ENOLCK, errno.EOPNOTSUPP)
+
+_flocked: set[IO[str]] = set()
+
+
+def _let_go_in_child() -> None:
+    """A forked loader process would hold the flock for seconds after its launch has died."""
+    while _flocked:
+        _flocked.pop().close()
+
+
+os.register_at_fork(after_in_child=_let_go_in_child)
 
 
 class LockLost(StorageError):
@@ -178,9 +190,11 @@ def _flock(folder: DiskFolder) -> Iterator[bool]:
             has_flock = False
         if not is_ours():  # the last holder removed the file between our open and our flock
             raise _in_use(folder)
+        _flocked.add(file)
         try:
             yield has_flock
         finally:
+            _flocked.discard(file)
             with contextlib.suppress(OSError):
                 if is_ours() or not has_flock:
                     path.unlink(missing_ok=True)

@@ -175,7 +175,7 @@ def break_and_resume(fields, place):
     """Returns the error, once the resumed run is known to be the unbroken one."""
 
     def fit(name):
-        recipe = parts.recipe(model=lambda info: Counting().double(), **fields())
+        recipe = parts.recipe(**{"model": lambda info: Counting().double()} | fields())
         ray_ddp.fit(recipe, launcher="inline", name=name, steps=9, eval_every=4, log_every=2)
 
     fit("whole")
@@ -245,6 +245,22 @@ def test_weights_too_large_to_copy_are_saved_unless_a_hook_is_cut_short(
     monkeypatch.setattr(rollback, "MAX_BYTES", 2000)
     monkeypatch.setattr("ray_ddp.engine.tracking.nodes.LEAF_BYTES", 1)
     assert said in break_and_resume(lambda: meddled(changes_weights), place)
+
+
+@pytest.mark.parametrize("hook", ["before_step", "after_step"])
+def test_a_failure_in_the_first_step_after_an_unfreezing_is_saved_whole(hook):
+    def unfreeze(self, run):
+        if run.step == 6:
+            run.model.requires_grad_(True)
+
+    def fields():
+        def model(info):
+            (network := Counting().double())[0].requires_grad_(False)
+            return network
+
+        return {"callbacks": [type("Unfreeze", (Callback,), {hook: unfreeze})()], "model": model}
+
+    assert "step, 6, is saved" in break_and_resume(fields, "forward-7")
 
 
 class Flaky(Dataset):

@@ -70,7 +70,7 @@ class _Supervision:
         self._latest = 0  # attempt that this worker has had a rank in
         self._stderr_from = 0
         self._kill_at: float | None = None
-        self._was_killed = False
+        self._was_killed = self._has_ended_in_order = False
 
     def run(self) -> Verdict:
         """Returns the group's verdict once no rank is at work here."""
@@ -119,14 +119,15 @@ class _Supervision:
             self._kill_at = time.monotonic() + (UNWIND_SECONDS if is_last else GRACE_SECONDS)
 
     def _hear_rank(self, process: ForkedProcess) -> None:
-        """A rank writes to its channel if its process can serve again."""
+        """Once its attempt is over, a rank tells whether its process can serve again."""
         try:
-            process.channel.recv()
+            stays = process.channel.recv()
         except (EOFError, OSError):
             process.channel.close()
-        else:
-            if not self._was_killed:
-                self._end_order(None)
+            return
+        self._has_ended_in_order = not stays
+        if stays and not self._was_killed:
+            self._end_order(None)
 
     def _poll(self, process: ForkedProcess) -> None:
         try:
@@ -136,7 +137,7 @@ class _Supervision:
             code, self._server = -signal.SIGKILL, self._start_server()  # as `poll` has done to it
         process.close()
         self._process, crash = None, None
-        if self._order and code and not self._was_killed:
+        if self._order and not (self._was_killed or self._has_ended_in_order):
             who = (
                 f"Process {process.pid} (rank {self._order.place.rank} on host {self._agent.host})"
             )
@@ -155,7 +156,7 @@ class _Supervision:
         self._latest, self._stderr_from = self._order.attempt, stderr_position()
         messages: list[object] = [self._order]
         if self._process is None:
-            self._process, self._was_killed = self._fork(), False
+            self._process, self._was_killed, self._has_ended_in_order = self._fork(), False, False
             messages[:0] = self._site, self._task
         with contextlib.suppress(OSError):  # if it has died, the server will tell
             for message in messages:

@@ -51,7 +51,7 @@ def main(channel: Connection) -> None:
         while True:
             _settle(site)
             order = channel.recv()
-            clients[:] = [client := _join(site, task, order, is_kept=bool(clients))]
+            clients[:] = [client := _join(site, task, order, channel, is_kept=bool(clients))]
             try:
                 with notes_and_warnings_sent_to(emit):
                     _train(site, task, order, client)
@@ -59,9 +59,9 @@ def main(channel: Connection) -> None:
                 client.send_report(report_of(error))
             end_lines()
             can_stay = _can_stay(task, client)
-            if not (client.close().retry and can_stay):
+            channel.send(stays := client.close().retry and can_stay)
+            if not stays:
                 return
-            channel.send(None)
 
 
 def _can_stay(task: WorkerTask, client: CoordinatorClient) -> bool:
@@ -86,16 +86,24 @@ def _settle(site: Site) -> None:
     faulthandler.register(signal.SIGTERM, 2, all_threads=False, chain=True)
 
 
-def _join(site: Site, task: WorkerTask, order: Order, is_kept: bool) -> CoordinatorClient:
+def _join(
+    site: Site, task: WorkerTask, order: Order, channel: Connection, is_kept: bool
+) -> CoordinatorClient:
     join = Join(
         order.attempt, order.place.rank, socket.gethostname(), os.getpid(), site.node, is_kept
     )
+
+    def abandon() -> None:
+        with contextlib.suppress(OSError):
+            channel.send(False)
+        os._exit(1)
+
     return CoordinatorClient(
         task.coordinator,
         join,
         order.place.size,
         task.config.timeout,
-        abandon=lambda: os._exit(0),
+        abandon=abandon,
         in_driver=True,
     )
 
