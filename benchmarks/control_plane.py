@@ -11,7 +11,7 @@ FILES, SECONDS = 10_000, 20
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("ranks", type=int, nargs="*", default=[256, 1024, 4096])
+    parser.add_argument("ranks", type=int, nargs="*", default=[256, 4096])
     multiprocessing.set_forkserver_preload([simulation.__name__])
     rows = []
     for size in parser.parse_args().ranks:

@@ -78,6 +78,7 @@ def main():
             pace, kills, share, lost = measure(CONTENDERS[name], args.kills, args.interval)
             seconds = harness.spread(lost, ".1f") if lost else "no further step"
             rows.append((name, f"{1000 * pace:.0f}", kills, seconds, f"{share:.0%}"))
+            print(*rows[-1], sep=", ", file=sys.stderr, flush=True)
     harness.print_table(("", "ms a step", "Kills", "Seconds lost", "Training"), rows)
 
 
