@@ -233,8 +233,8 @@ class Checkpoints:
     def _opened(self, manifest: Manifest) -> Checkpoint:
         checkpoint = Checkpoint(manifest, {})
         try:
-            shared = set(v3.files_in(manifest["files"])) if self.outline_shares else set()
-            if shared and self.outline_shares:
+            shared: set[str] = set()
+            if self.outline_shares and (shared := set(v3.files_in(manifest["files"]))):
                 checkpoint.shares = self.outline_shares(manifest)
             for name in manifest["files"]:
                 if not (name.startswith(EVALUATED) or name in shared):

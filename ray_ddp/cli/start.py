@@ -60,7 +60,7 @@ class _OwnLaunch:
     """Runs the launch on a thread, since the script holds this one, and ends it with the script."""
 
     def __init__(self, file: Path, use_gpu: bool) -> None:
-        is_rank = "RANK" in os.environ and "WORLD_SIZE" in os.environ
+        is_rank = Config().chosen_launcher == "torchrun"
         launcher = "torchrun" if is_rank else "inline"
         config = Config(script=str(file), launcher=launcher, use_gpu=use_gpu)
         flags = ["--launcher", "inline"] * (not is_rank) + ["--use-gpu"] * use_gpu

@@ -61,23 +61,19 @@ class Throughput(BuiltInCallback):
         elif interval.was_paused or has_compiled:  # moving a start on leaves the interval out
             self._warm = self._now.since(before.since(self._warm))
             self._logged = self._now.since(before.since(self._logged))
-        overall = self._overall()
+        overall, size = self._overall(), run.world.size
         self._event = StepsTaken(
             step=run.step,
             last_step=known(run.cadence.last_step),
             loss=means(added({}, interval.entries)).get("loss", math.nan),
-            samples_per_second=self._now.since(before).figures(run.world.size)[
-                "samples_per_second"
-            ],
+            samples_per_second=self._now.since(before).figures(size)["samples_per_second"],
             step_seconds=overall.seconds / overall.steps,
         )
         run.records.event(self._event)
         if interval.peak_memory:
             self._memory = {"peak_memory_gb": interval.peak_memory / 1e9}
         if run.cadence.logs(run.step):
-            for name, value in (
-                self._now.since(self._logged).figures(run.world.size) | self._memory
-            ).items():
+            for name, value in (self._now.since(self._logged).figures(size) | self._memory).items():
                 run.log(name, value)
             self._logged = self._now
 

@@ -60,7 +60,7 @@ class ShareReader:
         self._files = {}
 
     def _outline(self, manifest: Manifest) -> list[v3.Entry]:
-        """Returns each place's entry once, with no large tensor's values. Raises Damaged."""
+        """Returns each place's entry once, with `StoredTensor`s for its values. Raises Damaged."""
         found = self._check_own_files(self._world.broadcast(manifest))
         if damage := next((each for each in found if isinstance(each, str)), None):
             raise Damaged(damage)
