@@ -12,6 +12,7 @@ if TYPE_CHECKING:
     from ray_ddp.cli.start import start
     from ray_ddp.data.arrays import ArrayDataset
     from ray_ddp.data.images.sets import read_images
+    from ray_ddp.data.mixture import mix
     from ray_ddp.data.shards.sets import read_shards, read_tokens
     from ray_ddp.data.standard import read_cifar10, read_digits, read_mnist
     from ray_ddp.data.transforms import Compose, Normalize, RandomCrop, RandomHorizontalFlip
@@ -54,6 +55,7 @@ __all__ = [
     "load_model",
     "load_run",
     "local_cluster",
+    "mix",
     "per_sample",
     "read_cifar10",
     "read_digits",
@@ -82,6 +84,7 @@ _MODULES = {
     "launch.fit": ("fit", "Result"),
     "launch.ray.local": ("local_cluster",),
     "inference.saved": ("load_model", "load_run"),
+    "data.mixture": ("mix",),
     "data.arrays": ("ArrayDataset",),
     "data.transforms": ("Compose", "Normalize", "RandomCrop", "RandomHorizontalFlip"),
     "data.standard": ("read_digits", "read_mnist", "read_cifar10"),

@@ -1,8 +1,9 @@
 """The settings of a run. Flags, YAML and Python keywords all fill this one class."""
 
+import contextlib
 import os
 from collections.abc import Mapping
-from dataclasses import dataclass, field, fields
+from dataclasses import dataclass, field, fields, replace
 from typing import Any, TypeAlias
 
 from ray_ddp.errors import InputError, suggestion
@@ -37,6 +38,20 @@ def tracker_names(value: object) -> tuple[str, ...]:
     if names != {"none"} and not names <= {"mlflow", "wandb"}:
         raise ValueError("mlflow, wandb, mlflow,wandb or none (TensorBoard is always written)")
     return tuple(sorted(names - {"none"}))
+
+
+def steps_or_share(value: object) -> float:
+    with contextlib.suppress(ValueError):
+        return whole(0)(value)
+    with contextlib.suppress(ValueError):
+        return fraction(value)
+    raise ValueError("a whole number of at least 0, or a share of the run such as 0.03")
+
+
+def not_negative(value: object) -> float:
+    if (number := real(value)) < 0:
+        raise ValueError("a number above 0, or 0 for none")
+    return number
 
 
 def folder_name(value: object) -> str:
@@ -86,7 +101,8 @@ class Config:
 
     recipe: str = _setting(
         WHAT, "digits", text, "RECIPE",
-        "digits, mnist-mlp, mnist-cnn, cifar10-vgg11, images, file.py[:attr] or module[:attr]",
+        "digits, mnist-mlp, mnist-cnn, cifar10-vgg11, images, sft, dpo, file.py[:attr] or "
+        "module[:attr]",
     )  # fmt: skip
     script: str | None = _setting(
         WHAT, None, text, "FILE.py", "your own loop, in place of a recipe; its arguments follow --"
@@ -136,9 +152,10 @@ class Config:
         RUN, None, one_of(*SCHEDULES), "|".join(SCHEDULES),
         "how the learning rate decays (default: the recipe's)",
     )  # fmt: skip
-    warmup_steps: int | None = _setting(
-        RUN, None, whole(0), "N", "steps of linear warm-up (default: the recipe's)"
-    )
+    warmup_steps: float | None = _setting(
+        RUN, None, steps_or_share, "N",
+        "steps of linear warm-up, or below 1 their share of the run (default: the recipe's)",
+    )  # fmt: skip
     seed: int | None = _setting(
         RUN, None, whole(0), "N", "decides weights, order and dropout (default: the recipe's)"
     )
@@ -148,10 +165,16 @@ class Config:
     early_stop_patience: int | None = _setting(
         RUN, None, whole(1), "N", "stop after this many evaluations without a better score"
     )
-    clip_grad_norm: float | None = _setting(RUN, None, positive, "X", "largest gradient norm")
+    clip_grad_norm: float | None = _setting(
+        RUN, None, not_negative, "X", "largest gradient norm; 0 for none (default: the recipe's)"
+    )
     ema: float | None = _setting(
         RUN, None, fraction, "DECAY", "score and save a moving average of the weights"
     )
+    generate_samples: int | None = _setting(
+        RUN, None, whole(0), "N",
+        "of each validation set, for the recipe's `generate` (default: the recipe's, or all)",
+    )  # fmt: skip
 
     sync: str = _setting(
         SPEED, "auto", one_of(*EXACT_STRATEGIES, *INEXACT_STRATEGIES), "STRATEGY",
@@ -159,10 +182,11 @@ class Config:
         "Compressed: fp16, powersgd. For measuring only: none",
     )  # fmt: skip
     precision: str | None = _setting(
-        SPEED, None, one_of(*FULL_PRECISIONS, "bf16", "fp16", "native"),
-        "auto|fp32|tf32|bf16|fp16|native",
-        "fp16 scales the loss, and native trains half-precision weights as they are (default: "
-        "auto, which has float32 weights and leaves torch's TF32 switches alone)",
+        SPEED, None, one_of(*FULL_PRECISIONS, "bf16", "fp16", "mixed", "native"),
+        "auto|fp32|tf32|bf16|fp16|mixed|native",
+        "fp16 scales the loss, mixed is bf16 on GPUs that have it and else auto, and native trains "
+        "half-precision weights as they are (default: the recipe's, or auto, which has float32 "
+        "weights and leaves torch's TF32 switches alone)",
     )  # fmt: skip
     compile: bool = _switch(SPEED, "make the forward pass, loss and backward pass one graph")
     deterministic: bool = _switch(SPEED, "use only repeatable kernels (matters on GPUs)")
@@ -225,6 +249,8 @@ class Config:
 
     options: Mapping[str, Option] = field(default_factory=dict)  # the recipe's own
     timing_only: bool = False  # for ray_ddp.bench: no validation and no checkpoints
+    turned_off: frozenset[str] = frozenset()  # the switches that were given as false
+    halved_size: int | None = None  # of a micro-batch, after this launch ran out of memory
 
     def __post_init__(self) -> None:
         for name, setting in SETTINGS.items():
@@ -315,7 +341,9 @@ class Config:
                     raise InputError(
                         f"{flag(name)} has {REDACTED} in the place of a secret. Give it."
                     )
-        return cls(**given, options=options)
+        config = cls(**given, options=options)
+        off = (name for name in given if given[name] is not None and getattr(config, name) is False)
+        return replace(config, turned_off=frozenset(off))
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -326,7 +354,7 @@ class ResolvedConfig(Config):
     epochs: int
     batch_size: int
     lr: float
-    warmup_steps: int
+    warmup_steps: float
     seed: int
     precision: str
     storage_path: str
@@ -335,6 +363,7 @@ class ResolvedConfig(Config):
     legacy_splits: bool = False  # whether the run began before images were split by content
     precision_was_given: bool = True
     given_options: frozenset[str] = frozenset()
+    derived_options: frozenset[str] = frozenset()  # that the recipe's `defaults` has chosen
     scheduler_interval: str | None = None  # the recipe's, or else the stored run's
 
 

@@ -43,6 +43,12 @@ class Diverged(TrainingError):
     resumable = False
 
 
+class OutOfMemory(TrainingError):
+    """A pass ran out of memory. The launch begins again, with micro-batches of size `smaller`."""
+
+    smaller = 0
+
+
 class StorageError(TrainingError):
     """Storage stayed full or out of reach for as long as it was retried."""
 

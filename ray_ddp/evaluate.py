@@ -1,9 +1,20 @@
 """Score a run: loss, accuracy, precision and recall by class, and a confusion matrix."""
 
+import dataclasses
+from typing import TYPE_CHECKING
+
 from ray_ddp.cli.flags import Parser
 from ray_ddp.cli.main import run
+from ray_ddp.config import parse_value
 from ray_ddp.errors import InputError
+from ray_ddp.utils.parsers import whole
 from ray_ddp.utils.wording import escaped, for_terminal
+
+if TYPE_CHECKING:
+    import torch
+
+    from ray_ddp.inference.saved import SavedRun
+    from ray_ddp.inference.splits import Selection
 
 
 def main(arguments: list[str]) -> None:
@@ -16,30 +27,48 @@ def main(arguments: list[str]) -> None:
         choices=("val", "test", "train", "all"),
         help="default: val, or all of a --data that has none",
     )
+    samples.add_argument(
+        "--generate-samples", metavar="N", help="for the recipe's `generate` (default: the run's)"
+    )
     parser.add_image_flags("go on without images that cannot be read")
     parser.add_use_gpu()
     parser.add_output("for the confusion matrix (default: RUN/confusion.png)")
     given = parser.parse_args(arguments)
 
     from ray_ddp.checkpoint.run_config import read_config
-    from ray_ddp.inference.forward import scoring_recipe
-    from ray_ddp.inference.output import choose_device, write_output
+    from ray_ddp.inference.output import choose_device
     from ray_ddp.inference.saved import open_saved_run
-    from ray_ddp.inference.scoring import per_class, score
     from ray_ddp.inference.splits import select
-    from ray_ddp.report.pictures import class_name, confusion_picture, png
-    from ray_ddp.report.text import scores
 
     device = choose_device(given.use_gpu)
     saved = open_saved_run(given.run, given.weights, given.recipe, given.trust_code)
     saved = saved.with_pixel_range(given.pixel_range)
+    if given.generate_samples is not None:
+        saved.settings["generate_samples"] = parse_value(
+            "generate_samples", whole(0), given.generate_samples
+        )
     stored = read_config(saved.folder) or {}
     chosen = select(saved, stored, given.data, given.split, given.skip_bad_images, given.weights)
+    if given.output and len(chosen) > 1:
+        raise InputError("--output names one picture, and each validation set gets one. Drop it.")
+    print(for_terminal(f"Weights: {saved.weights_file}"))
+    for each in chosen:
+        _report(dataclasses.replace(saved), each, device, given.output)
+
+
+def _report(
+    saved: "SavedRun", chosen: "Selection", device: "torch.device", output: str | None
+) -> None:
+    from ray_ddp.inference.forward import scoring_recipe
+    from ray_ddp.inference.output import write_output
+    from ray_ddp.inference.scoring import per_class, score
+    from ray_ddp.report.pictures import class_name, confusion_picture, png
+    from ray_ddp.report.text import scores
+
     saved.recipe = scoring_recipe(
         saved.model, chosen.dataset, saved.recipe, saved.options, saved.settings, device
     )
     result, classes = score(saved, chosen.dataset, device), saved.info.classes
-    print(for_terminal(f"Weights: {saved.weights_file}"))
     print(f"{result.scores['val_samples']:,} samples: {scores(result.scores, 'val_', None)}")
     print(for_terminal(f"Data: {chosen.description}"))
     if not result.confusion:
@@ -53,11 +82,12 @@ def main(arguments: list[str]) -> None:
     for name, row in rows.items():
         shares = ("-" if share is None else f"{share:.2%}" for share in (row.precision, row.recall))
         print(f"{name:<{width}}" + "".join(f"{cell:>11}" for cell in (*shares, f"{row.samples:,}")))
+    name = f"confusion{chosen.name and '-' + chosen.name}.png"
     picture = png(confusion_picture(result.confusion, classes))
     try:
-        where = write_output(given.output, saved.folder, "confusion.png", picture)
+        where = write_output(output, saved.folder, name, picture)
     except InputError as error:
-        if given.output:
+        if output:
             raise
         where = f"not written: {error}"  # the scores are what was asked for
     print(for_terminal(f"\nConfusion matrix: {where}"))

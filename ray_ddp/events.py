@@ -73,6 +73,7 @@ class StepsTaken:
     loss: float | None  # None if a script logs none
     samples_per_second: float
     step_seconds: float
+    tokens_per_second: float = 0.0
 
 
 @dataclass(frozen=True)

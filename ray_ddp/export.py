@@ -27,13 +27,17 @@ def main(arguments: list[str]) -> None:
         help="for hf: a folder or a model's name (default: the run's)",
     )
     output.add_argument(
+        "--merge", action="store_true", help="for hf: merge a peft adapter into the weights"
+    )
+    output.add_argument(
         "--allow-inexact",
         action="store_true",
         help="for hf: go on if weights would be left out, or the tokenizer does not fit",
     )
     given = parser.parse_args(arguments)
-    if given.tokenizer and given.format != "hf":
-        raise InputError("--tokenizer is only for --format hf.")
+    for name in ("tokenizer", "merge"):
+        if getattr(given, name) and given.format != "hf":
+            raise InputError(f"--{name} is only for --format hf.")
 
     from ray_ddp.inference.saved import open_saved_run
 
@@ -76,7 +80,7 @@ def _pretrained(saved: "SavedRun", given: argparse.Namespace) -> dict[str, str]:
         raise InputError(f"{folder} is a file, and --format hf writes a folder. Change --output.")
     with tempfile.TemporaryDirectory() as staging:
         exported = export_pretrained(
-            saved, Path(staging), str(folder), given.tokenizer, given.allow_inexact
+            saved, Path(staging), str(folder), given.tokenizer, given.merge, given.allow_inexact
         )
         publish(Path(staging), folder)
     return {

@@ -24,10 +24,13 @@ from ray_ddp.config import SETTINGS, Option, parse_value
 from ray_ddp.errors import InputError
 
 DEFAULTED_SETTINGS = ("epochs", "batch_size", "lr", "warmup_steps", "seed")
-OPTIONAL_SETTINGS = ("steps", "eval_every", "ema")
+OPTIONAL_SETTINGS = (
+    "steps", "eval_every", "ema", "clip_grad_norm", "precision", "micro_batch_size",
+    "early_stop_patience", "generate_samples", "sync_batchnorm", "reproducible",
+)  # fmt: skip
 FUNCTIONS = (
     "data", "model", "optimizer", "loss", "step", "collate", "read_file", "forward", "score",
-    "scheduler", "val_collate", "sample_weights", "length",
+    "scheduler", "val_collate", "sample_weights", "length", "generate", "defaults",
 )  # fmt: skip
 # Everyday names for options, which torch's losses take for something else.
 LOSS_PARAMETERS = ("weight", "reduction", "reduce")
@@ -57,6 +60,9 @@ class RayDataset(Protocol):
     def iter_batches(self, *, batch_format: str) -> Iterable[Any]: ...
 
 
+Dataset: TypeAlias = Indexable | RayDataset
+
+
 class Scheduler(Protocol):
     """A learning-rate scheduler, such as torch's and timm's."""
 
@@ -84,6 +90,7 @@ class DataInfo:
     std: tuple[float, ...] = ()
     restoring: bool = False  # saved weights will replace the model's, so download none
     pixel_range: tuple[float, ...] = ()  # black and white in image files of more than 8 bits
+    is_chat: bool = False  # whether `sft` or `dpo` has put the samples through a chat template
 
     @property
     def num_classes(self) -> int:
@@ -100,6 +107,7 @@ class DataInfo:
             std=tuple(saved.get("std", ())),
             restoring=True,
             pixel_range=tuple(saved.get("pixel_range", ())),
+            is_chat=saved.get("is_chat", False),
         )
 
 
@@ -112,6 +120,7 @@ class Recipe:
     Args:
         data: `path -> (train, val)` or `(train, val, test)`. `val` may be None. Each is a
             map-style Dataset (`read_shards` gives one), an IterableDataset or a Ray Data Dataset.
+            `train` may also be what `mix` gives, and `val` a dict of named sets.
         model: `info -> Module`.
         optimizer: `(parameters, lr) -> Optimizer` or `{name: Optimizer}`. The default is SGD.
         loss: `(outputs, targets) ->` the batch's loss. The default is cross-entropy.
@@ -128,7 +137,12 @@ class Recipe:
             setting's name is set only by `--option NAME=VALUE` or `option={NAME: VALUE}`.
         forward: `(model, batch) -> (outputs, targets)`. Beside `step`, validation uses it.
         score: `(outputs, targets) -> {name: number}` on the whole validation set, on the CPU.
-        steps, eval_every, ema: Defaults of the settings of those names.
+        generate: `(model, batch) -> (answers, references)`, each with an item for each sample.
+            `score` and metric objects then get these in validation, in place of `forward`'s.
+        steps, eval_every, ema, clip_grad_norm, precision, micro_batch_size, early_stop_patience,
+            generate_samples, sync_batchnorm, reproducible: Defaults of the settings of those names.
+        defaults: `() -> {name: value}`, defaults of settings and options that depend on others.
+            Its parameters name those others.
         scheduler: `(optimizer, total_steps) ->` a scheduler, in place of `schedule`.
         scheduler_interval: Whether it is stepped after each "step" or "epoch". With "epoch" the
             function gets the number of epochs. One that is usually stepped by epoch needs this.
@@ -143,9 +157,7 @@ class Recipe:
         InputError: If a field has the wrong form.
     """
 
-    data: Callable[
-        ..., Sequence[Indexable | RayDataset | None] | Mapping[str, Indexable | RayDataset]
-    ]
+    data: Callable[..., Sequence[Dataset | Mapping[str, Dataset] | None] | Mapping[str, Dataset]]
     model: Callable[..., nn.Module]
     optimizer: Callable[..., Optimizer | Mapping[str, Optimizer]] | None = None
     loss: Callable[..., Tensor] | None = None
@@ -153,7 +165,7 @@ class Recipe:
     batch_size: int = 64
     lr: float = 0.01
     schedule: str | Callable[..., float] = "constant"
-    warmup_steps: int = 0
+    warmup_steps: float = 0
     seed: int = 0
     metrics: Mapping[str, Callable[..., SupportsFloat] | MetricObject] = field(default_factory=dict)
     step: StepFunction | Mapping[str, StepFunction] | None = None
@@ -177,6 +189,15 @@ class Recipe:
     whole_batch_loss: bool | None = None
     length: Callable[..., SupportsIndex] | None = None
     scheduler_interval: Literal["step", "epoch"] | None = None
+    generate: Callable[..., Batch] | None = None
+    generate_samples: int | None = None
+    clip_grad_norm: float | None = None
+    precision: str | None = None
+    micro_batch_size: int | None = None
+    early_stop_patience: int | None = None
+    sync_batchnorm: bool | None = None
+    reproducible: bool | None = None
+    defaults: Callable[..., Mapping[str, Option]] | None = None
 
     def __post_init__(self) -> None:
         for name in FUNCTIONS:
@@ -205,6 +226,7 @@ class Recipe:
 
     def _mistakes(self) -> list[tuple[object, str]]:
         listed = isinstance(self.callbacks, list | tuple)
+        scores_outputs = self.metrics or (self.score and not self.generate)
         return [
             (
                 self.best is not None and self.best[:4] not in ("max:", "min:"),
@@ -219,7 +241,7 @@ class Recipe:
                 "Recipe(metrics=...) must be a dict, such as {'f1': F1Score(...)}.",
             ),
             (
-                self.step and not self.forward and (self.loss or self.metrics or self.score),
+                self.step and not self.forward and (self.loss or scores_outputs),
                 "Recipe(step=...) returns the loss and metrics; drop those two fields and `score`, "
                 "or add forward=lambda model, batch: (outputs, targets) for validation to use.",
             ),
@@ -280,5 +302,5 @@ def collate_of(
 
 def functions_of(recipe: Recipe) -> list[object]:
     """Returns what of a recipe is called as the run goes, but for its callbacks."""
-    called = [name for name in FUNCTIONS if name not in ("data", "model")]
+    called = [name for name in FUNCTIONS if name not in ("data", "model", "defaults")]
     return [getattr(recipe, name) for name in (*called, "metrics")]

@@ -108,9 +108,24 @@ class Ladder:
 
     def _search(self, step: int, lowest: Rung, reason: str) -> tuple[Method, str, bool]:
         """Returns the method, why no lower one will do, and whether any batch could tell."""
+        subject, micro = self.subject, self.subject.micro_batch_size
+        most = FIRST_SAMPLES if subject.trains and not self._is_settled else LATER_SAMPLES
+        size = min(max(micro - 1 | 1, 5), most, 2 * micro, subject.batch_size)
+        if size > micro and not subject.strategy:
+            try:
+                return self._search_on(size, step, lowest, reason)
+            except Exception as error:
+                if not is_out_of_memory(error):
+                    raise
+            size = micro  # which may be all that fits
+        return self._search_on(size, step, lowest, reason)
+
+    def _search_on(
+        self, size: int, step: int, lowest: Rung, reason: str
+    ) -> tuple[Method, str, bool]:
         kept = self.method if self._is_settled else None
         for draw in range(DRAWS):
-            with self._trial(step, draw) as trial:
+            with self._trial(max(2 * self.subject.least_rows, size), step, draw) as trial:
                 if trial is None:
                     return self._unchecked, "", True
                 results = trial.whole.values()
@@ -126,18 +141,17 @@ class Ladder:
     @property
     def _unchecked(self) -> Method:
         """Weights each micro-batch by what its step returns, or else by its samples."""
-        return Method(weightings=dict.fromkeys(self.objectives, Weighting(By.GIVEN)))
+        weightings = dict.fromkeys(self.objectives, Weighting(By.GIVEN))
+        return Method(weightings=weightings, is_checked=False)
 
     @contextlib.contextmanager
-    def _trial(self, step: int, draw: int) -> Iterator[Trial | None]:
+    def _trial(self, size: int, step: int, draw: int) -> Iterator[Trial | None]:
         """Yields a trial that has taken its whole batch, or raises the error of the user's code.
 
         It yields None for code that takes only a micro-batch, whose plain loop must accumulate.
         """
         subject, micro = self.subject, self.subject.micro_batch_size
         is_first = subject.trains and not self._is_settled
-        size = min(max(micro - 1 | 1, 5), FIRST_SAMPLES if is_first else LATER_SAMPLES, 2 * micro)
-        size = max(2 * subject.least_rows, min(size, subject.batch_size))
         precise = {name: each.in_full_precision() for name, each in self.objectives.items()}
         # Some code takes only its own precision, or only a full batch.
         ways = [(precise, size), (self.objectives, size), (self.objectives, subject.batch_size)]

@@ -11,6 +11,7 @@ from torch import nn
 from ray_ddp.checkpoint.formats.v1 import stored_settings
 from ray_ddp.config import EXACT_STRATEGIES, FULL_PRECISIONS, Config, Option, flag, option_name
 from ray_ddp.data.fingerprint import Fingerprint, changed_columns, changed_shards, same_data
+from ray_ddp.data.sets import title_of
 from ray_ddp.errors import InputError
 from ray_ddp.store.folder import Folder
 from ray_ddp.store.run import FORMAT_VERSION, Document
@@ -26,8 +27,9 @@ DEFINING_SETTINGS = (
 SAME_TO_ROUNDING = {"sync": EXACT_STRATEGIES, "precision": (*FULL_PRECISIONS, "native")}
 # How an optimizer computes, not what.
 KERNEL_CHOICES = ("params", "fused", "foreach", "capturable", "differentiable")
+# The options of built-in recipes that change no step.
+FREE_OPTIONS = {name: {"activation_checkpointing", "max_new_tokens"} for name in ("sft", "dpo")}
 MAX_LISTED = 10
-DATA_TITLES = {"train": "training data", "val": "validation data"}
 
 
 def versions() -> dict[str, str]:
@@ -106,9 +108,14 @@ def changed_streams(stored: Document, now: Document) -> list[str]:
     """Names the streams that give other samples from the same --data, as a queue does."""
     if "data" not in now or stored["data_path"] != now["data_path"]:
         return []
-    pairs = {t: (stored["data"][part], now["data"][part]) for part, t in DATA_TITLES.items()}
+    pairs = _paired_sets(stored, now)
     streams = (t for t, pair in pairs.items() if all(each and "stream" in each for each in pair))
     return [title for title in streams if not same_data(*pairs[title])]
+
+
+def _paired_sets(stored: Document, now: Document) -> dict[str, list[Fingerprint | None]]:
+    parts = stored["data"] | now["data"]
+    return {title_of(p, "data"): [each["data"].get(p) for each in (stored, now)] for p in parts}
 
 
 def _differences(stored: Document, now: Document) -> Iterator[tuple[str, object, object]]:
@@ -127,15 +134,16 @@ def _differences(stored: Document, now: Document) -> Iterator[tuple[str, object,
         if (before := stored["recipe"][name]) != value:
             yield f"the recipe's {name}", before, value
     # Only options that both know, so that a recipe can gain one.
-    for name in was["options"].keys() & new["options"].keys():
+    for name in (was["options"].keys() & new["options"].keys()) - FREE_OPTIONS.get(
+        new["recipe"], set()
+    ):
         values = was["options"][name], new["options"][name]
         if not _same_option(*values):
             show = str if type(values[0]) is type(values[1]) else repr
             yield flag(option_name(name)), show(values[0]), show(values[1])
     if "data" in now:
         streams = changed_streams(stored, now)
-        for part, title in DATA_TITLES.items():
-            sets = stored["data"][part], now["data"][part]
+        for title, sets in _paired_sets(stored, now).items():
             if not (same_data(*sets) or title in streams):
                 columns = some_of(changed_columns(*sets))
                 where = f" (other values in {columns})" if columns else changed_shards(*sets)

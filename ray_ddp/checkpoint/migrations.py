@@ -36,12 +36,14 @@ ABSENT: Document = {
     "widened": False,
     "has_micro_batch_size": True,  # so that BatchNorm keeps its groups, and the run its memory
     "pinned_options": [],
+    "halved_from": None,
     **dict.fromkeys(("data_path", "data_files", "frozen", "start", "older_code", "findings")),
 }
 ABSENT_FROM_RECIPE: Document = {
     "shuffle": True,
     "drop_last": False,
     "sample_weights": None,
+    "mix": None,
     "scheduler": False,
     "scheduler_interval": "step",
 }

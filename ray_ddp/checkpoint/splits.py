@@ -2,6 +2,7 @@
 
 import io
 import zipfile
+from collections.abc import Iterable
 from typing import NamedTuple
 
 import numpy as np
@@ -19,18 +20,17 @@ class SeenImages(NamedTuple):
     val: np.ndarray
 
 
-def seen_images(train: object, val: object) -> SeenImages | None:
+def seen_images(train: object, vals: Iterable[object]) -> SeenImages | None:
     """Returns None unless the training set is one of `read_images`."""
     if not isinstance(train, ImageSet):
         return None
-    return SeenImages(
-        train.digests, val.digests if isinstance(val, ImageSet) else train.digests[:0]
-    )
+    scored = [each.digests for each in vals if isinstance(each, ImageSet)]
+    return SeenImages(train.digests, np.concat([train.digests[:0], *scored]))
 
 
-def write_seen_images(folder: Folder, train: object, val: object) -> None:
+def write_seen_images(folder: Folder, train: object, vals: Iterable[object]) -> None:
     """Stores the digests of the sets' images, in place of any from a launch that saved nothing."""
-    if seen := seen_images(train, val):
+    if seen := seen_images(train, vals):
         content = io.BytesIO()
         np.savez(content, train=seen.train, val=seen.val)
         folder.write(SEEN_IMAGES, content.getvalue())

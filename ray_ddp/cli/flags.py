@@ -18,6 +18,12 @@ a recipe's own options are flags too; --recipe RECIPE --help lists them. Those o
   --no-flip             do not mirror training images
   --skip-bad-images     go on without images that cannot be read
   --pixel-range A,B     the values of black and white in images of more than 8 bits
+the main ones of `sft` and `dpo`:
+  --model NAME          a causal language model of transformers, by its name or its folder
+  --lora-rank N         train LoRA adapters of this rank, and not all weights
+  --max-length N        tokens at which a sample is cut (default: 2048, or the model's limit)
+  --activation-checkpointing
+                        compute activations again in the backward pass, to save memory
 
 exit codes: 0 finished, 1 failed, 2 bad settings or data, 129, 130 or 143 stopped by a signal"""
 

@@ -20,13 +20,14 @@ from ray_ddp.errors import InputError
 LAYOUT = 1  # raise it when decoding changes, so that old entries are rebuilt
 SPARE_BYTES = 64 << 20
 DIGEST = "[0-9a-f]" * 16 + "*"
-PARTS = {"data", "images", "recipes", "shards"}
+PARTS = {"data", "images", "recipes", "shards", "tokens"}
 ENTRIES = (
     "shards/index",
     "shards/blocks",
     "shards/*.used",
     f"images/{DIGEST}",
     f"recipes/{DIGEST}",
+    f"tokens/{DIGEST}",
 )
 
 
@@ -98,8 +99,8 @@ def cached_images(
     decode: Callable[[], Iterable[np.ndarray | str]],
 ) -> tuple[np.ndarray, dict[int, str]]:
     """A uint8 array of `shape`, and the rows for which `decode` gave a complaint, not an image."""
-    family = cache_root() / "images" / _digest([str(source.resolve()), shape[1:]])
-    entry = family / _digest(stamps, LAYOUT, shape)
+    family = cache_root() / "images" / cache_key([str(source.resolve()), shape[1:]])
+    entry = family / cache_key(stamps, LAYOUT, shape)
     pixels, index = entry.with_suffix(".u8"), entry.with_suffix(".json")
     try:
         make_private_folder(family)
@@ -150,7 +151,7 @@ def _build(
     index.with_suffix(".part").replace(index)
 
 
-def _digest(parts: Iterable[object], *more: object) -> str:
+def cache_key(parts: Iterable[object], *more: object) -> str:
     digest = hashlib.sha256(ascii(more).encode())
     for part in parts:
         digest.update(ascii(part).encode())

@@ -8,6 +8,7 @@ import torch
 from torch.utils.data import Subset
 
 from ray_ddp.data.arrays import ArrayDataset, is_batched
+from ray_ddp.data.chats.tokenized import TokenizedSet
 from ray_ddp.data.classes import class_names
 from ray_ddp.data.seeding import seed_all
 from ray_ddp.data.transforms import Compose, Normalize
@@ -29,6 +30,8 @@ def split_sample(sample: Any) -> tuple[Any, Any]:
 
 
 def describe(train: MapDataset, val: MapDataset | None, seed: int) -> DataInfo:
+    if isinstance(train, TokenizedSet):
+        return DataInfo(is_chat=train.is_chat)
     shown = train if val is None else val
     seed_all(seed, "describe")
     with unchanged(shown, tensors=False):

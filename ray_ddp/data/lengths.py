@@ -31,12 +31,25 @@ class Lengths:
 
     values: np.ndarray
     least_pass_cost: int = 0
+    are_joined: bool = False  # whether a pass has no padding, and so costs the sum of its lengths
 
     def longest_first(self, indices: np.ndarray) -> np.ndarray:
         """Returns the places in `indices` that sort them."""
         return np.argsort(-self.values[indices], kind="stable")
 
-    def groups(self, indices: np.ndarray, most: int, lanes: int) -> list[Group]:
+    def grouped(self, indices: np.ndarray, most: int, lanes: int) -> tuple[np.ndarray, list[Group]]:
+        """Returns places in `indices`, and the slices of them that are the micro-batches."""
+        places = self.longest_first(indices)
+        if not self.are_joined:
+            return places, self._padded_groups(indices[places], most, lanes)
+        lengths = self.values[indices[places]].tolist()
+        hands = _balanced(lengths, lanes, max(most, -(-len(lengths) // lanes)))
+        edges = itertools.pairwise(itertools.accumulate(map(len, hands), initial=0))
+        costs = (sum(lengths[number] for number in hand) for hand in hands)
+        groups = [Group(*span, cost) for span, cost in zip(edges, costs, strict=True)]
+        return places[np.concat(hands)], groups
+
+    def _padded_groups(self, indices: np.ndarray, most: int, lanes: int) -> list[Group]:
         """Cuts sorted samples into groups of up to `most`, which that many lanes finish soonest."""
         lengths = self.values[indices].tolist()
         total = sum(lengths)
@@ -64,6 +77,18 @@ def dealt(groups: Sequence[Group], workers: int) -> list[list[int]]:
         heapq.heapreplace(loads, (load + groups[number].cost, worker))
         hands[worker].append(number)
     return [sorted(hand) for hand in hands]
+
+
+def _balanced(lengths: list[int], lanes: int, most: int) -> list[list[int]]:
+    """Deals sorted samples out. Each goes to the lane with the fewest tokens that has room."""
+    hands: list[list[int]] = [[] for _ in range(lanes)]
+    loads = [(0, lane) for lane in range(lanes)]
+    for number, length in enumerate(lengths):
+        load, lane = heapq.heappop(loads)
+        hands[lane].append(number)
+        if len(hands[lane]) < most:
+            heapq.heappush(loads, (load + length, lane))
+    return hands
 
 
 def _cut(lengths: list[int], budget: int, most: int, overhead: int) -> list[Group]:

@@ -24,7 +24,7 @@ from ray_ddp.data.arrays import ArrayDataset, is_batched, transformed
 from ray_ddp.data.retry import retried
 from ray_ddp.data.sampler import MicroBatch
 from ray_ddp.data.seeding import seed_all, seed_cpu_torch, seed_generators, watch_draws
-from ray_ddp.data.shards.dataset import ShardedDataset, shards_in
+from ray_ddp.data.shards.dataset import ReadByBlocks, ShardedDataset, shards_in
 from ray_ddp.data.shards.reader import Lease
 from ray_ddp.data.shards.settings import ShardSettings, get_shard_settings, set_shard_settings
 from ray_ddp.data.streams.materialized import pickled
@@ -202,10 +202,10 @@ class SeededBatches(Dataset):
             self.seed_for_collating(micro)
             return self.dataset.__getitems__(indices)  # type: ignore[attr-defined]
         dataset: Indexable = self.dataset
+        if isinstance(dataset, ReadByBlocks) and micro.blocks not in (None, self._leased):
+            dataset.lease(micro.blocks or (), self.leases)
+            self._leased = micro.blocks
         if isinstance(self.dataset, ShardedDataset) and micro.blocks is not None:
-            if micro.blocks != self._leased:
-                self.dataset.reader.lease(micro.blocks, self.leases)
-                self._leased = micro.blocks
             stored, transform = self.dataset.stored, self.dataset.transform
             if transform is None:
                 self.seed_for_collating(micro)

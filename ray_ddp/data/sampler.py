@@ -13,6 +13,7 @@ from torch import Tensor
 from torch.utils.data import DistributedSampler
 
 from ray_ddp.data.lengths import Lengths, dealt
+from ray_ddp.data.mixture import MixedOrder, MixedSets
 from ray_ddp.data.permutation import LazyOrder
 from ray_ddp.data.seeding import derive
 from ray_ddp.data.shards.dataset import ShardedDataset
@@ -22,7 +23,7 @@ REPRODUCIBLE_WORKERS = 4  # that a --reproducible run keeps busy by default
 KEPT_CUTS = 64
 MAX_LISTED_SAMPLES = 1 << 25  # a larger set's shuffle is computed step by step
 
-Order: TypeAlias = np.ndarray | LazyOrder | BlockOrder  # of an epoch; only slices are taken of it
+Order: TypeAlias = np.ndarray | LazyOrder | BlockOrder | MixedOrder  # of an epoch, to be sliced
 
 
 class MicroBatch(NamedTuple):
@@ -120,6 +121,7 @@ class StepSampler(DistributedSampler):
         super().__init__(range(batching.samples), world_size, rank, shuffle, seed)  # type: ignore[arg-type]
         self.batching, self.weights, self.uncollated = batching, weights, False
         self._shards = dataset.reader if isinstance(dataset, ShardedDataset) else None
+        self._mixed = dataset if isinstance(dataset, MixedSets) else None
         self._is_lazy = batching.samples > MAX_LISTED_SAMPLES
         self.first_step = 0
         self.origin = 0, 0  # the step and the epoch from which `batching` holds
@@ -166,8 +168,8 @@ class StepSampler(DistributedSampler):
     def _by_length(self, step: int, lengths: Lengths) -> Cut:
         batching, rank, ranks = self.batching, self.rank, self.num_replicas
         indices = self.order()[slice(*self.span(step))]
-        places, lanes = lengths.longest_first(indices), batching.micro_batches(len(indices))
-        groups = lengths.groups(indices[places], batching.micro_batch_size, lanes)
+        lanes = batching.micro_batches(len(indices))
+        places, groups = lengths.grouped(indices, batching.micro_batch_size, lanes)
         in_a_row = run_of(rank, ranks, len(groups))
         slots = in_a_row if batching.consecutive else dealt(groups, ranks)[rank]
         return Cut(len(groups), [Share(n, groups[n].start, groups[n].stop) for n in slots], places)
@@ -200,6 +202,8 @@ class StepSampler(DistributedSampler):
         generator = torch.Generator().manual_seed(offset + self.epoch)
         if self.weights is not None:
             return torch.multinomial(self.weights, samples, True, generator=generator).numpy()
+        if self._mixed is not None:
+            return MixedOrder(self._mixed, self.epoch, self.seed if self.shuffle else None)
         key = derive(self.seed, "order", self.epoch) if self.shuffle else None
         if self._shards:
             return BlockOrder(self._shards.layout, key)
@@ -212,7 +216,7 @@ class StepSampler(DistributedSampler):
         ahead = self._shards.ahead if self._shards else 0
         for step in self.steps():
             (first, end), cut = self.span(step), self.cut(step)
-            if isinstance(order, BlockOrder) and end > planned:
+            if isinstance(order, BlockOrder | MixedOrder) and end > planned:
                 planned = max(end, first + order.stretch)
                 blocks = order.blocks(first, planned, ahead)
             samples = order[first:end]
@@ -222,7 +226,7 @@ class StepSampler(DistributedSampler):
                 else:
                     draw, places = first, cut.places[start:stop]
                     indices = samples[places]
-                repeats = None if self.weights is None else draw
+                repeats = None if self.weights is None and self._mixed is None else draw
                 yield MicroBatch(
                     self.epoch, step, slot, indices, repeats, places, blocks, self.uncollated
                 )

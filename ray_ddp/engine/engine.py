@@ -49,7 +49,7 @@ class Engine:
         graph: StepGraph | None = None,
     ) -> None:
         """`compiled` stand in for the ladder's objectives, and `graph` for a whole pass."""
-        self._passes, self._ladder, self._scored, self._state = passes, ladder, scored, state
+        self._passes, self.ladder, self._scored, self._state = passes, ladder, scored, state
         self._strategy, self._world = passes.strategy, passes.world
         self._objectives, self._graph = compiled or ladder.objectives, graph
         self.phases = list(ladder.objectives)
@@ -85,7 +85,7 @@ class Engine:
         It is due if the caller `has_switched` something that may change what the step does.
         """
         self._strategy.follow_freezing()
-        self._ladder.check_if_due(step, has_switched)
+        self.ladder.check_if_due(step, has_switched)
         if batches.samples not in self._sizes_seen:
             self._sizes_seen.add(batches.samples)
             self._first_of_its_size.enter_context(
@@ -103,7 +103,7 @@ class Engine:
         metrics.phase = phase
         while True:
             self._strategy.zero_grad()
-            method = self._ladder.method
+            method = self.ladder.method
             weighting = method.weightings.get(phase) or self._uncut[phase]
             is_cut = method.rung is not Rung.ACCUMULATE or weighting.by is not By.WHOLE
             if self._graph and method.rung is not Rung.ACCUMULATE:
@@ -118,11 +118,11 @@ class Engine:
                         assert isinstance(objective, Supervised)
                         loss = gather_outputs(passes, objective, method.advancing, data, metrics)
                     else:
-                        eager = self._ladder.objectives[phase]
+                        eager = self.ladder.objectives[phase]
                         loss = split_calls(passes, eager, method, data, number, metrics)
             except DoesNotFit:
                 metrics.discard_phase(data.step + 1)
-                self._ladder.climb(data.step)
+                self.ladder.climb(data.step)
                 continue
             hooks.run()
             return loss

@@ -13,6 +13,13 @@ from ray_ddp.utils.torch_settings import get_torch_settings, set_torch_settings
 MAX_TUNED_SHAPES = 8
 
 
+def precision_on(device: torch.device, precision: str) -> str:
+    """Returns what --precision stands for on that device."""
+    if precision != "mixed":
+        return precision
+    return "bf16" if is_gpu(device) and accelerator().has_bf16(device) else "auto"
+
+
 @contextlib.contextmanager
 def kernels_for(device: torch.device, precision: str, autotune: bool = False) -> Iterator[None]:
     """Sets torch's switches for the block. Only "fp32" and "tf32" touch those of TF32."""

@@ -92,6 +92,7 @@ class Method:
     weightings: Mapping[str, Weighting] = field(default_factory=dict)  # by phase
     modules: Mapping[str, Sequence[Signature]] = field(default_factory=dict)  # that are split
     advancing: Sequence[str] = ()  # tensors that a pass changes alike whatever its samples
+    is_checked: bool = True  # if not, the result may depend on the cut
 
     def as_state(self) -> StateDict:
         """Returns it as plain values."""
@@ -107,6 +108,7 @@ class Method:
             {p: Weighting(**w | {"by": By[w["by"]]}) for p, w in state["weightings"].items()},
             {name: [Signature(**s) for s in each] for name, each in state["modules"].items()},
             state["advancing"],
+            state.get("is_checked", True),
         )
 
 

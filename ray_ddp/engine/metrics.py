@@ -17,6 +17,9 @@ Sums: TypeAlias = dict[str, list[float]]  # name -> [sum of weight x value, sum 
 Entry: TypeAlias = tuple[int, str, float, float]  # step, name, weight, and weight x value
 MAX_ENTRIES = 256  # that are passed on as they are
 PHASE_LOSS = "loss of "  # and the phase's name
+# Of a language model: its mean is logged as `perplexity`, and its sum gives the tokens a second.
+LOG_PERPLEXITY, TOKENS = "log of the perplexity", "count of tokens"
+MAX_EXPONENT = 700
 
 
 class UnknownScore(InputError):
@@ -141,7 +144,9 @@ def non_finite_steps(entries: Iterable[Entry]) -> set[int]:
 
 def means(sums: Sums, prefix: str = "") -> dict[str, float]:
     """Returns the loss first. That of a step with phases is the sum of theirs."""
-    found = {name: value / weight for name, (value, weight) in sums.items()}
+    found = {name: value / weight for name, (value, weight) in sums.items() if name != TOKENS}
+    if LOG_PERPLEXITY in found:
+        found = {"perplexity": math.exp(min(found.pop(LOG_PERPLEXITY), MAX_EXPONENT))} | found
     names = [name for name in found if name.startswith(PHASE_LOSS)]
     losses = {f"{name.removeprefix(PHASE_LOSS)}_loss": found.pop(name) for name in names}
     if losses or "loss" in found:

@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from ray_ddp.data import nested
 from ray_ddp.data.cpu_fallback import is_helped
 from ray_ddp.engine.denominators import NO_LABEL, Count, Denominators
+from ray_ddp.engine.kernels import precision_on
 from ray_ddp.errors import InputError
 from ray_ddp.recipe import Batch, StepFunction
 from ray_ddp.utils.logs import warn_once
@@ -55,7 +56,7 @@ class Objective:
     has_fixed_weights = False  # whether no code can drop samples, or skip a step
 
     def __init__(self, precision: str, device: torch.device) -> None:
-        self.half, self._device = HALF_TYPES.get(precision), device
+        self.half, self._device = HALF_TYPES.get(precision_on(device, precision)), device
 
     def __call__(self, model: nn.Module, batch: Batch, watch: bool = False) -> StepOutput:
         """With `watch`, the output has the denominators of all means in the loss."""

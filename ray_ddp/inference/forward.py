@@ -55,8 +55,12 @@ def outputs_of(
 
     dry.recipe = recipe = adapted(dry, dataset, dataset, validation=True, works=works)
     objective, samples = objective_of(recipe), dry.samples(dataset, validation=True)
-    layout = dry.layout(objective, samples, outputs)
-    batching = Batching(len(dataset), len(dataset), settings["micro_batch_size"])
+    size, joins_samples = settings["micro_batch_size"], False
+    with dry.trying(dataset):
+        joins_samples = nested.rows(samples.batch(3)) == 1 == nested.rows(samples.batch(2))
+    # Where `collate` makes one row of all samples, only a batch of one tells them apart.
+    layout = {} if joins_samples else dry.layout(objective, samples, outputs)
+    batching = Batching(len(dataset), len(dataset), 1 if joins_samples else size)
     micros = [micro for micro in evaluation_rounds(batching, 0, 1) if micro]
     parts, sizes = [], []
     for micro, batch in Loader(dataset, micros, seed, device, samples.collate):
@@ -89,7 +93,8 @@ def dry_run_of(
     device: torch.device,
 ) -> DryRun:
     """Returns a dry run on one process, by a stored run's settings."""
-    stored = (settings[name] for name in ("precision", "seed", "batch_size", "micro_batch_size"))
+    names = "precision", "seed", "batch_size", "micro_batch_size", "generate_samples"
+    stored = (settings[name] for name in names)
     return DryRun(recipe, options, trained, World(device, NullMonitor()), *stored)
 
 

@@ -48,9 +48,10 @@ class Request:
         return load_sets_for_ray(run.recipe, data, run.options, run.settings["seed"], legacy)
 
     def is_runs(self, part: str, dataset: MapDataset) -> bool:
-        """Tells whether the samples are the run's "train" or "val" set."""
-        before, seed = self.stored["data"][part], self.run.settings["seed"]
-        return bool(before) and same_data(before, fingerprint(dataset, seed))
+        """Tells whether the samples are the run's "train" set, or one of its "val" sets."""
+        now = fingerprint(dataset, self.run.settings["seed"])
+        stored = self.stored["data"].items()
+        return any(same_data(each, now) for name, each in stored if name.startswith(part))
 
 
 def held_out(
@@ -84,11 +85,11 @@ def _seen(request: Request) -> SeenImages | None:
     for data in dict.fromkeys([request.own, request.data or request.own]):
         try:
             with notes_sent_to(lambda _: None):
-                train, val, _ = request.load(data)
+                sets = request.load(data)
         except InputError:
             continue
-        if isinstance(train, ImageSet) and request.is_runs("train", train):
-            return seen_images(train, val)
+        if isinstance(sets.train, ImageSet) and request.is_runs("train", sets.train):
+            return seen_images(sets.train, sets.vals.values())
     return None
 
 

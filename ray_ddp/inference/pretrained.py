@@ -6,8 +6,7 @@ import json
 import logging
 import shutil
 import sys
-import warnings
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, cast
@@ -22,6 +21,9 @@ from ray_ddp.errors import InputError, TrainingError, refuse_inexact
 from ray_ddp.inference.exporting import TOLERANCE
 from ray_ddp.inference.saved import SavedRun
 from ray_ddp.inference.tokenizers import save_tokenizer
+from ray_ddp.integrations.causal.losses import WithReference
+from ray_ddp.integrations.huggingface import quietly
+from ray_ddp.utils.device import HALF_DTYPES
 from ray_ddp.utils.wording import some_of
 
 if TYPE_CHECKING:
@@ -32,6 +34,7 @@ logger = logging.getLogger(__name__)
 
 BASE, ADAPTER_CONFIG = "base", "adapter_config.json"
 UNUSED = ".original_module."  # peft's name for a layer that a trained copy stands in for
+PROMPT_ENCODER = "prompt_encoder."  # of which peft stores the output, and not the weights
 
 
 @dataclass
@@ -41,7 +44,12 @@ class Exported:
 
 
 def export_pretrained(
-    run: SavedRun, staging: Path, final: str, tokenizer: str | None, allow_inexact: bool
+    run: SavedRun,
+    staging: Path,
+    final: str,
+    tokenizer: str | None,
+    merge: bool,
+    allow_inexact: bool,
 ) -> Exported:
     """Fills the empty `staging` with what is to be at `final`. The run's model is then spent.
 
@@ -51,7 +59,8 @@ def export_pretrained(
         raise InputError("--format hf needs: pip install transformers")
     from transformers import PreTrainedModel
 
-    found = _find(run.model, allow_inexact)
+    model = run.model.policy if isinstance(run.model, WithReference) else run.model
+    found = _find(model, allow_inexact)
     adapted = None if isinstance(found, PreTrainedModel) else cast("PeftModel", found)
     base = cast("PreTrainedModel", adapted.get_base_model() if adapted else found)
     if not isinstance(base, PreTrainedModel):
@@ -64,12 +73,15 @@ def export_pretrained(
         raise InputError(f"{final} holds the run's base model. Choose another --output.")
     _name_labels(base, run.info.classes)
     exported = Exported(type(base).__name__, None)
-    with preserved_generators(), _quietly():
+    with preserved_generators(), quietly(hides_warnings=True):
         # Not the run's seed, or weights that the folder lacks would be drawn the same again.
         seed_all("export check")
         exported.tokenizer = save_tokenizer(run, base, tokenizer, staging, allow_inexact)
+        if adapted and merge:
+            found = base = _merged(adapted, base)
+            exported.model += ", with the adapter merged"
         reference = _Reference(found, base)
-        if adapted:
+        if adapted and not merge:
             exported.model = _save_adapter(adapted, base, reference, staging, final)
         else:
             base.save_pretrained(staging)
@@ -148,17 +160,20 @@ class _Reference:
                 model = PeftModel.from_pretrained(model, adapter, torch_device="cpu")
             if wrong := differing(self._state, _weights(model, "default")):
                 return f"gives other weights ({some_of(wrong)})"
-            if self._outputs is None:
-                return None
-            for expected, given in zip(self._outputs, self._run(model.eval()), strict=True):
-                allowed = max(TOLERANCE, 8 * torch.finfo(expected.dtype).eps)
-                largest = max(1, expected.nan_to_num(0, 0, 0).abs().max().item())
-                if not torch.allclose(given.to(expected), expected, 0, allowed * largest, True):
-                    return "gives other outputs"
+            return "gives other outputs" if self.gives_other_outputs(model.eval()) else None
         except Exception as error:  # these libraries raise many kinds
             cause = str(error).strip().partition("\n")[0]
             return f"fails ({type(error).__name__}: {cause})"
-        return None
+
+    def gives_other_outputs(self, model: nn.Module) -> bool:
+        if self._outputs is None:
+            return False
+        for expected, given in zip(self._outputs, self._run(model), strict=True):
+            allowed = max(TOLERANCE, 8 * torch.finfo(expected.dtype).eps)
+            largest = max(1, expected.nan_to_num(0, 0, 0).abs().max().item())
+            if not torch.allclose(given.to(expected), expected, 0, allowed * largest, True):
+                return True
+        return False
 
     @torch.no_grad()
     def _run(self, model: nn.Module) -> list[Tensor]:
@@ -173,7 +188,7 @@ def _weights(model: nn.Module, adapter: object) -> Weights:
     return {
         f"{name}.".replace(f".{adapter}.", ".default.")[:-1]: value
         for name, value in model.state_dict().items()
-        if UNUSED not in name
+        if UNUSED not in name and not name.startswith(PROMPT_ENCODER)
     }
 
 
@@ -183,6 +198,19 @@ def _require(fault: str | None) -> None:
             f"from_pretrained on the exported model {fault}, so nothing was written. "
             "--format safetensors writes the weights as they are."
         )
+
+
+def _merged(model: "PeftModel", base: "PreTrainedModel") -> "PreTrainedModel":
+    """Returns the base with the adapter in its weights, which become float32 if they were less."""
+    if model.active_peft_config.is_prompt_learning:
+        raise InputError("a learnt prompt cannot be merged into the weights. Drop --merge.")
+    if base.dtype in HALF_DTYPES:  # in which most of a small update would round to nothing
+        model.float()
+    before = _Reference(model, base)
+    merged = model.merge_and_unload(safe_merge=True)
+    if before.gives_other_outputs(merged):
+        raise TrainingError("the merged model gives other outputs than the run's. Drop --merge.")
+    return merged
 
 
 def _save_adapter(
@@ -221,20 +249,3 @@ def _save_adapter(
 def _edit(staging: Path, **values: object) -> None:
     file = staging / ADAPTER_CONFIG
     file.write_text(json.dumps(json.loads(file.read_text()) | values, indent=2, sort_keys=True))
-
-
-@contextlib.contextmanager
-def _quietly() -> Iterator[None]:
-    """Hides the libraries' reports on trial loads, which are not about what is written."""
-    from transformers.utils import logging as reports
-
-    level, has_bars = reports.get_verbosity(), reports.is_progress_bar_enabled()
-    reports.set_verbosity_error()
-    reports.disable_progress_bar()
-    try:
-        with warnings.catch_warnings(action="ignore"):
-            yield
-    finally:
-        reports.set_verbosity(level)
-        if has_bars:
-            reports.enable_progress_bar()

@@ -11,6 +11,7 @@ from ray_ddp.data.images.decoded import decode_images
 from ray_ddp.data.images.holdout import is_legacy, legacy_splits
 from ray_ddp.data.images.sets import ImageSet, named_rows
 from ray_ddp.data.images.splits import SPLITS, TEST, VALIDATION
+from ray_ddp.data.sets import title_of, val_part
 from ray_ddp.data.shards.settings import ShardSettings, set_shard_settings
 from ray_ddp.data.streams.materialized import materialize
 from ray_ddp.data.streams.stream import Stream
@@ -18,16 +19,15 @@ from ray_ddp.errors import InputError
 from ray_ddp.inference.held_out import Request, held_out
 from ray_ddp.inference.saved import SavedRun
 from ray_ddp.launch.ray.ray_data import with_ray_if_needed
-from ray_ddp.recipe import MapDataset
+from ray_ddp.recipe import Batch, MapDataset
 from ray_ddp.startup.datasets import data_path
 from ray_ddp.store.run import Document
-
-TITLES = {"train": "training set", "val": "validation set", "test": "test set"}
 
 
 class Selection(NamedTuple):
     dataset: MapDataset
     description: str
+    name: str = ""  # of a validation set
 
 
 def select(
@@ -37,11 +37,12 @@ def select(
     split: str | None,
     skip_bad: bool,
     weights: str = "best",
-) -> Selection:
+) -> list[Selection]:
     """Returns a split of `data`, or of the run's own data. `stored` is the run's config.json.
 
     The default is the validation set, or all of `data` if that has none. Only the splits "train"
-    and "all", when asked for, keep images that the run trained on.
+    and "all", when asked for, keep images that the run trained on. Named validation sets give a
+    selection each.
 
     Raises:
         InputError: If there is no such split, it cannot be shown to be held out, or the recipe
@@ -54,17 +55,21 @@ def select(
     request = Request(run, stored, data, own, split, weights)
     with contextlib.ExitStack() as stack, legacy_splits(stored["legacy_splits"]):
         if run.settings["recipe"] == "images" and (data or split == "test"):
-            return _of_images(request, data or own, skip_bad)
+            return [_of_images(request, data or own, skip_bad)]
         return with_ray_if_needed(lambda: _of_recipe(request), stack)
 
 
-def _of_recipe(request: Request) -> Selection:
-    stored, data, is_other = request.stored, request.data, request.is_other
-    seed, path = request.run.settings["seed"], data_path(data or request.own)
-    loaded = request.load(data or request.own)._asdict()
-    sets = {name: dataset for name, dataset in loaded.items() if dataset is not None}
-    _check_pixel_range(request.run, sets["train"])
-    split = request.split or ("val" if "val" in sets or not data else "all")
+def _of_recipe(request: Request) -> list[Selection]:
+    sets = request.load(request.data or request.own)
+    _check_pixel_range(request.run, sets.train)
+    split = request.split or ("val" if sets.vals or not request.data else "all")
+    parts = [val_part(name) for name in sets.vals if split == "val"] or [split]
+    return [_of_split(request, dict(sets.parts), each) for each in parts]
+
+
+def _of_split(request: Request, sets: dict[str, Batch], split: str) -> Selection:
+    stored, is_other = request.stored, request.is_other
+    seed, path = request.run.settings["seed"], data_path(request.data or request.own)
     if "val" in sets and sets["val"] is sets.get("test"):
         split = "test" if split == "val" and stored.get("val_is_test") else split
         del sets["val" if split == "test" else "test"]
@@ -74,18 +79,18 @@ def _of_recipe(request: Request) -> Selection:
         sets["test"] = test
     if split != "all" and split not in sets:
         raise InputError(
-            f"the recipe's data() returns no {TITLES[split]}. Pass other samples as --data, or "
-            f"pick one of: {', '.join(f'--split {name}' for name in sets)}."
+            f"the recipe's data() returns no {title_of(split)}. Pass other samples as --data, or "
+            f"pick one of: {', '.join(dict.fromkeys(f'--split {n.split()[0]}' for n in sets))}."
         )
     for name in sets if split == "all" else [split]:
         if isinstance(sets[name], Stream):
-            sets[name] = materialize(sets[name].source, TITLES[name], seed)
+            sets[name] = materialize(sets[name].source, title_of(name), seed)
             if not sets[name]:
-                raise InputError(f"the {TITLES[name]} is an empty stream. Check --data.")
+                raise InputError(f"the {title_of(name)} is an empty stream. Check --data.")
     chosen = sets if split == "all" else {split: sets[split]}
     prints = [fingerprint(dataset, seed) for dataset in chosen.values()]
     known = [
-        TITLES["test" if name == "val" and stored.get("val_is_test") else name]
+        title_of("test" if name == "val" and stored.get("val_is_test") else name)
         for name, before in stored["data"].items()
         if before and any(same_data(before, now) for now in prints)
     ]
@@ -93,7 +98,7 @@ def _of_recipe(request: Request) -> Selection:
         raise InputError(f"--data {path} does not exist, and the recipe's data() ignores it.")
     parts = list(chosen.values())
     dataset = parts[0] if len(parts) == 1 else ConcatDataset(parts)
-    text = "all samples" if split == "all" else f"the {TITLES[split]}"
+    text = "all samples" if split == "all" else f"the {title_of(split)}"
     text += f" of {path}" if path else ""
     if request.split not in ("train", "all"):
         train = None if isinstance(sets["train"], Stream) else sets["train"]
@@ -104,12 +109,12 @@ def _of_recipe(request: Request) -> Selection:
     elif is_other and len(chosen) < len(sets):
         total = sum(map(len, sets.values()))
         text += f", {len(dataset):,} of its {total:,} samples; --split all scores them all"
-    if known and (is_other or known != [TITLES.get(split)]):
+    if known and (is_other or known != [split != "all" and title_of(split)]):
         text += f". These samples are the run's own {' and '.join(known)}"
         text += ": is it a copy, or does data() ignore its path?" if is_other else ""
     elif not (known or is_other) and _was_seen_whole(stored, split):
         text += ". The set has changed since the run"
-    return Selection(dataset, text)
+    return Selection(dataset, text, split.partition(" ")[2])
 
 
 def _was_seen_whole(stored: Document, split: str) -> bool:
@@ -130,7 +135,7 @@ def _of_images(request: Request, data: str, skip_bad: bool) -> Selection:
     if not len(rows):
         raise InputError(f"{data} has no image that can be read.")
     dataset: MapDataset = ImageSet(decoded, rows, info.classes, request.run.normalize)
-    text = f"{'all images' if split == 'all' else f'the {TITLES[split]}'} of {decoded.source}"
+    text = f"{'all images' if split == 'all' else f'the {title_of(split)}'} of {decoded.source}"
     if request.split not in ("train", "all"):
         dataset, left_out = held_out(request, dataset, split, None)
         text += left_out
@@ -139,7 +144,7 @@ def _of_images(request: Request, data: str, skip_bad: bool) -> Selection:
     return Selection(dataset, text)
 
 
-def _check_pixel_range(run: SavedRun, dataset: MapDataset) -> None:
+def _check_pixel_range(run: SavedRun, dataset: object) -> None:
     scale, trained = getattr(dataset, "pixel_range", ()), run.info.pixel_range
     if scale and trained and scale != trained:
         raise InputError(

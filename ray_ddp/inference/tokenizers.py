@@ -7,10 +7,12 @@ from typing import TYPE_CHECKING, Protocol
 
 from ray_ddp.errors import InputError, refuse_inexact
 from ray_ddp.inference.saved import SavedRun
+from ray_ddp.recipe import with_options
+from ray_ddp.recipes import language
 from ray_ddp.utils.reachable import instances_of
 
 if TYPE_CHECKING:
-    from transformers import PreTrainedModel
+    from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
 logger = logging.getLogger(__name__)
 
@@ -50,6 +52,19 @@ def save_tokenizer(
     return f"{' and '.join(type(each).__name__ for each in found)}, from {origin}"
 
 
+def text_tokenizer(run: SavedRun, model: "PreTrainedModel") -> "PreTrainedTokenizerBase":
+    """Returns the recipe's tokenizer, or else that of the model's name."""
+    from transformers import PreTrainedTokenizerBase
+
+    for each in _held(run) or _load(model.name_or_path or ""):
+        if isinstance(found := getattr(each, "tokenizer", each), PreTrainedTokenizerBase):
+            return found
+    raise InputError(
+        "the recipe holds no tokenizer, and none comes with the model. Call "
+        "ray_ddp.load_model(RUN).generate with your own."
+    )
+
+
 def _held(run: SavedRun) -> list[Preprocessor]:
     """Returns those nearest to the batches, since they have the tokens that the recipe added."""
     from transformers import (
@@ -60,6 +75,8 @@ def _held(run: SavedRun) -> list[Preprocessor]:
     )
 
     recipe = run.recipe
+    if language.is_language_recipe(recipe):
+        return [with_options(language.tokenizer_of, run.options)()]
     holders = (recipe.collate, recipe.val_collate, recipe.forward, recipe.step, recipe.data)
     for holder in (*holders, recipe.read_file, recipe.model, run.model):
         if processors := instances_of((ProcessorMixin,), holder):

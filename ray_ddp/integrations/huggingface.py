@@ -1,6 +1,8 @@
 """Calls a model that takes a batch as keywords and returns named outputs, as Hugging Face's do."""
 
+import contextlib
 import inspect
+import warnings
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 
@@ -159,6 +161,23 @@ def pretrained_in(model: nn.Module) -> Iterator[nn.Module]:
     else:
         for child in model.children():
             yield from pretrained_in(child)
+
+
+@contextlib.contextmanager
+def quietly(hides_warnings: bool) -> Iterator[None]:
+    """Hides the progress bars of transformers in the block, and if asked all warnings."""
+    from transformers.utils import logging as reports
+
+    level, has_bars = reports.get_verbosity(), reports.is_progress_bar_enabled()
+    reports.set_verbosity(reports.ERROR if hides_warnings else level)
+    reports.disable_progress_bar()
+    try:
+        with warnings.catch_warnings(action="ignore" if hides_warnings else None):
+            yield
+    finally:
+        reports.set_verbosity(level)
+        if has_bars:
+            reports.enable_progress_bar()
 
 
 def _parameters(model: nn.Module) -> list[inspect.Parameter]:

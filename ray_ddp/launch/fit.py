@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import gc
 import inspect
 import os
 import sys
@@ -15,7 +16,7 @@ from torch import nn
 from ray_ddp.config import Config, Option
 from ray_ddp.config_file import over_file
 from ray_ddp.data.seeding import preserved_generators
-from ray_ddp.errors import InputError, RunStopped
+from ray_ddp.errors import InputError, OutOfMemory, RunStopped
 from ray_ddp.events import Notice, RunOutcome, Summary
 from ray_ddp.launch.capture import lines_sent_to
 from ray_ddp.launch.signals import Signals
@@ -83,14 +84,15 @@ def fit(
     micro_batch_size: int | None = UNSET,
     lr: float | None = UNSET,
     schedule: Literal["constant", "cosine", "linear", "step"] | None = UNSET,
-    warmup_steps: int | None = UNSET,
+    warmup_steps: float | None = UNSET,
     seed: int | None = UNSET,
     max_steps: int | None = UNSET,
     early_stop_patience: int | None = UNSET,
     clip_grad_norm: float | None = UNSET,
     ema: float | None = UNSET,
+    generate_samples: int | None = UNSET,
     sync: Sync = UNSET,
-    precision: Literal["auto", "fp32", "tf32", "bf16", "fp16", "native"] | None = UNSET,
+    precision: Literal["auto", "fp32", "tf32", "bf16", "fp16", "mixed", "native"] | None = UNSET,
     compile: bool = UNSET,
     deterministic: bool = UNSET,
     reproducible: bool = UNSET,
@@ -176,12 +178,12 @@ def launch(
         contextlib.nullcontext(given_signals) if given_signals else Signals() as signals,
         preserved_generators(),
     ):
-        if request.launcher == "ray":
-            from ray_ddp.launch.ray.driver import launch_on_ray
-
-            outcome = launch_on_ray(request, terminal, signals)
-        else:
-            outcome = launch_as_rank(request, terminal, signals)
+        while not isinstance(outcome := _attempt(request, terminal, signals), RunOutcome):
+            if speaks:
+                note = f"Note: out of memory. The run goes on with --micro-batch-size {outcome}."
+                terminal.show(Notice(note))
+            request.halve(outcome)
+            gc.collect()  # the last model
         summary = outcome.summary
         if outcome.stop:
             message = f"stopped and saved at step {summary['steps']}.\n{request.how_to_resume()}"
@@ -200,6 +202,21 @@ def launch(
         val_accuracy=summary["val_accuracy"],
         summary=summary,
     )
+
+
+def _attempt(request: LaunchRequest, terminal: Terminal, signals: Signals) -> RunOutcome | int:
+    """Returns how the launch ended, or the micro-batch size with which to launch again."""
+    try:
+        if request.launcher != "ray":
+            return launch_as_rank(request, terminal, signals)
+        from ray_ddp.launch.ray.driver import launch_on_ray
+
+        return launch_on_ray(request, terminal, signals)
+    except OutOfMemory as error:
+        if signals.received:
+            raise
+        signals.on_stop = lambda reason: False
+        return error.smaller
 
 
 @contextlib.contextmanager

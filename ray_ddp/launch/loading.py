@@ -102,7 +102,7 @@ def _refuse_split(ranks: dict[int, set[tuple[str, int]]], allow_inexact: bool) -
 
 def share_samples(workload: Workload, world: World) -> None:
     """Gives every rank the samples that rank 0 holds of the streams. It is a collective."""
-    for held in (workload.train, workload.val):
+    for held in (workload.train, *workload.vals.values()):
         if isinstance(held, Materialized):
             for start in range(0, world.broadcast(len(held)), SENT_SAMPLES):
                 part = slice(start, start + SENT_SAMPLES)

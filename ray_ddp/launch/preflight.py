@@ -6,6 +6,7 @@ from collections.abc import Mapping
 
 from ray_ddp.checkpoint.identity import versions
 from ray_ddp.data.fingerprint import Fingerprint, abridged, changed_shards, same_data
+from ray_ddp.data.sets import title_of
 from ray_ddp.errors import InputError, StorageError
 from ray_ddp.launch.control.client import CoordinatorClient
 from ray_ddp.store.folder import Folder
@@ -73,16 +74,16 @@ def check_data(client: CoordinatorClient, own: Mapping[str, Fingerprint | None])
     """A rank gets rank 0's list of shards only if the digest of its own is another."""
     host, brief = socket.gethostname(), {part: abridged(each) for part, each in own.items()}
     first_host, first = client.broadcast("data", (host, brief))
-    differs = not all(same_data(brief[part], first[part]) for part in own)
+    differs = not all(same_data(brief.get(part), first.get(part)) for part in brief | first)
     for whole in client.gather("whole data", None if client.rank else own, [0] * differs):
-        for part, title in (("train", "training"), ("val", "validation")):
-            assert whole is not None
-            if not same_data(own[part], whole[part]):
-                sizes = [each["samples"] if each else 0 for each in (own[part], whole[part])]
+        assert whole is not None
+        for part in brief | first:
+            if not same_data(mine := own.get(part), theirs := whole.get(part)):
+                sizes = [each["samples"] if each else 0 for each in (mine, theirs)]
                 raise InputError(
-                    f"rank {client.rank} on host {host} has other {title} data ({sizes[0]:,} "
-                    f"samples) than rank 0 on host {first_host} ({sizes[1]:,})"
-                    f"{changed_shards(whole[part], own[part])}. Put the same data on "
+                    f"rank {client.rank} on host {host} has other {title_of(part, 'data')} "
+                    f"({sizes[0]:,} samples) than rank 0 on host {first_host} ({sizes[1]:,})"
+                    f"{changed_shards(theirs, mine)}. Put the same data on "
                     "every node, and let the recipe depend on nothing else, unseeded generators "
                     "included."
                 )

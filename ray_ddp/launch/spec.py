@@ -137,6 +137,12 @@ class LaunchRequest:
         if self._loaded and self.command is None:
             discount_changes(*self._loaded)
 
+    def halve(self, size: int) -> None:
+        """Readies the request for another launch, with micro-batches of that size."""
+        self.close()
+        self.config = dataclasses.replace(self.config, halved_size=size)
+        del self.folder  # whose guards are those of the last launch's lock
+
     def record_failure(self, error: RayDDPError) -> None:
         """Marks a run that had begun as failed or stopped, and adds how to go on to the error.
 

@@ -24,6 +24,7 @@ from ray_ddp.engine.metrics import Entry, MetricAccumulator, added, joined, mean
 from ray_ddp.engine.objective import NOTHING, Objective, StepOutput, Supervised
 from ray_ddp.events import StopReason
 from ray_ddp.loop.function_metrics import FunctionMetrics
+from ray_ddp.loop.generation import Generation
 from ray_ddp.loop.sync_point import agreed_stop
 from ray_ddp.loop.whole_set import Part, WholeSet
 from ray_ddp.monitor import WARM_UP_SECONDS
@@ -51,6 +52,7 @@ class Validation:
     strategy: Strategy | None = None  # set if each pass is a collective
     dummy: Batch = None  # for a rank that then has no samples
     allows_inexact: bool = False
+    generation: Generation | None = None
 
 
 class Evaluator:
@@ -71,6 +73,8 @@ class Evaluator:
         self._lengths = validation.lengths
         self._loaded: tuple[Batching, list[MicroBatch | None], Loader] | None = None
         self._extra_seconds, self._shapes = WARM_UP_SECONDS, Shapes(world.device)
+        self.entries: list[Entry] = []  # of the last evaluation's passes, on all ranks
+        self.shown = ""  # a few of its generated answers
 
     @torch.no_grad()
     def evaluate(self, model: nn.Module, observe: Observer) -> dict[str, float] | StopReason:
@@ -90,7 +94,20 @@ class Evaluator:
             while (scores := self._take_all(model, observe)) is None:
                 observe = lambda *_: None  # noqa: E731
         self._extra_seconds = 0.0
-        return scores
+        return scores if isinstance(scores, StopReason) else self._with_generated(model, scores)
+
+    def _with_generated(
+        self, model: nn.Module, scores: dict[str, float]
+    ) -> dict[str, float] | StopReason:
+        generation, cut = self._validation.generation, self._validation.batching
+        if generation is None:
+            return scores
+        micros = generation.micro_batches(cut.samples, cut.micro_batch_size)
+        found = generation.run(model, micros, self._load, self._world, self._validation.strategy)
+        if isinstance(found, StopReason):
+            return found
+        self.shown = found.shown
+        return scores | {f"val_{name}": value for name, value in found.scores.items()}
 
     def close(self) -> None:
         if self._loaded:
@@ -148,9 +165,11 @@ class Evaluator:
         with world.monitor.extend_timeout():
             if (of_functions := functions.result(layout) if functions else {}) is None:
                 return None
-        pooled = added({}, world.combine(joined([entries]), joined))
+        self.entries = world.combine(joined([entries]), joined)
         scores = world.broadcast(scores) if whole_set else scores
-        found = means(pooled) | of_functions | scores | {"samples": batching.samples}
+        found = (
+            means(added({}, self.entries)) | of_functions | scores | {"samples": batching.samples}
+        )
         return {f"val_{name}": value for name, value in found.items()}
 
     def _rounds(self, method: Method) -> tuple[Batching, list[MicroBatch | None], Loader]:

@@ -2,7 +2,7 @@
 
 import logging
 
-from ray_ddp.errors import DataUnavailable, RunStopped, TrainingError
+from ray_ddp.errors import DataUnavailable, OutOfMemory, RunStopped, TrainingError
 from ray_ddp.loop.trainer import Trainer
 from ray_ddp.report.jsonl import last_logged_step
 from ray_ddp.report.run_log import FolderLog
@@ -27,7 +27,9 @@ def rescue(
     run, world = trainer.run, trainer.run.world
     monitor, is_writer = world.monitor, world.rank == 0
     is_ours = isinstance(error, TrainingError | RunStopped)
-    if not trainer.can_rescue() or (is_ours and not isinstance(error, DataUnavailable)):
+    if not trainer.can_rescue() or (
+        is_ours and not isinstance(error, DataUnavailable | OutOfMemory)
+    ):
         return
     with world.isolated(), monitor.extend_timeout(), trainer.rollback.leaving_users_objects():
         try:

@@ -130,8 +130,8 @@ class BuiltInCallback(Callback):
     def before_evaluation(self, run: Run) -> None:
         """Called at each evaluation, also in a run without a validation set."""
 
-    def after_validation_batch(self, run: Run, micro: MicroBatch, output: StepOutput) -> None:
-        """Called for this rank's own batches, so it must not start a collective."""
+    def after_validation_batch(self, name: str, micro: MicroBatch, output: StepOutput) -> None:
+        """Called for this rank's own batches of that set, so it must not start a collective."""
 
     def allows_save(self, run: Run) -> bool:
         """Returns False, on every rank alike, to skip the checkpoint that is due."""
@@ -171,9 +171,9 @@ class CallbackList:
         for callback in self._callbacks:
             callback.before_evaluation(self._run)
 
-    def after_validation_batch(self, micro: MicroBatch, output: StepOutput) -> None:
+    def after_validation_batch(self, name: str, micro: MicroBatch, output: StepOutput) -> None:
         for callback in self._callbacks:
-            callback.after_validation_batch(self._run, micro, output)
+            callback.after_validation_batch(name, micro, output)
 
     def after_evaluation(self) -> None:
         for callback in self._callbacks:

@@ -78,7 +78,9 @@ class Schedule(LearningRates):
         self, optimizers: Mapping[str, Optimizer], decay: Decay, config: ResolvedConfig, total: int
     ) -> None:
         super().__init__(optimizers)
-        self._decay, self._warmup_steps, self._total = decay, config.warmup_steps, total
+        warmup = config.warmup_steps
+        self._warmup_steps = math.ceil(warmup * total if warmup < 1 else warmup)
+        self._decay, self._total = decay, total
         self._allow_inexact = config.allow_inexact
         if any(g.get("lr") is None for each in optimizers.values() for g in each.param_groups):
             raise InputError(

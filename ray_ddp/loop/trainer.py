@@ -21,12 +21,12 @@ from ray_ddp.engine.metrics import (
 from ray_ddp.errors import Diverged
 from ray_ddp.events import Evaluated, StopReason
 from ray_ddp.loop.backlog import Backlog
-from ray_ddp.loop.evaluator import Evaluator
 from ray_ddp.loop.rollback import Rollback
 from ray_ddp.loop.run import CallbackList, Run
 from ray_ddp.loop.schedule import LearningRates
 from ray_ddp.loop.sync_point import SyncPoints
 from ray_ddp.loop.tracking import Tracking
+from ray_ddp.loop.validator import Validator
 
 
 @dataclass
@@ -36,7 +36,7 @@ class Trainer:
     engine: Engine
     rates: LearningRates
     sync_points: SyncPoints
-    evaluator: Evaluator | None
+    validator: Validator | None
     checkpoints: CheckpointManager
     callbacks: CallbackList
     tracking: Tracking
@@ -190,8 +190,8 @@ class Trainer:
         try:
             with self.engine.evaluating():
                 scores: dict[str, float] | StopReason = {}
-                if self.evaluator:
-                    scores = self.evaluator.evaluate(
+                if self.validator:
+                    scores = self.validator.evaluate(
                         run.model, self.callbacks.after_validation_batch
                     )
                 if isinstance(scores, StopReason):
@@ -199,6 +199,8 @@ class Trainer:
                     self.rollback.commit()
                     return
                 progress.evaluated_step, progress.scores = run.step, scores
+                for tag, text in self.validator.generated_texts().items() if self.validator else ():
+                    run.log_text(tag, text)
                 self.callbacks.after_evaluation()
         except UnknownScore:  # the dry run cannot know what a callback will add
             progress.evaluated_step = before

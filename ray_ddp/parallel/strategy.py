@@ -49,10 +49,13 @@ class Strategy(Protocol):
     def on_trial(self) -> contextlib.AbstractContextManager[None]:
         """Readies the model for the dry run, in which each rank runs it by itself."""
 
-    def choose_units(self, trials: Trials, written: Collection[str]) -> list[str]:
+    def choose_units(
+        self, trials: Trials, written: Collection[str], reused: Collection[nn.Module]
+    ) -> list[str]:
         """Settles how `split` will cut the model, and returns notes on that. Call it `on_trial`.
 
-        `written` names the tensors that forward changes.
+        `written` names the tensors that forward changes. Each rank calls the `reused` layers as
+        often as its batch needs.
         """
 
     def split(self) -> None:
@@ -171,7 +174,9 @@ class Replicated:
     def on_trial(self) -> contextlib.AbstractContextManager[None]:
         return contextlib.nullcontext()
 
-    def choose_units(self, trials: Trials, written: Collection[str]) -> list[str]:
+    def choose_units(
+        self, trials: Trials, written: Collection[str], reused: Collection[nn.Module]
+    ) -> list[str]:
         return []
 
     def split(self) -> None:

@@ -6,4 +6,6 @@ BUILT_IN = {
     "mnist-cnn": "ray_ddp.recipes.mnist_cnn",
     "cifar10-vgg11": "ray_ddp.recipes.cifar10_vgg11",
     "images": "ray_ddp.recipes.images",
+    "sft": "ray_ddp.recipes.sft",
+    "dpo": "ray_ddp.recipes.dpo",
 }

@@ -30,6 +30,7 @@ TAGS = {
     "lr": "optimizer/learning_rate",
     "grad_norm": "optimizer/gradient_norm",
     "samples_per_second": "speed/samples_per_second",
+    "tokens_per_second": "speed/tokens_per_second",
     "data_ms": "speed/data_ms",
     "compute_ms": "speed/compute_ms",
     "sync_ms": "speed/sync_ms",

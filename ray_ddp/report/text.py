@@ -23,7 +23,7 @@ def scores(values: Mapping[str, float | None], prefix: str, most: int | None = 8
         if name.startswith(prefix) and name != "val_samples" and value is not None
     }
     cells = [
-        f"{name} {value:.2%}" if name == "accuracy" else f"{escaped(name)} {value:.4f}"
+        f"{escaped(name)} {value:{'.2%' if name == 'accuracy' else '.4f'}}"
         for name, value in shown.items()
     ][:most]
     if left := len(shown) - len(cells):
@@ -72,11 +72,16 @@ def placement_lines(ranks: list[Placement]) -> Iterator[str]:
 
 def progress_line(event: StepsTaken) -> str:
     loss = "" if event.loss is None else f"loss {event.loss:.4f}  "
-    figures = loss + f"{event.samples_per_second:,.0f} samples/s" * bool(event.samples_per_second)
+    figures = loss + _speed(event.samples_per_second, event.tokens_per_second)
     if event.last_step is None:
         return f"step {event.step:,}  {figures}".rstrip()
     left = duration((event.last_step - event.step) * event.step_seconds)
     return f"step {event.step:,}/{event.last_step:,}  {figures}  {left} left"
+
+
+def _speed(samples: float, tokens: float) -> str:
+    rates = {"samples/s": samples, "tokens/s": tokens}
+    return ", ".join(f"{n:,.{int(n < 10)}f} {unit}" for unit, n in rates.items() if n)
 
 
 def evaluation_line(event: Evaluated) -> str:
@@ -93,7 +98,7 @@ def evaluation_line(event: Evaluated) -> str:
 def finished_line(summary: Summary) -> str:
     line = f"Finished {count(summary['steps'], 'step')}"
     if rate := summary.get("samples_per_second"):
-        line += f" at {rate:,.0f} samples/s"
+        line += f" at {_speed(rate, summary.get('tokens_per_second', 0.0))}"
     if score := scores(summary, "val_"):
         line += f": val {score}"
     return line

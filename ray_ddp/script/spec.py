@@ -12,6 +12,7 @@ from ray_ddp.utils.redaction import REDACTED, add_secret, redacted_command
 OWN_SETTINGS = (
     "data", "epochs", "steps", "eval_every", "batch_size", "lr", "schedule", "warmup_steps",
     "early_stop_patience", "clip_grad_norm", "ema", "precision", "loader_workers",
+    "generate_samples",
 )  # fmt: skip
 RECIPES_ONLY = ("sync", "reproducible", "sync_batchnorm", "profile")
 

@@ -19,10 +19,13 @@ from ray_ddp.data.columns import LABEL_NAMES, Columns, collated, read_by
 from ray_ddp.data.cpu_fallback import CpuFallback, helped_on
 from ray_ddp.data.loader import Collate
 from ray_ddp.integrations import huggingface
+from ray_ddp.integrations.causal.losses import CausalForward, PreferenceStep
+from ray_ddp.integrations.causal.tokens import Packing, causal_model
 from ray_ddp.integrations.huggingface import SPAN, KeywordForward, OwnLossForward
-from ray_ddp.recipe import Batch, MapDataset, Recipe, collate_of
+from ray_ddp.recipe import Batch, MapDataset, MetricObject, Recipe, collate_of
 from ray_ddp.startup.dry_run import DryRun
 from ray_ddp.startup.objectives import is_torchs, objectives_of
+from ray_ddp.startup.packing import find_packing
 from ray_ddp.utils.device import CPU
 from ray_ddp.utils.wording import some_of
 
@@ -45,6 +48,9 @@ def adapted(
     recipe, model = dry.recipe, dry.trained.model
     if is_batched(dataset):
         return recipe
+    if isinstance(recipe.step, PreferenceStep) and works is None:
+        step = PreferenceStep(_packing(dry, recipe, dataset, validation))
+        return dataclasses.replace(recipe, step=step)
     sample = _batch(dry, dataset, _first, 1)
     collate = collate_of(recipe, dry.options, validation)
     batch = _batch(dry, dataset, collate, 2) if collate or isinstance(sample, Mapping) else None
@@ -98,11 +104,27 @@ def _counting(
     dry: DryRun, forward: OwnLossForward, recipe: Recipe, dataset: MapDataset, validation: bool
 ) -> OwnLossForward:
     """Returns the forward with the rule by which the model's loss counts labels, if it has one."""
+    if packing := _packing(dry, recipe, dataset, validation):
+        return CausalForward(forward.names, True, first_label=1, packing=packing)
     collate, first = collate_of(recipe, dry.options, validation), None
     with dry.trying(dataset), torch.no_grad():
         batch = _batch(dry, dataset, collate, dry.least_samples, dry.world.device)
         first = forward.find_first_label(dry.trained.model, batch)
-    return dataclasses.replace(forward, first_label=dry.world.broadcast(first))
+    kind = CausalForward if (first := dry.world.broadcast(first)) == 1 else OwnLossForward
+    return kind(forward.names, True, first_label=first)
+
+
+def _packing(dry: DryRun, recipe: Recipe, dataset: MapDataset, validation: bool) -> Packing | None:
+    """Finds a causal language model's short cuts, unless something needs all its logits."""
+    model, found = dry.trained.model, None
+    reads_logits = any(not isinstance(each, MetricObject) for each in recipe.metrics.values())
+    reads_logits |= bool((recipe.metrics or recipe.score) and not recipe.generate)
+    if causal_model(model) is None or reads_logits or dry.compiles:
+        return None
+    with dry.trying(dataset):
+        collate = collate_of(recipe, dry.options, validation)
+        found = find_packing(model, _batch(dry, dataset, collate, 2, dry.world.device))
+    return dry.world.broadcast(found)
 
 
 def _has_own_loss(model: nn.Module, forward: KeywordForward, batch: Batch) -> bool:

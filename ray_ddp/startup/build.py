@@ -42,6 +42,7 @@ from ray_ddp.loop.streams.source import StreamSource
 from ray_ddp.loop.sync_point import SyncPoints
 from ray_ddp.loop.tracking import Tracking
 from ray_ddp.loop.trainer import Trainer
+from ray_ddp.loop.validator import Validator
 from ray_ddp.parallel.batchnorm import SyncBatchNorm
 from ray_ddp.parallel.optimizers import Wrapped
 from ray_ddp.parallel.running_stats import RunningStatistics, tracking_layers
@@ -96,8 +97,8 @@ def build_callbacks(
     ]
     if config.profile:
         callbacks.append(Profiler())
-    if workload.val is not None:
-        callbacks.append(ClassificationPictures(workload.val, workload.info.classes, config.seed))
+    for name, val in workload.vals.items():
+        callbacks.append(ClassificationPictures(name, val, workload.info.classes, config.seed))
     own = workload.recipe.callbacks
     # Before the recipe's callbacks, so that it sees the model as model() made it.
     callbacks.append(Recheck(bool(own), config.allow_inexact))
@@ -159,8 +160,9 @@ def build_trainer(
         reading = workers, own_room, seconds, is_fixed, world.monitor
         return Loader(dataset, sampler, config.seed, device, collate, *reading)
 
-    check_alike(workload.train, workload.val)
-    for dataset, validation in ((workload.train, False), (workload.val, True)):
+    vals = workload.vals
+    check_alike(workload.train, list(vals.values()))
+    for dataset, validation in ((workload.train, False), *((val, True) for val in vals.values())):
         check_missing_values(dataset, collate_of(recipe, config.options, validation))
     order = recipe.shuffle, workload.sample_weights
     sampler = StepSampler(plan.batching, rank, size, config.seed, *order, workload.train)
@@ -171,10 +173,10 @@ def build_trainer(
     # Before the evaluator's loader, to get the room.
     follow = functools.partial(follow_length, workload, sampler, run)
     source = stream or MapSource(sampler, loader(workload.train, False, sampler), follow)
-    evaluator = None
-    if plan.validation and workload.val is not None:
-        load = functools.partial(loader, workload.val, True)
-        evaluator = Evaluator(plan.validation, load, world)
+    evaluators = {
+        name: Evaluator(validation, functools.partial(loader, vals[name], True), world)
+        for name, validation in plan.validations.items()
+    }
 
     users = UsersCallbacks(recipe.callbacks, plan.modes, config.seed)
     callbacks = build_callbacks(workload, plan, users, strategy.trained)
@@ -211,7 +213,7 @@ def build_trainer(
         engine=engine,
         rates=rates,
         sync_points=SyncPoints(world, cadence, engine),
-        evaluator=evaluator,
+        validator=Validator(evaluators) if evaluators else None,
         checkpoints=saves,
         callbacks=CallbackList(callbacks, run),
         tracking=tracking,

@@ -9,8 +9,9 @@ from torch import Tensor, nn
 from ray_ddp.config import Option, ResolvedConfig
 from ray_ddp.data.images.holdout import legacy_splits
 from ray_ddp.data.images.sets import ImageSet
+from ray_ddp.data.mixture import MixedSets
 from ray_ddp.data.seeding import seed_all
-from ray_ddp.data.sets import Sets, sets_of
+from ray_ddp.data.sets import Sets, sets_of, title_of, val_part
 from ray_ddp.data.streams.fed import FedReader
 from ray_ddp.data.streams.kinds import is_ray_data
 from ray_ddp.data.streams.materialized import Materialized, materialize
@@ -53,9 +54,9 @@ def load_sets(
     try:
         with legacy_splits(legacy):
             sets = sets_of(call)
-            for name, each in sets._asdict().items():
+            for part, each in sets.parts.items():
                 if legacy and isinstance(each, ImageSet) and not each.is_legacy:
-                    sets = sets._replace(**{name: each.read_again()})  # it was read outside data()
+                    sets.parts[part] = each.read_again()  # it was read outside data()
             return sets
     except (FileNotFoundError, NotADirectoryError, PermissionError) as error:
         raise InputError(f"the recipe cannot read its data: {error}. Check --data.") from None
@@ -63,17 +64,23 @@ def load_sets(
 
 def open_sets(
     recipe: Recipe, config: ResolvedConfig, sets: Sets
-) -> tuple[MapDataset, MapDataset | None, Reader | ReadAhead | None]:
-    """Reads the start of a training stream, and all of a validation stream."""
-    train, val, reader = sets.train, sets.val, None
+) -> tuple[MapDataset, dict[str, MapDataset], Reader | ReadAhead | None]:
+    """Reads the start of a training stream, and all of each validation stream."""
+    train, vals, reader = sets.train, {}, None
     if isinstance(train, Stream):
         check_for_stream(recipe, config)
-    if isinstance(val, Stream):
-        val = materialize(val.source, "validation set", config.seed) or None
+    for name, val in sets.vals.items():
+        title = title_of(val_part(name))
+        if isinstance(val, Stream):
+            val = materialize(val.source, title, config.seed)
+        if len(val):
+            vals[name] = val
+        elif name:
+            raise InputError(f"the {title} is empty. Check --data.")
     if isinstance(train, Stream):
         reader = _reader_of(train, recipe, config)
         train = reader.first
-    return train, val, reader
+    return train, vals, reader
 
 
 def _reader_of(stream: Stream, recipe: Recipe, config: ResolvedConfig) -> Reader | ReadAhead:
@@ -90,12 +97,14 @@ def _reader_of(stream: Stream, recipe: Recipe, config: ResolvedConfig) -> Reader
     return FedReader(*settings, changes_after_steps=can_change(late, stream.source))
 
 
-def unread_sets(sets: Sets, seen: Document) -> tuple[MapDataset, MapDataset | None, None]:
+def unread_sets(sets: Sets, seen: Document) -> tuple[MapDataset, dict[str, MapDataset], None]:
     """Puts an empty `Materialized` in the place of each stream, for a rank that reads none."""
-    train, val = Materialized() if isinstance(sets.train, Stream) else sets.train, sets.val
-    if isinstance(val, Stream):
-        val = Materialized() if seen["fingerprints"]["val"] else None
-    return train, val, None
+    vals = {
+        name: Materialized() if isinstance(val, Stream) else val
+        for name, val in sets.vals.items()
+        if not isinstance(val, Stream) or val_part(name) in seen["fingerprints"]
+    }
+    return Materialized() if isinstance(sets.train, Stream) else sets.train, vals, None
 
 
 def check_size(train: MapDataset, recipe: Recipe, config: ResolvedConfig) -> None:
@@ -113,6 +122,8 @@ def sample_weights_of(recipe: Recipe, config: ResolvedConfig, train: MapDataset)
     """Calls the recipe's `sample_weights`. Raises InputError if no epoch can be drawn by them."""
     if recipe.sample_weights is None:
         return None
+    if isinstance(train, MixedSets):
+        raise InputError("sample_weights would replace the order of ray_ddp.mix. Drop one of them.")
     seed_all(config.seed, "sample weights")
     with unchanged(train, tensors=False):
         given = with_options(recipe.sample_weights, config.options)(train)

@@ -18,7 +18,7 @@ from ray_ddp.check.samples import Samples
 from ray_ddp.check.traits import takes_class_scores, traits_of
 from ray_ddp.config import Option
 from ray_ddp.data import nested
-from ray_ddp.data.cpu_fallback import CpuFallback
+from ray_ddp.data.cpu_fallback import CpuFallback, helped_on
 from ray_ddp.data.loader import Loader
 from ray_ddp.data.sampler import Batching
 from ray_ddp.data.seeding import preserved_generators
@@ -31,11 +31,13 @@ from ray_ddp.engine.passes import Traits
 from ray_ddp.errors import InputError, PeerLost, RayDDPError, users_traceback
 from ray_ddp.integrations.huggingface import targets_of
 from ray_ddp.loop.evaluator import Evaluator, Validation
+from ray_ddp.loop.generation import Generation
+from ray_ddp.loop.validator import Validator
 from ray_ddp.loop.whole_set import WholeSet
 from ray_ddp.monitor import NullMonitor
 from ray_ddp.parallel.trained import TrainedModules
 from ray_ddp.parallel.world import World
-from ray_ddp.recipe import Batch, MapDataset, Recipe, collate_of, functions_of
+from ray_ddp.recipe import Batch, MapDataset, Recipe, collate_of, functions_of, with_options
 from ray_ddp.startup.objectives import objectives_of
 from ray_ddp.utils.checksum import checksum
 from ray_ddp.utils.device import is_gpu
@@ -61,6 +63,8 @@ class DryRun:
     seed: int
     batch_size: int
     micro_batch_size: int
+    generate_samples: int | None = None
+    compiles: bool = False
     notes: list[str] = field(default_factory=list)  # for the user
     fallback: CpuFallback = field(default_factory=CpuFallback)
 
@@ -149,14 +153,16 @@ class DryRun:
         """Returns how to score the set, unchecked. The model must be in evaluation mode."""
         objectives, samples = self.objectives(val, True), self.samples(val, True)
         self._refuse_random_collate(samples)
-        (first, *_), whole_set = objectives.values(), None
-        if isinstance(first, Supervised):
-            whole_set = WholeSet(self.recipe, self.options, self.world.device)
+        (first, *_), recipe = objectives.values(), self.recipe
+        scorer, generation = WholeSet(recipe, self.options, self.world.device), None
+        if recipe.generate and self.generate_samples != 0:
+            generate = helped_on(self.world.device, with_options(recipe.generate, self.options))
+            generation = Generation(generate, scorer, first.autocast, self.generate_samples)
+        scores_outputs = isinstance(first, Supervised) and scorer.is_needed and not recipe.generate
         batching = Batching(len(val), self.batch_size, self.micro_batch_size)
         layout = functools.partial(self.layout, first, samples)
-        return Validation(
-            objectives, whole_set if whole_set and whole_set.is_needed else None, batching, layout
-        )
+        whole_set = scorer if scores_outputs else None
+        return Validation(objectives, whole_set, batching, layout, generation=generation)
 
     def layout(
         self, objective: Objective, samples: Samples, run: Callable[..., Batch]
@@ -169,35 +175,46 @@ class DryRun:
         return {}
 
     def scores(
-        self, val: MapDataset, validation: Validation, check: Callable[[dict[str, float]], object]
+        self,
+        vals: Mapping[str, MapDataset],
+        validations: Mapping[str, Validation],
+        check: Callable[[dict[str, float]], object],
     ) -> dict[str, float]:
-        """Returns the scores of a few samples, on which `check` must not raise."""
+        """Returns the scores of a few samples of each set, on which `check` must not raise."""
         alone = World(self.world.device, NullMonitor())
         collate = collate_of(self.recipe, self.options, validation=True)
+        has_scorers = bool(self.recipe.metrics or self.recipe.score)
 
-        def scores_of(dataset: MapDataset, micro_batch_size: int) -> dict[str, float]:
-            load = functools.partial(
-                Loader, dataset, seed=self.seed, device=alone.device, collate=collate
-            )
-            batching = Batching(len(dataset), self.batch_size, micro_batch_size)
-            tried = dataclasses.replace(validation, batching=batching)
-            with _in_validation(), self.world.alone(), self.without_trace(val):
-                found = Evaluator(tried, load, alone).evaluate(self.trained.model, lambda *_: None)
+        def scores_of(part_of: Callable[[MapDataset], MapDataset], size: int) -> dict[str, float]:
+            evaluators = {}
+            for name, validation in validations.items():
+                part = part_of(vals[name])
+                load = functools.partial(
+                    Loader, part, seed=self.seed, device=alone.device, collate=collate
+                )
+                batching = Batching(len(part), self.batch_size, size)
+                tried = dataclasses.replace(validation, batching=batching)
+                evaluators[name] = Evaluator(tried, load, alone)
+            with _in_validation(), self.world.alone(), self.without_trace([*vals.values()]):
+                found = Validator(evaluators).evaluate(self.trained.model, lambda *_: None)
             assert isinstance(found, dict)  # nobody can ask for a stop
             check(found)
             return found
 
-        part = probed_part(val)
-        has_scorers = bool(self.recipe.metrics or self.recipe.score)
-        count = min(len(part), TRIED_SAMPLES if has_scorers else self.least_samples)
-        few: MapDataset = Subset(part, np.linspace(0, len(part) - 1, count, dtype=int).tolist())  # type: ignore[arg-type]
+        def few(val: MapDataset) -> MapDataset:
+            part, needs_more = probed_part(val), has_scorers and not self.recipe.generate
+            count = min(len(part), TRIED_SAMPLES if needs_more else self.least_samples)
+            return Subset(part, np.linspace(0, len(part) - 1, count, dtype=int).tolist())  # type: ignore[arg-type]
+
+        def first(val: MapDataset) -> MapDataset:
+            return Subset(val, range(min(len(val), self.batch_size)))  # type: ignore[arg-type]
+
         with contextlib.suppress(InputError):
             return scores_of(few, self.micro_batch_size)
         # A score may need every class, and a loss a full batch.
         if has_scorers:
             with contextlib.suppress(InputError):
-                return scores_of(val, self.micro_batch_size)
-        first: MapDataset = Subset(val, range(min(len(val), self.batch_size)))  # type: ignore[arg-type]
+                return scores_of(lambda val: val, self.micro_batch_size)
         return scores_of(first, self.batch_size)
 
     def _refuse_random_collate(self, samples: Samples) -> None:

@@ -2,7 +2,7 @@
 
 import contextlib
 import functools
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Mapping, Sequence
 
 import torch
 
@@ -10,24 +10,27 @@ from ray_ddp.data import nested
 from ray_ddp.data.seeding import seed_all
 from ray_ddp.engine.modes import Modes
 from ray_ddp.engine.objective import Objective, Supervised
+from ray_ddp.integrations.causal.losses import packing_of
 from ray_ddp.parallel.strategy import Strategy
 from ray_ddp.recipe import Batch, MapDataset
 from ray_ddp.startup.dry_run import DryRun
 
 TRIALS = 5  # micro-batches, between which the layers that are called must not differ
 
-Use = tuple[Mapping[str, Objective], MapDataset | None]
+Use = tuple[Mapping[str, Objective], MapDataset]
 
 
 def choose_units(
     dry: DryRun,
     strategy: Strategy,
     written: Collection[str],
-    training: Use,
-    validation: Use | None,
+    uses: Sequence[Use],
     modes: Modes,
 ) -> None:
-    """Has the strategy settle its units, and adds its notes to the dry run's."""
+    """Has the strategy settle its units, and adds its notes to the dry run's.
+
+    The first of the `uses` is training, and the others are validation.
+    """
 
     def run(objective: Objective, batch: Batch, seed: int, validates: bool) -> Batch:
         seed_all("check", seed, device=dry.world.device)
@@ -42,8 +45,7 @@ def choose_units(
                 return objective.outputs(model, nested.map_tensors(torch.clone, batch))
 
     trials: list[list[Callable[[], object]]] = []
-    for validates, (objectives, dataset) in enumerate(filter(None, (training, validation))):
-        assert dataset is not None
+    for validates, (objectives, dataset) in enumerate(uses):
         with dry.without_trace(dataset, model=False):
             samples = dry.samples(dataset, bool(validates))
             drawn = [samples.batch(dry.micro_batch_size, number) for number in range(TRIALS)]
@@ -55,5 +57,7 @@ def choose_units(
             ]
             for each in objectives.values()
         ]
+    packing = packing_of(dry.recipe)  # which the trials' hooks turn off
+    reused = packing.reused_layers(strategy.model) if packing else []
     with dry.without_trace([]):
-        dry.notes += strategy.choose_units(trials, written)
+        dry.notes += strategy.choose_units(trials, written, reused)

@@ -14,6 +14,7 @@ from ray_ddp.loop.rescue import rescue
 from ray_ddp.loop.trainer import Trainer
 from ray_ddp.parallel.world import World
 from ray_ddp.report.trackers.group import Trackers
+from ray_ddp.startup.halving import halving
 from ray_ddp.startup.opening import open_run
 from ray_ddp.startup.workload import Workload
 from ray_ddp.store.background import BackgroundWriter
@@ -63,7 +64,7 @@ def _train(
             return trainer
         monitor.begin_training(trainer.can_rescue, writer.is_busy)
         try:
-            outcome = _finish(trainer, workload.config, writer)
+            outcome = _finish(trainer, workload, writer)
         except BaseException as error:  # also sys.exit in a recipe
             rescue(trainer, error, folder, writer, trackers)
             raise
@@ -79,10 +80,13 @@ def _train(
     return outcome
 
 
-def _finish(trainer: Trainer, config: Config, writer: BackgroundWriter) -> RunOutcome:
-    world = trainer.run.world
+def _finish(trainer: Trainer, workload: Workload, writer: BackgroundWriter) -> RunOutcome:
+    world, config, trained = trainer.run.world, workload.config, trainer.run.strategy.trained
     deterministic = config.deterministic or (config.reproducible and config.use_gpu)
-    with _while_training(trainer, deterministic, config.compile):
+    with (
+        halving(trainer.micro_batch_size, workload, trained, world, trainer.engine.ladder),
+        _while_training(trainer, deterministic, config.compile),
+    ):
         trainer.fit()
     with world.monitor.extend_timeout():
         summary = _write_results(trainer, config)
@@ -96,14 +100,13 @@ def _finish(trainer: Trainer, config: Config, writer: BackgroundWriter) -> RunOu
 def _while_training(trainer: Trainer, deterministic: bool, compiles: bool) -> Iterator[None]:
     """Undoes its settings afterwards, since an inline run shares its process with the caller."""
     with contextlib.ExitStack() as stack:
-        stack.enter_context(advised(trainer.micro_batch_size))
         stack.enter_context(trainer.engine.compile_clock.running())
         if compiles:  # or else a hook that a callback adds to a layer would never be called
             stack.enter_context(torch._dynamo.config.patch(skip_nnmodule_hook_guards=False))
         stack.callback(trainer.run.records.flush)
         stack.callback(trainer.source.close)
-        if trainer.evaluator:
-            stack.callback(trainer.evaluator.close)
+        if trainer.validator:
+            stack.callback(trainer.validator.close)
         if deterministic:
             stack.callback(set_torch_settings, get_torch_settings())
             torch.use_deterministic_algorithms(True)
@@ -123,6 +126,7 @@ def _write_results(trainer: Trainer, config: Config) -> Summary:
         **(run.scores if run.progress.evaluated_step == run.step else {}),
         "stopped_early": run.finished and run.step < run.cadence.last_step,
         "workers": run.world.size,
+        "micro_batch_size": trainer.micro_batch_size,
         "sync": run.strategy.reducer.name,
         "bytes_per_step": run.strategy.reducer.bytes_per_step(),
         "allow_inexact": config.allow_inexact,

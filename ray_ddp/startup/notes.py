@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING
 
 from torch import nn
 
+from ray_ddp.data.chats.tokenized import TokenizedSet
 from ray_ddp.data.classes import class_conflict
 from ray_ddp.data.sampler import default_micro_batch_size
 from ray_ddp.errors import InputError
@@ -21,6 +22,8 @@ if TYPE_CHECKING:
 def notes_on(plan: "Plan", workload: Workload, strategy: Strategy, dry: DryRun) -> list[str]:
     """Returns the dry run's notes and those on the plan, each once."""
     notes = [*dry.notes, *_notes(workload, plan, strategy), *_idle_workers(plan, dry.world.size)]
+    if isinstance(workload.train, TokenizedSet):
+        notes += workload.train.summary.split("\n")
     if needy := some_of(dry.fallback.needy):
         notes.append(
             f"Note: tensors are copied between the CPU and the GPU at each use in {needy}. It is "
@@ -36,7 +39,8 @@ def check_classes(workload: Workload, scores: Mapping[str, float]) -> None:
     """
     classes = workload.info.classes
     conflict = class_conflict(classes, workload.train, "training")
-    conflict = conflict or class_conflict(classes, workload.val, "validation")
+    for val in workload.vals.values():
+        conflict = conflict or class_conflict(classes, val, "validation")
     if conflict and uses_class_scores(workload.recipe, scores):
         raise InputError(conflict)
 

@@ -13,6 +13,7 @@ from ray_ddp.data.describe import TARGET_KEYS, split_sample
 from ray_ddp.engine.denominators import NO_LABEL
 from ray_ddp.engine.objective import Forward, Objective, StepLoss, Supervised
 from ray_ddp.errors import InputError
+from ray_ddp.integrations.causal.losses import CausalForward, CausalLoss
 from ray_ddp.integrations.huggingface import OwnLoss, OwnLossForward
 from ray_ddp.recipe import Batch, MapDataset, MetricObject, Recipe, collate_of, with_options
 
@@ -49,7 +50,8 @@ def objectives_of(
         if not isinstance(metric, MetricObject)
     }
     if isinstance(recipe.forward, OwnLossForward):
-        own = OwnLoss(forward, None, metrics, precision, device)
+        kind = CausalLoss if isinstance(recipe.forward, CausalForward) else OwnLoss
+        own = kind(forward, None, metrics, precision, device)
         own.adapter = recipe.forward
         own.unwatched_denominators = int(recipe.forward.first_label is not None)
         return {"": own}

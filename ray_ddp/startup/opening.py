@@ -18,7 +18,7 @@ from ray_ddp.checkpoint.splits import write_seen_images
 from ray_ddp.checkpoint.weights import initial_weights, load_matching
 from ray_ddp.config import named_options
 from ray_ddp.data.sampler import Batching, default_micro_batch_size
-from ray_ddp.engine.advice import advised
+from ray_ddp.engine.kernels import precision_on
 from ray_ddp.events import Placement, RunOutcome, RunStarted
 from ray_ddp.loop.epochs import known
 from ray_ddp.loop.run import Run
@@ -33,6 +33,7 @@ from ray_ddp.report.run_log import FolderLog
 from ray_ddp.report.trackers.group import Trackers, report_finished_run
 from ray_ddp.startup.build import build_strategy, build_trainer
 from ray_ddp.startup.frozen_origin import origin_of, refuse_other_origin
+from ray_ddp.startup.halving import halving
 from ray_ddp.startup.plan import Findings, Plan, make_plan
 from ray_ddp.startup.resume import ResumePlan, plan_resume, stored_run
 from ray_ddp.startup.start import refuse_other_start, sketch_of, start_of
@@ -135,7 +136,7 @@ def open_run(
         identity["settings"]["micro_batch_size"] = batching.micro_batch_size
         identity["steps_per_epoch"] = None if workload.is_streamed else batching.steps_per_epoch
         prepare_folder(checkpoints, identity, stored, code, run.step)
-        write_seen_images(checkpoints.folder, workload.train, workload.val)
+        write_seen_images(checkpoints.folder, workload.train, workload.vals.values())
         trainer.checkpoints.take_over(checkpoints.folder)
         _start_log(checkpoints.folder, run, workload, identity, writer, trackers)
         run.records.event(_started(run, workload, batching, checkpoints.folder, places))
@@ -162,18 +163,23 @@ def _plan(
     sizes = len(workload.train), config.batch_size, size
     batching = Batching(*sizes, workload.recipe.drop_last, consecutive=config.reproducible)
     known = world.broadcast(stored["findings"] if stored and not resume.is_edited else None)
-    with advised(size), strategy.on_trial(), batches_refused(workload.recipe, workload.train):
+    with (
+        halving(size, workload, strategy.trained, world, None),
+        strategy.on_trial(),
+        batches_refused(workload.recipe, workload.train),
+    ):
         found = known and Findings.from_stored(known)
         plan = make_plan(workload, batching, whole_batch_norms, strategy, world, found)
     # A run keeps the score by which its checkpoints are ranked.
     by_loss = world.broadcast(
         stored["ranks_by_loss"] if stored else not plan.findings.is_classifier
     )
-    if by_loss and plan.best is None and plan.validation:
+    if by_loss and plan.best is None and plan.validations:
         plan.best, plan.direction = "min:loss", "min"
         plan.notes.append("Note: the outputs are no class scores, so the loss picks the best.")
     identity["ranks_by_loss"], identity["findings"] = by_loss, plan.findings.stored()
     identity["has_micro_batch_size"] = resume.has_micro_batch_size
+    identity["halved_from"] = resume.halved_from
     identity["groups_by_length"] = plan.groups_by_length
     return plan
 
@@ -207,7 +213,7 @@ def _started(
         trainable=sum(p.numel() for p in run.model.parameters() if p.requires_grad),
         precision=_types(run, workload),
         train_samples=None if workload.is_streamed else len(workload.train),
-        val_samples=0 if workload.val is None else len(workload.val),
+        val_samples=sum(map(len, workload.vals.values())),
         batch_size=batching.batch_size,
         micro_batch_size=batching.micro_batch_size,
         micro_batches=batching.micro_batches(min(batching.batch_size, batching.samples)),
@@ -227,6 +233,10 @@ def _types(run: Run, workload: Workload) -> str:
     frozen = {str(dtype) for dtype, _ in kinds} - trained
     text = " and ".join([*sorted(trained), *(f"frozen {each}" for each in sorted(frozen))])
     text += f" (widened from {workload.built.widened})" if workload.built.widened else ""
-    if (precision := workload.config.precision) in ("tf32", "bf16", "fp16"):
+    if (precision := precision_on(run.device, workload.config.precision)) in (
+        "tf32",
+        "bf16",
+        "fp16",
+    ):
         text += f", computing in {precision}"
     return text.replace("torch.", "")

@@ -1,6 +1,7 @@
 """What a launch does about padding: it measures the samples, or says that `length` would help."""
 
 import contextlib
+import dataclasses
 import functools
 import operator
 from collections.abc import Mapping
@@ -10,14 +11,17 @@ import torch
 from torch.utils.data import default_collate
 
 from ray_ddp.data import nested
+from ray_ddp.data.chats.tokenized import TokenizedSet
 from ray_ddp.data.lengths import GPU_PASS_LENGTH, Lengths
 from ray_ddp.data.loader import Collate
 from ray_ddp.data.retry import retried
 from ray_ddp.data.seeding import derive, preserved_generators, seed_all, seed_generators
 from ray_ddp.data.shards.dataset import allows_random_access, probed_part
 from ray_ddp.errors import InputError
+from ray_ddp.integrations.causal.losses import packing_of
 from ray_ddp.parallel.world import World
-from ray_ddp.recipe import Batch, MapDataset, with_options
+from ray_ddp.recipe import Batch, MapDataset, Recipe, with_options
+from ray_ddp.startup.dry_run import DryRun
 from ray_ddp.startup.workload import Workload
 from ray_ddp.utils.device import is_gpu
 from ray_ddp.utils.reachable import generators_of
@@ -25,6 +29,7 @@ from ray_ddp.utils.snapshot import unchanged
 
 MAX_LENGTH = 2**31 - 1
 HEAVY_SHARE = 0.3  # of padding, from which a run is told
+MAX_MEASURED = 200_000  # samples, of a set whose recipe has not asked for that
 LOOKED_AT = 64  # samples
 EXAMPLE = "length=lambda sample: len(sample['input_ids'])"
 
@@ -42,6 +47,10 @@ def measure_lengths(
         seed_generators(generators, config.seed, "length", index)
         return dataset[index]
 
+    packing = packing_of(recipe)
+    rules = GPU_PASS_LENGTH if is_gpu(world.device) else 0, bool(packing and packing.longest_row)
+    if isinstance(dataset, TokenizedSet):
+        return Lengths(dataset.lengths, *rules)
     own = wanted[world.rank :: world.size].tolist()
     with preserved_generators(), unchanged(dataset, recipe.length, tensors=False):
         samples = (retried(functools.partial(read, n), config.storage_timeout) for n in own)
@@ -49,7 +58,24 @@ def measure_lengths(
     values = np.ones(len(dataset), np.int32)
     for rank, part in enumerate(world.all_gather(found)):
         values[wanted[rank :: world.size]] = part
-    return Lengths(values, GPU_PASS_LENGTH if is_gpu(world.device) else 0)
+    return Lengths(values, *rules)
+
+
+def with_token_lengths(dry: DryRun, train: MapDataset) -> Recipe:
+    """Gives a recipe whose rows are joined a `length`, by which the workers get even shares."""
+    recipe, packing, has_tokens = dry.recipe, packing_of(dry.recipe), False
+    if recipe.length or not (packing and packing.longest_row) or len(train) > MAX_MEASURED:
+        return recipe
+    with dry.trying(train):
+        has_tokens = allows_random_access(train) and _count_tokens(train[0]) >= 0
+    has_tokens = dry.world.broadcast(has_tokens)
+    return dataclasses.replace(recipe, length=_count_tokens) if has_tokens else recipe
+
+
+def _count_tokens(sample: Batch) -> int:
+    if (mask := sample.get("attention_mask")) is None:
+        return len(sample["input_ids"])
+    return int(np.count_nonzero(np.asarray(mask)))
 
 
 def _checked(length: Batch, index: int) -> int:

@@ -1,5 +1,6 @@
 """What the dry run settles for a launch."""
 
+import contextlib
 import dataclasses
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -18,6 +19,7 @@ from ray_ddp.engine.modes import Modes
 from ray_ddp.engine.objective import Supervised
 from ray_ddp.engine.passes import Traits
 from ray_ddp.errors import InputError
+from ray_ddp.integrations.causal.losses import packing_of
 from ray_ddp.loop.callbacks.users import overrides
 from ray_ddp.loop.evaluator import Validation
 from ray_ddp.parallel.batchnorm import batch_norms
@@ -28,7 +30,7 @@ from ray_ddp.startup.adapting import adapted
 from ray_ddp.startup.dry_run import DryRun
 from ray_ddp.startup.fsdp_trials import choose_units
 from ray_ddp.startup.notes import check_classes, notes_on, uses_class_scores
-from ray_ddp.startup.padding import measure_lengths, padding_note
+from ray_ddp.startup.padding import measure_lengths, padding_note, with_token_lengths
 from ray_ddp.startup.workload import Workload
 from ray_ddp.store.run import Document
 from ray_ddp.utils.device import is_gpu
@@ -62,7 +64,7 @@ class Plan:
     modes: Modes
     synchronized: list[nn.Module]  # the BatchNorm layers whose statistics span the workers
     dummy: Batch
-    validation: Validation | None
+    validations: dict[str, Validation]  # by the name of the set
     best: str | None  # None: the default score; "": no score
     direction: str | None  # of that score
     groups_by_length: bool  # in training
@@ -82,12 +84,14 @@ def make_plan(
     It gives the workload's recipe any `collate` and `forward` that its dict batches need. Raises
     InputError for a recipe that cannot be trained or scored.
     """
-    config, train, val, trained = workload.config, workload.train, workload.val, strategy.trained
+    config, train, vals, trained = workload.config, workload.train, workload.vals, strategy.trained
     modes, sizes = Modes(trained), (batching.batch_size, batching.micro_batch_size)
     dry = DryRun(
         workload.recipe, config.options, trained, world, config.precision, config.seed, *sizes
     )
-    recipe = workload.recipe = dry.recipe = adapted(dry, train, val, validation=False)
+    dry.generate_samples, dry.compiles = config.generate_samples, config.compile
+    dry.recipe = adapted(dry, train, workload.val, validation=False)
+    recipe = workload.recipe = dry.recipe = with_token_lengths(dry, train)
     # The losses of phases that work against each other say nothing about the model.
     best = recipe.best or ("" if isinstance(recipe.step, Mapping) and not recipe.forward else None)
     best = "" if workload.val_is_test else best
@@ -100,16 +104,15 @@ def make_plan(
             if not may_add:
                 raise
 
-    objectives, validation = dry.objectives(train, validation=False), None
+    objectives = dry.objectives(train, validation=False)
     is_known = known is not None and (known.had_workers or world.size == 1)
     traits = known.traits if known and is_known else dry.traits(objectives, train)
     scores = dict.fromkeys(known.scores if known else (), 0.0)
-    if val is not None:
-        with modes.evaluating():
-            validation = dataclasses.replace(
-                dry.validation(val), allows_inexact=config.allow_inexact
-            )
-            scores = scores or dry.scores(val, validation, check_best)
+    with modes.evaluating() if vals else contextlib.nullcontext():
+        validations = {name: dry.validation(val) for name, val in vals.items()}
+        for name, each in validations.items():
+            validations[name] = dataclasses.replace(each, allows_inexact=config.allow_inexact)
+        scores = scores or (dry.scores(vals, validations, check_best) if vals else {})
     check_best(scores)
     check_classes(workload, scores)
     is_classifier = (
@@ -134,7 +137,7 @@ def make_plan(
             "--early-stop-patience needs a validation set and a score to follow. Give the recipe "
             "one, and name the score in `best`."
         )
-    if recipe.best and val is None and direction is None:
+    if recipe.best and not vals and direction is None:
         dry.notes.append("Note: there is no validation set for `best`, so the last weights count.")
 
     norms = batch_norms(trained)
@@ -164,9 +167,10 @@ def make_plan(
     # Beside a step, `forward` and `loss` are validation's, and so is what is said of the loss.
     training = wishes._replace(couples_samples=None) if recipe.step and recipe.forward else wishes
     ladder = Ladder(objectives, subject_of(train, True), training, is_cut or groups_by_length)
-    if validation and val is not None:
+    for name, val in vals.items():
+        validation = validations[name]
         checked = Ladder(validation.objectives, subject_of(val, False), wishes, is_cut=True)
-        validation = dataclasses.replace(
+        validations[name] = dataclasses.replace(
             validation,
             batching=validation.batching
             if config.micro_batch_size
@@ -179,14 +183,8 @@ def make_plan(
             dummy=_dummy(dry, val, True) if sharded else None,
         )
     if sharded:
-        choose_units(
-            dry,
-            sharded,
-            traits.written,
-            (objectives, train),
-            (validation.objectives, val) if validation else None,
-            modes,
-        )
+        scored = [(each.objectives, vals[name]) for name, each in validations.items()]
+        choose_units(dry, sharded, traits.written, [(objectives, train), *scored], modes)
     dummy = _dummy(dry, train, False) if ladder.is_cut else None
     plan = Plan(
         batching,
@@ -195,7 +193,7 @@ def make_plan(
         modes,
         synchronized,
         dummy,
-        validation,
+        validations,
         best,
         direction,
         groups_by_length,
@@ -219,6 +217,8 @@ def _groups_by_length(
     """Tells whether training groups a step's samples by length, and notes why not."""
     recipe, unused = workload.recipe, "Note: `length` is not used in training, since {}."
     has_norms = in_step or any(layer.training for layer in norms)
+    if recipe.length is None and (packing := packing_of(recipe)) and packing.longest_row:
+        return False  # and its passes have no padding
     if recipe.length is None:
         with dry.without_trace(workload.train, model=False):
             collate = collate_of(recipe, dry.options, validation=False)

@@ -29,6 +29,7 @@ class ResumePlan:
 
     micro_batch_size: int
     has_micro_batch_size: bool = False  # whether the user has given it, now or before
+    halved_from: int | None = None  # the size that was given, if that did not fit into memory
     resumes: bool = False
     is_edited: bool = False  # whether the code or the data may differ from the checkpoint's
     step: int = 0  # of the checkpoint that it resumes from
@@ -56,7 +57,8 @@ def inherited_settings(checkpoints: Checkpoints, config: ResolvedConfig) -> dict
     options = dict(config.options)
     for name in (options.keys() & stored["pinned_options"]) - config.given_options:
         options[name] = before["options"][name]
-        if name in SETTINGS and before[name] != getattr(config, name) == options[name]:
+        is_setting = name in SETTINGS and name not in config.derived_options
+        if is_setting and before[name] != getattr(config, name) == options[name]:
             raise InputError(
                 f"{flag(name)} set the recipe's option when this run began, and is now the setting "
                 "of that name. Drop it, since the run keeps its option."
@@ -186,7 +188,7 @@ def plan_resume(
     if stored is None:
         most = REPRODUCIBLE_WORKERS if config.reproducible else max(workers, config.workers[1])
         default = default_micro_batch_size(config.batch_size, most)
-        return ResumePlan(config.micro_batch_size or default, bool(config.micro_batch_size)), None
+        return _sized(config, default, False, None), None
     before = stored["settings"]["micro_batch_size"]
     if summary := finished_summary(checkpoints, config, stored, code, identity):
         return ResumePlan(before, finished=summary), None
@@ -202,8 +204,8 @@ def plan_resume(
     if checkpoint.frozen:
         repair(folder, manifest["frozen"], checkpoint.frozen)
 
-    is_given = bool(config.micro_batch_size) or stored["has_micro_batch_size"]
-    plan = ResumePlan(config.micro_batch_size or before, is_given, resumes=True, step=step)
+    plan = _sized(config, before, stored["has_micro_batch_size"], stored["halved_from"])
+    plan.resumes, plan.step = True, step
     plan.notes += [f"{each}; using {path}" for each in complaints]
     plan.notes += _config_notes(folder)
     if changed := changes_since(checkpoints, stored, manifest, code, identity):
@@ -214,7 +216,7 @@ def plan_resume(
         )
     plan.total_steps, notes = _schedule(manifest["position"], cadence.total_steps, has_schedule)
     plan.notes += notes
-    if plan.micro_batch_size != before:
+    if plan.micro_batch_size != before and not config.halved_size:
         plan.notes.append(
             f"Note: --micro-batch-size is now {plan.micro_batch_size}, not {before}. That changes "
             "dropout masks, batched augmentation, BatchNorm's groups and rounding from here on."
@@ -229,6 +231,16 @@ def plan_resume(
             "of the others takes its place."
         )
     return plan, checkpoint
+
+
+def _sized(config: ResolvedConfig, size: int, was_given: bool, too_large: int | None) -> ResumePlan:
+    """Returns a plan with the micro-batch size that is given, unless that is known not to fit."""
+    given = config.micro_batch_size
+    if config.halved_size:
+        return ResumePlan(config.halved_size, True, given or too_large)
+    if given and given != too_large:
+        return ResumePlan(given, True)
+    return ResumePlan(size, was_given, too_large)
 
 
 def _refuse_shorter(folder: Folder, step: int, asked: int, allow_inexact: bool) -> None:

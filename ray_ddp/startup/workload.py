@@ -14,7 +14,8 @@ from ray_ddp.data.arrays import is_batched
 from ray_ddp.data.contents import digest_of_files
 from ray_ddp.data.describe import describe
 from ray_ddp.data.fingerprint import Fingerprint, fingerprint
-from ray_ddp.data.sets import Sets
+from ray_ddp.data.mixture import MixedSets
+from ray_ddp.data.sets import Sets, val_part
 from ray_ddp.data.shards.checks import check_shards
 from ray_ddp.data.streams.materialized import Materialized
 from ray_ddp.data.streams.read_ahead import ReadAhead
@@ -43,13 +44,18 @@ class Workload:
     recipe: Recipe
     config: ResolvedConfig
     train: MapDataset  # of a stream, the first samples
-    val: MapDataset | None
+    vals: dict[str, MapDataset]  # the validation sets by name; a lone one has the name ""
     info: DataInfo
     built: Built
-    fingerprints: dict[str, Fingerprint | None]  # of "train" and "val"
+    fingerprints: dict[str, Fingerprint | None]  # by the keys of `Sets.parts`
     sample_weights: Tensor | None
     reader: Reader | ReadAhead | None = None  # of a training stream, on rank 0
     val_is_test: bool = False  # it is then scored, but steers nothing
+
+    @property
+    def val(self) -> MapDataset | None:
+        """The first validation set."""
+        return next(iter(self.vals.values()), None)
 
     @property
     def is_streamed(self) -> bool:
@@ -60,7 +66,7 @@ class Workload:
     def sets(self) -> list[object]:
         """The data sets that this rank reads during the run."""
         train = self.reader.source if isinstance(self.reader, Reader) else self.train
-        return [each for each in (train, self.val) if each is not None]
+        return [train, *self.vals.values()]
 
     @property
     def model(self) -> nn.Module:
@@ -86,6 +92,7 @@ class Workload:
                 "drop_last": bool(recipe.drop_last),
                 # In half precision, since another processor may round them differently.
                 "sample_weights": None if weights is None else checksum([weights.bfloat16()]),
+                "mix": self.train.stated if isinstance(self.train, MixedSets) else None,
                 "scheduler": recipe.scheduler is not None,
                 "scheduler_interval": self.config.scheduler_interval or "step",
             },
@@ -93,6 +100,7 @@ class Workload:
             "data": self.fingerprints,
             "legacy_splits": self.config.legacy_splits,
             "val_is_test": self.val_is_test,
+            "pinned_options": sorted(self.config.derived_options),
             "skipped_files": dict(getattr(self.train, "skipped", {})),
         }
         return describe_settings(self.config) | data | describe_model(self.model)
@@ -122,11 +130,11 @@ def load_workload(
             "not choose the weights. Drop it, or have data() split one off the training set and "
             "return (train_set, val_set, test_set)."
         )
-    train, val, reader = (
+    train, vals, reader = (
         open_sets(recipe, config, sets) if seen is None else unread_sets(sets, seen)
     )
     try:
-        workload = _workload(recipe, config, train, val, seen)
+        workload = _workload(recipe, config, train, vals, seen)
         return dataclasses.replace(workload, reader=reader, val_is_test=val_is_test)
     except BaseException:
         if reader:
@@ -138,18 +146,18 @@ def _workload(
     recipe: Recipe,
     config: ResolvedConfig,
     train: MapDataset,
-    val: MapDataset | None,
+    vals: dict[str, MapDataset],
     seen: Document | None,
 ) -> Workload:
     check_shards(recipe, train)
     if seen is None:
         check_size(train, recipe, config)
-        info = describe(train, val, config.seed)
+        info = describe(train, next(iter(vals.values()), None), config.seed)
     else:
         info = dataclasses.replace(DataInfo.from_saved(seen["info"]), restoring=False)
-    val = None if config.timing_only else val
-    prints = {}
-    for name, dataset in (("train", train), ("val", val)):
+    vals = {} if config.timing_only else vals
+    prints: dict[str, Fingerprint | None] = {"train": None, "val": None}
+    for name, dataset in {"train": train, **{val_part(n): v for n, v in vals.items()}}.items():
         if seen and isinstance(dataset, Materialized):
             prints[name] = seen["fingerprints"][name]
         else:
@@ -168,6 +176,6 @@ def _workload(
         )
     if not any(parameter.requires_grad for parameter in built.model.parameters()):
         raise InputError("the model has no trainable parameters. Unfreeze at least one.")
-    if val is None and config.early_stop_patience and not recipe.callbacks:
+    if not vals and config.early_stop_patience and not recipe.callbacks:
         raise InputError("--early-stop-patience needs a validation set, and the recipe has none.")
-    return Workload(recipe, config, train, val, info, built, prints, weights)
+    return Workload(recipe, config, train, vals, info, built, prints, weights)

@@ -38,6 +38,9 @@ class Accelerator(Protocol):
     def build(self) -> str | None:
         """Says which of them this torch is built for and what it needs, or None if for none."""
 
+    def has_bf16(self, device: torch.device) -> bool:
+        """Tells whether the device computes in bfloat16, and does not merely emulate it."""
+
     def select(self, device: torch.device) -> torch.device:
         """Starts the device and makes it this thread's default. Returns the one to go back to."""
 
@@ -101,6 +104,10 @@ class Cuda(PeakMemory):
         text = f"torch {torch.__version__} is built for CUDA {torch.version.cuda}"
         text += f" and the GPUs {kinds}" if kinds else ""
         return text + (f", and needs NVIDIA driver {driver} or later" if driver else "")
+
+    def has_bf16(self, device: torch.device) -> bool:
+        with torch.cuda.device(device):
+            return torch.cuda.is_bf16_supported(including_emulation=False)
 
     def select(self, device: torch.device) -> torch.device:
         before = torch.cuda.current_device() if torch.cuda.is_initialized() else device.index

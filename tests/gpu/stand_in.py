@@ -47,6 +47,7 @@ class StandIn(PeakMemory):
     type, backend = TYPE, "gloo"
     gpus, memory = 4, 1 << 34
     largest_tensor = 1 << 34  # bytes; a larger one is out of memory
+    is_old = False  # and so without bfloat16
     has_failed = False  # after a kernel's assertion, every operation fails
     op_seconds = 0.0  # that a matrix product keeps the device busy, while the host goes on
 
@@ -61,6 +62,9 @@ class StandIn(PeakMemory):
 
     def build(self):
         return "this torch is built for the stand-in"
+
+    def has_bf16(self, device):
+        return not self.is_old
 
     def select(self, device):
         before, self.current.index = self.device, device.index

@@ -8,6 +8,7 @@ from typing import cast
 
 from torch.utils.data import default_collate
 
+from ray_ddp.data.mixture import MixedSets
 from ray_ddp.data.seeding import preserved_generators
 from ray_ddp.data.shards.cache import block_folder, disk_room
 from ray_ddp.data.shards.columns import FLOAT, INTEGER, TEXT
@@ -23,7 +24,10 @@ MOST_TRIED = 16  # blocks with missing values
 
 def check_shards(recipe: Recipe, train: MapDataset) -> None:
     """Raises InputError if training would fetch the same blocks again and again."""
-    if not allows_random_access(train):
+    if isinstance(train, MixedSets):
+        for each in train.datasets:
+            check_shards(recipe, cast(MapDataset, each))
+    elif not allows_random_access(train):
         why = f"reads shards of over {MEMORY_BYTES >> 20} MiB at random, a block for each sample"
         if recipe.sample_weights:
             raise InputError(f"sample_weights {why}. Weight the loss instead.")

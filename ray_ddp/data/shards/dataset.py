@@ -11,7 +11,7 @@ from torch.utils.data import Dataset, Subset
 from ray_ddp.data.permutation import LazyOrder
 from ray_ddp.data.shards.columns import Kind
 from ray_ddp.data.shards.identity import ShardMark
-from ray_ddp.data.shards.reader import BlockReader
+from ray_ddp.data.shards.reader import BlockReader, Lease
 from ray_ddp.recipe import Batch, MapDataset
 from ray_ddp.utils.reachable import instances_of
 
@@ -40,7 +40,19 @@ class _Probed:
         self.samples: dict[int, object] = {}
 
 
-class ShardedDataset(Dataset):
+class ReadByBlocks(Dataset):
+    """A set whose samples may lie in blocks, which are best read in an order of their own."""
+
+    def lease(self, blocks: Sequence[int], leases: dict[int, Lease]) -> None:
+        """Is `BlockReader.lease`, for the blocks that the set's order names."""
+        raise NotImplementedError
+
+    def probed(self) -> MapDataset:
+        """Returns the samples that are cheap to read in any order."""
+        raise NotImplementedError
+
+
+class ShardedDataset(ReadByBlocks):
     """A map-style Dataset whose samples are numbered through its files in order.
 
     Reading neighbours is quick, and any other sample costs the fetching of its block.
@@ -81,6 +93,9 @@ class ShardedDataset(Dataset):
         opened = {block: samples(block, keep) for block in dict.fromkeys(blocks.tolist())}
         return [opened[block](row) for block, row in zip(blocks.tolist(), rows, strict=True)]
 
+    def lease(self, blocks: Sequence[int], leases: dict[int, Lease]) -> None:
+        self.reader.lease(blocks, leases)
+
     def probed(self) -> MapDataset:
         probed = self._probed
         if len(probed.samples) < len(probed.indices):
@@ -93,7 +108,7 @@ class ShardedDataset(Dataset):
 
 def probed_part(dataset: MapDataset) -> MapDataset:
     """Returns what a probe may pick samples from at will. Of shards, that is a few samples."""
-    return dataset.probed() if isinstance(dataset, ShardedDataset) else dataset
+    return dataset.probed() if isinstance(dataset, ReadByBlocks) else dataset
 
 
 def shards_in(dataset: object) -> list[ShardedDataset]:

@@ -47,7 +47,7 @@ def refuse_tables(tree: Tree, paths: Iterable[str], seen: set[str]) -> None:
 
 def refuse_splits(folder: str, paths: list[str]) -> None:
     """Refuses a folder that has both training and held-out files."""
-    words = {name: _split_words(name) for name in (p.removeprefix(f"{folder}/") for p in paths)}
+    words = {name: split_words(name) for name in (p.removeprefix(f"{folder}/") for p in paths)}
     train = [name for name in words if "train" in words[name] and not words[name] & HELD_OUT]
     held_out = [name for name in words if words[name] & HELD_OUT]
     if train and held_out:
@@ -86,7 +86,7 @@ def _upwards(folder: str) -> Iterator[str]:
         folder = folder.rpartition("/")[0]
 
 
-def _split_words(path: str) -> set[str]:
+def split_words(path: str) -> set[str]:
     """The words of a column's value, as in label=test tube/, count only if it names the split."""
     *folders, name = path.lower().split("/")
     words = set(re.findall("[a-z]+", name))

@@ -156,8 +156,13 @@ def _folders(tree: Tree, folder: str, above: tuple[str, ...] = ()) -> Iterator[s
                 yield from _folders(tree, inner, (*above, real))
 
 
+def files_under(tree: Tree, folder: str) -> list[str]:
+    """Returns the files at any depth, but for hidden ones."""
+    return list(_matched(tree, folder, ["**"]))
+
+
 def _in_folder(tree: Tree, folder: str, suffixes: Suffixes) -> list[str]:
-    files = list(_matched(tree, folder, ["**"]))
+    files = files_under(tree, folder)
     groups = ([file for file in files if has_suffix(file, group)] for group in suffixes)
     chosen = next(filter(None, groups), [])
     refuse_splits(folder, chosen)

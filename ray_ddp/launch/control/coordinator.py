@@ -15,6 +15,7 @@ from ray_ddp.errors import (
     DataUnavailable,
     GpuFailure,
     InputError,
+    OutOfMemory,
     RayDDPError,
     RunStopped,
     TrainingError,
@@ -440,7 +441,7 @@ class Coordinator:
                 if is_faulty and self._group.leave_out(worker.joined.node):
                     self._crashes.append(f"Host {host} is left out, since {error}")
                     self._on_failure(Fault(f"host {host} has failed its GPU check"))
-                elif isinstance(error, InputError | DataUnavailable):
+                elif isinstance(error, InputError | DataUnavailable | OutOfMemory):
                     self._on_failure(error)
                 else:  # the state or the storage is at fault, or the user will not wait
                     self.fail(error)

@@ -16,6 +16,7 @@ from ray_ddp.errors import (
     Diverged,
     GpuFailure,
     InputError,
+    OutOfMemory,
     RayDDPError,
     RunStopped,
     StorageError,
@@ -31,6 +32,7 @@ ERRORS: dict[str, type[RayDDPError]] = {
         GpuFailure,
         TrainingError,
         Diverged,
+        OutOfMemory,
         StorageError,
         DataUnavailable,
         RunStopped,
@@ -45,15 +47,18 @@ class Failure:
     kind: str
     text: str
     exit_code: int
+    smaller: int = 0  # of an OutOfMemory
 
     @classmethod
     def of(cls, error: RayDDPError) -> "Failure":
         kind = next(base for base in type(error).__mro__ if base in ERRORS.values())
-        return cls(kind.__name__, str(error), error.exit_code)
+        return cls(kind.__name__, str(error), error.exit_code, getattr(error, "smaller", 0))
 
     def to_error(self) -> RayDDPError:
         error = ERRORS[self.kind](self.text)
         error.exit_code = self.exit_code
+        if isinstance(error, OutOfMemory):
+            error.smaller = self.smaller
         return error
 
 

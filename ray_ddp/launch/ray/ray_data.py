@@ -86,7 +86,7 @@ def load_sets_for_ray(
     if names_ray_data(recipe):  # data() itself may run some
         _prepare()
     sets = load_sets(recipe, data, options, seed, legacy)
-    if any(isinstance(each, Stream) and is_ray_data(each.source) for each in sets):
+    if any(isinstance(each, Stream) and is_ray_data(each.source) for each in sets.parts.values()):
         _prepare()
         # A Dataset may be made without Ray, and reading it would then start a stock one.
         if not (sys.modules["ray"].is_initialized() or _has_address()):

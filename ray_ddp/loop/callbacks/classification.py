@@ -77,13 +77,15 @@ class Predictions:
 class ClassificationPictures(BuiltInCallback):
     """Logs a classifier's confusion matrix and worst mistakes at each evaluation."""
 
-    def __init__(self, val: MapDataset, classes: Sequence[str], seed: int) -> None:
-        self._val, self._classes, self._seed = val, classes, seed
+    def __init__(self, name: str, val: MapDataset, classes: Sequence[str], seed: int) -> None:
+        self._name, self._val, self._classes, self._seed = name, val, classes, seed
+        self._prefix = f"val/{name and name + '_'}"
         self._predictions = Predictions()
         self._shows_mistakes = allows_random_access(val)  # or else each would fetch a block
 
-    def after_validation_batch(self, run: Run, micro: MicroBatch, output: StepOutput) -> None:
-        self._predictions.add(micro, output)
+    def after_validation_batch(self, name: str, micro: MicroBatch, output: StepOutput) -> None:
+        if name == self._name:
+            self._predictions.add(micro, output)
 
     def after_evaluation(self, run: Run) -> None:
         parts = run.world.gather(self._predictions.summarize())
@@ -92,10 +94,10 @@ class ClassificationPictures(BuiltInCallback):
         worst = heapq.nlargest(SHOWN_MISTAKES, (each for _, part in parts for each in part))
         if confusion:
             draw = functools.partial(confusion_picture, confusion, self._classes)
-            run.records.picture(run.step, "val/confusion", draw)
+            run.records.picture(run.step, f"{self._prefix}confusion", draw)
         if self._shows_mistakes and (images := self._images_of(worst)):
             draw = functools.partial(mistakes_picture, images, self._classes)
-            run.records.picture(run.step, "val/worst_mistakes", draw)
+            run.records.picture(run.step, f"{self._prefix}worst_mistakes", draw)
 
     def _images_of(self, mistakes: list[Mistake]) -> list[tuple[np.ndarray, int, int]]:
         found = []

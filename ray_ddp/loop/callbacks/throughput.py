@@ -6,7 +6,7 @@ import operator
 import socket
 from typing import NamedTuple
 
-from ray_ddp.engine.metrics import added, means
+from ray_ddp.engine.metrics import TOKENS, added, means
 from ray_ddp.events import StepsTaken
 from ray_ddp.loop.epochs import known
 from ray_ddp.loop.run import BuiltInCallback, Run
@@ -19,11 +19,13 @@ class Totals(NamedTuple):
     seconds: float
     own: StepTimes
     total: StepTimes  # of all ranks
+    tokens: float = 0.0  # if the model is a causal language model
 
     def since(self, earlier: "Totals") -> "Totals":
         own = StepTimes(*map(operator.sub, self.own, earlier.own))
         total = StepTimes(*map(operator.sub, self.total, earlier.total))
-        return Totals(self.steps - earlier.steps, self.seconds - earlier.seconds, own, total)
+        steps, seconds = self.steps - earlier.steps, self.seconds - earlier.seconds
+        return Totals(steps, seconds, own, total, self.tokens - earlier.tokens)
 
     def figures(self, ranks: int) -> dict[str, float]:
         """Returns samples a second over all ranks, and the mean rank's milliseconds a step."""
@@ -32,6 +34,7 @@ class Totals(NamedTuple):
         total, to_ms = self.total, 1000 / self.steps / ranks
         return {
             "samples_per_second": total.samples / self.seconds,
+            **({"tokens_per_second": self.tokens / self.seconds} if self.tokens else {}),
             "data_ms": total.data * to_ms,
             "compute_ms": total.compute * to_ms,
             "sync_ms": total.sync * to_ms,
@@ -53,7 +56,9 @@ class Throughput(BuiltInCallback):
     def after_sync(self, run: Run, interval: Interval) -> None:
         before = self._now
         steps, seconds = before.steps + len(interval.steps), before.seconds + interval.seconds
-        self._now = Totals(steps, seconds, interval.own, interval.total)
+        sums = added({}, interval.entries)
+        tokens = before.tokens + sums.get(TOKENS, [0.0])[0]
+        self._now = Totals(steps, seconds, interval.own, interval.total, tokens)
         has_compiled = interval.compile_seconds != self._compile_seconds
         self._compile_seconds = interval.compile_seconds
         if steps <= WARM_UP_STEPS:
@@ -62,12 +67,14 @@ class Throughput(BuiltInCallback):
             self._warm = self._now.since(before.since(self._warm))
             self._logged = self._now.since(before.since(self._logged))
         overall, size = self._overall(), run.world.size
+        latest = self._now.since(before).figures(size)
         self._event = StepsTaken(
             step=run.step,
             last_step=known(run.cadence.last_step),
-            loss=means(added({}, interval.entries)).get("loss", math.nan),
-            samples_per_second=self._now.since(before).figures(size)["samples_per_second"],
+            loss=means(sums).get("loss", math.nan),
+            samples_per_second=latest["samples_per_second"],
             step_seconds=overall.seconds / overall.steps,
+            tokens_per_second=latest.get("tokens_per_second", 0.0),
         )
         run.records.event(self._event)
         if interval.peak_memory:

@@ -51,7 +51,9 @@ def batches_refused(recipe: Recipe, train: MapDataset) -> Iterator[None]:
 
 def needing_total(recipe: Recipe, config: ResolvedConfig) -> str | None:
     """Names the schedule if it needs the run's length, and --steps does not give that."""
-    if config.schedule is None and callable(recipe.schedule):
+    if 0 < config.warmup_steps < 1:
+        what, needs_total = "a warm-up that is a share of the run", True
+    elif config.schedule is None and callable(recipe.schedule):
         what, needs_total = "the recipe's schedule", reads_total(recipe.schedule)
     elif recipe.scheduler and config.scheduler_interval != "epoch":
         what, needs_total = "the recipe's scheduler", reads_total(recipe.scheduler)

@@ -63,7 +63,9 @@ class FullySharded(Sharded):
         large = [p for p in self.model.parameters() if p not in self._whole and paging.is_large(p)]
         return offloading(self.model, large if is_gpu(device) else [], device)
 
-    def choose_units(self, trials: Trials, written: Collection[str]) -> list[str]:
+    def choose_units(
+        self, trials: Trials, written: Collection[str], reused: Collection[nn.Module]
+    ) -> list[str]:
         for parameter, name in self._names.items():
             if name in written:
                 self._whole[parameter] = "forward changes it"
@@ -71,6 +73,7 @@ class FullySharded(Sharded):
         whole = {p for name, p in self.trained.named_parameters() if name in names}
         with self._world.alone():
             own = unfit_layers(self.model, whole, trials)
+        own |= {name for name, layer in self.model.named_modules() if layer in reused}
         self._units = units_of(self.model, whole, set().union(*self._world.all_gather(own)))
         return list(self._notes())
 

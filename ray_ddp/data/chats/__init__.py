@@ -1,0 +1,1 @@
+"""Chats, completions, texts and preference pairs: from their files to tokens."""

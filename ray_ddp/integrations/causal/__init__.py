@@ -1,0 +1,1 @@
+"""Causal language models of transformers: their loss without padding, DPO, and answers."""
