@@ -10,7 +10,10 @@ import subprocess
 import sys
 import tempfile
 import uuid
+from concurrent.futures import ThreadPoolExecutor, wait
 from pathlib import Path
+
+import psutil
 
 from tests.offline import go_offline
 
@@ -69,6 +72,18 @@ def train(*flags, program=(sys.executable,)):
     return json.loads(Path("runs", name, "summary.json").read_text())
 
 
+def with_peak(runner):
+    """Adds `peak_gb` to the result: the most memory that the runner's processes held at once."""
+    peak = 0
+    with ThreadPoolExecutor(1) as pool:
+        running = pool.submit(runner)
+        while not wait([running], 0.25).done:
+            with contextlib.suppress(psutil.Error):
+                held = (each.memory_info() for each in psutil.Process().children(recursive=True))
+                peak = max(peak, sum(each.rss - each.shared for each in held))
+    return running.result() | {"peak_gb": peak / 1e9}
+
+
 def alternate(title, runners, rounds):
     """Returns each runner's results. Every other round goes backwards."""
     results = collections.defaultdict(list)
@@ -76,7 +91,7 @@ def alternate(title, runners, rounds):
         for name in reversed(runners) if number % 2 else runners:
             results[name].append(runners[name]())
             rate = results[name][-1]["samples_per_second"]
-            print(f"{title}, {name}: {rate:,.1f}", file=sys.stderr, flush=True)
+            print(f"{title}, {name}: {rate:,.2f}", file=sys.stderr, flush=True)
     return results
 
 

@@ -3,27 +3,37 @@
 It fails if ray_ddp's validation loss is not the plain script's.
 """
 
+import functools
 import os
 import statistics
 import subprocess
 import sys
 from pathlib import Path
 
-from benchmarks import harness
+from benchmarks import chat_work, harness
 from benchmarks.harness import HERE, TORCHRUN, last_json, print_table, run, spread, train
 from benchmarks.real_work import ENCODER
 
 # After the 3 that warm up, `text` takes the 25 steps that group_by_length sorts as one stretch.
-STEPS = {"text": 28, "gpt": 120, "mnist-cnn": 400, "mnist-mlp": 1500, "cifar10-vgg11": 11}
+STEPS = {
+    "chat": 8,
+    "text": 28,
+    "gpt": 120,
+    "mnist-cnn": 400,
+    "mnist-mlp": 1500,
+    "cifar10-vgg11": 11,
+}
 STEPS_WITHOUT_DROPOUT = 4
 # Of the loss, relative. Dropout and augmentation draw other numbers, and VGG11 is still at chance.
 TOLERANCES = {
+    "chat": 1e-4,
     "text": 0.05,
     "gpt": 1e-4,
     "mnist-cnn": 0.15,
     "mnist-mlp": 1e-3,
     "cifar10-vgg11": None,
 }
+MODELS = {"text": ENCODER, "chat": chat_work.MODEL}
 ROUNDING = 1e-5
 PLAIN, OURS = "plain DDP", "ray_ddp"
 
@@ -46,6 +56,16 @@ def contenders(workload, data, steps, more=()):
         f"{OURS}, own loop with `run.backward`": own_loop("--backward"),
     }
     ported, clip = f"{HERE}/real_recipes.py:", ("--clip-grad-norm", 1)
+    if workload == "chat":
+        same = "--schedule", "constant", "--warmup-steps", 0, "--generate-samples", 0
+        runners = {
+            PLAIN: script("chat_ddp.py", "plain", data),
+            f"{OURS}, `sft`": ours("sft", "--model", chat_work.MODEL, *same),
+            "TRL": script("chat_ddp.py", "trl", data),
+            "TRL, padding-free": script("chat_ddp.py", "padding-free", data),
+            f"{OURS}, ported as it is": ours(HERE / "chat_recipe.py"),
+        }
+        return {name: functools.partial(harness.with_peak, each) for name, each in runners.items()}
     if workload == "text":
         return {
             PLAIN: script("real_ddp.py", workload, data),
@@ -80,11 +100,14 @@ def report(workload, results, most):
         if "data_ms" in found[0]:
             parts = (f"{part}_ms" for part in ("data", "compute", "sync"))
             split = ", ".join(f"{statistics.median(e[p] for e in found):.2f}" for p in parts)
-        shown = spread(rates, ",.1f" if plain < 100 else ",.0f")
+        shown = spread(rates, f",.{(plain < 100) + (plain < 10)}f")
         loss = f"{found[0]['val_loss']:.5f}" if "val_loss" in found[0] else ""
         rows.append((name, shown, f"{rate / plain:.2f}x", f"{rate / most:.0%}", loss, split))
     header = "samples/s", "over plain DDP", "of the limit", "val loss", "data, compute, sync ms"
     print_table((workload, *header), rows)
+    if "peak_gb" in results[PLAIN][0]:
+        peaks = [(n, spread([e["peak_gb"] for e in found], ".1f")) for n, found in results.items()]
+        print_table((workload, "peak GB of all processes"), peaks)
     for name, found in results.items():
         if seconds := [f"{e['compile_seconds']:.1f}" for e in found if "compile_seconds" in e]:
             print(f"\n{name}, seconds of compiling in each round: {', '.join(seconds)}")
@@ -110,12 +133,12 @@ def without_dropout(data):
     return other_losses("text without dropout", results, ROUNDING)
 
 
-def fetch_encoder():
-    """The one download, made before the network is closed."""
+def fetch(model):
+    """Downloads it, before the network is closed."""
     os.environ.setdefault("HF_HOME", str(Path.home() / ".cache/huggingface"))
     code = "import huggingface_hub as hub, sys; hub.snapshot_download(sys.argv[1], allow_patterns="
     code += "['*.json', '*.txt', 'model.safetensors'])"
-    subprocess.run([sys.executable, "-c", code, ENCODER], check=True)
+    subprocess.run([sys.executable, "-c", code, model], check=True)
 
 
 def main():
@@ -123,8 +146,8 @@ def main():
     parser.add_argument("--only", nargs="+", choices=STEPS, default=list(STEPS))
     parser.add_argument("--rounds", type=int, default=3)
     args, wrong = parser.parse_args(), []
-    if "text" in args.only:
-        fetch_encoder()
+    for workload in MODELS.keys() & args.only:
+        fetch(MODELS[workload])
     with harness.scratch() as folder:
         limits = last_json(run(*TORCHRUN, HERE / "arithmetic.py", args.data, *args.only))
         print(f"Matrix products: {limits['rate'] / 1e9:.0f} GFLOP/s on both cores together.")
@@ -132,6 +155,8 @@ def main():
             data, steps = args.data, STEPS[workload]
             if workload == "cifar10-vgg11":  # the yardstick decodes all images at each start
                 data = harness.cifar_slice(data, folder / "slice", 140 * steps, 200).parent
+            elif workload == "chat":
+                data = chat_work.write_chats(data, folder / "chats")
             results = harness.alternate(workload, contenders(workload, data, steps), args.rounds)
             report(workload, results, limits["rate"] / limits["operations"][workload])
             wrong += other_losses(workload, results, TOLERANCES[workload])

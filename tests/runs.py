@@ -43,7 +43,14 @@ def assert_same_bits(one, other):
 
 def figures(run):
     """The logged rows, but for what depends on the clock or the machine."""
-    timings = ("samples_per_second", "data_ms", "compute_ms", "sync_ms", "peak_memory_gb")
+    timings = (
+        "tokens_per_second",
+        "samples_per_second",
+        "data_ms",
+        "compute_ms",
+        "sync_ms",
+        "peak_memory_gb",
+    )
     return [{k: v for k, v in row.items() if k not in timings} for row in metrics(run)]
 
 

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, cast
 
 import torch
 from torch import Tensor, nn
+from torch.nn.functional import cross_entropy
 
 from ray_ddp.config import Option
 from ray_ddp.data.chats.encoding import Encoder
@@ -19,6 +20,7 @@ from ray_ddp.errors import InputError
 from ray_ddp.integrations.causal.answers import answer, context_of, stop_tokens
 from ray_ddp.integrations.huggingface import quietly
 from ray_ddp.recipe import DataInfo, Recipe
+from ray_ddp.utils.device import HALF_DTYPES
 
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase
@@ -29,7 +31,7 @@ DTYPES = ("auto", "float32", "bfloat16", "float16", "float64")
 OPTIONS: dict[str, Option] = {
     "model": None,
     "lora_rank": 0,
-    "lora_alpha": 0.0,  # twice the rank
+    "lora_alpha": 0,  # twice the rank
     "max_length": 0,  # DEFAULT_LENGTH, or the model's limit
     "chat": False,
     "chat_template": None,
@@ -131,7 +133,7 @@ def network(
     info: DataInfo,
     model: str,
     lora_rank: int,
-    lora_alpha: float,
+    lora_alpha: int,
     dtype: str,
     activation_checkpointing: bool,
     chat_template: str | None,
@@ -141,8 +143,11 @@ def network(
 
     with _loading("a causal language model", source := _source(model, launch_folder)):
         base = AutoModelForCausalLM.from_pretrained(source, dtype=dtype, trust_remote_code=False)
-    if getattr(base.config, "is_decoder", None) is False and not base.can_generate():
-        raise InputError(f"{source} sees later tokens. This recipe takes a causal language model.")
+    if not _predicts_next_token(base):
+        raise InputError(
+            f"{source} sees later tokens, or its loss is not that of the next token. This recipe "
+            "takes a causal language model."
+        )
     if info.is_chat:  # a base model has learnt to stop only at the end of a text
         tokenizer = tokenizer_of(model, chat_template, launch_folder)
         with contextlib.suppress(BadRow):
@@ -172,12 +177,27 @@ def network(
         ) from None
 
 
+@torch.no_grad()
+def _predicts_next_token(base: nn.Module) -> bool:
+    """Is false for encoders, and for the decoders of seq2seq models, which load as causal too."""
+    ids = torch.tensor([[5, 6, 7, 8], [5, 6, 7, 9]])
+    with quietly(hides_warnings=True):
+        output = base(input_ids=ids, labels=ids, use_cache=False)
+    logits = output.logits.float()
+    earlier, last = (logits[0] - logits[1]).abs().amax(1).split(3)
+    shifted = cross_entropy(logits[:, :-1].transpose(1, 2), ids[:, 1:])
+    unshifted = cross_entropy(logits.transpose(1, 2), ids)
+    is_shifted = not output.loss.float().isclose(unshifted) or unshifted.isclose(shifted)
+    rounding = 0.3 if base.dtype in HALF_DTYPES else 1e-3
+    return bool(is_shifted and earlier.max() <= rounding * last)
+
+
 def optimizer(parameters: list[Tensor], lr: float, weight_decay: float) -> torch.optim.Optimizer:
     if not weight_decay:
         return torch.optim.AdamW(parameters, lr, weight_decay=0.0)
     matrices = {"params": [p for p in parameters if p.ndim > 1], "weight_decay": weight_decay}
     others = {"params": [p for p in parameters if p.ndim <= 1], "weight_decay": 0.0}
-    return torch.optim.AdamW([each for each in (matrices, others) if each["params"]], lr)  # type: ignore[arg-type]
+    return torch.optim.AdamW([each for each in (matrices, others) if each["params"]], lr)
 
 
 _kept_tokenizer = functools.lru_cache(1)(tokenizer_of)

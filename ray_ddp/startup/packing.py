@@ -1,10 +1,12 @@
 """Finds out whether a causal language model gives its own gradient without the padding."""
 
 import contextlib
+import math
 from collections.abc import Callable, Mapping, Sequence
 
 import torch
 from torch import Tensor, nn
+from torch.nn.functional import cross_entropy
 from torch.nn.utils.rnn import pad_sequence
 
 from ray_ddp.check.draws import Draws
@@ -28,8 +30,8 @@ from ray_ddp.recipe import Batch
 
 TRIED_LENGTHS = 13, 9, 5
 COMPARED_SIZE = 1 << 18  # of a parameter, since all gradients at once need not fit on a device
-# Hides no fault, and allows for the sums in another order in a deep model.
-SLACK = 10
+SLACK = 5  # over the usual tolerance, since the layers round otherwise; a fault is far larger
+SAME_LOSS = 2e-6
 
 
 def find_packing(model: nn.Module, batch: Batch) -> Packing | None:
@@ -42,8 +44,7 @@ def find_packing(model: nn.Module, batch: Batch) -> Packing | None:
     trainable = sorted((p for p in model.parameters() if p.requires_grad), key=Tensor.numel)
     compared = [p for p in trainable if p.numel() <= COMPARED_SIZE] or trainable[:1]
     sizes = torch.tensor([p.numel() for p in compared], dtype=torch.float64, device="cpu")
-    tolerance = tolerance_of([torch.float32, *(p.dtype for p in model.parameters())])
-    tolerance *= SLACK if tolerance == tolerance_of([torch.float32]) else 1
+    tolerance = SLACK * tolerance_of([torch.float32, *(p.dtype for p in model.parameters())])
 
     def measure(take: Callable[[], Tensor]) -> Measure:
         with draws, torch.enable_grad():
@@ -52,6 +53,13 @@ def find_packing(model: nn.Module, batch: Batch) -> Packing | None:
         draws.replay(0)
         return Measure(loss.item(), sketches(gradients))
 
+    with draws, torch.no_grad():
+        output = model(**tried, use_cache=False)
+    draws.replay(0)
+    # On the same logits, so that even a small further term shows, such as an experts' loss.
+    logits, labels = output.logits[:, :-1].float(), tried["labels"][:, 1:]
+    if not math.isclose(output.loss, cross_entropy(logits.mT, labels), rel_tol=SAME_LOSS):
+        return None
     expected = measure(lambda: model(**tried, use_cache=False).loss)
     names = {layer: name for name, layer in pretrained.named_modules() if name}
     parts = dict.fromkeys([pretrained.base_model, pretrained.get_decoder()])

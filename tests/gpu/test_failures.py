@@ -228,9 +228,9 @@ def mistakes():
             {"log_every": 40},
         ),
         "by-position": (changed(forward=by_position, data=whole_batches), {"micro_batch_size": 4}),
-        "memory": (large, {}),
+        "memory": (large, {"allow_inexact": True}),
         "memory-mended": (large, {"micro_batch_size": 50}),
-        "memory-later": (changed(model=broad, callbacks=[Grows()]), {}),
+        "memory-later": (changed(model=broad, callbacks=[Grows()]), {"allow_inexact": True}),
         "bad-label": (changed(callbacks=[Mislabels()], forward=mislabelled), {}),
         "after-that": (awkward, {}),
     }

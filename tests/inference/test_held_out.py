@@ -59,7 +59,7 @@ def on_disk(folder):
 def scored(data=None, split=None, weights="best", built_in=False):
     run = ray_ddp.load_run("runs/run", weights)
     run.settings["recipe"] = "images" if built_in else run.settings["recipe"]
-    return contents(select(run, read_config(run.folder), data, split, False, weights).dataset)
+    return contents(select(run, read_config(run.folder), data, split, False, weights)[0].dataset)
 
 
 def test_images_that_have_moved_to_a_held_out_folder_are_left_out():
@@ -110,7 +110,9 @@ def test_a_run_that_was_split_by_position_keeps_its_split(fit_as_released):
     trained = on_disk("set") - held_out
     Path("aside.png").rename(added)
     run = ray_ddp.load_run("runs/run", recipe=recipe)
-    assert not contents(select(run, read_config(run.folder), None, None, False).dataset) & trained
+    assert (
+        not contents(select(run, read_config(run.folder), None, None, False)[0].dataset) & trained
+    )
 
 
 def test_a_test_folder_that_chose_the_weights_is_no_test_of_them(fit_as_released):

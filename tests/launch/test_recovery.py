@@ -61,3 +61,34 @@ def test_a_killed_fork_server_and_a_killed_worker_of_rays_are_replaced(ray_addre
     runs.assert_same_run("run", "whole")
     left = map_tree(psutil.Process.cmdline, int(os.environ["TEST_RAY_PID"]))
     assert not [words for words in left.values() if "fork_server" in " ".join(words)]
+
+
+HUNGRY = """
+import dataclasses, torch, troubled
+
+def allocate(gradient):
+    if len(gradient) > 4:
+        raise torch.OutOfMemoryError("CUDA out of memory.")
+
+def watch(layer, inputs, outputs):
+    if outputs.requires_grad:
+        outputs.register_hook(allocate)
+
+def model(info, width):
+    network = troubled.model(info, width)
+    network = torch.nn.Sequential(*(each for each in network if "Norm" not in repr(each)))
+    network[-2].register_forward_hook(watch)
+    return network
+
+recipe = dataclasses.replace(troubled.recipe, model=model)
+"""
+
+
+def test_ray_launches_again_with_a_micro_batch_that_fits():
+    Path("troubled.py").write_text(Path(troubled.FILE).read_text())
+    Path("recipe.py").write_text(HUNGRY)
+    flags = ["--recipe", "recipe.py", "--cpus-per-worker", 1, "--micro-batch-size"]
+    run_ranks(2, *troubled.flags("whole", *flags, 4))
+    shown = train(*troubled.flags("run", *flags, 8, "--num-workers", 2)).wait()
+    assert "goes on with --micro-batch-size 4" in shown
+    runs.assert_same_run("run", "whole")

@@ -62,3 +62,9 @@ def test_ppo_solves_cartpole():
     flags = "--launcher", "inline", "--cpus-per-worker", 1, "--name", "ppo"
     assert "Solved." in train("--script", EXAMPLES / "ppo.py", *flags).wait()
     assert json.loads(Path("runs/ppo/summary.json").read_text())["status"] == "finished"
+
+
+def test_grpos_reward_rises():
+    shown = run_ranks(2, "--script", EXAMPLES / "grpo.py", "--name", "grpo", "--", "--steps", 60)
+    rewards = [float(line.split()[-1]) for line in shown.splitlines() if ": reward" in line]
+    assert rewards[0] < 0.25 and rewards[-1] > 0.45

@@ -1,6 +1,8 @@
 """Turns an example into tokens, and finds those that count in the loss."""
 
 import datetime
+import functools
+import re
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, NamedTuple, cast
 
@@ -13,6 +15,7 @@ if TYPE_CHECKING:
 
 # Some templates print today's date, which would make each day's data another.
 TEMPLATE_DATE = datetime.datetime(2025, 1, 1)
+TODAY = re.compile(r"""strftime_now\(\s*("[^"]*"|'[^']*')\s*\)""")
 STAND_IN: Message = {"role": "assistant", "content": "\ue000"}  # of private use, so in no text
 END_WITHIN = 4  # tokens after a turn's content, among which its end token is looked for
 
@@ -44,8 +47,8 @@ class Encoder:
     def prompt(self, example: Example) -> list[int]:
         """Returns the tokens after which the model is to answer."""
         if isinstance(example, Chat):
-            return self._tokens(self._rendered(example, example.messages, prompts=True))
-        tokens = self._tokens(example.prompt, True)
+            return self._templated(example, example.messages, add_generation_prompt=True)
+        tokens = self._tokens(example.prompt)
         is_closed = len(tokens) > 1 and tokens[-1] == self.tokenizer.eos_token_id
         return tokens[:-1] if is_closed else tokens
 
@@ -66,26 +69,24 @@ class Encoder:
         return Encoded(np.array(tokens[: self.most], np.uint32), counts, len(tokens) > self.most)
 
     def _text(self, text: Text) -> list[int]:
-        tokens, end = self._tokens(text.prompt + text.completion, True), self.tokenizer.eos_token_id
+        tokens, end = self._tokens(text.prompt + text.completion), self.tokenizer.eos_token_id
         if not (text.prompt + text.completion).strip():
             return []
         return tokens if end is None or tokens[-1:] == [end] else [*tokens, end]
 
     def _chat(self, chat: Chat) -> tuple[list[int], list[tuple[int, int]]]:
         """Returns the whole chat's tokens, and the span of each turn that counts."""
-        whole = self._rendered(chat, chat.messages)
-        tokens, spans = self._tokens(whole), []
+        tokens, spans = self._templated(chat, chat.messages), []
+        text = cast(str, self._templated(chat, chat.messages, tokenize=False))
         for number in chat.counted:
-            for call in cast(list[dict], chat.messages[number].get("tool_calls", ())):
-                if call["function"]["name"] not in whole:
-                    raise BadRow("the chat template leaves out tool calls. Give a --chat-template.")
-            start, stop = self._by_prefixes(chat, number, whole, tokens) or self._by_stand_in(
-                chat, number, whole, tokens
-            )
-            content = str(chat.messages[number]["content"]).strip()
-            if content and self._decoded(tokens[start:stop]).rstrip().endswith(content):
+            _require_written(message := chat.messages[number], text)
+            span = self._by_prefixes(chat, number, tokens)
+            start, stop = span or self._by_stand_in(chat, number, tokens)
+            content = str(message["content"]).strip()
+            is_open = content and self._decoded(tokens[start:stop]).rstrip().endswith(content)
+            if is_open and self._special.isdisjoint(tokens[stop - 1 : stop]):
                 # The template closes no turn, as where the next role's token ends it.
-                if stop == len(tokens) and self.tokenizer.eos_token_id not in (None, tokens[-1]):
+                if stop == len(tokens) and self.tokenizer.eos_token_id is not None:
                     tokens.append(self.tokenizer.eos_token_id)
                 stop += not self._special.isdisjoint(tokens[stop : stop + 1])
             spans.append((start, stop))
@@ -93,56 +94,60 @@ class Encoder:
                 break
         return tokens, spans
 
-    def _by_prefixes(
-        self, chat: Chat, number: int, whole: str, tokens: list[int]
-    ) -> tuple[int, int] | None:
+    def _by_prefixes(self, chat: Chat, number: int, tokens: list[int]) -> tuple[int, int] | None:
         """Returns what the turn adds to the prompt for it, if both stand so in the whole chat."""
         is_last = number + 1 == len(chat.messages)
         try:
-            before = self._rendered(chat, chat.messages[:number], prompts=True)
-            through = whole if is_last else self._rendered(chat, chat.messages[: number + 1])
+            before = self._templated(chat, chat.messages[:number], add_generation_prompt=True)
+            through = tokens if is_last else self._templated(chat, chat.messages[: number + 1])
         except BadRow:
             return None
-        if not (whole.startswith(through) and through.startswith(before)):
-            return None
-        stop = len(tokens) if is_last else shared_length(self._tokens(through), tokens)
-        return shared_length(self._tokens(before), tokens), stop
+        start, stop = shared_length(before, tokens), shared_length(through, tokens)
+        # A last token may have joined with what follows it.
+        return (start, stop) if start + 1 >= len(before) and stop + 1 >= len(through) else None
 
-    def _by_stand_in(
-        self, chat: Chat, number: int, whole: str, tokens: list[int]
-    ) -> tuple[int, int]:
+    def _by_stand_in(self, chat: Chat, number: int, tokens: list[int]) -> tuple[int, int]:
         """Returns what changes if the turn is replaced, with its end token.
 
         This serves templates that write a turn in another way once others follow it.
         """
         messages = [*chat.messages[:number], STAND_IN, *chat.messages[number + 1 :]]
-        other = self._rendered(chat, messages)
-        first = shared_length(whole, other)
-        last = len(whole) - shared_length(whole[first:][::-1], other[first:][::-1])
-        start, stop = (shared_length(self._tokens(whole[:end]), tokens) for end in (first, last))
-        near = range(stop, min(stop + END_WITHIN, len(tokens)))
+        start = shared_length(tokens, other := self._templated(chat, messages))
+        stop = len(tokens) - shared_length(tokens[start:][::-1], other[start:][::-1])
+        near = range(max(start, stop - 1), min(stop + END_WITHIN, len(tokens)))
         stop = next((place + 1 for place in near if tokens[place] in self._special), stop)
-        is_blank = stop < len(tokens) and self._decoded(tokens[stop : stop + 1]).isspace()
-        return start, stop + is_blank
+        return start, stop + self._decoded(tokens[stop : stop + 1]).isspace()
 
-    def _rendered(self, chat: Chat, messages: list[Message], prompts: bool = False) -> str:
+    def _templated(self, chat: Chat, messages: list[Message], **how: bool) -> list[int]:
         if not self.tokenizer.chat_template:
             raise BadRow(
                 "it is a chat, and the model has no chat template. Use an instruction-tuned model, "
                 "or give --chat-template a Jinja file or the name of a model that has one."
             )
-        fixed = {"tokenize": False, "add_generation_prompt": prompts, "chat_template": None}
-        settings: dict = chat.settings | fixed | {"strftime_now": TEMPLATE_DATE.strftime}
+        settings: dict = chat.settings | {"tokenize": True, "return_dict": False} | how
         try:
-            return cast(str, self.tokenizer.apply_chat_template(messages, **settings))  # type: ignore[arg-type]
+            template = _dated(self.tokenizer.get_chat_template(tools=settings.get("tools")))
+            settings |= {"chat_template": template, "tokenizer_kwargs": {"verbose": False}}
+            return cast(list[int], self.tokenizer.apply_chat_template(messages, **settings))  # type: ignore[arg-type]
         except Exception as error:  # a template may raise any kind
             raise BadRow(f"the model's chat template refuses it: {error}") from None
 
-    def _tokens(self, text: str, add_special_tokens: bool = False) -> list[int]:
-        try:
-            return self.tokenizer.encode(text, add_special_tokens=add_special_tokens, verbose=False)
-        except TypeError:
-            raise BadRow("it has half of a character, as in \\ud83d. Remove that.") from None
+    def _tokens(self, text: str) -> list[int]:
+        return self.tokenizer.encode(text, verbose=False)
 
     def _decoded(self, tokens: list[int]) -> str:
         return cast(str, self.tokenizer.decode(tokens))
+
+
+@functools.lru_cache(8)
+def _dated(template: str) -> str:
+    return TODAY.sub(lambda found: TEMPLATE_DATE.strftime(found[1]), template)
+
+
+def _require_written(message: Message, text: str) -> None:
+    calls = cast(list[dict], message.get("tool_calls", ()))
+    if any(call["function"]["name"] not in text for call in calls):
+        raise BadRow("the chat template leaves out its tool calls. Give a --chat-template.")
+    words = re.findall(r"\w+", str(message["content"])[-100:], re.ASCII)
+    if words and not calls and not any(word in text for word in words):
+        raise BadRow("the chat template leaves out its answer. Give a --chat-template.")

@@ -111,6 +111,8 @@ def join_rows(
         rows.append(np.concat([rows[-1][:shared], new]) if rows else new)
         own.append(np.arange(start + shared, ends[start]))
         places[start : ends[start]], before = rows[-1], tokens
+    if length == 1:  # which transformers takes for a step of generation
+        return None
     kept = np.concat(own)
     inputs = {
         "input_ids": to_tensor(ids[None, kept], device),

@@ -73,13 +73,12 @@ def count_tokens(batch: Mapping[str, Tensor]) -> Tensor | int:
 def token_losses(
     model: nn.Module, batch: Mapping[str, Tensor], packing: Packing | None
 ) -> TokenLosses:
-    """Runs the model. A batch without any label gives one value of 0, so that it has a gradient."""
+    """Runs the model. A batch without any label gives zeros, so that it has a gradient."""
     on_host = {name: _on_host(each) for name, each in batch.items()}
     device, labels = batch["labels"].device, on_host["labels"]
     following = np.pad(labels[:, 1:], ((0, 0), (0, 1)), constant_values=NO_LABEL).ravel()
-    wanted = (
-        np.flatnonzero(following != NO_LABEL) if (following != NO_LABEL).any() else np.arange(1)
-    )
+    counted = np.flatnonzero(following != NO_LABEL)
+    wanted = counted if len(counted) else np.arange(min(2, len(following)))
     targets, rows = to_tensor(following[wanted], device), wanted // labels.shape[1]
     inputs = {name: each for name, each in batch.items() if name != "labels"}
     if not (packing and packing.applies_to(model, batch)):

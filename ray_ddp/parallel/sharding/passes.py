@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import weakref
 from collections.abc import Callable, Collection, Iterator, Sequence
 from typing import TypeVar
 
@@ -151,7 +152,8 @@ class ShardedModel:
             if (whole := owner.get_parameter(key)) not in self._gathered:
                 self._gathered[whole], self._versions[whole] = own, whole._version
             if whole.requires_grad and not whole._post_accumulate_grad_hooks:
-                whole.register_post_accumulate_grad_hook(lambda _, own=own: self.on_gradient(own))
+                noting = functools.partial(_note, weakref.ref(self), weakref.ref(own))
+                whole.register_post_accumulate_grad_hook(noting)
 
     def _enter(self, *_call: object) -> None:
         """Lets a callback call the model, which it does outside any pass."""
@@ -164,6 +166,14 @@ class ShardedModel:
         if not self._depth:
             self._gathered.clear()
             self._units[-1].reshard()
+
+
+def _note(
+    model: Callable[[], ShardedModel | None], own: Callable[[], Tensor | None], _whole: Tensor
+) -> None:
+    """Takes weak references, since the garbage collector finds no cycle through such a hook."""
+    if (sharded := model()) and (parameter := own()) is not None:
+        sharded.on_gradient(parameter)
 
 
 def _own_outputs(_layer: nn.Module, _inputs: object, outputs: Batch) -> Batch:
@@ -190,7 +200,9 @@ class Fsdp(GradientReducer):
         self._model, self._used, self._reached = model, set[Tensor](), set[Tensor]()
         model.on_gradient = self._reached.add
         self._hooks = [
-            parameter.register_post_accumulate_grad_hook(EngineHook(self._reached.add))
+            parameter.register_post_accumulate_grad_hook(
+                EngineHook(functools.partial(_note, weakref.ref(model), weakref.ref(parameter)))
+            )
             for parameter in self.parameters
             if not is_dtensor(parameter)
         ]
