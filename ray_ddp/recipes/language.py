@@ -27,6 +27,8 @@ if TYPE_CHECKING:
 
 DEFAULT_LENGTH = 2048
 SHOWN_ANSWERS = 4  # too few for a score
+# So that opening the run of another puts no other file into its export.
+TEMPLATE_SUFFIXES = ".jinja", ".jinja2", ".j2"
 DTYPES = ("auto", "float32", "bfloat16", "float16", "float64")
 OPTIONS: dict[str, Option] = {
     "model": None,
@@ -94,9 +96,11 @@ def tokenizer_of(
         tokenizer = AutoTokenizer.from_pretrained(source, trust_remote_code=False)
     if len(tokenizer) <= len(tokenizer.all_special_tokens) + 1:  # transformers has made it up
         raise InputError(f"{source} has no tokenizer. Save one there with save_pretrained.")
-    if chat_template and Path(file := _source(chat_template, launch_folder)).is_file():
-        with _loading("a chat template", file):
+    if chat_template and chat_template.endswith(TEMPLATE_SUFFIXES):
+        with _loading("a chat template", file := _source(chat_template, launch_folder)):
             tokenizer.chat_template = Path(file).read_text(encoding="utf-8-sig")
+    elif chat_template and Path(_source(chat_template, launch_folder)).is_file():
+        raise InputError(f"--chat-template {chat_template} must have a name that ends in .jinja.")
     elif chat_template:
         tokenizer.chat_template = tokenizer_of(chat_template, None, launch_folder).chat_template
     return tokenizer

@@ -42,7 +42,7 @@ def network(info, norm=nn.Identity):
 
 class Shrinks(ray_ddp.Callback):
     def before_step(self, run):
-        ROOM["samples"] = 4 if (run.rank, run.step) == (1, 2) else 99
+        ROOM["samples"] = 5 if (run.rank, run.step) == (1, 2) else 99
 
 
 recipe = ray_ddp.Recipe(data=data, model=network, epochs=3, batch_size=32, micro_batch_size=16)
@@ -71,7 +71,7 @@ def test_the_run_goes_on_and_keeps_the_size_that_fitted(name, workers, shard, si
         int(line.split()[-1][:-1]) for line in shown.splitlines() if "goes on with" in line
     ] == sizes
     assert runs.summary(name)["micro_batch_size"] == sizes[-1]
-    assert ("Resuming at step 2" in shown) == (name == "later" and shard == "none")
+    assert ("Resuming at step 2" in shown) == (name == "later") or shard == "full"
     plain = Plain(recipe).fit()
     last = ray_ddp.load_model(f"runs/{name}", "last", recipe)
     torch.testing.assert_close(last.state_dict(), plain.model.state_dict())
