@@ -124,7 +124,10 @@ def _packing(dry: DryRun, recipe: Recipe, dataset: MapDataset, validation: bool)
     with dry.trying(dataset):
         collate = collate_of(recipe, dry.options, validation)
         found = find_packing(model, _batch(dry, dataset, collate, 2, dry.world.device))
-    return dry.world.broadcast(found)
+    packing = dry.world.broadcast(found)
+    if not (packing and packing.longest_row):
+        dry.notes.append("Note: the rows stay padded, since joining them is not shown to be exact.")
+    return packing
 
 
 def _has_own_loss(model: nn.Module, forward: KeywordForward, batch: Batch) -> bool:

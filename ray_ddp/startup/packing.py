@@ -6,7 +6,7 @@ from collections.abc import Callable, Mapping, Sequence
 
 import torch
 from torch import Tensor, nn
-from torch.nn.functional import cross_entropy
+from torch.nn.functional import cross_entropy, pad
 from torch.nn.utils.rnn import pad_sequence
 
 from ray_ddp.check.draws import Draws
@@ -57,8 +57,9 @@ def find_packing(model: nn.Module, batch: Batch) -> Packing | None:
         output = model(**tried, use_cache=False)
     draws.replay(0)
     # On the same logits, so that even a small further term shows, such as an experts' loss.
-    logits, labels = output.logits[:, :-1].float(), tried["labels"][:, 1:]
-    if not math.isclose(output.loss, cross_entropy(logits.mT, labels), rel_tol=SAME_LOSS):
+    labels = pad(tried["labels"][:, 1:], (0, 1), value=NO_LABEL).flatten()
+    own = cross_entropy(output.logits.float().flatten(0, 1), labels)
+    if not math.isclose(output.loss, own, rel_tol=SAME_LOSS):
         return None
     expected = measure(lambda: model(**tried, use_cache=False).loss)
     names = {layer: name for name, layer in pretrained.named_modules() if name}

@@ -65,6 +65,11 @@ def test_the_check_takes_only_the_short_cuts_that_fit_the_model(
     assert_same_gradient(model, batch, packing)
 
 
+def test_a_large_vocabularys_rounding_is_no_difference():
+    model = tiny.model(vocab_size=50_000, initializer_range=0.5, num_hidden_layers=1)
+    assert find_packing(model, random_batch([9, 5])).longest_row
+
+
 def test_another_loss_or_a_hook_gets_no_short_cut():
     batch = random_batch([9, 5])
     experts = tiny.model(

@@ -109,7 +109,7 @@ def test_two_workers_sharding_and_a_resume_change_nothing():
         assert losses(name) == pytest.approx(expected, rel=1e-3), name
     runs.assert_same_bits("turns", "resumed")
     assert shown.count("The loss counts what is in") == len(CASES) + 2
-    assert "whole batch" not in shown
+    assert "whole batch" not in shown and "stay padded" not in shown
     summary = runs.summary("turns")
     assert summary["val_perplexity"] == pytest.approx(math.exp(summary["val_loss"]))
 
