@@ -6,11 +6,8 @@ Run under torchrun, so that both cores are busy as they are in training. Rank 0 
 import json
 import os
 import sys
-import tempfile
 import time
-from pathlib import Path
 
-import chat_work
 import plain_ddp
 import real_work as work
 import torch
@@ -41,12 +38,6 @@ def operations(model, samples):
 def needs(workload, data):
     if workload == "text":
         return operations(work.Text(), [tokens for tokens, _ in work.text_data(data)[0][::200]])
-    if workload == "chat":
-        with tempfile.TemporaryDirectory() as folder:
-            chats = chat_work.chats(chat_work.write_chats(data, Path(folder, "chats")), "train")
-        model, samples = chat_work.model(), chat_work.tokenized(chats[:12])
-        rows = [torch.tensor(sample["input_ids"]) for sample in samples]
-        return operations(lambda ids: model(ids).logits, rows)
     if workload == "gpt":
         return operations(work.Gpt(), [torch.zeros(work.CONTEXT, dtype=torch.long)])
     shape = (3, 32, 32) if workload == "cifar10-vgg11" else (1, 28, 28)

@@ -6,7 +6,6 @@ It fails if ray_ddp's validation loss is not the plain script's.
 import functools
 import os
 import statistics
-import subprocess
 import sys
 from pathlib import Path
 
@@ -102,7 +101,9 @@ def report(workload, results, most):
             split = ", ".join(f"{statistics.median(e[p] for e in found):.2f}" for p in parts)
         shown = spread(rates, f",.{(plain < 100) + (plain < 10)}f")
         loss = f"{found[0]['val_loss']:.5f}" if "val_loss" in found[0] else ""
-        rows.append((name, shown, f"{rate / plain:.2f}x", f"{rate / most:.0%}", loss, split))
+        rows.append(
+            (name, shown, f"{rate / plain:.2f}x", f"{rate / most:.0%}" if most else "", loss, split)
+        )
     header = "samples/s", "over plain DDP", "of the limit", "val loss", "data, compute, sync ms"
     print_table((workload, *header), rows)
     if "peak_gb" in results[PLAIN][0]:
@@ -134,11 +135,11 @@ def without_dropout(data):
 
 
 def fetch(model):
-    """Downloads it, before the network is closed."""
+    """Downloads it, before the network is closed. Returns its folder."""
     os.environ.setdefault("HF_HOME", str(Path.home() / ".cache/huggingface"))
-    code = "import huggingface_hub as hub, sys; hub.snapshot_download(sys.argv[1], allow_patterns="
-    code += "['*.json', '*.txt', 'model.safetensors'])"
-    subprocess.run([sys.executable, "-c", code, model], check=True)
+    code = "import huggingface_hub as hub, sys; print(hub.snapshot_download(sys.argv[1], "
+    code += "allow_patterns=['*.json', '*.txt', 'model.safetensors']))"
+    return run(sys.executable, "-c", code, model).strip()
 
 
 def main():
@@ -149,7 +150,9 @@ def main():
     for workload in MODELS.keys() & args.only:
         fetch(MODELS[workload])
     with harness.scratch() as folder:
-        limits = last_json(run(*TORCHRUN, HERE / "arithmetic.py", args.data, *args.only))
+        # Which products `chat` needs depends on its labels, and on which rows share a pass.
+        fixed = [workload for workload in args.only if workload != "chat"]
+        limits = last_json(run(*TORCHRUN, HERE / "arithmetic.py", args.data, *fixed))
         print(f"Matrix products: {limits['rate'] / 1e9:.0f} GFLOP/s on both cores together.")
         for workload in args.only:
             data, steps = args.data, STEPS[workload]
@@ -158,7 +161,8 @@ def main():
             elif workload == "chat":
                 data = chat_work.write_chats(data, folder / "chats")
             results = harness.alternate(workload, contenders(workload, data, steps), args.rounds)
-            report(workload, results, limits["rate"] / limits["operations"][workload])
+            needed = limits["operations"].get(workload)
+            report(workload, results, needed and limits["rate"] / needed)
             wrong += other_losses(workload, results, TOLERANCES[workload])
             wrong += without_dropout(data) if workload == "text" else []
     if wrong:

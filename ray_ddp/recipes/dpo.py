@@ -35,7 +35,7 @@ def defaults(
     return shared | ({"lr": LORA_LR} if lora_rank else {})
 
 
-@functools.wraps(language.network)  # whose signature names the options
+@functools.wraps(language.network, assigned=())  # whose signature names the options
 def network(info: DataInfo, **options: Option) -> nn.Module:
     """Has no dropout, which would set the model apart from its reference."""
     policy = language.network(info, **options)  # type: ignore[arg-type]

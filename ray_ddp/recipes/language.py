@@ -50,9 +50,7 @@ def defaults(
     model: str | None, lora_rank: int, val_fraction: float, dtype: str, use_gpu: bool
 ) -> dict[str, Option]:
     """Refuses bad options, and returns the defaults that follow from them."""
-    libraries = ["transformers", "peft"] if lora_rank else ["transformers"]
-    if missing := [name for name in libraries if not importlib.util.find_spec(name)]:
-        raise InputError(f"this recipe needs: pip install {' '.join(missing)}")
+    _require_libraries(lora_rank)
     mistakes = {
         "give --model the name or the folder of a causal language model.": not isinstance(
             model, str
@@ -66,6 +64,12 @@ def defaults(
     # A frozen base keeps its stored type on a GPU. Most CPUs are far slower in half precision.
     stored_type = "auto" if lora_rank and use_gpu else "float32"
     return {"dtype": stored_type, "launch_folder": str(Path.cwd())}
+
+
+def _require_libraries(lora_rank: int) -> None:
+    libraries = ["transformers", "peft"] if lora_rank else ["transformers"]
+    if missing := [name for name in libraries if not importlib.util.find_spec(name)]:
+        raise InputError(f"this recipe needs: pip install {' '.join(missing)}")
 
 
 def _source(name: str, launch_folder: str | None) -> str:
@@ -143,10 +147,14 @@ def network(
     chat_template: str | None,
     launch_folder: str | None,
 ) -> nn.Module:
+    _require_libraries(lora_rank)
     from transformers import AutoModelForCausalLM
 
     with _loading("a causal language model", source := _source(model, launch_folder)):
-        base = AutoModelForCausalLM.from_pretrained(source, dtype=dtype, trust_remote_code=False)
+        # Kernels from the hub are code too, and not every node may reach them.
+        base = AutoModelForCausalLM.from_pretrained(
+            source, dtype=dtype, trust_remote_code=False, use_kernels=False
+        )
     if not _predicts_next_token(base):
         raise InputError(
             f"{source} sees later tokens, or its loss is not that of the next token. This recipe "

@@ -23,10 +23,12 @@ from ray_ddp.integrations.causal.tokens import (
     causal_model,
     is_text_batch,
     longest_joinable_row,
+    settings_of,
     token_losses,
 )
 from ray_ddp.parallel.reducers.base import gradients_of
 from ray_ddp.recipe import Batch
+from ray_ddp.utils.reachable import is_users_class
 
 TRIED_LENGTHS = 13, 9, 5
 COMPARED_SIZE = 1 << 18  # of a parameter, since all gradients at once need not fit on a device
@@ -64,10 +66,13 @@ def find_packing(model: nn.Module, batch: Batch) -> Packing | None:
     expected = measure(lambda: model(**tried, use_cache=False).loss)
     names = {layer: name for name, layer in pretrained.named_modules() if name}
     parts = dict.fromkeys([pretrained.base_model, pretrained.get_decoder()])
-    ways = [
-        Packing(names[p], most) for most in dict.fromkeys([limit, 0]) for p in parts if p in names
-    ]
-    for way in (each for each in ways if each.applies_to(model, tried)):
+    backbones, settings = [names[each] for each in parts if each in names], settings_of(model)
+    ways = (
+        Packing(each, most, settings) for most in dict.fromkeys([limit, 0]) for each in backbones
+    )
+    for way in ways:
+        if not way.applies_to(model, tried) or _has_users_loss(model, way):
+            continue
         with contextlib.suppress(Exception):  # as from a model that computes with the mask
             found = measure(lambda: token_losses(model, tried, way).values.mean())  # noqa: B023
             differing = differing_gradients(found, expected, sizes, tolerance, None)
@@ -98,6 +103,13 @@ def _short_batch(batch: Mapping[str, Tensor], limit: float) -> dict[str, Tensor]
     if "position_ids" in batch:
         return made | {"position_ids": padded([torch.arange(n, device="cpu") for n in lengths], 0)}
     return made | {"attention_mask": padded(list(map(torch.ones_like, rows)), 0)}
+
+
+def _has_users_loss(model: nn.Module, way: Packing) -> bool:
+    """Tells whether the user's code ends the pass. It may add a term that is 0 at first."""
+    kinds = {kind for layer in way.reused_layers(model) for kind in type(layer).__mro__}
+    has_forward = any("forward" in vars(kind) and is_users_class(kind) for kind in kinds)
+    return has_forward or bool(way.settings["has own loss"])
 
 
 def _depends_on_words(model: nn.Module) -> bool:

@@ -1,5 +1,7 @@
 """Joined rows and the chunked output layer, against the model's own loss on the padded batch."""
 
+import types
+
 import numpy as np
 import pytest
 import torch
@@ -15,6 +17,7 @@ from ray_ddp.startup.packing import find_packing
 from tests.language import tiny
 
 LLAMA = tiny.model().double()
+JOINING = tokens.Packing("model", 1000, tokens.settings_of(LLAMA))
 
 
 def batch_of(rows):
@@ -40,7 +43,7 @@ def assert_same_gradient(model, batch, packing):
 @settings(max_examples=25)
 @given(st.lists(st.lists(st.integers(1, 4), min_size=1, max_size=60), min_size=1, max_size=6))
 def test_any_rows_give_the_padded_batchs_gradient(rows):
-    assert_same_gradient(LLAMA, batch_of([[2, 3], *rows]), tokens.Packing("model", 1000))
+    assert_same_gradient(LLAMA, batch_of([[2, 3], *rows]), JOINING)
 
 
 @pytest.mark.parametrize(
@@ -81,6 +84,30 @@ def test_another_loss_or_a_hook_gets_no_short_cut():
     assert_same_gradient(model, batch, packing)
 
 
+def test_a_term_that_is_switched_on_later_is_not_missed():
+    class Regularized(hf.LlamaForCausalLM):
+        factor = 0.0
+
+        def forward(self, **inputs):
+            output = super().forward(**inputs)
+            if "labels" in inputs:
+                output.loss = output.loss + self.factor * output.logits.square().mean()
+            return output
+
+    batch = random_batch([9, 5])
+    assert find_packing(Regularized(LLAMA.config), batch) is None
+    packing = find_packing(experts := tiny.model("mixtral", num_local_experts=4), batch)
+    assert packing.applies_to(experts.eval(), batch)
+    experts.config.output_router_logits = True
+    assert not packing.applies_to(experts, batch)
+
+
+def test_a_kernel_from_the_hub_keeps_the_short_cuts():
+    norm = (model := tiny.model()).model.norm
+    norm.forward = types.MethodType(type(norm).forward, norm)  # as `kernelize` sets one
+    assert find_packing(model, random_batch([9, 5])).longest_row
+
+
 def test_other_layouts_of_a_batch():
     rows = [{"input_ids": list(range(3, n))} for n in (9, 30, 12)]
     flat = hf.DataCollatorWithFlattening()(rows)
@@ -111,7 +138,7 @@ def test_no_tensor_grows_as_tokens_squared_or_as_tokens_times_words(monkeypatch)
     )
     with Sizes() as sizes:
         with keeping:
-            losses = tokens.token_losses(LLAMA, batch, tokens.Packing("model", 1000)).values
+            losses = tokens.token_losses(LLAMA, batch, JOINING).values
         losses.sum().backward()
     LLAMA.zero_grad()
     assert len(losses) > 1000

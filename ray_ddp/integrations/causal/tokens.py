@@ -33,9 +33,11 @@ class Packing:
 
     backbone: str  # the part whose `last_hidden_state` the output layer reads
     longest_row: float  # that can be joined to others; 0 if none can
+    settings: Mapping[str, object]  # of the model when it was checked, which a callback may change
 
     def applies_to(self, model: nn.Module, batch: Batch) -> bool:
-        return is_text_batch(batch) and not _is_patched(model)
+        is_as_checked = settings_of(model) == self.settings and not _is_patched(model)
+        return is_as_checked and is_text_batch(batch)
 
     def reused_layers(self, model: nn.Module) -> list[nn.Module]:
         """Returns the layers that are called again for each chunk of the output layer."""
@@ -124,6 +126,14 @@ class _OutputLayer:
         return _losses(logits.squeeze(0), targets)
 
 
+def settings_of(model: nn.Module) -> dict[str, object]:
+    """Returns the switches and numbers by which a model of the library may change its loss."""
+    pretrained = cast("PreTrainedModel", causal_model(model))
+    named = vars(pretrained.config) | vars(pretrained) | {"training": None}
+    numbers = {n: v for n, v in named.items() if isinstance(v, int | float) and n[0] != "_"}
+    return numbers | {"has own loss": "_loss_function" in named}
+
+
 def longest_joinable_row(pretrained: "PreTrainedModel") -> float:
     """Returns the limit that the model's settings put on joining, which no short batch can show."""
     config = pretrained.config.get_text_config().to_dict()
@@ -145,6 +155,9 @@ def _is_patched(model: nn.Module) -> bool:
     for layer in model.modules():
         hooks = (*layer._forward_hooks.values(), *layer._forward_pre_hooks.values())
         homes = (str(getattr(getattr(each, "func", each), "__module__", "")) for each in hooks)
-        if "forward" in vars(layer) or not all(home.startswith(HARMLESS_HOOKS) for home in homes):
+        # On GPUs, transformers gives some layers the `forward` of a kernel from its hub.
+        own = vars(layer).get("forward")
+        is_kernel = hasattr(layer, "kernel_layer_name") and getattr(own, "__self__", None) is layer
+        if (own and not is_kernel) or not all(home.startswith(HARMLESS_HOOKS) for home in homes):
             return True
     return False
