@@ -36,7 +36,7 @@ REPORT = ROOT / "gpu-report.md"
 TESTS = {
     "nccl": (["nccl", "training", "waits"], "nccl"),
     "sharding": (["sharding"], ""),
-    "training": (["training", "waits"], "not nccl"),
+    "training": (["training", "waits", "language"], "not nccl"),
     "ray": (["ray"], ""),
 }
 PARTS = [*TESTS, "benchmark"]
