@@ -171,6 +171,7 @@ def test_each_format_gives_the_same_samples(s3):
         ("a.json", '[{"text": "a"},\n{"text": "b"}', "line 2 (row 3): it is not JSON"),
         ("a.csv", 'prompt,completion\n"a\nb",c\nd,e,f\n', "line 4: it has 3 cells"),
         ("a.csv", 'text\na\n"b\nc\n', "line 3: it is not CSV"),
+        ("a.csv", "My export\nprompt,completion\na,b\n", "line 1: it must name the columns"),
         ("a.parquet", "text", "a.parquet: the file is damaged"),
     ],
     ids=lambda value: value[:30],
@@ -179,6 +180,12 @@ def test_a_bad_row_is_named(name, content, message):
     Path(name).write_text(content, errors="surrogateescape")
     with pytest.raises(InputError, match=re.escape(message)):
         read(name)
+
+
+def test_a_space_after_the_comma_is_text_unless_the_header_has_one():
+    Path("a.csv").write_text("prompt,completion\nQ, A\n")
+    Path("b.csv").write_text('prompt, completion\nQ, "A, B"\n')
+    assert [texts(read(f"{name}.csv")[0]) for name in "ab"] == [["Q[ A<eos>]"], ["Q[A, B<eos>]"]]
 
 
 def test_the_summary_shows_a_sample_and_what_is_lost():

@@ -188,11 +188,16 @@ def _not_json(error: Exception) -> str:
 
 
 def _table_rows(file: ShardFile, lines: Iterator[str], known: Collection[str]) -> Iterator[Row]:
-    first = next((line for line in lines), "")
-    headers = {d: next(csv.reader([first], delimiter=d), []) for d in ",;\t"}
+    first = next(lines, "")
+    headers = {d: next(csv.reader([first], delimiter=d, skipinitialspace=True), []) for d in ",;\t"}
     delimiter = max(headers, key=lambda d: sum(n.strip().lower() in known for n in headers[d]))
     names = [name.strip() for name in headers[delimiter]]
-    reader, start = csv.reader(lines, delimiter=delimiter, strict=True), 2
+    if first and not any(name.lower() in known for name in names):
+        problem = f"it must name the columns, such as prompt,completion, and is {first.strip():.80}"
+        raise bad_row(f"{file}, line 1", problem)
+    # A completion often begins with a space on purpose, and a column's name never does.
+    is_spaced, start = f"{delimiter} " in first, 2
+    reader = csv.reader(lines, delimiter=delimiter, strict=True, skipinitialspace=is_spaced)
     before = csv.field_size_limit(MAX_RECORD_BYTES)
     try:
         for cells in reader:
@@ -202,7 +207,7 @@ def _table_rows(file: ShardFile, lines: Iterator[str], known: Collection[str]) -
             if len(cells) < len([*filter(None, names)]) or any(cells[len(names) :]):
                 problem = f"it has {len(cells)} cells, and the header {len(names)}."
                 raise bad_row(place, f"{problem} Put quotes around a cell with a {delimiter!r}.")
-            yield Row(place, {n: cell for n, cell in zip(names, cells, strict=False) if cell})
+            yield Row(place, {n: cell for n, cell in zip(names, cells, strict=False) if n and cell})
     except csv.Error as error:
         problem = f"it is not CSV ({error}). Close each quote, and double those inside a cell."
         raise bad_row(f"{file}, line {start:,}", problem) from None
