@@ -90,7 +90,7 @@ class DataInfo:
     std: tuple[float, ...] = ()
     restoring: bool = False  # saved weights will replace the model's, so download none
     pixel_range: tuple[float, ...] = ()  # black and white in image files of more than 8 bits
-    is_chat: bool = False  # whether `sft` or `dpo` has put the samples through a chat template
+    chat_template: str = ""  # through which `sft` or `dpo` has put the samples, if any
 
     @property
     def num_classes(self) -> int:
@@ -107,7 +107,7 @@ class DataInfo:
             std=tuple(saved.get("std", ())),
             restoring=True,
             pixel_range=tuple(saved.get("pixel_range", ())),
-            is_chat=saved.get("is_chat", False),
+            chat_template=saved.get("chat_template", ""),
         )
 
 

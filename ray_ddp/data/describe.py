@@ -31,7 +31,7 @@ def split_sample(sample: Any) -> tuple[Any, Any]:
 
 def describe(train: MapDataset, val: MapDataset | None, seed: int) -> DataInfo:
     if isinstance(train, TokenizedSet):
-        return DataInfo(is_chat=train.is_chat)
+        return DataInfo(chat_template=train.chat_template)
     shown = train if val is None else val
     seed_all(seed, "describe")
     with unchanged(shown, tensors=False):

@@ -36,7 +36,9 @@ def answer_files(
     assert pretrained is not None
     tokenizer, context = text_tokenizer(run, pretrained), context_of(pretrained.config)
     encoder = Encoder(tokenizer, context)
-    prompts = [_prompt(row, encoder, run.info.is_chat) for name in names for row in _rows(name)]
+    prompts = [
+        _prompt(row, encoder, bool(run.info.chat_template)) for name in names for row in _rows(name)
+    ]
     if not prompts:
         raise InputError(f"there is no prompt in {', '.join(names)}.")
     order = sorted(range(len(prompts)), key=lambda number: -len(prompts[number].tokens))

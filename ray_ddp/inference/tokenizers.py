@@ -76,7 +76,7 @@ def _held(run: SavedRun) -> list[Preprocessor]:
 
     recipe = run.recipe
     if language.is_language_recipe(recipe):
-        return [with_options(language.tokenizer_of, run.options)()]
+        return [with_options(language.trained_tokenizer, run.options)(run.info)]
     holders = (recipe.collate, recipe.val_collate, recipe.forward, recipe.step, recipe.data)
     for holder in (*holders, recipe.read_file, recipe.model, run.model):
         if processors := instances_of((ProcessorMixin,), holder):

@@ -12,14 +12,16 @@ from ray_ddp.integrations.causal.losses import PreferenceStep, WithReference
 from ray_ddp.recipe import DataInfo
 from ray_ddp.recipes import language
 
-LORA_LR = 1e-5
+LR, LORA_LR = 1e-6, 1e-5
 
 
 def defaults(
     model: str | None,
     lora_rank: int,
+    lora_alpha: int,
     val_fraction: float,
     dtype: str,
+    lr: float,
     use_gpu: bool,
     init_from: str | None,
     beta: float,
@@ -31,8 +33,8 @@ def defaults(
         )
     if beta <= 0:
         raise InputError("--beta must be above 0.")
-    shared = language.defaults(model, lora_rank, val_fraction, dtype, use_gpu)
-    return shared | ({"lr": LORA_LR} if lora_rank else {})
+    shared = model, lora_rank, lora_alpha, val_fraction, dtype, lr, use_gpu
+    return language.defaults((LR, LORA_LR), *shared)
 
 
 @functools.wraps(language.network, assigned=())  # whose signature names the options
@@ -54,7 +56,7 @@ recipe = dataclasses.replace(
     step=PreferenceStep(),
     generate=functools.partial(language.generate, 2),
     epochs=1,
-    lr=1e-6,
+    lr=LR,
     defaults=defaults,
     options=language.OPTIONS | {"beta": 0.1},
 )

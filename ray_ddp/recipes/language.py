@@ -13,22 +13,20 @@ from torch.nn.functional import cross_entropy
 
 from ray_ddp.config import Option
 from ray_ddp.data.chats.encoding import Encoder
-from ray_ddp.data.chats.examples import BadRow
 from ray_ddp.data.chats.sets import read_sets
 from ray_ddp.data.chats.tokenized import NO_LABEL, TokenizedSet, length_of, padded
 from ray_ddp.errors import InputError
-from ray_ddp.integrations.causal.answers import answer, context_of, stop_tokens
+from ray_ddp.integrations.causal.answers import answer, context_of, stop_tokens, text_of
+from ray_ddp.integrations.causal.tokens import causal_model
 from ray_ddp.integrations.huggingface import quietly
 from ray_ddp.recipe import DataInfo, Recipe
 from ray_ddp.utils.device import HALF_DTYPES
 
 if TYPE_CHECKING:
-    from transformers import PreTrainedTokenizerBase
+    from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
 DEFAULT_LENGTH = 2048
 SHOWN_ANSWERS = 4  # too few for a score
-# So that opening the run of another puts no other file into its export.
-TEMPLATE_SUFFIXES = ".jinja", ".jinja2", ".j2"
 DTYPES = ("auto", "float32", "bfloat16", "float16", "float64")
 OPTIONS: dict[str, Option] = {
     "model": None,
@@ -47,23 +45,38 @@ OPTIONS: dict[str, Option] = {
 
 
 def defaults(
-    model: str | None, lora_rank: int, val_fraction: float, dtype: str, use_gpu: bool
+    rates: tuple[float, float],
+    model: str | None,
+    lora_rank: int,
+    lora_alpha: int,
+    val_fraction: float,
+    dtype: str,
+    lr: float,
+    use_gpu: bool,
 ) -> dict[str, Option]:
-    """Refuses bad options, and returns the defaults that follow from them."""
+    """Refuses bad options, and returns the defaults that follow from them.
+
+    `rates` are the learning rates without and with LoRA.
+    """
     _require_libraries(lora_rank)
     mistakes = {
         "give --model the name or the folder of a causal language model.": not isinstance(
             model, str
         ),
         "--lora-rank must be at least 0.": lora_rank < 0,
+        "--lora-alpha needs a --lora-rank.": bool(lora_alpha and not lora_rank),
         "--val-fraction must be at least 0 and below 1.": not 0 <= val_fraction < 1,
         f"--dtype must be one of {', '.join(DTYPES)}.": dtype not in DTYPES,
     }
     for message in (text for text, applies in mistakes.items() if applies):
         raise InputError(message)
+    derived: dict[str, Option] = {"dtype": dtype, "launch_folder": str(Path.cwd())}
     # A frozen base keeps its stored type on a GPU. Most CPUs are far slower in half precision.
-    stored_type = "auto" if lora_rank and use_gpu else "float32"
-    return {"dtype": stored_type, "launch_folder": str(Path.cwd())}
+    if lora_rank and use_gpu and dtype == OPTIONS["dtype"]:
+        derived["dtype"] = "auto"
+    if lora_rank and lr == rates[0]:  # and not one that a derived recipe states
+        derived["lr"] = rates[1]
+    return derived
 
 
 def _require_libraries(lora_rank: int) -> None:
@@ -91,23 +104,35 @@ def _loading(what: str, source: str) -> Iterator[None]:
         ) from None
 
 
-def tokenizer_of(
-    model: str, chat_template: str | None, launch_folder: str | None
-) -> "PreTrainedTokenizerBase":
+def tokenizer_of(model: str, launch_folder: str | None) -> "PreTrainedTokenizerBase":
     from transformers import AutoTokenizer
 
     with _loading("a tokenizer", source := _source(model, launch_folder)):
         tokenizer = AutoTokenizer.from_pretrained(source, trust_remote_code=False)
     if len(tokenizer) <= len(tokenizer.all_special_tokens) + 1:  # transformers has made it up
         raise InputError(f"{source} has no tokenizer. Save one there with save_pretrained.")
-    if chat_template and chat_template.endswith(TEMPLATE_SUFFIXES):
-        with _loading("a chat template", file := _source(chat_template, launch_folder)):
-            tokenizer.chat_template = Path(file).read_text(encoding="utf-8-sig")
-    elif chat_template and Path(_source(chat_template, launch_folder)).is_file():
-        raise InputError(f"--chat-template {chat_template} must have a name that ends in .jinja.")
-    elif chat_template:
-        tokenizer.chat_template = tokenizer_of(chat_template, None, launch_folder).chat_template
     return tokenizer
+
+
+def trained_tokenizer(
+    info: DataInfo, model: str, launch_folder: str | None
+) -> "PreTrainedTokenizerBase":
+    """Returns the tokenizer with the run's chat template, whatever has become of its source."""
+    tokenizer = tokenizer_of(model, launch_folder)
+    own = tokenizer.get_chat_template() if tokenizer.chat_template else ""
+    if info.chat_template not in ("", own):
+        tokenizer.chat_template = info.chat_template
+    return tokenizer
+
+
+def _template_of(name: str, launch_folder: str | None) -> str:
+    path = Path(_source(name, launch_folder))
+    if not (path.is_file() or path.suffix == ".jinja"):
+        return tokenizer_of(name, launch_folder).chat_template
+    try:
+        return path.read_text(encoding="utf-8-sig")
+    except (OSError, UnicodeDecodeError) as error:
+        raise InputError(f"cannot read --chat-template as UTF-8 text: {error}.") from None
 
 
 def data(
@@ -132,7 +157,9 @@ def data(
         raise InputError(f"{source} has an encoder. This recipe takes a causal language model.")
     if not 0 <= max_length <= (most := context_of(config)):
         raise InputError(f"{source} takes up to {most:,} tokens. Give a --max-length within that.")
-    tokenizer = tokenizer_of(model, chat_template, launch_folder)
+    tokenizer = tokenizer_of(model, launch_folder)
+    if chat_template:
+        tokenizer.chat_template = _template_of(chat_template, launch_folder)
     encoder = Encoder(tokenizer, max_length or min(DEFAULT_LENGTH, most))
     return read_sets(path, encoder, pairs, chat, val_fraction)
 
@@ -144,7 +171,6 @@ def network(
     lora_alpha: int,
     dtype: str,
     activation_checkpointing: bool,
-    chat_template: str | None,
     launch_folder: str | None,
 ) -> nn.Module:
     _require_libraries(lora_rank)
@@ -160,15 +186,12 @@ def network(
             f"{source} sees later tokens, or its loss is not that of the next token. This recipe "
             "takes a causal language model."
         )
-    if info.is_chat:  # a base model has learnt to stop only at the end of a text
-        tokenizer = tokenizer_of(model, chat_template, launch_folder)
-        with contextlib.suppress(BadRow):
-            end, stops = (
-                Encoder(tokenizer, DEFAULT_LENGTH).end_of_turn(),
-                stop_tokens(base, tokenizer),
-            )
-            if end is not None and end != base.generation_config.eos_token_id:
-                base.generation_config.eos_token_id = list(dict.fromkeys([end, *stops]))
+    if info.chat_template:  # a base model has learnt to stop only at the end of a text
+        tokenizer = trained_tokenizer(info, model, launch_folder)
+        end = Encoder(tokenizer, DEFAULT_LENGTH).end_of_turn
+        if end is not None and end != base.generation_config.eos_token_id:
+            stops = stop_tokens(base, tokenizer)
+            base.generation_config.eos_token_id = list(dict.fromkeys([end, *stops]))
     try:
         if activation_checkpointing:
             base.activation_checkpointing_enable({"use_reentrant": False})
@@ -220,19 +243,19 @@ def generate(
     trained: nn.Module,
     batch: Mapping[str, Tensor],
     model: str,
-    chat_template: str | None,
     launch_folder: str | None,
     max_new_tokens: int,
 ) -> tuple[list[str], list[str], list[str]]:
     """Answers what comes before the last answer of each `step`-th row, or half of a plain text."""
-    tokenizer = _kept_tokenizer(model, chat_template, launch_folder)
+    tokenizer = _kept_tokenizer(model, launch_folder)
     prompts, references = [], []
+    stops = stop_tokens(cast("PreTrainedModel", causal_model(trained)), tokenizer)
     for ids, labels in zip(*(batch[n][::step].cpu() for n in ("input_ids", "labels")), strict=True):
         stop = 1 + int((labels != NO_LABEL).nonzero()[-1])
         start = 1 + int((labels[:stop] == NO_LABEL).nonzero()[-1])
         start = start if start > 1 else max(1, stop // 2)
         prompts.append(ids[:start])
-        references.append(cast(str, tokenizer.decode(ids[start:stop], skip_special_tokens=True)))
+        references.append(text_of(ids[start:stop].tolist(), tokenizer, stops))
     answers = answer(trained, tokenizer, prompts, max_new_tokens)
     return answers, references, [cast(str, tokenizer.decode(each)) for each in prompts]
 

@@ -9,6 +9,7 @@ from ray_ddp.data.chats.tokenized import TokenizedSet
 from ray_ddp.data.classes import class_conflict
 from ray_ddp.data.sampler import default_micro_batch_size
 from ray_ddp.errors import InputError
+from ray_ddp.integrations.causal.losses import WithReference
 from ray_ddp.parallel.strategy import Strategy
 from ray_ddp.recipe import Recipe
 from ray_ddp.startup.dry_run import DryRun
@@ -59,6 +60,7 @@ def _notes(workload: Workload, plan: "Plan", strategy: Strategy) -> list[str]:
     by_part = [each for each in subject.norms if each.training and each not in plan.synchronized]
     # peft puts each frozen linear layer into a new one, which starts in training mode.
     kept = [name for name in plan.modes.kept if not name.endswith(".base_layer")]
+    kept = [] if isinstance(workload.model, WithReference) else kept
     cases = [
         (
             by_part and parts > 1,

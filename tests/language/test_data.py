@@ -82,6 +82,7 @@ def test_plain_text_ends_with_the_end_token():
             "chosen": [CHAT[0], assistant("yes")],
             "rejected": [CHAT[0], assistant("no")],
         },
+        {"conversations": CHAT[:1], "chosen": assistant("yes"), "rejected": assistant("no")},
         {
             "input": {"messages": CHAT[:1]},
             "preferred_output": [assistant("yes")],
@@ -96,6 +97,8 @@ def test_the_forms_of_a_pair(row):
 def test_a_pair_of_texts_has_the_prompt_that_both_begin_with():
     row = {"chosen": "It is blue", "rejected": "It is red"}
     assert of_row(row, pairs=True) == ["It is[ blue<eos>]", "It is[ red<eos>]"]
+    with pytest.raises(InputError, match="its instruction would not be used"):
+        of_row(row | {"instruction": "What colour is it?"}, pairs=True)
 
 
 @pytest.mark.parametrize(
@@ -105,6 +108,12 @@ def test_a_pair_of_texts_has_the_prompt_that_both_begin_with():
             "{% for m in messages %}<|start|>{{ '*' if loop.last and m.role == 'assistant' }}"
             "{{ m.content }}<|end|>{% endfor %}{{ '<|start|>' if add_generation_prompt }}",
             "<|start|>Q1<|end|><|start|>[A1<|end|>]<|start|>Q2<|end|><|start|>[*A2<|end|>]",
+        ),
+        (  # it ends the last turn with another token
+            "{% for m in messages %}<|start|>{{ m.content }}"
+            "{{ '<eos>' if loop.last and m.role == 'assistant' else '<|end|>' }}{% endfor %}"
+            "{{ '<|start|>' if add_generation_prompt }}",
+            "<|start|>Q1<|end|><|start|>[A1<|end|>]<|start|>Q2<|end|><|start|>[A2<eos>]",
         ),
         (  # it closes no turn
             "{% for m in messages %}<|start|>{{ m.content }}{% endfor %}"
@@ -123,14 +132,23 @@ def test_other_templates(template, expected):
 
 def test_tool_calls_count_or_are_refused():
     call = {"id": "1", "type": "function", "function": {"name": "add", "arguments": '{"a": 1}'}}
-    row = {"messages": [user("Q"), assistant(None, tool_calls=[call])], "tools": [{"name": "add"}]}
+    row = {
+        "messages": [user("add"), assistant(None, tool_calls=[call])],
+        "tools": [{"name": "add"}],
+    }
     template = (
         "{{ tools[0].name }}{% for m in messages %}{{ m.content }}{% for c in m.tool_calls %}"
         "{{ c.function.name }}({{ c.function.arguments.a }}){% endfor %}<|end|>{% endfor %}"
     )
-    assert of_row(row, tokenizer=tiny.tokenizer(template)) == ["addQ<|end|>[add(1)<|end|>]"]
+    assert of_row(row, tokenizer=tiny.tokenizer(template)) == ["addadd<|end|>[add(1)<|end|>]"]
     with pytest.raises(InputError, match="line 1: the chat template leaves out its tool calls"):
         of_row(row)
+
+
+def test_a_template_that_would_never_stop_is_refused():
+    foreign = tiny.tokenizer(tiny.TEMPLATE.replace("<|end|>", "<|im_end|>"))
+    with pytest.raises(InputError, match="which is no token of the model"):
+        of_row({"messages": CHAT}, tokenizer=foreign)
 
 
 def test_each_format_gives_the_same_samples(s3):
@@ -155,7 +173,11 @@ def test_each_format_gives_the_same_samples(s3):
     ("name", "content", "message"),
     [
         ("a.jsonl", '{"text": "a"}\n\n{"text": "b"', "a.jsonl, line 3: it is not JSON"),
-        ("a.jsonl", '{"text": "a"}\n{"question": "b"}', "line 2: it has question. A row needs"),
+        (
+            "a.jsonl",
+            '{"text": "a"}\n{"question": "b"}',
+            "line 2: it has values in question. A row needs",
+        ),
         ("a.jsonl", '{"text": "a"}\n{"text": "\\ud83d"}', "line 2: its `text` has half of"),
         ("a.jsonl", '{"text": "a"}\n{"text": "\udce9"}', "line 2: it is not UTF-8"),
         (
@@ -212,6 +234,7 @@ def test_a_folder_has_splits():
     for name, size in {"train-0": 2, "train/more": 3, "dev": 4, "test": 1, "notes": 9}.items():
         tiny.write(f"data/{name}.jsonl", tiny.completions(size))
     assert list(map(len, read("data", share=0.5))) == [5, 4, 1]
+    assert re.search("not used: .*notes.jsonl", read("data")[0].summary)
     Path("data/train.csv").write_text("text\na\n")
     with pytest.raises(InputError, match="several formats"):
         read("data")

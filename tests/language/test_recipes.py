@@ -1,6 +1,7 @@
 """`sft` and `dpo` against a plain loop and against TRL, and what can be done with their runs."""
 
 import csv
+import dataclasses
 import importlib.util
 import json
 import math
@@ -12,6 +13,7 @@ import transformers as hf
 
 import ray_ddp
 from ray_ddp import InputError, evaluate, export, predict
+from ray_ddp.recipes import sft
 from ray_ddp.utils.wording import escaped
 from tests import runs
 from tests.language import tiny
@@ -148,6 +150,27 @@ def test_a_run_is_exported_and_answers_as_transformers_does(capfd, monkeypatch, 
     assert f"exact_match {right:.4f}" in capfd.readouterr().out
 
 
+def test_answers_are_greedy_and_follow_the_template_that_was_trained():
+    Path("own.jinja").write_text(template := tiny.TEMPLATE.replace("\n", ": "))
+    hf.GenerationConfig(no_repeat_ngram_size=1, eos_token_id=257).save_pretrained("base")
+    derived = dataclasses.replace(sft.recipe, lr=0.003)
+    fit(derived, launcher="inline", data="sft", lr=None, lora_rank=2, chat_template="own.jinja")
+    assert runs.metrics("run")[0]["lr"] == 0.003
+    Path("own.jinja").unlink()
+    Path("prompts.txt").write_text("red")
+    predict.main(["runs/run", "prompts.txt", "--max-new-tokens", "40", "--output", "a.jsonl"])
+    model, tokenizer = ray_ddp.load_model("runs/run"), tiny.tokenizer()
+    asked = tokens = tokenizer.encode("<|start|>user: red<|end|>: <|start|>assistant: ")
+    while len(tokens) < len(asked) + 40 and tokens[-1] not in (257, 259):
+        tokens = [*tokens, model(torch.tensor([tokens])).logits[0, -1].argmax().item()]
+    answer = tokens[len(asked) :]
+    assert len(set(answer)) < len(answer)
+    found = json.loads(Path("a.jsonl").read_text())["answer"]
+    assert found == tokenizer.decode(answer, skip_special_tokens=True)
+    export.main(["runs/run", "--format", "hf"])
+    assert hf.AutoTokenizer.from_pretrained("runs/run/hf").chat_template == template
+
+
 def test_a_whole_dpo_run_exports_its_policy():
     fit("dpo", launcher="inline", epochs=1)
     export.main(["runs/run", "--format", "hf"])
@@ -167,7 +190,7 @@ def test_mistakes_name_their_fix(monkeypatch):
         ("sft", {"model": "bare"}, "tokenizer"),
         ("sft", {"model": "encoder"}, "sees later tokens"),
         ("sft", {"max_length": 9999}, "takes up to 2,048 tokens"),
-        ("dpo", {"data": "sft"}, "line 1: it has completion, prompt"),
+        ("dpo", {"data": "sft"}, "line 1: it has values in completion, prompt"),
         ("dpo", {"init_from": "base"}, "--format hf --merge"),
     ]
     for recipe, settings, words in mistakes:

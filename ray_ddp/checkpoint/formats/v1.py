@@ -55,7 +55,7 @@ def stored_info(info: DataInfo) -> Document:
         "mean": list(info.mean),
         "std": list(info.std),
         "pixel_range": list(info.pixel_range),
-        "is_chat": info.is_chat,
+        "chat_template": info.chat_template,
     }
 
 

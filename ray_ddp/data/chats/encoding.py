@@ -52,15 +52,33 @@ class Encoder:
         is_closed = len(tokens) > 1 and tokens[-1] == self.tokenizer.eos_token_id
         return tokens[:-1] if is_closed else tokens
 
+    @functools.cached_property
     def end_of_turn(self) -> int | None:
-        """Returns the token with which the chat template ends an answer."""
-        chat = Chat(
-            [{"role": "user", "content": "a"}, {"role": "assistant", "content": "b"}], [1], {}
-        )
-        tokens, ((start, stop),) = self._chat(chat)
-        after = tokens[start:stop]
-        content = next((n for n, each in enumerate(after) if "b" in self._decoded([each])), 0)
-        return next((each for each in after[content:] if each in self._special), None)
+        """The token with which the chat template ends an answer, if it writes one.
+
+        Raises BadRow if the template leaves answers out, or ends them in a way that stops nothing.
+        """
+        chat = Chat([{"role": "user", "content": "Hi"}, STAND_IN], [1], {})
+        try:
+            text = self._written(chat, chat.messages)
+        except BadRow:  # it may need a system message
+            return None
+        _, answer, closing = text.rpartition(str(STAND_IN["content"]))
+        if not answer:
+            raise BadRow("the chat template leaves out its answer. Give a --chat-template.")
+        tokens = self.tokenizer.encode(closing.strip(), add_special_tokens=False)
+        added = self._special | self.tokenizer.added_tokens_decoder.keys()
+        if ends := [each for each in tokens if each in added] or (
+            tokens if len(tokens) == 1 else []
+        ):
+            return ends[0]
+        if tokens:
+            raise BadRow(
+                f"the chat template ends an answer with {closing.strip()!r:.40}, which is no token "
+                "of the model, so it would never stop. Give a --chat-template that ends each "
+                "answer with {{ eos_token }}."
+            )
+        return None
 
     def _cut(self, tokens: list[int], spans: Sequence[tuple[int, int]]) -> Encoded:
         counts = np.zeros(min(len(tokens), self.most), bool)
@@ -77,15 +95,12 @@ class Encoder:
     def _chat(self, chat: Chat) -> tuple[list[int], list[tuple[int, int]]]:
         """Returns the whole chat's tokens, and the span of each turn that counts."""
         tokens, spans = self._templated(chat, chat.messages), []
-        text = cast(str, self._templated(chat, chat.messages, tokenize=False))
+        self._require_tools_written(chat)
         for number in chat.counted:
-            _require_written(message := chat.messages[number], text)
             span = self._by_prefixes(chat, number, tokens)
             start, stop = span or self._by_stand_in(chat, number, tokens)
-            content = str(message["content"]).strip()
-            is_open = content and self._decoded(tokens[start:stop]).rstrip().endswith(content)
-            if is_open and self._special.isdisjoint(tokens[stop - 1 : stop]):
-                # The template closes no turn, as where the next role's token ends it.
+            if not self._is_closed(tokens[start:stop]):
+                # What follows ends it, such as the next role's token.
                 if stop == len(tokens) and self.tokenizer.eos_token_id is not None:
                     tokens.append(self.tokenizer.eos_token_id)
                 stop += not self._special.isdisjoint(tokens[stop : stop + 1])
@@ -93,6 +108,29 @@ class Encoder:
             if stop >= self.most:
                 break
         return tokens, spans
+
+    def _is_closed(self, turn: list[int]) -> bool:
+        last = next((each for each in reversed(turn) if not self._decoded([each]).isspace()), None)
+        return self.end_of_turn in turn or last in self._special
+
+    def _require_tools_written(self, chat: Chat) -> None:
+        bare = [{k: v for k, v in each.items() if k != "tool_calls"} for each in chat.messages]
+        without = {"tool calls": (chat, bare)} if bare != chat.messages else {}
+        if "tools" in chat.settings:
+            without["tools"] = (
+                chat._replace(settings=chat.settings | {"tools": None}),
+                chat.messages,
+            )
+        for what, other in without.items():
+            try:
+                is_lost = self._written(*other) == self._written(chat, chat.messages)
+            except BadRow:  # so the template reads them
+                continue
+            if is_lost:
+                raise BadRow(f"the chat template leaves out its {what}. Give a --chat-template.")
+
+    def _written(self, chat: Chat, messages: list[Message]) -> str:
+        return cast(str, self._templated(chat, messages, tokenize=False))
 
     def _by_prefixes(self, chat: Chat, number: int, tokens: list[int]) -> tuple[int, int] | None:
         """Returns what the turn adds to the prompt for it, if both stand so in the whole chat."""
@@ -142,12 +180,3 @@ class Encoder:
 @functools.lru_cache(8)
 def _dated(template: str) -> str:
     return TODAY.sub(lambda found: TEMPLATE_DATE.strftime(found[1]), template)
-
-
-def _require_written(message: Message, text: str) -> None:
-    calls = cast(list[dict], message.get("tool_calls", ()))
-    if any(call["function"]["name"] not in text for call in calls):
-        raise BadRow("the chat template leaves out its tool calls. Give a --chat-template.")
-    words = re.findall(r"\w+", str(message["content"])[-100:], re.ASCII)
-    if words and not calls and not any(word in text for word in words):
-        raise BadRow("the chat template leaves out its answer. Give a --chat-template.")

@@ -16,6 +16,7 @@ COLUMNS |= {"conversations": "messages", "preferred_output": "chosen"}
 COLUMNS |= {"non_preferred_output": "rejected"}
 ROLES = {role: role for role in ("system", "user", "assistant", "tool", "ipython", "function")}
 ROLES |= {"developer": "system", "human": "user", "gpt": "assistant"}
+PROMPT_LIKE = "question", "instruction", "input", "query", "context", "system", "messages"
 WRITTEN_CHAT = re.compile(r"""\s*\[\s*\{\s*["'](role|content|from|value)["']\s*:""")
 
 Message: TypeAlias = dict[str, object]
@@ -53,7 +54,9 @@ def examples_of(row: object, pairs: bool, as_chat: bool) -> list[Example]:
         return [_completed(fields, fields["prompt"], fields["completion"], "completion", as_chat)]
     if "chosen" in fields:
         raise BadRow("it is a preference pair. Use --recipe dpo.")
-    if "text" in fields and not {"prompt", "completion"} & fields.keys():
+    if half := {"prompt", "completion"} & fields.keys():
+        raise _lacking(fields, f"both `prompt` and `completion`, if it has a `{half.pop()}`")
+    if "text" in fields:
         return [Text("", _text(fields["text"], "text"))]
     raise _lacking(fields, "`messages`, or `prompt` and `completion`, or `text`")
 
@@ -104,12 +107,14 @@ def _parsed(cell: str, name: str) -> object:
 
 
 def _lacking(fields: Fields, needed: str) -> BadRow:
-    found = some_of(fields) or "no field with a value"
+    found = f"values in {some_of(fields)}" if fields else "no values"
     return BadRow(f"it has {found}. A row needs {needed}. Fill in or rename the fields.")
 
 
 def _pair(fields: Fields, as_chat: bool) -> list[Example]:
     chosen, rejected, prompt = fields["chosen"], fields["rejected"], fields.get("prompt")
+    if isinstance(chosen, dict) and isinstance(rejected, dict):  # ShareGPT's form
+        chosen, rejected, prompt = [chosen], [rejected], fields.get("messages", prompt)
     if isinstance(chosen, list) != isinstance(rejected, list):
         raise BadRow("one of `chosen` and `rejected` is a chat. Make both chats, or both text.")
     if isinstance(chosen, list):
@@ -119,12 +124,15 @@ def _pair(fields: Fields, as_chat: bool) -> list[Example]:
         if shared and (prompt is None or both[0][0]["role"] in ("system", "user")):
             return [_chat(fields, each[:shared], each[shared:]) for each in both]
     elif prompt is None:
+        if named := some_of(name for name in fields if name.lower() in PROMPT_LIKE):
+            raise BadRow(f"its {named} would not be used. Put the whole question into `prompt`.")
         texts = [_text(chosen, "chosen"), _text(rejected, "rejected")]
         if start := texts[0][: shared_length(*texts)].removesuffix(" "):
             return [Text(start, each[len(start) :]) for each in texts]
     if prompt is None:
         raise BadRow("`chosen` and `rejected` do not begin alike. Give the row a `prompt`.")
-    return [_completed(fields, prompt, fields[n], n, as_chat) for n in ("chosen", "rejected")]
+    answers = {"chosen": chosen, "rejected": rejected}
+    return [_completed(fields, prompt, each, name, as_chat) for name, each in answers.items()]
 
 
 def _completed(fields: Fields, prompt: object, answer: object, name: str, as_chat: bool) -> Example:

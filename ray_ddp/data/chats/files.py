@@ -35,7 +35,10 @@ def bad_row(place: str, problem: object) -> InputError:
 
 
 def find_splits(data: str | os.PathLike[str]) -> dict[str, list[ShardFile]]:
-    """Returns the files of "train", and of any "validation" and "test" that a folder has."""
+    """Returns the files of "train", and of any "validation" and "test" that a folder has.
+
+    Files that name no split, beside others that do, are under "".
+    """
     path, tree = _tree_of(os.fspath(data))
     if not tree.exists(path):
         raise InputError(f"{escaped(path)} does not exist. Check --data.")
@@ -51,14 +54,13 @@ def find_splits(data: str | os.PathLike[str]) -> dict[str, list[ShardFile]]:
     for each in paths:
         splits.setdefault(_split_of(each.removeprefix(f"{path}/")), []).append(each)
     if splits.keys() == {""}:
-        splits["train"] = splits[""]
+        splits["train"] = splits.pop("")
     if "train" not in splits:
         raise InputError(
             f"{escaped(path)} has {some_of(map(os.path.basename, paths))}. Put `train` into the "
             "name of the training set's files."
         )
-    splits.pop("", None)
-    for own in splits.values():
+    for own in (own for split, own in splits.items() if split):
         refuse_gaps(own, is_data)
         if len({each.removesuffix(".gz").rpartition(".")[2] for each in own}) > 1:
             raise InputError(

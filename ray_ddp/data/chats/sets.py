@@ -22,6 +22,7 @@ def read_sets(
 ) -> list[TokenizedSet | None]:
     """Returns the three sets. Without validation files, that share of the rows is held out."""
     files = find_splits(data)
+    ignored = some_of(each.path for each in files.pop("", ()))
     splits = {name: tokenize(own, encoder, pairs, as_chat) for name, own in files.items()}
     for name, tokens in splits.items():
         if not len(tokens.edges):
@@ -35,12 +36,15 @@ def read_sets(
     if "validation" not in sets and (held := _held_out(train, val_fraction)).any():
         sets |= {"train": _set_of(train, ~held), "validation": _set_of(train, held)}
         lines.append(f"Held out for validation: {count(int(held.sum()), 'sample')}.")
+    if ignored:
+        lines.append(f"Note: these files name no split, and are not used: {ignored}.")
+    sets["train"].chat_template = encoder.tokenizer.get_chat_template() if train.is_chat else ""
     sets["train"].summary = "\n".join(lines)
     return [sets.get(name) for name in ("train", "validation", "test")]
 
 
 def _set_of(tokens: Tokens, chosen: slice | np.ndarray) -> TokenizedSet:
-    return TokenizedSet(tokens.file, tokens.edges[chosen], tokens.checksums[chosen], tokens.is_chat)
+    return TokenizedSet(tokens.file, tokens.edges[chosen], tokens.checksums[chosen])
 
 
 def _held_out(tokens: Tokens, share: float) -> np.ndarray:

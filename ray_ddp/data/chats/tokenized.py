@@ -21,11 +21,11 @@ Sample: TypeAlias = Mapping[str, list[Tensor]]  # with one row, or a pair's two
 class TokenizedSet(Dataset):
     """`edges` has for each sample the places in `file` at which its rows begin and end."""
 
-    def __init__(self, file: Path, edges: np.ndarray, checksums: np.ndarray, is_chat: bool) -> None:
-        self._file, self._edges, self.is_chat = file, edges, is_chat
+    def __init__(self, file: Path, edges: np.ndarray, checksums: np.ndarray) -> None:
+        self._file, self._edges = file, edges
         self.checksums = checksums  # by which a resume notices a change in any sample
         self.lengths = (edges[:, -1] - edges[:, 0]).astype(np.int32)
-        self.summary = ""  # for the user
+        self.summary = self.chat_template = ""  # of a training set
         self._read = _reader_of(file)
 
     def __len__(self) -> int:
@@ -39,7 +39,7 @@ class TokenizedSet(Dataset):
         }
 
     def __reduce__(self) -> tuple[type["TokenizedSet"], tuple[object, ...]]:
-        return TokenizedSet, (self._file, self._edges, self.checksums, self.is_chat)
+        return TokenizedSet, (self._file, self._edges, self.checksums)
 
 
 def _reader_of(file: Path) -> functools.partial[Tensor]:

@@ -1,6 +1,7 @@
 """Has a causal language model answer prompts."""
 
-from collections.abc import Callable, Sequence
+import contextlib
+from collections.abc import Callable, Iterator, Sequence
 from typing import TYPE_CHECKING, cast
 
 import torch
@@ -29,14 +30,32 @@ def answer(
             pad_sequence(each, batch_first=True, padding_side="left").to(pretrained.device)
             for each in (rows, list(map(torch.ones_like, rows)))
         )
-        generated = generate(
-            input_ids=ids, attention_mask=mask, max_new_tokens=room, do_sample=False, num_beams=1,
-            repetition_penalty=1.0, eos_token_id=stops, pad_token_id=stops[0], use_cache=True,
-        )  # fmt: skip
+        with _greedy(pretrained, stops):
+            generated = generate(
+                input_ids=ids, attention_mask=mask, max_new_tokens=room, use_cache=True
+            )
         for number, row in zip(numbers, generated[:, ids.shape[1] :].tolist(), strict=True):
-            end = next((place for place, token in enumerate(row) if token in stops), len(row))
-            answers[number] = cast(str, tokenizer.decode(row[:end], skip_special_tokens=True))
+            answers[number] = text_of(row, tokenizer, stops)
     return answers
+
+
+@contextlib.contextmanager
+def _greedy(pretrained: "PreTrainedModel", stops: list[int]) -> Iterator[None]:
+    """Sets the model's own ways of decoding aside, which `generate` would mix into any others."""
+    own = pretrained.generation_config
+    pretrained.generation_config = type(own)(
+        eos_token_id=stops or None, pad_token_id=min(stops, default=0)
+    )
+    try:
+        yield
+    finally:
+        pretrained.generation_config = own
+
+
+def text_of(tokens: list[int], tokenizer: "PreTrainedTokenizerBase", stops: list[int]) -> str:
+    """Decodes an answer up to its end token."""
+    end = next((place for place, token in enumerate(tokens) if token in stops), len(tokens))
+    return cast(str, tokenizer.decode(tokens[:end], skip_special_tokens=True))
 
 
 def stop_tokens(pretrained: "PreTrainedModel", tokenizer: "PreTrainedTokenizerBase") -> list[int]:
