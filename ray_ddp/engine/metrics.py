@@ -168,7 +168,9 @@ def chosen_score(scores: Mapping[str, float], best: str | None) -> tuple[str, st
     name = name.removeprefix("val_")
     if scores and f"val_{name}" not in scores:
         known = [key.removeprefix("val_") for key in scores if key != "val_samples"]
-        hint = suggestion(name, known, f"{direction}:") or " Name one, or add it to `metrics`."
+        hint = suggestion(name, known, f"{direction}:") or (
+            " Name one, or add it to `metrics`. --generate-samples 0 leaves out those of text."
+        )
         raise UnknownScore(f"Recipe(best={best!r}) names none of: {', '.join(known)}.{hint}")
     return (direction, f"val_{name}") if scores else None
 

@@ -274,3 +274,16 @@ def test_an_example_trains_a_local_model(fit, tmp_path, name):
     settings = {"data": data, "pretrained": str(tmp_path / "tiny"), "steps": 2}
     assert "Warning:" not in fit(ROOT / f"examples/{name}.py", **settings)
     assert ("val_loss" if name == "lora" else "val_accuracy") in runs.summary("run")
+
+
+def test_the_seq2seq_example_scores_what_its_model_generates(fit, tmp_path):
+    hub.tokenizer.save_pretrained("tiny")
+    sizes = {"d_model": 16, "d_kv": 8, "d_ff": 16, "num_layers": 1, "num_heads": 2}
+    config = hf.T5Config(vocab_size=30, **sizes, eos_token_id=2, decoder_start_token_id=0)
+    hf.T5ForConditionalGeneration(config).save_pretrained("tiny")
+    for file in ("train", "test"):
+        lines = [f"w{n % 2} w9,w{n % 2 + 5} [MASK]" for n in range(80)]  # which is the end token
+        (tmp_path / f"{file}.csv").write_text("\n".join(["text,category", *lines]))
+    settings = {"data": tmp_path, "pretrained": str(tmp_path / "tiny"), "lr": 0.01, "epochs": 6}
+    fit(ROOT / "examples/seq2seq.py", **settings, batch_size=4)
+    assert runs.summary("run")["val_exact_match"] == 1
