@@ -17,6 +17,7 @@ from torch.utils.data import default_collate
 
 import ray_ddp
 from ray_ddp import ArrayDataset, Callback, Compose, Normalize, RandomCrop, RandomHorizontalFlip
+from ray_ddp.recipe import OPTIONAL_SETTINGS
 from tests import runs
 from tests import test_example_recipes as examples
 from tests.engine import odd_recipes, parts, test_combinations
@@ -240,7 +241,16 @@ def as_on_the_cpu():
             recipe(step=sometimes_nothing, batch_size=3, epochs=1),
             {"micro_batch_size": 1},
         ),
-        "reproducible": (recipe(), {"reproducible": True}),
+        "reproducible": (recipe(reproducible=True), {}),
+        "generated": (
+            recipe(
+                generate=lambda model, batch: model(batch[0]).argmax(1),
+                score=lambda answers, labels: {"apart": np.abs(np.subtract(answers, labels)).sum()},
+                generate_samples=11,
+                clip_grad_norm=0.5,
+            ),
+            {},
+        ),
         "expanded": (
             recipe(collate=with_positions, forward=by_position, epochs=1),
             {"loader_workers": 1},
@@ -269,7 +279,8 @@ def test_the_cases_use_every_field_of_a_recipe():
     recipes = [each for each, _ in all_cases().values()]
     names = {field.name for field in dataclasses.fields(default)}
     used = {n for n in names if any(getattr(each, n) != getattr(default, n) for each in recipes)}
-    assert names - used <= {"seed", "warmup_steps", "scheduler_interval"}  # which touch no tensor
+    settings = {"seed", "warmup_steps", "defaults", *OPTIONAL_SETTINGS}
+    assert names - used <= {"scheduler_interval", *settings}  # which touch no tensor themselves
 
 
 @pytest.mark.parametrize("name", exact())
@@ -290,7 +301,9 @@ def test_it_gives_the_cpus_run(trained, name):
     settings = {"micro_batch_size": None if name == "reproducible" else 8} | settings
     result = ray_ddp.fit(case, launcher="inline", **settings)
     torch.testing.assert_close(runs.weights(trained.resumed(name)), runs.weights(result.path))
-    assert runs.summary(trained.resumed(name))["val_loss"] == pytest.approx(result.val_loss)
+    found, expected = runs.summary(trained.resumed(name)), runs.summary(result.path)
+    for score in ("val_loss", *(["val_apart"] if case.generate else [])):
+        assert found[score] == pytest.approx(expected[score])
 
 
 def example_cases():
