@@ -142,6 +142,8 @@ def _differences(stored: Document, now: Document) -> Iterator[tuple[str, object,
             show = str if type(values[0]) is type(values[1]) else repr
             yield flag(option_name(name)), show(values[0]), show(values[1])
     if "data" in now:
+        if stored["info"].get("chat_template", "") != now["info"].get("chat_template", ""):
+            yield "the chat template", "the one under `info` in config.json", "another"
         streams = changed_streams(stored, now)
         for title, sets in _paired_sets(stored, now).items():
             if not (same_data(*sets) or title in streams):

@@ -25,6 +25,7 @@ from ray_ddp.integrations.causal.tokens import causal_model
 class Prompt(NamedTuple):
     text: str  # of a chat, its last message
     tokens: torch.Tensor
+    opening: str  # of the answer, which the text has already
 
 
 @torch.no_grad()
@@ -49,7 +50,7 @@ def answer_files(
         for own in with_progress(batches, len(batches), "Batches") if shows_progress else batches:
             found = answer(run.model, tokenizer, [prompts[n].tokens for n in own], most)
             answers.update(zip(own, found, strict=True))
-    return [(prompt.text, answers[number]) for number, prompt in enumerate(prompts)]
+    return [(each.text, answers[n].removeprefix(each.opening)) for n, each in enumerate(prompts)]
 
 
 def _rows(name: str) -> Iterator[Row]:
@@ -75,4 +76,4 @@ def _prompt(row: Row, encoder: Encoder, as_chat: bool) -> Prompt:
                 f"it has {len(tokens):,} tokens. The model takes 1 to {encoder.most - 1:,}."
             )
     text = example.messages[-1]["content"] if isinstance(example, Chat) else example.prompt
-    return Prompt(str(text), torch.tensor(tokens))
+    return Prompt(str(text), torch.tensor(tokens), encoder.opening(example))

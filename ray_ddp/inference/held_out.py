@@ -45,7 +45,9 @@ class Request:
 
     def load(self, data: str | None) -> Sets:
         run, legacy = self.run, self.stored["legacy_splits"]
-        return load_sets_for_ray(run.recipe, data, run.options, run.settings["seed"], legacy)
+        # `sft` and `dpo` take the run's chat template from it.
+        options: dict = {"stored_info": run.info} | run.options
+        return load_sets_for_ray(run.recipe, data, options, run.settings["seed"], legacy)
 
     def is_runs(self, part: str, dataset: MapDataset) -> bool:
         """Tells whether the samples are the run's "train" set, or one of its "val" sets."""

@@ -21,6 +21,7 @@ from ray_ddp.errors import InputError, TrainingError, refuse_inexact
 from ray_ddp.inference.exporting import TOLERANCE
 from ray_ddp.inference.saved import SavedRun
 from ray_ddp.inference.tokenizers import save_tokenizer
+from ray_ddp.integrations.causal.answers import own_stop_tokens
 from ray_ddp.integrations.causal.losses import WithReference
 from ray_ddp.integrations.huggingface import quietly
 from ray_ddp.utils.device import HALF_DTYPES
@@ -144,6 +145,7 @@ class _Reference:
     def __init__(self, model: nn.Module, base: "PreTrainedModel") -> None:
         self._state = _weights(model, getattr(model, "active_adapter", None))
         self._inputs, self._outputs = base.dummy_inputs, None
+        self._stops = set(own_stop_tokens(base))
         # Only a model of text takes these inputs. They show settings that the weights do not.
         with contextlib.suppress(Exception):
             self._outputs = self._run(model)
@@ -154,6 +156,8 @@ class _Reference:
         """Loads a model as a user would, and returns how it differs, if it does."""
         try:
             model: nn.Module = kind.from_pretrained(source)
+            if adapter and self._stops - set(own_stop_tokens(model)):
+                return "gives a model that does not stop at the run's end token"
             if adapter:
                 from peft import PeftModel
 

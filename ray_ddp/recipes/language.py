@@ -16,7 +16,13 @@ from ray_ddp.data.chats.encoding import Encoder
 from ray_ddp.data.chats.sets import read_sets
 from ray_ddp.data.chats.tokenized import NO_LABEL, TokenizedSet, length_of, padded
 from ray_ddp.errors import InputError
-from ray_ddp.integrations.causal.answers import answer, context_of, stop_tokens, text_of
+from ray_ddp.integrations.causal.answers import (
+    answer,
+    context_of,
+    own_stop_tokens,
+    stop_tokens,
+    text_of,
+)
 from ray_ddp.integrations.causal.tokens import causal_model
 from ray_ddp.integrations.huggingface import quietly
 from ray_ddp.recipe import DataInfo, Recipe
@@ -132,7 +138,10 @@ def _template_of(name: str, launch_folder: str | None) -> str:
     try:
         return path.read_text(encoding="utf-8-sig")
     except (OSError, UnicodeDecodeError) as error:
-        raise InputError(f"cannot read --chat-template as UTF-8 text: {error}.") from None
+        raise InputError(
+            f"cannot read --chat-template as UTF-8 text: {error}. Put the file there. A run that "
+            "has begun has a copy of it, as `chat_template` under `info` in its config.json."
+        ) from None
 
 
 def data(
@@ -144,6 +153,7 @@ def data(
     chat_template: str | None,
     val_fraction: float,
     launch_folder: str | None,
+    stored_info: DataInfo | None = None,  # of the run that is evaluated
 ) -> list[TokenizedSet | None]:
     from transformers import AutoConfig
 
@@ -157,8 +167,9 @@ def data(
         raise InputError(f"{source} has an encoder. This recipe takes a causal language model.")
     if not 0 <= max_length <= (most := context_of(config)):
         raise InputError(f"{source} takes up to {most:,} tokens. Give a --max-length within that.")
-    tokenizer = tokenizer_of(model, launch_folder)
-    if chat_template:
+    info = stored_info or DataInfo()
+    tokenizer = trained_tokenizer(info, model, launch_folder)
+    if chat_template and not info.chat_template:
         tokenizer.chat_template = _template_of(chat_template, launch_folder)
     encoder = Encoder(tokenizer, max_length or min(DEFAULT_LENGTH, most))
     return read_sets(path, encoder, pairs, chat, val_fraction)
@@ -189,7 +200,7 @@ def network(
     if info.chat_template:  # a base model has learnt to stop only at the end of a text
         tokenizer = trained_tokenizer(info, model, launch_folder)
         end = Encoder(tokenizer, DEFAULT_LENGTH).end_of_turn
-        if end is not None and end != base.generation_config.eos_token_id:
+        if end is not None and end not in own_stop_tokens(base):
             stops = stop_tokens(base, tokenizer)
             base.generation_config.eos_token_id = list(dict.fromkeys([end, *stops]))
     try:

@@ -94,6 +94,30 @@ def test_the_forms_of_a_pair(row):
     assert of_row(row, pairs=True) == [f"{PROMPT}[{each}<|end|>\n]" for each in ("yes", "no")]
 
 
+def test_no_part_of_a_question_is_dropped():
+    system = {"role": "system", "content": "S"}
+    pair = {"chosen": [CHAT[0], assistant("yes")], "rejected": [CHAT[0], assistant("no")]}
+    chosen, _ = of_row(pair | {"prompt": [system, CHAT[0]]}, pairs=True)
+    assert chosen == f"<|start|>system\nS<|end|>\n{PROMPT}[yes<|end|>\n]"
+    for row, words in [
+        (pair | {"prompt": [user("Q2")]}, "is not what `chosen` and `rejected` begin with"),
+        ({"chosen": [system, *CHAT[:2]], "rejected": [system, *CHAT[2:]]}, "before an answer"),
+        ({"system": "S", "prompt": "Q", "chosen": "a", "rejected": "b"}, "Train with --chat"),
+    ]:
+        with pytest.raises(InputError, match=words):
+            of_row(row, pairs=True)
+
+
+def test_a_file_that_is_packed_in_another_way_is_not_passed_over():
+    Path("data").mkdir()
+    tiny.write("data/train-a.jsonl", tiny.completions(2))
+    Path("data/train-a.jsonl.zst").touch()
+    assert len(read("data")[0]) == 2
+    Path("data/train-b.jsonl.zst").touch()
+    with pytest.raises(InputError, match=r"train-b\.jsonl\.zst cannot be read"):
+        read("data")
+
+
 def test_a_pair_of_texts_has_the_prompt_that_both_begin_with():
     row = {"chosen": "It is blue", "rejected": "It is red"}
     assert of_row(row, pairs=True) == ["It is[ blue<eos>]", "It is[ red<eos>]"]

@@ -150,13 +150,22 @@ def test_a_run_is_exported_and_answers_as_transformers_does(capfd, monkeypatch, 
     assert f"exact_match {right:.4f}" in capfd.readouterr().out
 
 
-def test_answers_are_greedy_and_follow_the_template_that_was_trained():
+def test_answers_are_greedy_and_follow_the_template_that_was_trained(capfd):
     Path("own.jinja").write_text(template := tiny.TEMPLATE.replace("\n", ": "))
     hf.GenerationConfig(no_repeat_ngram_size=1, eos_token_id=257).save_pretrained("base")
     derived = dataclasses.replace(sft.recipe, lr=0.003)
     fit(derived, launcher="inline", data="sft", lr=None, lora_rank=2, chat_template="own.jinja")
     assert runs.metrics("run")[0]["lr"] == 0.003
+    Path("own.jinja").write_text(tiny.TEMPLATE)
+    with pytest.raises(InputError, match="the chat template: was"):
+        fit(
+            derived, launcher="inline", data="sft", lr=None, lora_rank=2, epochs=3,
+            chat_template="own.jinja",
+        )  # fmt: skip
     Path("own.jinja").unlink()
+    capfd.readouterr()
+    evaluate.main(["runs/run", "--weights", "last"])
+    assert f"loss {runs.summary('run')['val_loss']:.4f}" in capfd.readouterr().out
     Path("prompts.txt").write_text("red")
     predict.main(["runs/run", "prompts.txt", "--max-new-tokens", "40", "--output", "a.jsonl"])
     model, tokenizer = ray_ddp.load_model("runs/run"), tiny.tokenizer()
@@ -169,6 +178,20 @@ def test_answers_are_greedy_and_follow_the_template_that_was_trained():
     assert found == tokenizer.decode(answer, skip_special_tokens=True)
     export.main(["runs/run", "--format", "hf"])
     assert hf.AutoTokenizer.from_pretrained("runs/run/hf").chat_template == template
+    loaded = importlib.import_module("peft").AutoPeftModelForCausalLM.from_pretrained("runs/run/hf")
+    assert loaded.generation_config.eos_token_id == [259, 257]
+
+
+def test_a_prompt_that_ends_in_a_space_is_answered_as_it_was_trained():
+    rows = [{"prompt": f"{n} is: ", "completion": word} for n, word in enumerate(["a", "4", "tan"])]
+    tiny.tokenizer().train_new_from_iterator([" a tan"], 264).save_pretrained("base")
+    tiny.model(vocab_size=264, pad_token_id=0, eos_token_id=1).save_pretrained("base")
+    assert len(hf.AutoTokenizer.from_pretrained("base").encode(" tan")) == 1
+    tiny.write("rows.jsonl", rows * 2)
+    fit("sft", launcher="inline", data="rows.jsonl", val_fraction=0, epochs=80)
+    predict.main(["runs/run", "rows.jsonl", "--output", "a.jsonl"])
+    answers = [json.loads(line)["answer"] for line in Path("a.jsonl").read_text().splitlines()]
+    assert answers == [row["completion"] for row in rows * 2]
 
 
 def test_a_whole_dpo_run_exports_its_policy():

@@ -22,7 +22,7 @@ from ray_ddp.data.progress import with_progress
 from ray_ddp.data.shards.files import ShardFile
 from ray_ddp.errors import InputError
 
-LAYOUT = 1  # raise it when the tokens of a row change, so that old entries are made again
+LAYOUT = 2  # raise it when the tokens of a row change, so that old entries are made again
 
 
 class Tokens(NamedTuple):

@@ -48,9 +48,22 @@ class Encoder:
         """Returns the tokens after which the model is to answer."""
         if isinstance(example, Chat):
             return self._templated(example, example.messages, add_generation_prompt=True)
-        tokens = self._tokens(example.prompt)
-        is_closed = len(tokens) > 1 and tokens[-1] == self.tokenizer.eos_token_id
-        return tokens[:-1] if is_closed else tokens
+        return self._split_prompt(example.prompt)[0]
+
+    def opening(self, example: Example) -> str:
+        """Returns the end of the prompt that the model writes again, before its answer."""
+        if isinstance(example, Chat):
+            return ""
+        return self._decoded(self._split_prompt(example.prompt)[1])
+
+    def _split_prompt(self, prompt: str) -> tuple[list[int], list[int]]:
+        """Parts the tokens before any closing white space that would join the next word."""
+        tokens = self._tokens(prompt)
+        if len(tokens) > 1 and tokens[-1] == self.tokenizer.eos_token_id:
+            tokens.pop()
+        followed = self._tokens(f"{prompt}a") if prompt[-1:].isspace() else tokens
+        kept = shared_length(tokens, followed)
+        return tokens[:kept], tokens[kept:]
 
     @functools.cached_property
     def end_of_turn(self) -> int | None:

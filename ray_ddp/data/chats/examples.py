@@ -67,7 +67,7 @@ def prompt_of(row: object, as_chat: bool) -> Example:
     if (name := next((n for n in ("messages", "prompt", "text") if n in fields), None)) is None:
         raise _lacking(fields, "`prompt`, `messages` or `text`")
     if name != "messages" and not (as_chat or isinstance(fields[name], list)):
-        return Text(_text(fields[name], name), "")
+        return _plain(fields, _text(fields[name], name), "")
     messages = _as_messages(fields[name], name, "user")
     while messages and messages[-1]["role"] == "assistant":
         messages.pop()
@@ -120,9 +120,14 @@ def _pair(fields: Fields, as_chat: bool) -> list[Example]:
     if isinstance(chosen, list):
         both = _messages(chosen, "chosen"), _messages(rejected, "rejected")
         shared = min(shared_length(*both), *(len(each) - 1 for each in both))
-        # Each holds the whole chat, and a `prompt` beside them only repeats its question.
+        # Each holds the whole chat, and a `prompt` beside them repeats its question.
         if shared and (prompt is None or both[0][0]["role"] in ("system", "user")):
-            return [_chat(fields, each[:shared], each[shared:]) for each in both]
+            if any(each[shared]["role"] != "assistant" for each in both):
+                raise BadRow(
+                    "`chosen` and `rejected` differ before an answer. Give them one prompt."
+                )
+            asked = _fuller(prompt, both[0][:shared])
+            return [_chat(fields, asked, each[shared:]) for each in both]
     elif prompt is None:
         if named := some_of(name for name in fields if name.lower() in PROMPT_LIKE):
             raise BadRow(f"its {named} would not be used. Put the whole question into `prompt`.")
@@ -135,11 +140,31 @@ def _pair(fields: Fields, as_chat: bool) -> list[Example]:
     return [_completed(fields, prompt, each, name, as_chat) for name, each in answers.items()]
 
 
+def _fuller(prompt: object, shared: list[Message]) -> list[Message]:
+    """Returns the messages that a pair begins with, or its `prompt` if that has earlier ones."""
+    given = _messages(prompt, "prompt") if isinstance(prompt, list) else []
+    if given[-len(shared) :] == shared:
+        return given
+    if any(each not in shared for each in given):
+        raise BadRow(
+            "its `prompt` is not what `chosen` and `rejected` begin with. Keep one of them."
+        )
+    return shared
+
+
+def _plain(fields: Fields, prompt: str, completion: str) -> Text:
+    if fields.get("system"):
+        raise BadRow(
+            "its `system` is used only in a chat. Train with --chat, or put it in `prompt`."
+        )
+    return Text(prompt, completion)
+
+
 def _completed(fields: Fields, prompt: object, answer: object, name: str, as_chat: bool) -> Example:
     if as_chat or isinstance(prompt, list) or isinstance(answer, list):
         asked = _as_messages(prompt, "prompt", "user")
         return _chat(fields, asked, _as_messages(answer, name, "assistant"))
-    return Text(_text(prompt, "prompt"), _text(answer, name))
+    return _plain(fields, _text(prompt, "prompt"), _text(answer, name))
 
 
 def _chat(fields: Fields, prompt: list[Message], rest: list[Message]) -> Chat:

@@ -21,6 +21,7 @@ from ray_ddp.utils.wording import escaped, some_of
 
 TEXT_SUFFIXES = ".jsonl", ".ndjson", ".json", ".csv", ".tsv"
 SUFFIXES = (".parquet", *TEXT_SUFFIXES, *(f"{suffix}.gz" for suffix in TEXT_SUFFIXES))
+OTHER_PACKED = tuple(f"{s}.{end}" for s in TEXT_SUFFIXES for end in ("zst", "bz2", "xz", "zip"))
 MAX_ARRAY_CHARACTERS = 1 << 30  # of a JSON array, which is held in memory
 BETWEEN_ITEMS = re.compile(r"\s*([,\]]?)\s*")
 
@@ -43,6 +44,9 @@ def find_splits(data: str | os.PathLike[str]) -> dict[str, list[ShardFile]]:
     if not tree.exists(path):
         raise InputError(f"{escaped(path)} does not exist. Check --data.")
     paths = sorted(files_under(tree, path)) if tree.is_folder(path) else [path]
+    packed = {each.rpartition(".")[0]: each for each in paths if has_suffix(each, OTHER_PACKED)}
+    if unread := some_of(packed[each] for each in sorted(packed.keys() - paths)):
+        raise InputError(f"{unread} cannot be read. Unpack it, or pack it with gzip.")
     if not (paths := [each for each in paths if has_suffix(each, SUFFIXES)]):
         raise InputError(
             f"{escaped(path)} has no data in a known format. Save it with a name that ends in "

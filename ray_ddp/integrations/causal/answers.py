@@ -59,9 +59,14 @@ def text_of(tokens: list[int], tokenizer: "PreTrainedTokenizerBase", stops: list
 
 
 def stop_tokens(pretrained: "PreTrainedModel", tokenizer: "PreTrainedTokenizerBase") -> list[int]:
-    own = pretrained.generation_config.eos_token_id
-    listed = [tokenizer.eos_token_id, *(own if isinstance(own, list) else [own])]
+    listed = [tokenizer.eos_token_id, *own_stop_tokens(pretrained)]
     return list(dict.fromkeys(each for each in listed if each is not None))
+
+
+def own_stop_tokens(model: nn.Module) -> list[int]:
+    """Returns the tokens at which the model's `generate` stops, if it has one."""
+    own = getattr(getattr(model, "generation_config", None), "eos_token_id", None)
+    return [own] if isinstance(own, int) else list(own or ())
 
 
 def context_of(config: "PreTrainedConfig") -> int:
