@@ -133,10 +133,9 @@ def _differences(stored: Document, now: Document) -> Iterator[tuple[str, object,
     for name, value in now.get("recipe", {}).items():
         if (before := stored["recipe"][name]) != value:
             yield f"the recipe's {name}", before, value
+    free = FREE_OPTIONS.get(new["recipe"], set())
     # Only options that both know, so that a recipe can gain one.
-    for name in (was["options"].keys() & new["options"].keys()) - FREE_OPTIONS.get(
-        new["recipe"], set()
-    ):
+    for name in (was["options"].keys() & new["options"].keys()) - free:
         values = was["options"][name], new["options"][name]
         if not _same_option(*values):
             show = str if type(values[0]) is type(values[1]) else repr

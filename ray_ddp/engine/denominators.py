@@ -9,10 +9,10 @@ from torch import Tensor
 from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 
+from ray_ddp.data.labels import NO_LABEL
 from ray_ddp.data.transfer import host_copy
 from ray_ddp.recipe import Batch
 
-NO_LABEL = -100  # torch's default ignore_index
 CLASS_LOSSES = {functional.cross_entropy, functional.nll_loss}
 CLASS_ARGUMENTS = "input", "target", "weight", "size_average", "ignore_index", "reduce", "reduction"
 ELEMENTWISE_LOSSES = {

@@ -10,7 +10,8 @@ from torch import Tensor, nn
 
 from ray_ddp.data import nested
 from ray_ddp.data.cpu_fallback import is_helped
-from ray_ddp.engine.denominators import NO_LABEL, Count, Denominators
+from ray_ddp.data.labels import NO_LABEL
+from ray_ddp.engine.denominators import Count, Denominators
 from ray_ddp.engine.kernels import precision_on
 from ray_ddp.errors import InputError
 from ray_ddp.recipe import Batch, StepFunction

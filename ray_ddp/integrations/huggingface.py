@@ -10,8 +10,9 @@ from torch import Tensor, nn
 
 from ray_ddp.data import nested
 from ray_ddp.data.columns import LABEL_NAMES, Columns
+from ray_ddp.data.labels import NO_LABEL
 from ray_ddp.data.transfer import host_copy
-from ray_ddp.engine.denominators import NO_LABEL, Count, Denominators
+from ray_ddp.engine.denominators import Count, Denominators
 from ray_ddp.engine.objective import (
     UNWATCHED,
     StepOutput,

@@ -17,8 +17,9 @@ from torch import Tensor
 
 from ray_ddp.data import nested
 from ray_ddp.data.cpu_fallback import helped_on
+from ray_ddp.data.labels import NO_LABEL
 from ray_ddp.data.reorder import joined_in_order
-from ray_ddp.engine.denominators import NO_LABEL, Denominators
+from ray_ddp.engine.denominators import Denominators
 from ray_ddp.engine.objective import Metrics
 from ray_ddp.errors import InputError, refuse_inexact
 from ray_ddp.loop.whole_set import Part

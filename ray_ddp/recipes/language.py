@@ -14,7 +14,8 @@ from torch.nn.functional import cross_entropy
 from ray_ddp.config import Option
 from ray_ddp.data.chats.encoding import Encoder
 from ray_ddp.data.chats.sets import read_sets
-from ray_ddp.data.chats.tokenized import NO_LABEL, TokenizedSet, length_of, padded
+from ray_ddp.data.chats.tokenized import TokenizedSet, length_of, padded
+from ray_ddp.data.labels import NO_LABEL
 from ray_ddp.errors import InputError
 from ray_ddp.integrations.causal.answers import (
     answer,
@@ -25,6 +26,7 @@ from ray_ddp.integrations.causal.answers import (
 )
 from ray_ddp.integrations.causal.tokens import causal_model
 from ray_ddp.integrations.huggingface import quietly
+from ray_ddp.loop.generation import SHOWN_ANSWERS
 from ray_ddp.recipe import DataInfo, Recipe
 from ray_ddp.utils.device import HALF_DTYPES
 
@@ -32,7 +34,6 @@ if TYPE_CHECKING:
     from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
 DEFAULT_LENGTH = 2048
-SHOWN_ANSWERS = 4  # too few for a score
 DTYPES = ("auto", "float32", "bfloat16", "float16", "float64")
 OPTIONS: dict[str, Option] = {
     "model": None,
@@ -272,6 +273,7 @@ def generate(
 
 
 def exact_match(answers: Sequence[str], references: Sequence[str]) -> dict[str, float]:
+    """Gives no score for the few answers that are only there to be shown."""
     right = [a.strip() == b.strip() for a, b in zip(answers, references, strict=True)]
     return {"exact_match": sum(right) / len(right)} if len(right) > SHOWN_ANSWERS else {}
 

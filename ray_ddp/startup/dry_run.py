@@ -19,12 +19,12 @@ from ray_ddp.check.traits import takes_class_scores, traits_of
 from ray_ddp.config import Option
 from ray_ddp.data import nested
 from ray_ddp.data.cpu_fallback import CpuFallback, helped_on
+from ray_ddp.data.labels import NO_LABEL
 from ray_ddp.data.loader import Loader
 from ray_ddp.data.sampler import Batching
 from ray_ddp.data.seeding import preserved_generators
 from ray_ddp.data.shards.dataset import probed_part
 from ray_ddp.engine.advice import advice_for, is_out_of_memory
-from ray_ddp.engine.denominators import NO_LABEL
 from ray_ddp.engine.kernels import kernels_for
 from ray_ddp.engine.objective import Objective, Supervised
 from ray_ddp.engine.passes import Traits

@@ -24,6 +24,8 @@ def halving(
         with advised(size):
             yield
     except Exception as error:
+        if not is_out_of_memory(error) or (size := min(size, config.batch_size)) == 1:
+            raise
         norms = (*batch_norms(trained), *tracking_layers(trained))
         obstacles = (
             config.reproducible or config.allow_inexact,
@@ -31,8 +33,6 @@ def halving(
             ladder and (ladder.method == WHOLE or not ladder.method.is_checked),
             world.size > 1 and not world.has_own_group,  # the user's cannot be made anew
         )
-        if not is_out_of_memory(error) or (size := min(size, config.batch_size)) == 1:
-            raise
         if any(obstacles):
             raise
         halved = OutOfMemory(advice_for(error, size))

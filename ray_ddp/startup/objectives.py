@@ -10,7 +10,7 @@ from ray_ddp.config import Option
 from ray_ddp.data.arrays import is_batched
 from ray_ddp.data.cpu_fallback import CpuFallback
 from ray_ddp.data.describe import TARGET_KEYS, split_sample
-from ray_ddp.engine.denominators import NO_LABEL
+from ray_ddp.data.labels import NO_LABEL
 from ray_ddp.engine.objective import Forward, Objective, StepLoss, Supervised
 from ray_ddp.errors import InputError
 from ray_ddp.integrations.causal.losses import CausalForward, CausalLoss

@@ -233,10 +233,7 @@ def _types(run: Run, workload: Workload) -> str:
     frozen = {str(dtype) for dtype, _ in kinds} - trained
     text = " and ".join([*sorted(trained), *(f"frozen {each}" for each in sorted(frozen))])
     text += f" (widened from {workload.built.widened})" if workload.built.widened else ""
-    if (precision := precision_on(run.device, workload.config.precision)) in (
-        "tf32",
-        "bf16",
-        "fp16",
-    ):
+    precision = precision_on(run.device, workload.config.precision)
+    if precision in ("tf32", "bf16", "fp16"):
         text += f", computing in {precision}"
     return text.replace("torch.", "")

@@ -17,7 +17,7 @@ from ray_ddp.check.measures import (
     sketches,
     tolerance_of,
 )
-from ray_ddp.engine.denominators import NO_LABEL
+from ray_ddp.data.labels import NO_LABEL
 from ray_ddp.integrations.causal.tokens import (
     Packing,
     causal_model,

@@ -9,7 +9,8 @@ import numpy as np
 from ray_ddp.data.chats.cache import Tokens, tokenize
 from ray_ddp.data.chats.encoding import Encoder
 from ray_ddp.data.chats.files import find_splits
-from ray_ddp.data.chats.tokenized import NO_LABEL, Sample, TokenizedSet
+from ray_ddp.data.chats.tokenized import Sample, TokenizedSet
+from ray_ddp.data.labels import NO_LABEL
 from ray_ddp.errors import InputError
 from ray_ddp.utils.wording import count, escaped, some_of
 

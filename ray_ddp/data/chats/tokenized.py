@@ -12,8 +12,9 @@ from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 from torch.utils.data import Dataset
 
+from ray_ddp.data.labels import NO_LABEL
+
 COUNTS = 1 << 31  # the bit of a stored token that says that it counts in the loss
-NO_LABEL = -100
 
 Sample: TypeAlias = Mapping[str, list[Tensor]]  # with one row, or a pair's two
 

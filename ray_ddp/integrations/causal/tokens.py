@@ -11,8 +11,8 @@ from torch import Tensor, nn
 from torch.nn.functional import cross_entropy
 from torch.utils.checkpoint import checkpoint
 
+from ray_ddp.data.labels import NO_LABEL
 from ray_ddp.data.transfer import host_copy
-from ray_ddp.engine.denominators import NO_LABEL
 from ray_ddp.integrations.causal.joining import join_rows, to_tensor
 from ray_ddp.integrations.huggingface import pretrained_in
 from ray_ddp.parallel.patching import replaced_forwards
