@@ -57,17 +57,20 @@ def check_reach(client: CoordinatorClient, address: str) -> None:
     """Each rank calls an earlier rank and the next, on a port as arbitrary as gloo's will be."""
     family, host = socket.AF_INET6 if ":" in address else socket.AF_INET, socket.gethostname()
     called = sorted({client.rank // CALLERS, (client.rank + 1) % client.size} - {client.rank})
+    failures = []
     with socket.create_server((address, 0), family=family, backlog=2 * CALLERS) as listener:
         own = host, address, listener.getsockname()[1]
         for peer, peers_address, port in client.gather("ports", own, called):
             try:
                 socket.create_connection((peers_address, port), CONNECT_SECONDS).close()
             except OSError as error:
-                raise InputError(
-                    f"host {host} cannot reach host {peer} at {peers_address} "
-                    f"({error.strerror or error}). Allow TCP on all ports between the nodes."
-                ) from None
-        client.barrier("reached")
+                failures.append(f"host {peer} at {peers_address} ({error.strerror or error})")
+        client.barrier("called")  # a port that closed earlier would have a sound host blamed
+    if failures:
+        raise InputError(
+            f"host {host} cannot reach {failures[0]}. Allow TCP on all ports between the nodes."
+        )
+    client.barrier("reached")
 
 
 def check_data(client: CoordinatorClient, own: Mapping[str, Fingerprint | None]) -> None:
