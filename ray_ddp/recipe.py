@@ -163,7 +163,7 @@ class Recipe:
     loss: Callable[..., Tensor] | None = None
     epochs: int = 10
     batch_size: int = 64
-    lr: float = 0.01
+    lr: float | None = 0.01  # None leaves it to `defaults`
     schedule: str | Callable[..., float] = "constant"
     warmup_steps: float = 0
     seed: int = 0
@@ -212,6 +212,8 @@ class Recipe:
                         "For example: data=lambda path: (train, val), model=lambda info: MyNet()."
                     )
         settings = [*DEFAULTED_SETTINGS, *(() if callable(self.schedule) else ("schedule",))]
+        if self.lr is None and self.defaults:
+            settings.remove("lr")
         for name in settings + [n for n in OPTIONAL_SETTINGS if getattr(self, n) is not None]:
             value = parse_value(name, SETTINGS[name].metadata["parse"], getattr(self, name))
             object.__setattr__(self, name, value)

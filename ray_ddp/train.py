@@ -47,6 +47,7 @@ def _print_options(spec: str) -> None:
     recipe = find_recipe(spec)[0]
     print(f"\ndefaults and options of {spec}:")
     defaults = {name: getattr(recipe, name) for name in DEFAULTED_SETTINGS}
+    defaults["lr"] = "follows from the options" if recipe.lr is None else recipe.lr
     defaults |= {name: getattr(recipe, name) for name in OPTIONAL_SETTINGS if getattr(recipe, name)}
     for name, default in (defaults | named_options(redacted_values(recipe.options))).items():
         print(f"  {flag(name):<21} {default}")

@@ -21,7 +21,7 @@ def defaults(
     lora_alpha: int,
     val_fraction: float,
     dtype: str,
-    lr: float,
+    lr: float | None,
     use_gpu: bool,
     init_from: str | None,
     beta: float,
@@ -56,7 +56,7 @@ recipe = dataclasses.replace(
     step=PreferenceStep(),
     generate=functools.partial(language.generate, 2),
     epochs=1,
-    lr=LR,
+    lr=None,
     defaults=defaults,
     options=language.OPTIONS | {"beta": 0.1},
 )

@@ -58,7 +58,7 @@ def defaults(
     lora_alpha: int,
     val_fraction: float,
     dtype: str,
-    lr: float,
+    lr: float | None,
     use_gpu: bool,
 ) -> dict[str, Option]:
     """Refuses bad options, and returns the defaults that follow from them.
@@ -81,8 +81,8 @@ def defaults(
     # A frozen base keeps its stored type on a GPU. Most CPUs are far slower in half precision.
     if lora_rank and use_gpu and dtype == OPTIONS["dtype"]:
         derived["dtype"] = "auto"
-    if lora_rank and lr == rates[0]:  # and not one that a derived recipe states
-        derived["lr"] = rates[1]
+    if lr is None:  # a derived recipe may state one
+        derived["lr"] = rates[1] if lora_rank else rates[0]
     return derived
 
 

@@ -10,6 +10,6 @@ LR, LORA_LR = 2e-5, 2e-4
 recipe = dataclasses.replace(
     language.base_recipe,
     epochs=3,
-    lr=LR,
+    lr=None,
     defaults=functools.partial(language.defaults, (LR, LORA_LR)),
 )

@@ -23,6 +23,8 @@ def resolve_config(config: Config, recipe: Recipe) -> ResolvedConfig:
     if config.epochs is not None and config.steps is None:  # the flag wins over the recipe
         stated["steps"] = None
     values |= {n: value for n, value in stated.items() if is_open[n] and not callable(value)}
+    if values["lr"] is None:
+        raise InputError("the recipe has lr=None, and its defaults() gives no `lr`. State one.")
     given = {name for each in config.options for name in (each, each.removeprefix("no_"))}
     values["options"] = options | {name: own[name] for name in own.keys() - given}
     values["given_options"] = frozenset(config.options)

@@ -7,13 +7,16 @@ import json
 import math
 from pathlib import Path
 
+import cloudpickle
 import pytest
 import torch
 import transformers as hf
 
 import ray_ddp
 from ray_ddp import InputError, evaluate, export, predict
-from ray_ddp.recipes import sft
+from ray_ddp.config import Config
+from ray_ddp.recipes import dpo, sft
+from ray_ddp.startup.settings import resolve_config
 from ray_ddp.utils.wording import escaped
 from tests import runs
 from tests.language import tiny
@@ -180,6 +183,19 @@ def test_answers_are_greedy_and_follow_the_template_that_was_trained(capfd):
     assert hf.AutoTokenizer.from_pretrained("runs/run/hf").chat_template == template
     loaded = importlib.import_module("peft").AutoPeftModelForCausalLM.from_pretrained("runs/run/hf")
     assert loaded.generation_config.eos_token_id == [259, 257]
+
+
+@pytest.mark.parametrize(
+    ("recipe", "full", "lora"), [(sft.recipe, 2e-5, 2e-4), (dpo.recipe, 1e-6, 1e-5)]
+)
+def test_lora_has_its_own_rate_unless_a_recipe_states_one(recipe, full, lora):
+    stated = dataclasses.replace(recipe, lr=full)
+    for each, rank, expected in [(recipe, 0, full), (recipe, 2, lora), (stated, 2, full)]:
+        config = Config(launcher="inline", options={"model": "base", "lora_rank": rank})
+        sent = cloudpickle.loads(cloudpickle.dumps(each))
+        assert resolve_config(config, sent).lr == expected
+    with pytest.raises(InputError, match="gives no `lr`"):
+        resolve_config(config, dataclasses.replace(recipe, defaults=lambda: {}))
 
 
 def test_a_prompt_that_ends_in_a_space_is_answered_as_it_was_trained():
