@@ -1,4 +1,4 @@
-"""Which of a GPU's kernels a run may use: TF32, and those that cuDNN finds by timing them."""
+"""Which kernels a run may use: oneDNN's products, TF32, and those that cuDNN finds by timing."""
 
 import contextlib
 from collections.abc import Iterator
@@ -7,6 +7,7 @@ import torch
 
 from ray_ddp.data import nested
 from ray_ddp.recipe import Batch
+from ray_ddp.utils import onednn
 from ray_ddp.utils.device import accelerator, is_gpu
 from ray_ddp.utils.torch_settings import get_torch_settings, set_torch_settings
 
@@ -24,7 +25,12 @@ def precision_on(device: torch.device, precision: str) -> str:
 def kernels_for(device: torch.device, precision: str, autotune: bool = False) -> Iterator[None]:
     """Sets torch's switches for the block. Only "fp32" and "tf32" touch those of TF32."""
     if not is_gpu(device):
-        yield
+        was_enabled = onednn.is_enabled()
+        onednn.set_enabled(onednn.outruns_mkl())
+        try:
+            yield
+        finally:
+            onednn.set_enabled(was_enabled)
         return
     before, backends = get_torch_settings(), torch.backends
     if precision in ("fp32", "tf32"):

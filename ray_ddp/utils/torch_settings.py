@@ -6,6 +6,8 @@ from typing import Any, NamedTuple
 
 import torch
 
+from ray_ddp.utils import onednn
+
 
 class _Setting(NamedTuple):
     get: Callable[[], object]
@@ -47,6 +49,7 @@ _SETTINGS = {
     "matmul precision": _Setting(
         torch.get_float32_matmul_precision, torch.set_float32_matmul_precision
     ),
+    "oneDNN products": _Setting(onednn.is_enabled, onednn.set_enabled),
     **{path: _flag(path) for path in _FLAGS},
 }
 
