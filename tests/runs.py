@@ -50,6 +50,7 @@ def figures(run):
         "compute_ms",
         "sync_ms",
         "peak_memory_gb",
+        "mfu",
     )
     return [{k: v for k, v in row.items() if k not in timings} for row in metrics(run)]
 

@@ -6,11 +6,13 @@ the workers. A stored run's dropout masks depend on the groups, so this is part 
 
 import heapq
 import itertools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
+
+from ray_ddp.recipe import Batch
 
 PASS_SAMPLES = 5  # a pass costs as much as this many samples of the batch's mean length, by itself
 GPU_PASS_LENGTH = 2048  # and on a GPU, which launching kernels holds up, at least this many tokens
@@ -23,6 +25,13 @@ class Group(NamedTuple):
     start: int
     stop: int
     cost: int
+
+
+class Measure(NamedTuple):
+    """How to find a sample's length, and the least that a pass costs by itself, in that unit."""
+
+    length: Callable[[Batch], object]
+    least_pass_cost: int = 0
 
 
 @dataclass(frozen=True)

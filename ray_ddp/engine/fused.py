@@ -1,10 +1,13 @@
 """Steps torch's own optimizers with their fused kernels, where those compute the same.
 
-It is decided anew at each step, and leaves no mark on the optimizer's settings or its checkpoint.
+It is decided for each step, and leaves no mark on the optimizer's settings or its checkpoint.
 """
 
 import contextlib
-from collections.abc import Callable, Iterator
+import operator
+import weakref
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
 from typing import Any, TypeAlias
 
 import torch
@@ -26,6 +29,23 @@ FITTING = ({True}, {False})  # fused SGD starts all of a group's momenta at once
 Gather: TypeAlias = Callable[[list[Starts]], list[list[Starts]]]
 
 
+@dataclass
+class _Verdict:
+    """What `_look` has found for a group, and all that it went by."""
+
+    layouts: Sequence[tuple[object, ...]]
+    state: list[weakref.ref[Tensor]]
+    starts: Starts
+    has_placed_steps: bool = False
+
+    def holds(self, values: list[object]) -> bool:
+        own = map(operator.call, self.state)
+        return len(values) == len(self.state) and all(map(operator.is_, values, own))
+
+
+_verdicts = weakref.WeakKeyDictionary[Optimizer, dict[int, _Verdict]]()  # by the group's id
+
+
 def _is_watched(optimizer: Optimizer) -> bool:
     return has_hooks(optimizer) or bool(_global_optimizer_pre_hooks or _global_optimizer_post_hooks)
 
@@ -44,10 +64,9 @@ def fusing(optimizer: Optimizer, all_gather: Gather | None = None) -> Iterator[N
         groups = [group for group, *ranks in by_group if set().union(*ranks) in FITTING]
     for group in groups:
         group["fused"] = True
-        for parameter in group["params"]:
-            state = optimizer.state.get(parameter, {})
-            if "step" in state:  # loading leaves it on the CPU
-                state["step"] = state["step"].to(parameter.device, torch.float32)
+        if not (verdict := _verdicts[optimizer][id(group)]).has_placed_steps:
+            _place_steps(optimizer, group)
+            verdict.has_placed_steps = True
     try:
         yield
     finally:
@@ -108,9 +127,31 @@ def _is_open(group: Group) -> bool:
 
 
 def _starts(optimizer: Optimizer, group: Group) -> Starts:
-    """A fused kernel runs through memory, and would pair the wrong elements of other layouts."""
+    """Looks at the tensors again only if one has been replaced, or lies otherwise."""
     if any(isinstance(each, Tensor) for each in (group["lr"], *group.get("betas", ()))):
         return {None}
+    state, known = optimizer.state, _verdicts.setdefault(optimizer, {})
+    stepped = [(p, g) for p in group["params"] if (g := p.grad) is not None]
+    if any(g.layout is not torch.strided for _, g in stepped):
+        return {None}
+    layouts = [(p.shape, p.stride(), g.stride(), g.dtype) for p, g in stepped]
+    held = [value for p, _ in stepped for value in state.get(p, {}).values()]
+    last = known.get(id(group))
+    if not (last and last.layouts == layouts and last.holds(held)):
+        references = [weakref.ref(each) for each in held if isinstance(each, Tensor)]
+        last = known[id(group)] = _Verdict(layouts, references, _look(optimizer, group))
+    return last.starts
+
+
+def _place_steps(optimizer: Optimizer, group: Group) -> None:
+    """Loading leaves the counts on the CPU."""
+    for parameter in group["params"]:
+        if "step" in (state := optimizer.state.get(parameter, {})):
+            state["step"] = state["step"].to(parameter.device, torch.float32)
+
+
+def _look(optimizer: Optimizer, group: Group) -> Starts:
+    """A fused kernel runs through memory, and would pair the wrong elements of other layouts."""
     started: Starts = set()
     for parameter in group["params"]:
         if (gradient := parameter.grad) is None:

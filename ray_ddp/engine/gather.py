@@ -36,13 +36,16 @@ def gather_outputs(
     """Leaves the whole batch's gradient in the parameters. Every rank must call it.
 
     A rank with several micro-batches runs each a second time, so that it holds one graph at a time.
+    Groups by length are spared that while they are only one micro-batch, cut up further.
     Raises DoesNotFit if the outputs do not join.
     """
     strategy, world = passes.strategy, passes.world
     statistics = passes.statistics.of(strategy.model)
     count = passes.count(data, least=1)
-    replays = count > 1 or strategy.requires_equal_passes
     at_start = copies(strategy.trained, passes.changed_by_a_pass(advancing))
+    room = world.size * (passes.micro_batch_size or 0)
+    fits = data.is_grouped and not at_start and data.samples <= room
+    replays = (count > 1 and not fits) or strategy.requires_equal_passes
 
     def batches() -> Iterator[tuple[MicroBatch | None, Batch, bool]]:
         for number, each in enumerate(passes.padded(data.parts(0, replays), count, fills=True)):

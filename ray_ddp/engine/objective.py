@@ -2,6 +2,7 @@
 
 import contextlib
 import copy
+import functools
 from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple, Self, SupportsFloat, TypeAlias
 
@@ -66,7 +67,7 @@ class Objective:
     def autocast(self) -> contextlib.AbstractContextManager[object]:
         return UNWATCHED if self.half is None else torch.autocast(self._device.type, self.half)
 
-    def compiled(self, dynamic: bool) -> Self:
+    def compiled(self, dynamic: bool, cut_bytes: int | None) -> Self:
         """Returns a copy with the user's function that runs the model under torch.compile."""
         raise NotImplementedError
 
@@ -103,9 +104,9 @@ class StepLoss(Objective):
             "the recipe's step must return a loss, or (loss, weight, dict of metrics)."
         )
 
-    def compiled(self, dynamic: bool) -> Self:
+    def compiled(self, dynamic: bool, cut_bytes: int | None) -> Self:
         other = copy.copy(self)
-        other.step = compiled(self.step, dynamic)
+        other.step = compiled(self.step, dynamic, cut_bytes)
         return other
 
 
@@ -136,9 +137,9 @@ class Supervised(Objective):
             outputs, targets = self.forward(model, batch)
         return self.measure(outputs, targets, watch)
 
-    def compiled(self, dynamic: bool) -> Self:
+    def compiled(self, dynamic: bool, cut_bytes: int | None) -> Self:
         other = copy.copy(self)
-        other.forward = compiled(self.forward, dynamic)
+        other.forward = compiled(self.forward, dynamic, cut_bytes)
         return other
 
     def outputs(self, model: nn.Module, batch: Batch) -> tuple[Batch, Batch]:
@@ -192,12 +193,25 @@ class Supervised(Objective):
         return (right & counted).sum() / count, count
 
 
-def compiled(function: Callable[..., Batch], dynamic: bool | None) -> Callable[..., Batch]:
-    """Returns the function under torch.compile, unless it needs CPU tensors copied for it."""
+def compiled(
+    function: Callable[..., Batch], dynamic: bool | None, cut_bytes: int | None = None
+) -> Callable[..., Batch]:
+    """Returns the function under torch.compile, unless it needs CPU tensors copied for it.
+
+    A graph gives all its gradients at once. With `cut_bytes` it is cut after so many bytes of
+    parameters, as under stock DDP, so that their sum can begin during the backward pass.
+    """
     if is_helped(function):
         warn_once("Note: --compile has no effect while the pass uses tensors on the CPU.")
         return function
-    return torch.compile(function, dynamic=dynamic, options=COMPILE_OPTIONS)
+    if cut_bytes is None:
+        return torch.compile(function, dynamic=dynamic, options=COMPILE_OPTIONS)
+    from torch._dynamo.backends.distributed import DDPOptimizer
+    from torch._inductor.compile_fx import compile_fx
+
+    inductor = functools.partial(compile_fx, config_patches=COMPILE_OPTIONS)
+    backend = DDPOptimizer(cut_bytes, inductor, first_bucket_cap=cut_bytes).compile_fn  # type: ignore[arg-type]
+    return torch.compile(function, dynamic=dynamic, backend=backend)
 
 
 def is_classification(outputs: object, targets: object) -> bool:

@@ -57,6 +57,7 @@ class Passes:
     statistics: RunningStatistics  # of the norm layers that go by micro-batches
     dummy: Batch  # for a rank that must take a pass and has no samples for it
     pools_metrics: bool  # with each sum, so that none are lost with a rank
+    micro_batch_size: int | None
     least_rows: int  # of a micro-batch
     same_bits: bool  # whether the result must not depend on the workers even by rounding
     compiles: bool

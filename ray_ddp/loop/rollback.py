@@ -45,7 +45,9 @@ class Rollback:
         watch: Watch,
         averages: dict[str, Tensor],
         updated_parts: Sequence[Stateful],
+        can_rescue: Callable[[], bool],
     ) -> None:
+        self._can_rescue, self._has_copies = can_rescue, False
         self._run, self._engine, self._users = run, engine, users
         self._watch, self._averages, self._updated_parts = watch, averages, updated_parts
         trained = run.strategy.trained
@@ -73,6 +75,15 @@ class Rollback:
         """
         before, now = self._began_at.get(hook, self._made_at), time.perf_counter()
         self._began_at[hook] = now
+        callbacks = self._users.having(hook)
+        room = max(FREE_BYTES, (now - before) * BYTES_PER_STEP_SECOND)
+        room = MAX_BYTES if once else min(room, MAX_BYTES)
+        self._has_copies = once or self._can_rescue()  # or else nothing would use them
+        if self._has_copies:
+            self._copy(hook, updates and self._engine.updates_midway, room)
+        self.before = self._watch.snapshot(room, looks=bool(callbacks), copies_all=once)
+
+    def _copy(self, hook: str, midway: bool, room: float) -> None:
         run, callbacks = self._run, self._users.having(hook)
         containers: list[Container] = list(self._always)
         for optimizer in self._optimizers:
@@ -89,10 +100,7 @@ class Rollback:
         copied = set(map(id, small))
         self._versions = [(each, each._version) for each in buffers if id(each) not in copied]
         self._has_whole, self._hook, self._calls = False, hook, self._users.calls[hook]
-        midway = updates and self._engine.updates_midway
-        room = max(FREE_BYTES, (now - before) * BYTES_PER_STEP_SECOND)
-        room = MAX_BYTES if once else min(room, MAX_BYTES)
-        if (callbacks or midway) and (once or not run.strategy.is_sharded):  # or else no rescue
+        if callbacks or midway:
             for callback in callbacks:
                 self._note_callback(callback, room)
             tensors = self._note_optimizers(containers)
@@ -108,14 +116,12 @@ class Rollback:
         self._trainable = [parameter.requires_grad for parameter in self._parameters]
         self._small.take(small)
         self._flags = run.stopping, run.stop_asked, self._engine.updates
-        self.before = self._watch.snapshot(room, looks=bool(callbacks), copies_all=once)
 
     @property
     def is_whole(self) -> bool:
         """Whether `begin` has copied all that callbacks may change."""
-        return bool(
-            self.before and self.before.is_whole and self._has_whole and self._has_callbacks
-        )
+        has_all = self._has_copies and self._has_whole and self._has_callbacks
+        return bool(self.before and self.before.is_whole and has_all)
 
     @contextlib.contextmanager
     def leaving_users_objects(self) -> Iterator[None]:
@@ -137,6 +143,8 @@ class Rollback:
         """Goes back to `begin`, unless that was committed. Returns False if it cannot."""
         if self.before is None:
             return True
+        if not self._has_copies:
+            return False
         run, (stopping, stop_asked, updates) = self._run, self._flags
         if updates != self._engine.updates and not self._has_whole:
             return False

@@ -17,6 +17,7 @@ from ray_ddp.config import Config
 from ray_ddp.errors import InputError
 from ray_ddp.parallel.buffers import Buffers, differing_ranks
 from ray_ddp.parallel.dtensors import local
+from ray_ddp.parallel.embeddings import adding_rows, large_tables
 from ray_ddp.parallel.optimizers import Optimizers
 from ray_ddp.parallel.reducers.base import GradientReducer, Weights
 from ray_ddp.parallel.reducers.choice import choose_reducer
@@ -159,7 +160,7 @@ class Replicated:
         self._names: dict[Tensor, str] = {p: name for name, p in self.trained.named_parameters()}
         self._parameters = list(self._names)
         self._frozen_at_start = [p for p in self._parameters if not p.requires_grad]
-        self._trainable = self._flags()
+        self._trainable, self._tables = self._flags(), large_tables(self.trained)
         self.reducer = self._new_reducer()
 
     def _place(self, holders: Sequence[object]) -> None:
@@ -227,7 +228,11 @@ class Replicated:
             parameter.grad = None
 
     def backward(self, loss: Tensor | None, last: bool, slot: int | None) -> None:
-        self.reducer.backward(loss, last, slot)
+        reducer = self.reducer
+        if loss is None or not (self._tables and reducer.adds_passes_in_place):
+            return reducer.backward(loss, last, slot)
+        with adding_rows(loss, self._tables, reducer.zeros_for):
+            reducer.backward(loss, last, slot)
 
     def backward_without_effect(self, loss: Tensor | None) -> None:
         if loss is not None:

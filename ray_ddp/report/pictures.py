@@ -2,6 +2,7 @@
 
 import collections
 import functools
+import importlib.metadata
 import io
 import math
 from collections.abc import Mapping, Sequence
@@ -24,11 +25,13 @@ Confusion = Mapping[tuple[int, int], int]  # (true, predicted) -> count
 
 @functools.cache
 def _font(size: int) -> ImageFont.FreeTypeFont:
-    """matplotlib's copy of DejaVu, which has far more scripts than Pillow's default font."""
-    from matplotlib import font_manager  # a slow import, which most ranks never need
+    """matplotlib's copy of DejaVu, which has far more scripts than Pillow's default font.
 
-    face = font_manager.FontProperties(family="DejaVu Sans", style="normal", weight="normal")
-    return ImageFont.truetype(font_manager.findfont(face), size)
+    Asking matplotlib for it would hold up training for a second, while that lists all fonts.
+    """
+    package = importlib.metadata.distribution("matplotlib")
+    file = package.locate_file("matplotlib/mpl-data/fonts/ttf/DejaVuSans.ttf")
+    return ImageFont.truetype(str(file), size)
 
 
 def class_name(classes: Sequence[str], number: int) -> str:

@@ -31,6 +31,7 @@ TAGS = {
     "grad_norm": "optimizer/gradient_norm",
     "samples_per_second": "speed/samples_per_second",
     "tokens_per_second": "speed/tokens_per_second",
+    "mfu": "speed/mfu",
     "data_ms": "speed/data_ms",
     "compute_ms": "speed/compute_ms",
     "sync_ms": "speed/sync_ms",

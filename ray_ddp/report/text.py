@@ -107,6 +107,8 @@ def finished_line(summary: Summary) -> str:
 def result_lines(summary: Summary, folder: Folder) -> Iterator[str]:
     if peak := summary.get("peak_memory_gb"):
         yield _field("Memory", f"{peak:.2f} GB of tensors at most, on the fullest GPU")
+    if share := summary.get("mfu"):
+        yield _field("MFU", f"{share:.1%} of the GPUs' peak rate went into the model's products")
     if seconds := summary.get("compile_seconds"):
         yield _field("Compiling", f"{seconds:.1f} s, which the speed leaves out")
     if summary.get("diagnosis"):

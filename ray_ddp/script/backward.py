@@ -220,6 +220,7 @@ class Backward:
             statistics=self._no_statistics,
             dummy=None,
             pools_metrics=False,
+            micro_batch_size=self._config.micro_batch_size,
             least_rows=self._splitter.least_rows,
             same_bits=False,
             compiles=False,

@@ -92,7 +92,7 @@ def build_callbacks(
         ReplicaCheck(),
         StaleBufferCheck(trained.cpu_originals),
         NanGuard(overflows_are_skipped=config.precision == "fp16"),
-        Throughput(config.sync == "auto", is_batched(workload.train)),
+        Throughput(config.sync == "auto", is_batched(workload.train), *plan.least_seconds),
         NoCheckpoints() if config.timing_only else WeightStatistics(),
     ]
     if config.profile:
@@ -207,6 +207,11 @@ def build_trainer(
     saves = (
         ShardedCheckpoints(*saving, folder) if strategy.is_sharded else CheckpointManager(*saving)
     )
+
+    def can_rescue() -> bool:
+        return holds_all and (world.awaits_sums or not sums_on_gpu)
+
+    noted = written, tracking.state.watch, scored.averages, (rates, scaler)
     return Trainer(
         run=run,
         source=source,
@@ -217,11 +222,9 @@ def build_trainer(
         checkpoints=saves,
         callbacks=CallbackList(callbacks, run),
         tracking=tracking,
-        rollback=Rollback(
-            run, engine, users, written, tracking.state.watch, scored.averages, (rates, scaler)
-        ),
+        rollback=Rollback(run, engine, users, *noted, can_rescue),
         backlog=Backlog(saves, run, is_kept=holds_all and rank > 0),
-        can_rescue=lambda: holds_all and (world.awaits_sums or not sums_on_gpu),
+        can_rescue=can_rescue,
         micro_batch_size=plan.batching.micro_batch_size,
         best=plan.best,
     )
@@ -250,6 +253,7 @@ def _passes(
         ),
         dummy=plan.dummy,
         pools_metrics=pools,
+        micro_batch_size=plan.batching.micro_batch_size,
         least_rows=plan.ladder.subject.least_rows,
         same_bits=config.reproducible,
         compiles=config.compile,

@@ -14,12 +14,15 @@ from ray_ddp.data.shards.dataset import probed_part
 from ray_ddp.engine.graph import StepGraph, announce_fallback
 from ray_ddp.engine.objective import Objective
 from ray_ddp.errors import InputError
+from ray_ddp.parallel.reducers.base import GradientReducer
+from ray_ddp.parallel.reducers.buckets import BUCKET_BYTES, Buckets
+from ray_ddp.parallel.reducers.ddp import Ddp
 from ray_ddp.parallel.strategy import Strategy
 from ray_ddp.parallel.world import World
 from ray_ddp.recipe import collate_of, functions_of
 from ray_ddp.startup.plan import Plan
 from ray_ddp.startup.workload import Workload
-from ray_ddp.utils.device import CPU
+from ray_ddp.utils.device import CPU, is_gpu
 from ray_ddp.utils.logs import warn_once
 from ray_ddp.utils.snapshot import unchanged
 
@@ -40,7 +43,10 @@ def compiled_phases(
         )
         return plan.ladder.objectives, None
     varies = plan.groups_by_length or _shapes_vary(workload, plan)
-    phases = {name: each.compiled(dynamic=varies) for name, each in plan.ladder.objectives.items()}
+    cut = BUCKET_BYTES if _overlaps(strategy.reducer, world) else None
+    phases = {name: each.compiled(varies, cut) for name, each in plan.ladder.objectives.items()}
+    if cut:
+        return phases, None
     traits, precision = plan.findings.traits, workload.config.precision
     obstacles = {
         "the batches' shapes vary": varies,
@@ -56,6 +62,12 @@ def compiled_phases(
         return phases, None
     (objective,) = plan.ladder.objectives.values()
     return phases, StepGraph(objective, strategy, roots, plan.batching.size(0))
+
+
+def _overlaps(reducer: GradientReducer, world: World) -> bool:
+    """Tells whether much of the sum hides behind the backward pass. One host's cores do both."""
+    is_by_bucket = isinstance(reducer, Buckets | Ddp) and reducer.gradient_bytes > BUCKET_BYTES
+    return is_by_bucket and (is_gpu(world.device) or not world.local)
 
 
 def _require_compiler() -> None:

@@ -107,7 +107,7 @@ def open_run(
     if stored and stored["groups_by_length"] != plan.groups_by_length:
         resume.notes.append(
             f"Note: samples are {'now' if plan.groups_by_length else 'no longer'} grouped by "
-            "`length`. That changes dropout masks and rounding from here on."
+            "length. That changes dropout masks and rounding from here on."
         )
     if config.init_from and not resume.resumes:
         if world.rank == 0:

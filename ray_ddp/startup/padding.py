@@ -1,4 +1,4 @@
-"""What a launch does about padding: it measures the samples, or says that `length` would help."""
+"""What a launch does about padding: it measures the samples, or says what would help."""
 
 import contextlib
 import dataclasses
@@ -10,27 +10,23 @@ import numpy as np
 import torch
 from torch.utils.data import default_collate
 
-from ray_ddp.data import nested
 from ray_ddp.data.chats.tokenized import TokenizedSet
-from ray_ddp.data.lengths import GPU_PASS_LENGTH, Lengths
-from ray_ddp.data.loader import Collate
+from ray_ddp.data.lengths import GPU_PASS_LENGTH, Lengths, Measure
 from ray_ddp.data.retry import retried
-from ray_ddp.data.seeding import derive, preserved_generators, seed_all, seed_generators
-from ray_ddp.data.shards.dataset import allows_random_access, probed_part
+from ray_ddp.data.seeding import preserved_generators, seed_all, seed_generators
+from ray_ddp.data.shards.dataset import allows_random_access, probed_part, shards_in
 from ray_ddp.errors import InputError
 from ray_ddp.integrations.causal.losses import packing_of
 from ray_ddp.parallel.world import World
-from ray_ddp.recipe import Batch, MapDataset, Recipe, with_options
+from ray_ddp.recipe import Batch, MapDataset, Recipe, collate_of, with_options
 from ray_ddp.startup.dry_run import DryRun
+from ray_ddp.startup.found_lengths import HEAVY_SHARE, MAX_MEASURED, measure_of, probe_padding
 from ray_ddp.startup.workload import Workload
 from ray_ddp.utils.device import is_gpu
 from ray_ddp.utils.reachable import generators_of
 from ray_ddp.utils.snapshot import unchanged
 
 MAX_LENGTH = 2**31 - 1
-HEAVY_SHARE = 0.3  # of padding, from which a run is told
-MAX_MEASURED = 200_000  # samples, of a set whose recipe has not asked for that
-LOOKED_AT = 64  # samples
 EXAMPLE = "length=lambda sample: len(sample['input_ids'])"
 
 
@@ -39,8 +35,12 @@ def measure_lengths(
 ) -> Lengths:
     """Returns the lengths of the wanted samples, and 1 for the others. Every rank reads a share."""
     recipe, config = workload.recipe, workload.config
-    assert recipe.length
-    length, generators = with_options(recipe.length, config.options), generators_of(dataset)
+    if recipe.length:
+        length, pass_cost = Measure(with_options(recipe.length, config.options))
+    else:
+        assert workload.found_length
+        length, pass_cost = workload.found_length
+    generators = generators_of(dataset, recipe.collate)
 
     def read(index: int) -> Batch:
         seed_all(config.seed, "length", index)
@@ -48,11 +48,14 @@ def measure_lengths(
         return dataset[index]
 
     packing = packing_of(recipe)
-    rules = GPU_PASS_LENGTH if is_gpu(world.device) else 0, bool(packing and packing.longest_row)
+    rules = (
+        max(pass_cost, GPU_PASS_LENGTH * is_gpu(world.device)),
+        bool(packing and packing.longest_row),
+    )
     if isinstance(dataset, TokenizedSet):
         return Lengths(dataset.lengths, *rules)
     own = wanted[world.rank :: world.size].tolist()
-    with preserved_generators(), unchanged(dataset, recipe.length, tensors=False):
+    with preserved_generators(), unchanged(dataset, length, tensors=False):
         samples = (retried(functools.partial(read, n), config.storage_timeout) for n in own)
         found = np.fromiter(map(_checked, map(length, samples), own), np.int32, len(own))
     values = np.ones(len(dataset), np.int32)
@@ -88,37 +91,38 @@ def _checked(length: Batch, index: int) -> int:
     )
 
 
-def padding_note(dataset: MapDataset, collate: Collate | None, size: int) -> str | None:
-    """Returns advice if much of a micro-batch of that size is padding. It reads some samples."""
-    if not allows_random_access(dataset):  # for which `length` is not used
+def find_length(workload: Workload, dry: DryRun, may_group: bool) -> Measure | None:
+    """Returns how to measure the training samples, if that saves padding and costs little.
+
+    Where it does not, a run with much padding gets a note. Every rank must call it.
+    """
+    train, size, found, note = workload.train, dry.micro_batch_size, None, None
+    collate = collate_of(dry.recipe, dry.options, validation=False)
+    if not allows_random_access(train):  # for which `length` is not used
         return None
-    dataset = probed_part(dataset)
-    chosen = np.random.default_rng(derive("probe")).integers(len(dataset), size=LOOKED_AT).tolist()
-    with contextlib.suppress(Exception):  # a collate function may need whole batches
-        if collate is None and not isinstance(dataset[0], Mapping):
-            return None
-
-        def batches(each: int) -> list[Batch]:
-            starts = range(0, LOOKED_AT, each)
-            return [(collate or default_collate)(read(chosen[n : n + each])) for n in starts]
-
-        def read(indices: list[int]) -> list[Batch]:
-            return [dataset[index] for index in indices]
-
-        alone, together = batches(1), batches(size)
-        if (share := 1 - _values_in(alone) / _values_in(together)) >= HEAVY_SHARE:
-            return (
-                f"Note: about {share:.0%} of each micro-batch is padding. Give the recipe a "
-                f"`length`, such as {EXAMPLE}, for the same steps in less time."
-            )
-        masks = [batch["attention_mask"].flatten() for batch in alone]
-        if (share := (torch.cat(masks) == 0).double().mean().item()) >= HEAVY_SHARE:
-            return (
-                f"Note: about {share:.0%} of each sample is padding. Pad in `collate` instead, and "
-                f"give the recipe {EXAMPLE}, for the same steps in less time."
-            )
+    # A collate function may need whole batches.
+    with dry.world.alone(), dry.without_trace(train, model=False), contextlib.suppress(Exception):
+        if collate or isinstance(probed_part(train)[0], Mapping):
+            found = probe_padding(probed_part(train), collate or default_collate, size)
+    if found and found.share >= HEAVY_SHARE:
+        note = (
+            f"Note: about {found.share:.0%} of each micro-batch is padding. Give the recipe a "
+            f"`length`, such as {EXAMPLE}, for the same steps in less time."
+        )
+    elif found and (share := _masked_share(found.alone)) >= HEAVY_SHARE:
+        note = (
+            f"Note: about {share:.0%} of each sample is padding. Pad in `collate` instead, for "
+            "the same steps in less time."
+        )
+    is_at_hand = not (workload.is_streamed or shards_in(train)) and len(train) <= MAX_MEASURED
+    groups = bool(found and found.is_worth_measuring and is_at_hand and may_group)
+    if dry.world.all(groups) and found:
+        return measure_of(found, collate or default_collate, dry.trained)
+    dry.notes += [note] if note else []
     return None
 
 
-def _values_in(batches: list[Batch]) -> int:
-    return sum(tensor.numel() for _, tensor in nested.tensors(batches))
+def _masked_share(batches: list[Batch]) -> float:
+    found = nested.tensors(batches)
+    masks = [each.flatten() for path, each in found if path[-1] == "attention_mask"]
+    return (torch.cat(masks) == 0).double().mean().item() if masks else 0.0

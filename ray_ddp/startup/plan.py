@@ -25,12 +25,13 @@ from ray_ddp.loop.evaluator import Validation
 from ray_ddp.parallel.batchnorm import batch_norms
 from ray_ddp.parallel.strategy import Strategy
 from ray_ddp.parallel.world import World
-from ray_ddp.recipe import Batch, MapDataset, collate_of
+from ray_ddp.recipe import Batch, MapDataset
 from ray_ddp.startup.adapting import adapted
 from ray_ddp.startup.dry_run import DryRun
 from ray_ddp.startup.fsdp_trials import choose_units
 from ray_ddp.startup.notes import check_classes, notes_on, uses_class_scores
-from ray_ddp.startup.padding import measure_lengths, padding_note, with_token_lengths
+from ray_ddp.startup.padding import find_length, measure_lengths, with_token_lengths
+from ray_ddp.startup.utilization import LeastSeconds, least_seconds
 from ray_ddp.startup.workload import Workload
 from ray_ddp.store.run import Document
 from ray_ddp.utils.device import is_gpu
@@ -68,6 +69,7 @@ class Plan:
     best: str | None  # None: the default score; "": no score
     direction: str | None  # of that score
     groups_by_length: bool  # in training
+    least_seconds: LeastSeconds
     notes: list[str]
 
 
@@ -151,7 +153,8 @@ def make_plan(
     ]
     groups_by_length = _groups_by_length(workload, dry, norms, bool(synchronized))
     sharded = strategy if strategy.requires_equal_passes else None
-    wishes = Wishes(recipe.whole_batch_loss, config.allow_inexact, groups_by_length)
+    has_asked = groups_by_length and recipe.length is not None
+    wishes = Wishes(recipe.whole_batch_loss, config.allow_inexact, has_asked)
 
     is_steered = bool(recipe.callbacks or recipe.scheduler) or callable(recipe.schedule)
 
@@ -197,6 +200,7 @@ def make_plan(
         best,
         direction,
         groups_by_length,
+        least_seconds(dry, objectives, train),
         [],
     )
     plan.notes = notes_on(plan, workload, strategy, dry)
@@ -220,11 +224,11 @@ def _groups_by_length(
     if recipe.length is None and (packing := packing_of(recipe)) and packing.longest_row:
         return False  # and its passes have no padding
     if recipe.length is None:
-        with dry.without_trace(workload.train, model=False):
-            collate = collate_of(recipe, dry.options, validation=False)
-            note = padding_note(workload.train, collate, dry.micro_batch_size)
-        dry.notes += [note] if note and not has_norms else []
-    elif has_norms:
+        # Under FSDP each further pass gathers all the weights again.
+        may_group = workload.config.shard != "full" or workload.config.reproducible
+        workload.found_length = None if has_norms else find_length(workload, dry, may_group)
+        return workload.found_length is not None
+    if has_norms:
         dry.notes.append(unused.format("it would change BatchNorm's statistics"))
     elif not allows_random_access(workload.train):
         dry.notes.append(unused.format("measuring would fetch all the shards"))

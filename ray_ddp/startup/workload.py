@@ -14,6 +14,7 @@ from ray_ddp.data.arrays import is_batched
 from ray_ddp.data.contents import digest_of_files
 from ray_ddp.data.describe import describe
 from ray_ddp.data.fingerprint import Fingerprint, fingerprint
+from ray_ddp.data.lengths import Measure
 from ray_ddp.data.mixture import MixedSets
 from ray_ddp.data.sets import Sets, val_part
 from ray_ddp.data.shards.checks import check_shards
@@ -51,6 +52,7 @@ class Workload:
     sample_weights: Tensor | None
     reader: Reader | ReadAhead | None = None  # of a training stream, on rank 0
     val_is_test: bool = False  # it is then scored, but steers nothing
+    found_length: Measure | None = None  # for training, if the recipe has no `length`
 
     @property
     def val(self) -> MapDataset | None:

@@ -1,8 +1,9 @@
 """All that depends on the kind of GPU. Tests put a stand-in in CUDA's place."""
 
 import abc
+import re
 from collections.abc import Sequence
-from typing import Protocol, Self
+from typing import NamedTuple, Protocol, Self
 
 import torch
 from torch import Tensor
@@ -11,6 +12,36 @@ HALF_DTYPES = (torch.bfloat16, torch.float16)  # in which a small update rounds 
 
 CPU = torch.device("cpu")
 LEAST_DRIVER = {"12": 525, "13": 580}  # by CUDA's major version
+
+
+class PeakRates(NamedTuple):
+    """A device's operations a second in dense matrix products, by their type."""
+
+    half: float
+    tf32: float
+    fp32: float
+
+
+# In TFLOP/s, from NVIDIA's data sheets. The first pattern that a device's name holds counts.
+PEAK_RATES = {
+    "B200": (2250, 1100, 75),
+    "H[12]00 NVL": (835, 417, 60),
+    "H100 PCIe": (756, 378, 51),
+    "H100|G?H200": (989, 494, 67),
+    "A100": (312, 156, 19.5),
+    "L40S": (362, 183, 91.6),
+    "L4": (121, 60, 30.3),
+    "A10": (125, 62.5, 31.2),
+    "V100-SXM2": (125, 15.7, 15.7),
+    "T4": (65, 8.1, 8.1),
+}
+
+
+def peak_rates_of(name: str) -> PeakRates | None:
+    """Returns None for an unknown GPU, and for a slice of one."""
+    known = (rates for kind, rates in PEAK_RATES.items() if re.search(rf"\b({kind})\b", name))
+    found = None if "MIG" in name else next(known, None)
+    return PeakRates(*(1e12 * rate for rate in found)) if found else None
 
 
 class Event(Protocol):
@@ -40,6 +71,9 @@ class Accelerator(Protocol):
 
     def has_bf16(self, device: torch.device) -> bool:
         """Tells whether the device computes in bfloat16, and does not merely emulate it."""
+
+    def peak_rates(self, device: torch.device) -> PeakRates | None:
+        """Returns None if they are not known."""
 
     def select(self, device: torch.device) -> torch.device:
         """Starts the device and makes it this thread's default. Returns the one to go back to."""
@@ -108,6 +142,9 @@ class Cuda(PeakMemory):
     def has_bf16(self, device: torch.device) -> bool:
         with torch.cuda.device(device):
             return torch.cuda.is_bf16_supported(including_emulation=False)
+
+    def peak_rates(self, device: torch.device) -> PeakRates | None:
+        return peak_rates_of(torch.cuda.get_device_name(device))
 
     def select(self, device: torch.device) -> torch.device:
         before = torch.cuda.current_device() if torch.cuda.is_initialized() else device.index

@@ -9,6 +9,7 @@ from torch import nn
 
 import ray_ddp
 from ray_ddp import Recipe
+from ray_ddp.engine.objective import compiled
 from tests import runs
 from tests.engine.groups import train_on_two_workers
 from tests.engine.plain import Plain
@@ -87,6 +88,25 @@ class LateHook(ray_ddp.Callback):
     def before_step(self, run):
         if run.step == 3:
             run.model.register_forward_hook(lambda layer, inputs, outputs: outputs * 2)
+
+
+def test_a_graph_that_is_cut_gives_the_last_layers_gradients_before_the_first_are_computed():
+    def order_with(cut_bytes):
+        torch.compiler.reset()
+        model.zero_grad()
+        loss = compiled(lambda model, inputs: model(inputs).square().sum(), False, cut_bytes)
+        with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
+            loss(model, inputs).backward()
+        torch.testing.assert_close([p.grad for p in model.parameters()], list(right))
+        names = {"CompiledFunctionBackward": "pass", "torch::autograd::AccumulateGrad": "gradient"}
+        events = sorted(profile.events(), key=lambda event: event.time_range.start)
+        return [names[event.name] for event in events if event.name in names]
+
+    model = nn.Sequential(nn.Linear(8, 8, bias=False), nn.Tanh(), nn.Linear(8, 8, bias=False))
+    inputs = torch.randn(4, 8)
+    right = torch.autograd.grad(model(inputs).square().sum(), list(model.parameters()))
+    assert order_with(None) == ["pass", "gradient", "gradient"]
+    assert order_with(256) == ["pass", "gradient", "pass", "gradient"]
 
 
 def weighted_step(model, batch):

@@ -1,6 +1,7 @@
-"""Recipe.length changes the padding, and nothing else."""
+"""Grouping by length, asked for or not, changes the padding and nothing else."""
 
 import dataclasses
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -13,6 +14,7 @@ from torch.utils._python_dispatch import is_in_torch_dispatch_mode
 import ray_ddp
 from ray_ddp import InputError, Recipe
 from ray_ddp.data.reorder import joined_in_order
+from ray_ddp.startup import found_lengths
 from tests import runs
 from tests.engine.groups import train_on_two_workers
 from tests.engine.plain import Plain
@@ -38,6 +40,23 @@ class Bag(nn.Module):
     def forward(self, tokens):
         real = (tokens > 0)[..., None]
         return self.head((self.dropout(self.words(tokens)) * real).sum(1) / real.sum(1))
+
+
+class Unmasked(Bag):
+    def forward(self, tokens):
+        return self.head(self.words(tokens).mean(1))
+
+
+class FromFiles:
+    def __init__(self, count):
+        self.samples = sentences(count, 0)
+
+    def __len__(self):
+        return len(self.samples)
+
+    def __getitem__(self, index):
+        Path(__file__).read_bytes()
+        return self.samples[index]
 
 
 def by_token(model, batch):
@@ -68,8 +87,14 @@ base = Recipe(
     batch_size=32,
     lr=0.3,
 )
+unasked = dataclasses.replace(base, length=None)
 EXACT = {
     "classes": base,
+    "unasked": unasked,
+    "unasked-ordered": dataclasses.replace(unasked, loss=of_neighbours),
+    "unasked-dropped": dataclasses.replace(unasked, collate=without_some),
+    "unasked-unmasked": dataclasses.replace(unasked, model=lambda info: Unmasked()),
+    "from-files": dataclasses.replace(unasked, data=lambda path: (FromFiles(70), sentences(32, 1))),
     "tokens": dataclasses.replace(base, forward=by_token),
     "ordered-loss": dataclasses.replace(base, loss=of_neighbours),
     "ordered-score": dataclasses.replace(base, score=by_place, batch_size=20),
@@ -83,11 +108,12 @@ dropping = dataclasses.replace(base, model=lambda info: Bag(0.3))
 
 
 def cases():
+    found_lengths.WEIGHTS_A_CALL = 0  # as for a model of real size
     found = {name: (recipe, {}) for name, recipe in EXACT.items()}
     return found | {
         "dropout": (dropping, {"micro_batch_size": 16}),
         "bits": (dropping, {"reproducible": True}),
-        "without": (dataclasses.replace(base, length=None), {}),
+        "unasked-bits": (dataclasses.replace(dropping, length=None), {"reproducible": True}),
     }
 
 
@@ -104,11 +130,15 @@ def test_steps_and_scores_are_a_plain_loops(trained, name):
     assert {key: summary[key] for key in plain.scores} == pytest.approx(plain.scores, rel=1e-7)
 
 
-def test_dropout_does_not_depend_on_the_workers(trained):
+def test_dropout_does_not_depend_on_the_workers(trained, monkeypatch):
+    monkeypatch.setattr(found_lengths, "WEIGHTS_A_CALL", 0)
     ray_ddp.fit(dropping, launcher="inline", micro_batch_size=16, name="dropout")
     torch.testing.assert_close(runs.weights("dropout"), runs.weights(trained.run("dropout")))
     ray_ddp.fit(dropping, launcher="inline", reproducible=True, name="bits")
     runs.assert_same_bits("bits", trained.run("bits"))
+    without = dataclasses.replace(dropping, length=None)
+    ray_ddp.fit(without, launcher="inline", reproducible=True, name="unasked-bits")
+    runs.assert_same_bits("unasked-bits", trained.run("unasked-bits"))
 
 
 def test_outputs_of_unequal_lengths_come_back_in_order_without_a_layout():
@@ -117,12 +147,12 @@ def test_outputs_of_unequal_lengths_come_back_in_order_without_a_layout():
     assert [each.tolist() for each in outputs] == [[1] * 9, [2] * 4, [1] * 9]
 
 
-def test_only_a_run_without_length_is_told_of_its_padding(trained):
-    assert "of each micro-batch is padding" in trained.output("without")
-    assert "is padding" not in trained.output("classes")
+def test_only_a_run_whose_samples_are_costly_to_measure_is_told_of_its_padding(trained):
+    assert "of each micro-batch is padding" in trained.output("from-files")
+    assert "is padding" not in trained.output("classes") + trained.output("unasked")
 
 
-def test_training_and_validation_pad_less():
+def test_training_and_validation_pad_less(monkeypatch):
     def tokens(recipe, name):
         class Counter(ray_ddp.Callback):
             def on_start(self, run):
@@ -137,8 +167,10 @@ def test_training_and_validation_pad_less():
         ray_ddp.fit(recipe, launcher="inline", micro_batch_size=8)
         return {mode: np.loadtxt(f"{name}-{mode}").sum() for mode in (True, False)}
 
-    grouped, plain = tokens(base, "a"), tokens(dataclasses.replace(base, length=None), "b")
+    grouped, plain = tokens(base, "a"), tokens(EXACT["from-files"], "b")
     assert all(0 < grouped[training] < 0.6 * plain[training] for training in (True, False))
+    monkeypatch.setattr(found_lengths, "WEIGHTS_A_CALL", 0)  # as for a model of real size
+    assert 0 < tokens(unasked, "c")[True] < 0.6 * plain[True]
 
 
 @pytest.mark.parametrize("length", [lambda s: s[0], lambda s: -1, lambda s: 1.5, lambda s: None])

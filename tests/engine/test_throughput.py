@@ -7,7 +7,7 @@ from ray_ddp.report.diagnosis import StepTimes
 
 
 def test_a_pause_does_not_count_as_training():
-    run, throughput, compute = mock.Mock(summary={}), Throughput(True, True), 0.0
+    run, throughput, compute = mock.Mock(summary={}), Throughput(True, True, 0, 0), 0.0
     run.world.size, run.world.gather = 1, lambda value: [value]
     run.cadence.last_step = 15
     throughput.on_start(run)

@@ -9,6 +9,7 @@ from torch import nn
 from torch.optim import SGD, Adagrad, Adam, AdamW
 
 import ray_ddp
+from ray_ddp.engine import fused
 from ray_ddp.parallel.strategy import _clip_flat
 from tests import runs
 from tests.engine.workloads import awkward, plain_loop, points
@@ -58,6 +59,28 @@ def test_an_optimizer_is_fused_unless_it_has_chosen(optimizer, kernel):
         lr=0.02,
     )
     assert kernels_of(recipe) == ({f"aten::_fused_{kernel}_"} if kernel else set())
+
+
+def test_the_choice_of_kernel_follows_each_change_of_a_layout(monkeypatch):
+    looks, look = [], fused._look
+    monkeypatch.setattr(fused, "_look", lambda *given: looks.append(1) or look(*given))
+    ours, theirs = (nn.Parameter(torch.arange(6.0).view(2, 3)) for _ in range(2))
+    optimizer, plain = Adam([ours], 0.1), Adam([theirs], 0.1)
+
+    def step(gradient):
+        ours.grad, theirs.grad = gradient, gradient.clone()
+        with fused.fusing(optimizer):
+            is_fused = bool(optimizer.param_groups[0]["fused"])
+            optimizer.step()
+        plain.step()
+        torch.testing.assert_close(ours, theirs)
+        return is_fused
+
+    assert all(step(torch.randn(2, 3)) for _ in range(5)) and len(looks) == 2
+    assert not step(torch.randn(3, 2).T) and step(torch.randn(2, 3))
+    state = optimizer.state[ours]
+    state["exp_avg"] = state["exp_avg"].T.contiguous().T
+    assert not step(torch.randn(2, 3))
 
 
 @pytest.mark.parametrize("sparse", [False, True])

@@ -16,7 +16,7 @@ import torch._dynamo  # first, since it inspects functions that `install` replac
 import torch.distributed as dist
 from torch.utils.backend_registration import _setup_privateuseone_for_python_backend
 
-from ray_ddp.utils.device import PeakMemory, set_accelerator
+from ray_ddp.utils.device import PeakMemory, PeakRates, set_accelerator
 from tests.gpu import kernels
 
 TYPE = "standin"
@@ -48,6 +48,7 @@ class StandIn(PeakMemory):
     gpus, memory = 4, 1 << 34
     largest_tensor = 1 << 34  # bytes; a larger one is out of memory
     is_old = False  # and so without bfloat16
+    rates = PeakRates(half=4e9, tf32=2e9, fp32=1e9)
     has_failed = False  # after a kernel's assertion, every operation fails
     op_seconds = 0.0  # that a matrix product keeps the device busy, while the host goes on
 
@@ -65,6 +66,9 @@ class StandIn(PeakMemory):
 
     def has_bf16(self, device):
         return not self.is_old
+
+    def peak_rates(self, device):
+        return self.rates
 
     def select(self, device):
         before, self.current.index = self.device, device.index

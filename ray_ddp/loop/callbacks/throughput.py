@@ -44,7 +44,11 @@ class Totals(NamedTuple):
 class Throughput(BuiltInCallback):
     """Reports progress, logs the speed, and adds it and a diagnosis to the summary."""
 
-    def __init__(self, sync_is_auto: bool, data_is_batched: bool) -> None:
+    def __init__(
+        self, sync_is_auto: bool, data_is_batched: bool, a_sample: float, a_token: float
+    ) -> None:
+        """A sample or a token takes a GPU so many seconds at its peak rate, or 0 if unknown."""
+        self._a_sample, self._a_token = a_sample, a_token
         self._sync_is_auto, self._data_is_batched = sync_is_auto, data_is_batched
 
     def on_start(self, run: Run) -> None:
@@ -80,7 +84,7 @@ class Throughput(BuiltInCallback):
         if interval.peak_memory:
             self._memory = {"peak_memory_gb": interval.peak_memory / 1e9}
         if run.cadence.logs(run.step):
-            for name, value in (self._now.since(self._logged).figures(size) | self._memory).items():
+            for name, value in self._figures(self._now.since(self._logged), size).items():
                 run.log(name, value)
             self._logged = self._now
 
@@ -89,7 +93,7 @@ class Throughput(BuiltInCallback):
 
     def on_end(self, run: Run) -> None:
         overall, sync = self._overall(), run.strategy.reducer.name
-        run.summary |= overall.figures(run.world.size) | self._memory
+        run.summary |= self._figures(overall, run.world.size)
         if self._compile_seconds:
             run.summary["compile_seconds"] = self._compile_seconds
         if ranks := run.world.gather((overall.own, socket.gethostname())):
@@ -97,6 +101,11 @@ class Throughput(BuiltInCallback):
             run.summary["diagnosis"] = diagnose(
                 times, hosts, sync, self._sync_is_auto, self._data_is_batched
             )
+
+    def _figures(self, totals: Totals, ranks: int) -> dict[str, float]:
+        least = totals.total.samples * self._a_sample + totals.tokens * self._a_token
+        share = {"mfu": least / ranks / totals.seconds} if least else {}
+        return totals.figures(ranks) | share | self._memory
 
     def _overall(self) -> Totals:
         """Leaves out the warm-up, unless the launch had no more than that."""

@@ -40,6 +40,7 @@ class GradientReducer:
     name = "none"
     loss_factor = 1  # by which `backward` multiplies the loss
     works_by_hooks = False  # whether it would miss a gradient that no backward pass has made
+    adds_passes_in_place = True  # whether they add up in `grad`, with no hook on the parameter
 
     def __init__(self, model: nn.Module, world: World) -> None:
         self.world = world
@@ -57,6 +58,10 @@ class GradientReducer:
         """
         if loss is not None:
             loss.backward()
+
+    def zeros_for(self, parameter: Tensor) -> Tensor:
+        """Returns a tensor in which the parameter's gradient can add up during this step."""
+        return torch.zeros_like(parameter)
 
     def backward_without_effect(self, loss: Tensor) -> None:
         """Runs a dummy's backward pass for its collectives. No parameter counts as used by it."""

@@ -70,6 +70,7 @@ class Buckets(GradientReducer):
     """
 
     name = "buckets"
+    adds_passes_in_place = False
 
     def __init__(self, model: nn.Module, world: World) -> None:
         super().__init__(model, world)

@@ -33,9 +33,14 @@ class FlatReducer(GradientReducer, abc.ABC):
         super().__init__(model, world)
         self.length = sum(p.numel() + 1 for p in self.parameters) + 1
         self.total = FlatBuffer(self.parameters[0].new_zeros(self.length), self.parameters)
+        self._numbers: dict[Tensor, int] = {p: n for n, p in enumerate(self.parameters)}
 
     def outgoing(self) -> FlatBuffer:
+        """Returns the buffer for this rank's gradients of the present step."""
         return self.total
+
+    def zeros_for(self, parameter: Tensor) -> Tensor:
+        return self.outgoing().views[self._numbers[parameter]].zero_()
 
     def flat_gradients(self) -> Tensor | None:
         pairs = zip(self.parameters, self.total.views, strict=True)
@@ -52,9 +57,11 @@ class FlatReducer(GradientReducer, abc.ABC):
             torch._foreach_copy_(buffer.views, gradients)
             buffer.used.fill_(1)
         else:
-            buffer.values.zero_()
+            buffer.used.zero_()
             for number, parameter in enumerate(self.parameters):
-                if parameter.grad is not None:
+                if parameter.grad is None:
+                    buffer.views[number].zero_()
+                else:
                     buffer.views[number].copy_(parameter.grad)
                     buffer.used[number] = 1
         buffer.flag.fill_(flag)

@@ -39,17 +39,17 @@ class SharedMemory(FlatReducer):
         self.parts = [[slot[mine] for slot in bank] for bank in self.banks] if split else None
 
     def outgoing(self) -> FlatBuffer:
-        self.turn = 1 - self.turn
         return self.own[self.turn]
 
     def sum_into_total(self) -> None:
+        turn, self.turn = self.turn, 1 - self.turn
         self.local.barrier()
         if self.parts is None:
-            sum_in_rank_order(self.banks[self.turn], out=self.total.values)
+            sum_in_rank_order(self.banks[turn], out=self.total.values)
             return
-        sum_in_rank_order(self.parts[self.turn], out=self.parts[self.turn][0])
+        sum_in_rank_order(self.parts[turn], out=self.parts[turn][0])
         self.local.barrier()
-        self.total.values.copy_(self.banks[self.turn][0])
+        self.total.values.copy_(self.banks[turn][0])
 
 
 def shared_rows(world: World, count: int, like: Tensor) -> Tensor:

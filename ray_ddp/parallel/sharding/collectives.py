@@ -64,6 +64,13 @@ class _Collective:
 
 
 class AllGather(_Collective):
+    _sent_as: torch.dtype | None = None
+
+    def follow_autocast(self, device_type: str) -> None:
+        """Has the gathers of the pass that now begins send autocast's type, if that is on."""
+        is_on = torch.is_autocast_enabled(device_type)
+        self._sent_as = torch.get_autocast_dtype(device_type) if is_on else None
+
     def __call__(
         self,
         output_tensor: Tensor,
@@ -72,14 +79,25 @@ class AllGather(_Collective):
         async_op: bool = False,
     ) -> dist.Work | None:
         self._agreement.require(self._code)
-        if not output_tensor.is_cpu:
-            return dist.all_gather_single(output_tensor, input_tensor, group, async_op)
-        # gloo's own all-gather makes a second copy of the whole.
-        for rank, part in enumerate(output_tensor.view(torch.uint8).chunk(group.size())):
-            if rank == group.rank():
-                part.copy_(input_tensor.view(torch.uint8))
-            dist.broadcast(part, group=group, group_src=rank)
+        if self._sent_as is None:
+            return _all_gather(output_tensor, input_tensor, group, async_op)
+        received = torch.empty_like(output_tensor, dtype=self._sent_as)
+        _all_gather(received, input_tensor.to(self._sent_as), group, async_op=False)
+        output_tensor.copy_(received)
         return None
+
+
+def _all_gather(
+    whole: Tensor, own: Tensor, group: dist.ProcessGroup, async_op: bool
+) -> dist.Work | None:
+    if not whole.is_cpu:
+        return dist.all_gather_single(whole, own, group, async_op)
+    # gloo's own all-gather makes a second copy of the whole.
+    for rank, part in enumerate(whole.view(torch.uint8).chunk(group.size())):
+        if rank == group.rank():
+            part.copy_(own.view(torch.uint8))
+        dist.broadcast(part, group=group, group_src=rank)
+    return None
 
 
 class ReduceScatter(_Collective):

@@ -1,6 +1,7 @@
 """--shard full: each rank holds some rows of each weight, of its gradient and of its state."""
 
 import contextlib
+import functools
 from collections.abc import Callable, Collection, Iterator, Sequence
 
 import torch
@@ -15,6 +16,7 @@ from ray_ddp.parallel.dtensors import as_stored, is_dtensor, local, own_rows
 from ray_ddp.parallel.optimizers import parameters_of
 from ray_ddp.parallel.reducers.base import GradientReducer, has_sparse_gradients
 from ray_ddp.parallel.sharding.base import Sharded, holding, replace_parameters
+from ray_ddp.parallel.sharding.casts import CastWatch, rounded_units
 from ray_ddp.parallel.sharding.offload import offloading
 from ray_ddp.parallel.sharding.passes import Fsdp, ShardedModel
 from ray_ddp.parallel.sharding.separable import refuse_inseparable, watching
@@ -71,10 +73,14 @@ class FullySharded(Sharded):
                 self._whole[parameter] = "forward changes it"
         names = {self._names[parameter] for parameter in self._whole}
         whole = {p for name, p in self.trained.named_parameters() if name in names}
+        casts = CastWatch(self.model)
         with self._world.alone():
-            own = unfit_layers(self.model, whole, trials)
+            watched = ([functools.partial(_under, casts, run) for run in each] for each in trials)
+            own = unfit_layers(self.model, whole, watched)
         own |= {name for name, layer in self.model.named_modules() if layer in reused}
         self._units = units_of(self.model, whole, set().union(*self._world.all_gather(own)))
+        cast, exact = zip(*self._world.all_gather((casts.cast, casts.exact)), strict=True)
+        self._cast = set[str]().union(*cast) - set[str]().union(*exact)
         return list(self._notes())
 
     def _notes(self) -> Iterator[str]:
@@ -105,7 +111,9 @@ class FullySharded(Sharded):
             for layer in self.model.modules():
                 if isinstance(layer, nn.Conv2d | nn.ConvTranspose2d):
                     layer.register_forward_hook(_as_channels_last)
-        self._sharded = ShardedModel(self.model, self._units, self._whole, self._world)
+        rounded = dict(rounded_units(self.model, self._units, self._whole, self._cast))
+        whole = {*self._whole, *(p for exact in rounded.values() for p in exact)}
+        self._sharded = ShardedModel(self.model, self._units, rounded, whole, self._world)
         now = dict(self.trained.named_parameters())
         new: dict[Tensor, Tensor] = {old: now[name] for old, name in self._names.items()}
         for optimizer in self.optimizers.named.values():
@@ -115,6 +123,7 @@ class FullySharded(Sharded):
         self._frozen_at_start = [new[parameter] for parameter in self._frozen_at_start]
         self._names = {new[old]: name for old, name in self._names.items()}
         self._parameters, self.reducer = list(self._names), self._new_reducer()
+        self._tables = set()
 
     def _new_reducer(self) -> GradientReducer:
         if self._sharded is None:
@@ -131,8 +140,8 @@ class FullySharded(Sharded):
         gradients = [p.grad for p in parameters if p.grad is not None]
         counted = [local(g) for g in gradients if is_dtensor(g) or self._world.rank == 0]
         squares = torch.zeros((), dtype=torch.float64, device=self._world.device)
-        for norm in torch._foreach_norm(counted) if counted else ():
-            squares += norm.double().square()
+        if counted:
+            squares += torch.stack(torch._foreach_norm(counted)).double().square().sum()
         norm = self._world.all_reduce(squares).sqrt()
         if max_norm and gradients:
             factor = (max_norm / (norm + 1e-6)).clamp(max=1.0)
@@ -192,6 +201,11 @@ class FullySharded(Sharded):
             else value
             for key, value in state.items()
         }
+
+
+def _under(watch: CastWatch, run_pass: Callable[[], object]) -> object:
+    with watch:
+        return run_pass()
 
 
 def _has_rows(value: object) -> bool:

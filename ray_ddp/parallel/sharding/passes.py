@@ -53,9 +53,12 @@ class ShardedModel:
         self,
         model: nn.Module,
         units: Sequence[str],
+        rounded: Collection[str],
         kept_whole: Collection[Tensor],
         world: World,
     ) -> None:
+        """Under autocast, the `rounded` units are gathered in its type."""
+        self._rounded, self.rounded_bytes = rounded, 0
         group, self._root = dist.group.WORLD, _Root(model)
         assert group is not None
         mesh = DeviceMesh.from_group(group, world.device.type)
@@ -141,7 +144,12 @@ class ShardedModel:
         unit.set_force_sum_reduction_for_comms(True)
         unit.set_reduce_scatter_unused_params(True, recurse=False)
         shown = name or "the model"
-        unit.set_custom_all_gather(AllGather(self._agreement, f"runs {shown}"))  # type: ignore[arg-type]
+        gather = AllGather(self._agreement, f"runs {shown}")
+        unit.set_custom_all_gather(gather)  # type: ignore[arg-type]
+        if name in self._rounded:
+            follow = functools.partial(gather.follow_autocast, mesh.device_type)
+            layer.register_forward_pre_hook(functools.partial(_before, follow), prepend=True)
+            self.rounded_bytes += sum(4 * owner.get_parameter(key).numel() for owner, key in places)
         unit.set_custom_reduce_scatter(ReduceScatter(self._agreement, f"sums {shown}"))  # type: ignore[arg-type]
         split = [(owner, key, owner.get_parameter(key)) for owner, key in places]
         layer.register_forward_pre_hook(functools.partial(self._watch, split))
@@ -166,6 +174,10 @@ class ShardedModel:
         if not self._depth:
             self._gathered.clear()
             self._units[-1].reshard()
+
+
+def _before(action: Callable[[], None], *_call: object) -> None:
+    action()
 
 
 def _note(
@@ -194,6 +206,7 @@ class Fsdp(GradientReducer):
     """FSDP sums the split parameters' gradients in each backward pass, and `finish` the others'."""
 
     name = "fsdp"
+    adds_passes_in_place = False
 
     def __init__(self, trained: nn.Module, model: ShardedModel, world: World) -> None:
         super().__init__(trained, world)
@@ -241,5 +254,5 @@ class Fsdp(GradientReducer):
 
     def bytes_per_step(self) -> int:
         """Of one pass: two all-gathers and a reduce-scatter."""
-        size = self.world.size
-        return round(3 * self.gradient_bytes * (size - 1) / size)
+        size, saved = self.world.size, min(self._model.rounded_bytes, self.gradient_bytes)
+        return round((3 * self.gradient_bytes - saved) * (size - 1) / size)

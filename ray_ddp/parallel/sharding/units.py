@@ -169,14 +169,14 @@ class _Watch(TorchFunctionMode):
             self._use(given)
             for tensor in made:
                 for weight in (each for each in given if each in self._freed_with):
-                    if _shares_memory(tensor, weight):
+                    if shares_memory(tensor, weight):
                         self._freed_with[tensor] = self._freed_with[weight]
                 if tensor.requires_grad:
                     self._made_in[tensor] = frozenset(self._open)
         return result
 
 
-def _shares_memory(one: Tensor, other: Tensor) -> bool:
+def shares_memory(one: Tensor, other: Tensor) -> bool:
     is_dense = one.layout is other.layout is torch.strided
     return is_dense and one.untyped_storage() is other.untyped_storage()
 
