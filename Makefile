@@ -20,7 +20,7 @@ PYTEST := PYTHONDONTWRITEBYTECODE= $(BIN)/python -m pytest --durations 15
 JOBS ?= 2
 IN_PARALLEL := --numprocesses $(JOBS) --dist loadfile
 
-.PHONY: train test test-slow test-gpu test-slow-and-gpu gpu-check test-ray test-oldest-ray test-cluster lint bench bench-trainers bench-sharding bench-shards chaos up dashboard submit tensorboard down
+.PHONY: train test test-slow test-gpu test-slow-and-gpu gpu-check test-ray test-oldest-ray test-cluster lint bench chaos up dashboard submit tensorboard down
 
 train: $(VENV)/.has-tested
 	$(BIN)/python -m ray_ddp.train $(ARGS)
@@ -56,19 +56,10 @@ lint: $(VENV)/.has-dev
 	$(BIN)/lint-imports
 
 bench: $(VENV)/.has-dev $(VENV)/.has-bench
-	$(BIN)/python -m benchmarks.real "$(DATA)" $(BENCH_ARGS)
-
-bench-trainers: $(VENV)/.has-dev $(VENV)/.has-bench
-	$(BIN)/python -m benchmarks.compare "$(DATA)" $(BENCH_ARGS)
-
-bench-sharding: $(VENV)/.has-dev
-	$(BIN)/python -m benchmarks.sharding
-
-bench-shards: $(VENV)/.has-dev
-	$(BIN)/python -m benchmarks.shards "$(DATA)" $(BENCH_ARGS)
+	$(BIN)/python -m benchmarks --data "$(DATA)" $(BENCH_ARGS)
 
 chaos: $(VENV)/.has-dev
-	$(BIN)/python -m benchmarks.chaos $(CHAOS_ARGS)
+	$(BIN)/python -m benchmarks chaos $(CHAOS_ARGS)
 
 up: $(VENV)/.has-tested
 	$(BIN)/ray up --disable-usage-stats --no-config-cache $(CLUSTER)

@@ -8,14 +8,13 @@ import collections
 import contextlib
 import importlib.metadata
 import importlib.util
-import json
 import os
+import shutil
 import signal
 import site
 import subprocess
 import sys
 import time
-import uuid
 from pathlib import Path
 
 from benchmarks import harness
@@ -42,9 +41,21 @@ TESTS = {
 PARTS = [*TESTS, "benchmark"]
 ALL_SECONDS, GRACE_SECONDS = 560, 10
 LEAST_SECONDS = 120  # with less left, no further part begins
-ROUNDS, MOST_GPUS, ACCURACY_MARGIN = 3, 4, 0.1
-# Samples a step on each GPU, as in plain_ddp.py, and steps.
-WORKLOADS = {"mnist-mlp": (8, 1000), "mnist-cnn": (32, 600), "cifar10-vgg11": (64, 200)}
+ROUNDS, MOST_GPUS, LOSS_MARGIN = 3, 4, 0.3
+# Samples a step on each GPU, and steps.
+WORKLOADS = {
+    "gpt-from-config": (8, 40),
+    "chat-from-config": (16, 40),
+    "mnist-mlp": (8, 1000),
+    "mnist-cnn": (32, 600),
+    "cifar10-vgg11": (64, 200),
+}
+WARM_UP = 4  # steps
+GPT = {"symbols": 50_304, "context": 512, "width": 768, "heads": 12, "layers": 12}  # as GPT-2
+CHAT = {
+    "vocab_size": 49_152, "hidden_size": 576, "intermediate_size": 1536, "num_hidden_layers": 30,
+    "num_attention_heads": 9, "num_key_value_heads": 3, "max_position_embeddings": 512,
+}  # as SmolLM2-135M  # fmt: skip
 PACKAGES = {"PIL": "pillow", "sklearn": "scikit-learn", "yaml": "pyyaml"} | {
     name: name
     for name in (
@@ -111,52 +122,67 @@ def run_tests(part, deadline, findings):
         findings.add_nccl_log(file.read_text(errors="replace"))
 
 
-def contenders(workload, data, ranks, flags):
-    """Returns each one's command, and what reads its result from the output."""
-    batch, steps = WORKLOADS[workload]
-    torchrun = [sys.executable, "-m", "torch.distributed.run", *harness.TORCHRUN[1:-1]]
-    torchrun.append(f"--nproc-per-node={ranks}")
-    theirs, name = [workload, data, "--steps", steps, *flags], uuid.uuid4().hex
-    ours = ["--recipe", workload, "--data", data / "cifar10-jpeg" if "cifar" in workload else data]
-    ours += ["--batch-size", batch * ranks, "--steps", steps, "--eval-every", steps, *flags]
-    plain = [harness.HERE / "plain_ddp.py", *theirs, "--epochs", steps, "--evaluate"]
+def contenders(job, ranks):
+    tuned = ("ddp", "tuned") if "config" in job.workload else ("tuned_images",)
+    ours = harness.recipe("ported" if "config" in job.workload else "built_in", job)
     return {
-        OURS: (
-            [*torchrun, *harness.TRAIN, *ours, "--name", name],
-            lambda _: json.loads(Path("runs", name, "summary.json").read_text()),
-        ),
-        PLAIN: ([*torchrun, *plain], harness.last_json),
-        TUNED: ([*torchrun, harness.HERE / "plain_gpu.py", *theirs], harness.last_json),
+        OURS: [*harness.torchrun(ranks), *ours, "--steps", job.steps, "--eval-every", job.steps],
+        PLAIN: harness.script("ddp", ranks=ranks),
+        TUNED: harness.script(*tuned, ranks=ranks),
     }
 
 
-def run_benchmark(ranks, flags, deadline, findings):
-    """Takes a further round only if there is time for all of it."""
+def write_jobs(ranks, device, findings):
+    """Makes up the data. The language models train in bfloat16 where the GPU has it."""
+    import torch
+
+    from benchmarks.job import Job
+    from benchmarks.workloads import chat, gpt
     from tests import synthetic
 
-    data, round_seconds = Path("data").absolute(), 0.0
+    data, chosen = Path("data").absolute(), dict(WORKLOADS)
     synthetic.write_mnist(data, 8192, 500)
     synthetic.write_cifar10(data, 4096, 200)
-    findings.results = {workload: {} for workload in WORKLOADS}
+    gpt.write_config(data, (2048, 16), **GPT)
+    if importlib.util.find_spec("transformers"):
+        chat.write_config(data, **CHAT)
+    elif chosen.pop("chat-from-config", None):
+        findings.left_out["chat-from-config"] = "transformers is not installed"
+    bf16 = device == "cuda" and torch.cuda.is_bf16_supported(including_emulation=False)
+    return [
+        Job(name, str(data), size * ranks, steps, WARM_UP, None, device, bf16 and "config" in name)
+        for name, (size, steps) in chosen.items()
+    ]
+
+
+def run_benchmark(ranks, device, deadline, findings):
+    """Takes a further round only if there is time for all of it."""
+    jobs, round_seconds = write_jobs(ranks, device, findings), 0.0
+    findings.results = {job.workload: {} for job in jobs}
     for number in range(ROUNDS):
         began = time.monotonic()
         if number and began + round_seconds > deadline - GRACE_SECONDS:
             break
-        for workload in WORKLOADS:
-            for who, (command, read) in contenders(workload, data, ranks, flags).items():
-                print(f"Timing {workload}, {who}", file=sys.stderr, flush=True)
-                code, output = run(command, deadline, RAY_DDP_CACHE=str(data / "cache"))
+        for job in jobs:
+            variables = job.variables() | {"RAY_DDP_CACHE": f"{job.data}/cache"}
+            for who, command in contenders(job, ranks).items():
+                print(f"Timing {job.workload}, {who}", file=sys.stderr, flush=True)
+                code, output = run(command, deadline, **variables)
                 if code == 0:
-                    findings.results[workload].setdefault(who, []).append(read(output))
-                elif code is not None or not number:
-                    findings.failures[f"{workload}, {who}"] = output
+                    findings.results[job.workload].setdefault(who, []).append(
+                        harness.result_of(output)
+                    )
+                elif code is None:
+                    findings.left_out.update({} if number else {job.workload: NO_TIME})
+                else:
+                    findings.failures[f"{job.workload}, {who}"] = output
+                shutil.rmtree("runs", ignore_errors=True)
         round_seconds = time.monotonic() - began
-    for workload in WORKLOADS:
-        ours, plain = map(findings.results[workload].get, (OURS, PLAIN))
-        if ours and plain and ours[0]["val_accuracy"] < plain[0]["accuracy"] - ACCURACY_MARGIN:
-            findings.failures[f"{workload}, accuracy"] = (
-                f"{ours[0]['val_accuracy']:.1%}, where plain DDP has {plain[0]['accuracy']:.1%}"
-            )
+    for workload, rounds in findings.results.items():
+        if OURS in rounds and PLAIN in rounds:
+            ours, plain = (rounds[who][0]["val_loss"] for who in (OURS, PLAIN))
+            if not ours <= plain + LOSS_MARGIN:
+                findings.failures[f"{workload}, loss"] = f"{ours}, where plain DDP has {plain}"
 
 
 def describe_machine():
@@ -193,7 +219,7 @@ def run_parts(chosen, gpus, deadline):
             run_tests(part, deadline, findings)
         else:
             ranks = 1 << min(gpus, MOST_GPUS).bit_length() - 1  # so that no batch is short
-            run_benchmark(ranks, ["--use-gpu"], deadline, findings)
+            run_benchmark(ranks, "cuda", deadline, findings)
     return findings
 
 
@@ -216,7 +242,6 @@ def main(arguments=None):
 
     machine = describe_machine()
     os.environ["PYTHONUSERBASE"] = site.getuserbase()  # since HOME is about to change
-    os.environ["PYTHONPATH"] = os.pathsep.join([str(ROOT), *filter(None, sys.path[1:])])
     with harness.scratch():
         print(machine, file=sys.stderr, flush=True)
         findings = run_parts(args.only, torch.cuda.device_count(), began + args.seconds)

@@ -11,7 +11,7 @@ from benchmarks import harness
 OURS, PLAIN, TUNED = "ray_ddp", "plain DDP", "tuned script"
 EXIT_CODES = {"passed": 0, "FAILED": 1, "INCOMPLETE": 3}
 SHOWN_LINES = 12
-NOT_CHOSEN, NO_TIME = "it was not chosen", "the time ran out before it began"
+NOT_CHOSEN, NO_TIME = "it was not chosen", "the time ran out before it"
 # What NCCL logs for each call, with NCCL_DEBUG_SUBSYS=COLL.
 COLLECTIVE = re.compile(r"(\w+): opCount .* \[nranks=(\d+)\]")
 
@@ -84,8 +84,9 @@ def _speeds(results):
     if not results:
         return []
     table = [
-        f"| Recipe | {PLAIN} | {TUNED} | {OURS} | over the faster | data, compute, sync ms | GB |",
-        "|---|---|---|---|---|---|---|",
+        f"| Workload | {PLAIN} | {TUNED} | {OURS} | over the faster | data, compute, sync ms | GB "
+        "| MFU |",
+        "|---|---|---|---|---|---|---|---|",
         *(_row(workload, rounds) for workload, rounds in results.items()),
     ]
     return [["Samples a second under torchrun, on made-up data. Median and range:"], table]
@@ -97,12 +98,13 @@ def _row(workload, rounds):
     ]
     cells = [workload, *(harness.spread(each) if each else "not run" for each in rates)]
     if not all(rates):
-        return f"| {' | '.join(cells)} | | | |"
+        return f"| {' | '.join(cells)} | | | | |"
     *theirs, ours = map(statistics.median, rates)
     last = rounds[OURS][-1]
     cells[0] += f" on {last['workers']}"
     split = ", ".join(f"{last[f'{part}_ms']:.2f}" for part in ("data", "compute", "sync"))
     cells += [f"{ours / max(theirs):.2f}x", split, f"{last.get('peak_memory_gb', 0):.2f}"]
+    cells.append(f"{last['mfu']:.1%}" if "mfu" in last else "")
     return f"| {' | '.join(cells)} |"
 
 

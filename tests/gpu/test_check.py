@@ -82,7 +82,7 @@ def test_a_command_that_hangs_is_ended():
     ("seconds", "verdict", "line"),
     [
         (3600, "passed", "- `training`, `ray`, `benchmark`: it was not chosen."),
-        (1, "INCOMPLETE", "- `sharding`: the time ran out before it began."),
+        (1, "INCOMPLETE", "- `sharding`: the time ran out before it."),
     ],
 )
 def test_only_the_chosen_parts_run_and_only_in_time(monkeypatch, seconds, verdict, line):
@@ -98,18 +98,30 @@ def test_only_the_chosen_parts_run_and_only_in_time(monkeypatch, seconds, verdic
     assert findings.verdict == verdict and line in report("a machine", findings, 5)
 
 
-def test_the_benchmark_runs_each_contender(monkeypatch):
-    monkeypatch.setattr(gpu_check, "WORKLOADS", {"mnist-mlp": (8, 200)})
+@pytest.fixture
+def tiny_models(monkeypatch):
+    gpt = {"symbols": 50, "context": 8, "width": 16, "heads": 2, "layers": 1}
+    chat = {"vocab_size": 50, "hidden_size": 18, "intermediate_size": 8, "num_hidden_layers": 1}
+    monkeypatch.setattr(gpu_check, "GPT", gpt)
+    monkeypatch.setattr(gpu_check, "CHAT", gpu_check.CHAT | chat | {"max_position_embeddings": 64})
     monkeypatch.setattr(gpu_check, "ROUNDS", 1)
-    gpu_check.run_benchmark(1, [], time.monotonic() + PATIENCE, findings := Findings(gpus=1))
-    rounds = findings.results["mnist-mlp"]
-    assert not findings.failures and rounds[OURS][0]["steps"] == 200
+    monkeypatch.setenv("PYTHONPATH", str(gpu_check.ROOT))
+
+
+@pytest.mark.parametrize(("workload", "steps"), [("mnist-mlp", 200), ("chat-from-config", 8)])
+def test_the_benchmark_runs_each_contender(monkeypatch, tiny_models, workload, steps):
+    monkeypatch.setattr(gpu_check, "WORKLOADS", {workload: (8, steps)})
+    gpu_check.run_benchmark(1, "cpu", time.monotonic() + PATIENCE, findings := Findings(gpus=1))
+    rounds = findings.results[workload]
+    assert not findings.failures and rounds[OURS][0]["steps"] == steps
+    losses = [each[0]["val_loss"] for each in rounds.values() if "val_loss" in each[0]]
+    assert losses == pytest.approx([losses[0]] * len(losses), rel=1e-4)
     rates = {who: each[0]["samples_per_second"] for who, each in rounds.items()}
     ratio = rates.pop(OURS) / max(rates.values())
     assert len(rates) == 2 and f"| {ratio:.2f}x |" in report("a machine", findings, 5)
 
 
-def test_a_benchmark_without_time_fails():
-    gpu_check.run_benchmark(1, [], time.monotonic(), findings := Findings(gpus=1))
+def test_a_benchmark_without_time_is_no_pass(tiny_models):
+    gpu_check.run_benchmark(1, "cpu", time.monotonic(), findings := found(PASSED))
     assert "| mnist-cnn | not run | not run | not run |" in report("a machine", findings, 5)
-    assert len(findings.failures) == 9
+    assert findings.verdict == "INCOMPLETE"
