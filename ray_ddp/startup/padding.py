@@ -10,6 +10,7 @@ import numpy as np
 import torch
 from torch.utils.data import default_collate
 
+from ray_ddp.data import nested
 from ray_ddp.data.chats.tokenized import TokenizedSet
 from ray_ddp.data.lengths import GPU_PASS_LENGTH, Lengths, Measure
 from ray_ddp.data.retry import retried

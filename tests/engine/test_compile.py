@@ -10,6 +10,7 @@ from torch import nn
 import ray_ddp
 from ray_ddp import Recipe
 from ray_ddp.engine.objective import compiled
+from ray_ddp.startup import compiling
 from tests import runs
 from tests.engine.groups import train_on_two_workers
 from tests.engine.plain import Plain
@@ -107,6 +108,22 @@ def test_a_graph_that_is_cut_gives_the_last_layers_gradients_before_the_first_ar
     right = torch.autograd.grad(model(inputs).square().sum(), list(model.parameters()))
     assert order_with(None) == ["pass", "gradient", "gradient"]
     assert order_with(256) == ["pass", "gradient", "pass", "gradient"]
+
+
+layered = dataclasses.replace(
+    base, model=lambda info: nn.Sequential(nn.Linear(5, 5).double(), nn.Tanh(), Scaled())
+)
+
+
+def in_pieces():
+    compiling.BUCKET_BYTES, compiling.is_gpu = 64, lambda device: True
+    return {sync: (layered, {"compile": True, "sync": sync}) for sync in ("buckets", "ddp")}
+
+
+def test_a_pass_in_pieces_gives_a_plain_loops_weights_with_both_bucketed_sums(tmp_path):
+    trained = train_on_two_workers(tmp_path, in_pieces)
+    for sync in "buckets", "ddp":
+        trained.assert_gives(sync, Plain(layered).fit().model)
 
 
 def weighted_step(model, batch):

@@ -18,6 +18,7 @@ from ray_ddp.loop import rollback
 from ray_ddp.parallel.local import UnixSocketGroup
 from tests import runs, troubled
 from tests.engine import parts
+from tests.engine.workloads import awkward
 from tests.processes import run_ranks, start_ranks, train
 
 EXPOSED = ["--recipe", f"{troubled.FILE}:exposed", "--log-every", 3]
@@ -26,6 +27,20 @@ EXPOSED = ["--recipe", f"{troubled.FILE}:exposed", "--log-every", 3]
 def outputs_of(ranks, dead):
     codes = [-signal.SIGKILL if rank in dead else 1 for rank in range(len(ranks))]
     return "".join(rank.wait(code) for rank, code in zip(ranks, codes, strict=True))
+
+
+def copies_with_each_sum():
+    copy, hooks = rollback.Rollback._copy, []
+    rollback.Rollback._copy = lambda *given: hooks.append(given[1]) or copy(*given)
+    counts = []
+    for sync in "auto", "powersgd":
+        ray_ddp.fit(awkward, name=sync, sync=sync, max_steps=3)
+        counts.append(hooks.count("after_step"))
+    assert counts == [3, 3], hooks
+
+
+def test_a_step_copies_nothing_where_no_survivor_could_save_it():
+    run_ranks(2, target=copies_with_each_sum)
 
 
 def test_a_kill_anywhere_costs_at_most_one_step():
