@@ -25,7 +25,7 @@ class Race(NamedTuple):
 
 
 RACES = {
-    "chat": Race(1, 4, 1, 1e-4),
+    "chat": Race(1, 3, 1, 1e-4),
     "text": Race(2, 8, 5, 0.05),
     "gpt": Race(8, 16, 6, 1e-4),
     "mnist-cnn": Race(60, 14, 6, 0.15),

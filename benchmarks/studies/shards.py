@@ -87,7 +87,7 @@ def over_blocks(rows):
 
 
 def of_a_dataset():
-    sampler = StepSampler(Batching(BILLION, 1024, 1024), 0, 1, seed=0, lazy=True)
+    sampler = StepSampler(Batching(BILLION, 1024, 1024), 0, 1, seed=0)
     sampler.start_at(BILLION // 1024 // 10 * 9)
     return next(iter(sampler))
 

@@ -285,4 +285,6 @@ def _compare(trial: Trial, phase: str, found: Measure, whole: Result) -> None:
         return
     error = found.minus(expected).gradients.norm()
     is_near = agreed(bool(error <= max(GROSS, 10 * trial.tolerance) * expected.gradients.norm()))
-    raise Differs("its loss is no mean or sum over parts of a batch", not is_near, differing)
+    reason = "its loss is no mean or sum over parts of a batch"
+    padding = ", or depends on padding that the model does not mask"
+    raise Differs(reason + padding * bool(trial.subject.samples.collate), not is_near, differing)

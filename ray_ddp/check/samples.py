@@ -76,13 +76,16 @@ class RowsOf(Samples):
 
 
 def _shorter_first(samples: list[Batch], count: int) -> list[int]:
-    """Orders them: so many that are nowhere the largest, then those that are, then the rest."""
+    """Orders them: so many of the shortest, then the largest of each axis, then the rest.
+
+    Padding tells most on the shortest, as where it wins a maximum.
+    """
     sizes = [list(_sizes(sample)) for sample in samples]
     if len(set(map(len, sizes))) > 1:
         sizes = [[sum(each)] for each in sizes]
     table = np.array(sizes).reshape(len(samples), -1)
     table = table[:, np.ptp(table, 0) > 0]
-    shorter = np.argsort((table == table.max(0)).sum(1), kind="stable")[:count]
+    shorter = np.lexsort(((table / table.max(0)).sum(1), (table == table.max(0)).sum(1)))[:count]
     return list(dict.fromkeys(map(int, (*shorter, *table.argmax(0), *range(len(samples))))))
 
 

@@ -16,8 +16,8 @@ from ray_ddp.data import nested
 from ray_ddp.data.sampler import run_of
 from ray_ddp.data.seeding import bookmark, seed_all
 from ray_ddp.engine import rows
+from ray_ddp.engine.compiled import compiled
 from ray_ddp.engine.method import Axes, Method, Signature
-from ray_ddp.engine.objective import compiled
 from ray_ddp.monitor import NullMonitor
 from ray_ddp.parallel.batchnorm import SyncBatchNorm
 from ray_ddp.parallel.buffers import copies, put_back

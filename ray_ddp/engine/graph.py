@@ -13,8 +13,9 @@ from torch import Tensor, nn
 
 from ray_ddp.data import nested
 from ray_ddp.data.seeding import bookmark
+from ray_ddp.engine.compiled import COMPILE_OPTIONS
 from ray_ddp.engine.method import By, Weighting
-from ray_ddp.engine.objective import COMPILE_OPTIONS, Objective, StepOutput
+from ray_ddp.engine.objective import Objective, StepOutput
 from ray_ddp.errors import RayDDPError
 from ray_ddp.parallel.strategy import Strategy
 from ray_ddp.recipe import Batch

@@ -2,7 +2,6 @@
 
 import contextlib
 import copy
-import functools
 from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple, Self, SupportsFloat, TypeAlias
 
@@ -10,17 +9,14 @@ import torch
 from torch import Tensor, nn
 
 from ray_ddp.data import nested
-from ray_ddp.data.cpu_fallback import is_helped
 from ray_ddp.data.labels import NO_LABEL
+from ray_ddp.engine.compiled import compiled
 from ray_ddp.engine.denominators import Count, Denominators
 from ray_ddp.engine.kernels import precision_on
 from ray_ddp.errors import InputError
 from ray_ddp.recipe import Batch, StepFunction
-from ray_ddp.utils.logs import warn_once
 
 HALF_TYPES = {"bf16": torch.bfloat16, "fp16": torch.float16}
-# With eager's random numbers, dropout masks do not depend on --compile.
-COMPILE_OPTIONS: dict[str, str | int | bool | Callable] = {"fallback_random": True}
 UNWATCHED = contextlib.nullcontext()
 
 Weight: TypeAlias = SupportsFloat | None  # None means the number of samples
@@ -191,27 +187,6 @@ class Supervised(Objective):
         counted = (labels >= 0) & (labels != ignored)
         count = counted.sum(dtype=torch.float64)
         return (right & counted).sum() / count, count
-
-
-def compiled(
-    function: Callable[..., Batch], dynamic: bool | None, cut_bytes: int | None = None
-) -> Callable[..., Batch]:
-    """Returns the function under torch.compile, unless it needs CPU tensors copied for it.
-
-    A graph gives all its gradients at once. With `cut_bytes` it is cut after so many bytes of
-    parameters, as under stock DDP, so that their sum can begin during the backward pass.
-    """
-    if is_helped(function):
-        warn_once("Note: --compile has no effect while the pass uses tensors on the CPU.")
-        return function
-    if cut_bytes is None:
-        return torch.compile(function, dynamic=dynamic, options=COMPILE_OPTIONS)
-    from torch._dynamo.backends.distributed import DDPOptimizer
-    from torch._inductor.compile_fx import compile_fx
-
-    inductor = functools.partial(compile_fx, config_patches=COMPILE_OPTIONS)
-    backend = DDPOptimizer(cut_bytes, inductor, first_bucket_cap=cut_bytes).compile_fn  # type: ignore[arg-type]
-    return torch.compile(function, dynamic=dynamic, backend=backend)
 
 
 def is_classification(outputs: object, targets: object) -> bool:

@@ -51,12 +51,16 @@ class Strategy(Protocol):
         """Readies the model for the dry run, in which each rank runs it by itself."""
 
     def choose_units(
-        self, trials: Trials, written: Collection[str], reused: Collection[nn.Module]
+        self,
+        trials: Trials,
+        written: Collection[str],
+        reused: Collection[nn.Module],
+        is_steered: bool,
     ) -> list[str]:
         """Settles how `split` will cut the model, and returns notes on that. Call it `on_trial`.
 
         `written` names the tensors that forward changes. Each rank calls the `reused` layers as
-        often as its batch needs.
+        often as its batch needs. If the run `is_steered`, later passes may be unlike the trials.
         """
 
     def split(self) -> None:
@@ -176,7 +180,11 @@ class Replicated:
         return contextlib.nullcontext()
 
     def choose_units(
-        self, trials: Trials, written: Collection[str], reused: Collection[nn.Module]
+        self,
+        trials: Trials,
+        written: Collection[str],
+        reused: Collection[nn.Module],
+        is_steered: bool,
     ) -> list[str]:
         return []
 

@@ -60,4 +60,4 @@ def choose_units(
     packing = packing_of(dry.recipe)  # which the trials' hooks turn off
     reused = packing.reused_layers(strategy.model) if packing else []
     with dry.without_trace([]):
-        dry.notes += strategy.choose_units(trials, written, reused)
+        dry.notes += strategy.choose_units(trials, written, reused, bool(dry.recipe.callbacks))

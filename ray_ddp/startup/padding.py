@@ -118,6 +118,10 @@ def find_length(workload: Workload, dry: DryRun, may_group: bool) -> Measure | N
     is_at_hand = not (workload.is_streamed or shards_in(train)) and len(train) <= MAX_MEASURED
     groups = bool(found and found.is_worth_measuring and is_at_hand and may_group)
     if dry.world.all(groups) and found:
+        dry.notes.append(
+            f"Note: about {found.share:.0%} of each micro-batch would be padding, so each step's "
+            "samples are grouped by length, if the check finds that exact."
+        )
         return measure_of(found, collate or default_collate, dry.trained)
     dry.notes += [note] if note else []
     return None

@@ -9,7 +9,7 @@ from torch import nn
 
 import ray_ddp
 from ray_ddp import Recipe
-from ray_ddp.engine.objective import compiled
+from ray_ddp.engine.compiled import compiled
 from ray_ddp.startup import compiling
 from tests import runs
 from tests.engine.groups import train_on_two_workers
@@ -108,6 +108,14 @@ def test_a_graph_that_is_cut_gives_the_last_layers_gradients_before_the_first_ar
     right = torch.autograd.grad(model(inputs).square().sum(), list(model.parameters()))
     assert order_with(None) == ["pass", "gradient", "gradient"]
     assert order_with(256) == ["pass", "gradient", "pass", "gradient"]
+
+
+def test_two_parameters_with_one_gradient_each_add_up_their_own():
+    model, inputs = Scaled(), torch.randn(4, 5).double()
+    (right,) = torch.autograd.grad(model(inputs).square().sum(), model.twin)
+    for forward in [compiled(lambda model, inputs: model(inputs), False)] * 2:
+        forward(model, inputs).square().sum().backward()
+    torch.testing.assert_close([model.twin.grad, model.layer.bias.grad], [2 * right] * 2)
 
 
 layered = dataclasses.replace(

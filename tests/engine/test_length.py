@@ -47,6 +47,26 @@ class Unmasked(Bag):
         return self.head(self.words(tokens).mean(1))
 
 
+class Leaking(nn.Module):
+    """Padding shows only in short samples, or only faintly."""
+
+    def __init__(self, pool):
+        super().__init__()
+        self.words, self.head = nn.Embedding(50, 16, 0).double(), nn.Linear(16, 3).double()
+        self.pool = pool
+
+    def forward(self, tokens):
+        return self.head(self.pool(self.words(tokens), (tokens == 0)[..., None]))
+
+
+def by_maximum(features, _is_padding):
+    return features.amax(1)
+
+
+def by_attention(features, is_padding):
+    return ((features[..., :1] - 12 * is_padding).softmax(1) * features).sum(1)
+
+
 class FromFiles:
     def __init__(self, count):
         self.samples = sentences(count, 0)
@@ -139,6 +159,19 @@ def test_dropout_does_not_depend_on_the_workers(trained, monkeypatch):
     without = dataclasses.replace(dropping, length=None)
     ray_ddp.fit(without, launcher="inline", reproducible=True, name="unasked-bits")
     runs.assert_same_bits("unasked-bits", trained.run("unasked-bits"))
+
+
+@pytest.mark.parametrize("pool", [by_maximum, by_attention])
+def test_a_model_that_sees_padding_only_in_its_shortest_samples_is_not_grouped(pool, monkeypatch):
+    monkeypatch.setattr(found_lengths, "WEIGHTS_A_CALL", 0)
+    draw = np.random.default_rng(0)
+    lengths = np.where(draw.random(96) < 0.3, 200, 3) + draw.integers(4, size=96)
+    samples = [(torch.from_numpy(draw.integers(1, 50, n)), int(n) % 3) for n in lengths]
+    recipe = dataclasses.replace(
+        unasked, data=lambda path: (samples, None), model=lambda info: Leaking(pool)
+    )
+    weights = runs.weights(ray_ddp.fit(recipe, launcher="inline").path)
+    torch.testing.assert_close(weights, Plain(recipe).fit().model.state_dict(), rtol=0, atol=1e-12)
 
 
 def test_outputs_of_unequal_lengths_come_back_in_order_without_a_layout():

@@ -177,9 +177,9 @@ def has_sparse_gradients(model: nn.Module) -> bool:
     return any(getattr(layer, "sparse", False) is True for layer in model.modules())
 
 
-def graph_of(outputs: Iterable[Tensor]) -> Iterator[Node]:
-    """Yields each node that a backward pass from the tensors would run."""
-    waiting, seen = [tensor.grad_fn for tensor in outputs], set()
+def graph_of(outputs: Iterable[Tensor], until: Iterable[Node | None] = ()) -> Iterator[Node]:
+    """Yields each node that a backward pass from the tensors would run, before those `until`."""
+    waiting, seen = [tensor.grad_fn for tensor in outputs], set(until)
     while waiting:
         if (node := waiting.pop()) is not None and node not in seen:
             yield node

@@ -66,7 +66,11 @@ class FullySharded(Sharded):
         return offloading(self.model, large if is_gpu(device) else [], device)
 
     def choose_units(
-        self, trials: Trials, written: Collection[str], reused: Collection[nn.Module]
+        self,
+        trials: Trials,
+        written: Collection[str],
+        reused: Collection[nn.Module],
+        is_steered: bool,
     ) -> list[str]:
         for parameter, name in self._names.items():
             if name in written:
@@ -80,7 +84,7 @@ class FullySharded(Sharded):
         own |= {name for name, layer in self.model.named_modules() if layer in reused}
         self._units = units_of(self.model, whole, set().union(*self._world.all_gather(own)))
         cast, exact = zip(*self._world.all_gather((casts.cast, casts.exact)), strict=True)
-        self._cast = set[str]().union(*cast) - set[str]().union(*exact)
+        self._cast = set() if is_steered else set[str]().union(*cast).difference(*exact)
         return list(self._notes())
 
     def _notes(self) -> Iterator[str]:
