@@ -123,8 +123,8 @@ def test_a_run_is_exported_and_answers_as_transformers_does(capfd, monkeypatch, 
     rows = [{"prompt": word, "completion": word.upper()} for word in ("red", "tan", "pink")]
     tiny.write("sft/train.jsonl", rows * 2)
     tiny.write("sft/validation.jsonl", rows * 2)
-    settings = {"lora_rank": 16, "chat": True, "epochs": None, "steps": 60, "eval_every": 60}
-    fit("sft", launcher="inline", **settings, max_new_tokens=9, generate_samples=6, lr=0.03)
+    settings = {"lora_rank": 16, "chat": True, "epochs": None, "steps": 100, "eval_every": 100}
+    fit("sft", launcher="inline", **settings, max_new_tokens=9, generate_samples=6, lr=0.01)
     monkeypatch.chdir("sft")  # where --model does not lie
     run = str(tmp_path / "runs/run")
     export.main([run, "--format", "hf", "--merge", "--output", "merged"])
