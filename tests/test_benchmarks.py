@@ -42,7 +42,7 @@ def test_contenders_take_turns_beside_the_yardstick(at_once, order, monkeypatch)
 
 
 def test_a_contender_that_fails_ends_the_race_with_its_words():
-    with pytest.raises(SystemExit, match="(?s)Traceback.*it breaks"):
+    with pytest.raises(SystemExit, match=r"(?s)Traceback.*it breaks"):
         race("a", "broken", at_once=2)
 
 
