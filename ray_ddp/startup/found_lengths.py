@@ -40,7 +40,7 @@ class Padding(NamedTuple):
     share: float  # of a micro-batch's values, that the collate function adds
     axes: Axes  # of the batch's tensors, whose size follows the sample
     is_worth_measuring: bool  # the share is heavy, and the samples are small and in memory
-    alone: list[Batch]  # each as a batch of its own
+    masked: float  # the share of a sample's own `attention_mask` that is zero
 
 
 def probe_padding(dataset: MapDataset, collate: Collate, size: int) -> Padding:
@@ -56,7 +56,8 @@ def probe_padding(dataset: MapDataset, collate: Collate, size: int) -> Padding:
     values = _values_in(alone)
     share = 1 - values / _values_in(together)
     is_worth_it = share >= HEAVY_SHARE and values <= MAX_VALUES * LOOKED_AT
-    return Padding(share, axes, is_worth_it and _reads_from_memory(dataset, watched), alone)
+    is_worth_it = is_worth_it and _reads_from_memory(dataset, watched)
+    return Padding(share, axes, is_worth_it, _masked_share(alone))
 
 
 def measure_of(padding: Padding, collate: Collate, model: nn.Module) -> Measure:
@@ -86,6 +87,12 @@ def _sizes(batch: Batch) -> dict[tuple[nested.Path, int], int]:
 
 def _values_in(batches: list[Batch]) -> int:
     return sum(tensor.numel() for _, tensor in nested.tensors(batches))
+
+
+def _masked_share(batches: list[Batch]) -> float:
+    found = nested.tensors(batches)
+    masks = [each.flatten() for path, each in found if path[-1] == "attention_mask"]
+    return (torch.cat(masks) == 0).double().mean().item() if masks else 0.0
 
 
 def _reads_from_memory(dataset: MapDataset, indices: list[int]) -> bool:

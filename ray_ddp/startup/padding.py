@@ -7,10 +7,8 @@ import operator
 from collections.abc import Mapping
 
 import numpy as np
-import torch
 from torch.utils.data import default_collate
 
-from ray_ddp.data import nested
 from ray_ddp.data.chats.tokenized import TokenizedSet
 from ray_ddp.data.lengths import GPU_PASS_LENGTH, Lengths, Measure
 from ray_ddp.data.retry import retried
@@ -110,10 +108,10 @@ def find_length(workload: Workload, dry: DryRun, may_group: bool) -> Measure | N
             f"Note: about {found.share:.0%} of each micro-batch is padding. Give the recipe a "
             f"`length`, such as {EXAMPLE}, for the same steps in less time."
         )
-    elif found and (share := _masked_share(found.alone)) >= HEAVY_SHARE:
+    elif found and found.masked >= HEAVY_SHARE:
         note = (
-            f"Note: about {share:.0%} of each sample is padding. Pad in `collate` instead, for "
-            "the same steps in less time."
+            f"Note: about {found.masked:.0%} of each sample is padding. Pad in `collate` instead, "
+            "for the same steps in less time."
         )
     is_at_hand = not (workload.is_streamed or shards_in(train)) and len(train) <= MAX_MEASURED
     groups = bool(found and found.is_worth_measuring and is_at_hand and may_group)
@@ -125,9 +123,3 @@ def find_length(workload: Workload, dry: DryRun, may_group: bool) -> Measure | N
         return measure_of(found, collate or default_collate, dry.trained)
     dry.notes += [note] if note else []
     return None
-
-
-def _masked_share(batches: list[Batch]) -> float:
-    found = nested.tensors(batches)
-    masks = [each.flatten() for path, each in found if path[-1] == "attention_mask"]
-    return (torch.cat(masks) == 0).double().mean().item() if masks else 0.0

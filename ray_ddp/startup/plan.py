@@ -224,8 +224,10 @@ def _groups_by_length(
     if recipe.length is None and (packing := packing_of(recipe)) and packing.longest_row:
         return False  # and its passes have no padding
     if recipe.length is None:
+        config = workload.config
         # Under FSDP each further pass gathers all the weights again.
-        may_group = workload.config.shard != "full" or workload.config.reproducible
+        pays = config.shard != "full" or config.reproducible
+        may_group = pays and not config.allow_inexact  # under which a failed check changes nothing
         workload.found_length = None if has_norms else find_length(workload, dry, may_group)
         return workload.found_length is not None
     if has_norms:

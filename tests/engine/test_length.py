@@ -161,8 +161,10 @@ def test_dropout_does_not_depend_on_the_workers(trained, monkeypatch):
     runs.assert_same_bits("unasked-bits", trained.run("unasked-bits"))
 
 
-@pytest.mark.parametrize("pool", [by_maximum, by_attention])
-def test_a_model_that_sees_padding_only_in_its_shortest_samples_is_not_grouped(pool, monkeypatch):
+@pytest.mark.parametrize(
+    ("pool", "inexact"), [(by_maximum, False), (by_attention, False), (by_maximum, True)]
+)
+def test_a_model_that_sees_some_padding_is_not_grouped(pool, inexact, monkeypatch):
     monkeypatch.setattr(found_lengths, "WEIGHTS_A_CALL", 0)
     draw = np.random.default_rng(0)
     lengths = np.where(draw.random(96) < 0.3, 200, 3) + draw.integers(4, size=96)
@@ -170,7 +172,7 @@ def test_a_model_that_sees_padding_only_in_its_shortest_samples_is_not_grouped(p
     recipe = dataclasses.replace(
         unasked, data=lambda path: (samples, None), model=lambda info: Leaking(pool)
     )
-    weights = runs.weights(ray_ddp.fit(recipe, launcher="inline").path)
+    weights = runs.weights(ray_ddp.fit(recipe, launcher="inline", allow_inexact=inexact).path)
     torch.testing.assert_close(weights, Plain(recipe).fit().model.state_dict(), rtol=0, atol=1e-12)
 
 
@@ -183,6 +185,12 @@ def test_outputs_of_unequal_lengths_come_back_in_order_without_a_layout():
 def test_only_a_run_whose_samples_are_costly_to_measure_is_told_of_its_padding(trained):
     assert "of each micro-batch is padding" in trained.output("from-files")
     assert "is padding" not in trained.output("classes") + trained.output("unasked")
+
+
+def test_the_probe_counts_the_padding_that_samples_bring_along():
+    samples = [{"attention_mask": torch.tensor([1, 0, 0, 0])}]
+    found = found_lengths.probe_padding(samples, torch.utils.data.default_collate, 8)
+    assert (found.share, found.masked) == (0, 0.75)
 
 
 def test_training_and_validation_pad_less(monkeypatch):
