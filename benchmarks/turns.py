@@ -160,8 +160,8 @@ def race(commands, job, launches, at_once):
         for found in heats:
             for name, (seconds, peak, result) in found.items():
                 timed[name].append(Timed(seconds, found[yardstick][0], peak, result))
-                ratio = found[yardstick][0] / seconds
-                print(f"{job.workload}, {name}: {seconds:.2f} s, {ratio:.3f}x", file=sys.stderr)
+                factor = found[yardstick][0] / seconds
+                print(f"{job.workload}, {name}: {seconds:.2f} s, {factor:.3f}x", file=sys.stderr)
     return timed
 
 
@@ -176,7 +176,12 @@ def interval(ratios):
     return np.exp(logs.mean() + np.array([0, -half, half]))
 
 
+def ratio(numerators, denominators):
+    """Returns the pairs' mean ratio as text, with its interval if there are several."""
+    middle, low, high = interval(np.divide(numerators, denominators))
+    return f"{middle:.2f}x" + (f" ({low:.2f} to {high:.2f})" if low < high else "")
+
+
 def gain(launches):
     """Returns the speed over the yardstick's, with its interval, as text."""
-    middle, low, high = interval([each.yardstick / each.seconds for each in launches])
-    return f"{middle:.2f}x" + (f" ({low:.2f} to {high:.2f})" if low < high else "")
+    return ratio([each.yardstick for each in launches], [each.seconds for each in launches])

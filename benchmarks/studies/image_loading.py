@@ -5,13 +5,14 @@ import multiprocessing
 import re
 import time
 from pathlib import Path
+from statistics import fmean
 
 import torch
 from torch.utils.data import DataLoader
 from torchvision import transforms
 from torchvision.datasets import ImageFolder
 
-from benchmarks import harness
+from benchmarks import harness, turns
 from benchmarks.workloads.images import cifar_slice
 from ray_ddp.data.loader import Loader
 from ray_ddp.data.sampler import Batching, StepSampler
@@ -37,26 +38,28 @@ def decoding(folder, size):
     return f"{first:.1f}", f"{peak_mb() - before:.0f}", f"{timed_read(folder, size)[1]:.1f}"
 
 
-def second_epoch(batches, count):
-    for _ in range(2):
-        began = time.perf_counter()
-        for _ in batches:
-            pass
+def epoch_rate(batches, count):
+    began = time.perf_counter()
+    for _ in batches:
+        pass
     return count / (time.perf_counter() - began)
 
 
-def loading(folder, size):
-    """Both crop, flip and normalise, and may use every core."""
+def loading(folder, size, epochs):
+    """Both crop, flip and normalise, and may use every core. Their epochs alternate."""
     train, _ = timed_read(folder, size)
     sampler = StepSampler(Batching(len(train), BATCH, BATCH), 0, 1, seed=0)
-    ours = second_epoch(Loader(train, sampler, 0, torch.device("cpu")), len(train))
+    own = Loader(train, sampler, 0, torch.device("cpu"))
     steps = [transforms.Resize(size), transforms.RandomCrop(size, size // 8)]
     steps += [transforms.RandomHorizontalFlip(), transforms.ToTensor()]
     steps += [transforms.Normalize(images.IMAGENET.mean, images.IMAGENET.std)]
     dataset = ImageFolder(folder / "train", transforms.Compose(steps))
     loader = DataLoader(dataset, BATCH, True, num_workers=usable_cores(), persistent_workers=True)
-    theirs = second_epoch(loader, len(dataset))
-    return f"{ours:,.0f}", f"{theirs:,.0f}", f"{ours / theirs:.1f}x"
+    rates = [
+        (epoch_rate(own, len(train)), epoch_rate(loader, len(dataset))) for _ in range(1 + epochs)
+    ]
+    ours, theirs = zip(*rates[1:], strict=True)
+    return f"{fmean(ours):,.0f}", f"{fmean(theirs):,.0f}", turns.ratio(ours, theirs)
 
 
 def measure(args):
@@ -65,7 +68,7 @@ def measure(args):
     for count, folder, size in (60000, whole, 32), (6000, small, 224):
         with concurrent.futures.ProcessPoolExecutor(1, spawning) as pool:  # for a peak of its own
             decoded = pool.submit(decoding, folder, size).result()
-        rows.append((f"{count:,}", size, *decoded, *loading(folder, size)))
+        rows.append((f"{count:,}", size, *decoded, *loading(folder, size, args.launches)))
     header = (
         "Images, Size, Decoding s, Peak MB added, Cached start s, Images/s, `ImageFolder`, Gain"
     )

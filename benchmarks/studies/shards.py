@@ -55,14 +55,9 @@ def training(args):
         for name, (bucket, recipe) in CASES.items():
             server = servers[name] = stack.enter_context(serving("s3"))
             sizes[name] = sum(file.stat().st_size for file in Path("s3", bucket, "train").iterdir())
-            flags = [
-                "--recipe",
-                f"benchmarks.contenders.shard_recipes:{recipe}",
-                "--epochs",
-                EPOCHS,
-            ]
+            flags = ["--recipe", f"benchmarks.contenders.shard_recipes:{recipe}"]
             flags += ["--data", server.address(bucket), "--cache-limit", sizes[name] / 10 / 1e9]
-            commands[name] = [*harness.torchrun(), *harness.TRAIN, *flags]
+            commands[name] = [*harness.torchrun(), *harness.TRAIN, *flags, "--epochs", EPOCHS]
         timed = turns.race(commands, job, args.launches, len(commands))
     rows = []
     for name, launches in timed.items():

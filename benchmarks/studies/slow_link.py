@@ -3,14 +3,16 @@
 import os
 import shlex
 import shutil
+from statistics import fmean
 
-from benchmarks import harness
+from benchmarks import harness, turns
 from benchmarks.job import Job
 from benchmarks.workloads.images import cifar_slice
 from tests.hosts import Lab
 
 RATE, STEPS, WARM_UP = "50mbit", 6, 3
 SYNCS = "auto", "fp16", "powersgd"
+SPEED = "samples_per_second"
 
 
 def on_both(hosts, job, *words):
@@ -24,6 +26,10 @@ def on_both(hosts, job, *words):
     return harness.result_of(outputs[0], hosts[0].home)
 
 
+def synced(hosts, job, sync, *flags):
+    return on_both(hosts, job, *harness.recipe("built_in", job), "--sync", sync, *flags)
+
+
 def measure(args):
     cores = sorted(os.sched_getaffinity(0))
     with Lab() as lab:
@@ -34,15 +40,16 @@ def measure(args):
         shutil.copytree(args.data / "MNIST", lab.folder / "MNIST")
         vgg = Job("cifar10-vgg11", str(lab.folder), 128, STEPS, WARM_UP)
         cnn = Job("mnist-cnn", str(lab.folder), 64, 938, WARM_UP)
-        plain = on_both(hosts, vgg, "-m", "benchmarks.contenders.ddp")
-        rows = [("plain DDP", f"{plain['samples_per_second']:.1f}", "", "", "")]
-        for sync in SYNCS:
-            large, small = (
-                on_both(hosts, job, *harness.recipe("built_in", job), "--sync", sync, *more)
-                for job, more in ((vgg, ["--micro-batch-size", 64]), (cnn, []))
-            )
-            speeds = f"{large['samples_per_second']:.1f}", f"{large['bytes_per_step'] / 1e6:.2f}"
-            scores = f"{small['samples_per_second']:,.0f}", f"{small['val_accuracy']:.2%}"
-            rows.append((f"`--sync {sync}`", *speeds, *scores))
-    header = "", "VGG11, samples/s", "MB a step", "`mnist-cnn`, samples/s", "Its accuracy"
+        plain, large = [], {sync: [] for sync in SYNCS}
+        for _ in range(args.launches):
+            plain.append(on_both(hosts, vgg, "-m", "benchmarks.contenders.ddp")[SPEED])
+            for sync in SYNCS:
+                large[sync].append(synced(hosts, vgg, sync, "--micro-batch-size", 64))
+        rows = [("plain DDP", f"{fmean(plain):.1f}", "", "", "")]
+        for sync, launches in large.items():
+            rates, sent = [each[SPEED] for each in launches], launches[0]["bytes_per_step"]
+            speeds = f"{fmean(rates):.1f}", turns.ratio(rates, plain), f"{sent / 1e6:.2f}"
+            accuracy = synced(hosts, cnn, sync)["val_accuracy"]
+            rows.append((f"`--sync {sync}`", *speeds, f"{accuracy:.2%}"))
+    header = "", "Samples/s", "Over plain DDP", "MB a step", "Accuracy of `mnist-cnn`"
     harness.print_table(header, rows)

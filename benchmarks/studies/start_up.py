@@ -2,6 +2,7 @@
 
 import sys
 import time
+from statistics import fmean
 
 from benchmarks import harness, turns
 from benchmarks.job import Job
@@ -9,19 +10,10 @@ from benchmarks.job import Job
 
 def measure(args):
     job = Job("mnist-mlp", str(args.data), batch_size=16, steps=5, turn=5)
-    ours = (
-        "--recipe",
-        job.workload,
-        "--data",
-        job.data,
-        "--num-workers",
-        2,
-        "--max-steps",
-        job.steps,
-    )
+    ours = "--recipe", job.workload, "--data", job.data, "--max-steps", job.steps
     commands = {
         "stock Ray Train": ["-m", "benchmarks.contenders.with_ray_train"],
-        "ray_ddp": [*harness.TRAIN, *ours],
+        "ray_ddp": [*harness.TRAIN, *ours, "--num-workers", 2],
     }
     seconds = {name: [] for name in commands}
     for _ in range(args.launches):
@@ -29,7 +21,9 @@ def measure(args):
             began = time.perf_counter()
             harness.run(sys.executable, *command, **job.variables())
             seconds[name].append(time.perf_counter() - began)
-    rows = [(name, harness.spread(each, ".1f")) for name, each in seconds.items()]
-    harness.print_table(("Start-up", "Seconds"), rows)
-    middle, low, high = turns.interval([b / a for a, b in zip(*seconds.values(), strict=True)])
-    print(f"\nThat is {middle:.2f} ({low:.2f} to {high:.2f}) of stock Ray Train's time.")
+    stock, own = seconds.values()
+    rows = [
+        (name, f"{fmean(each):.1f}", turns.ratio(own, stock) if each is own else "")
+        for name, each in seconds.items()
+    ]
+    harness.print_table(("Start-up", "Seconds", "Of stock Ray Train's time"), rows)
