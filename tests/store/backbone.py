@@ -2,6 +2,7 @@
 
 import os
 import signal
+import time
 from pathlib import Path
 
 import torch
@@ -40,6 +41,9 @@ def samples(count):
 class Dies(ray_ddp.Callback):
     def before_step(self, run):
         if run.rank == 0 and str(run.step) == os.environ.get("DIE_AT"):
+            # The first epoch's checkpoint is written in the background, and steps are quick.
+            while not any(Path("runs").glob("*/checkpoints/step-00000004/manifest.json")):
+                time.sleep(0.01)
             os.kill(os.getpid(), signal.SIGKILL)
 
 
