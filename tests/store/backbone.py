@@ -2,13 +2,13 @@
 
 import os
 import signal
-import time
 from pathlib import Path
 
 import torch
 from torch import nn
 
 import ray_ddp
+from tests.processes import wait_for
 
 FILE = __file__
 
@@ -42,8 +42,7 @@ class Dies(ray_ddp.Callback):
     def before_step(self, run):
         if run.rank == 0 and str(run.step) == os.environ.get("DIE_AT"):
             # The first epoch's checkpoint is written in the background, and steps are quick.
-            while not any(Path("runs").glob("*/checkpoints/step-00000004/manifest.json")):
-                time.sleep(0.01)
+            wait_for(lambda: any(Path("runs").glob("*/checkpoints/step-00000004/manifest.json")))
             os.kill(os.getpid(), signal.SIGKILL)
 
 
