@@ -9,6 +9,8 @@ GPU_PYTHON ?= $(or $(wildcard $(BIN)/python),$(PYTHON))
 OLDEST_RAY := 2.55.0
 OLDEST_RAY_DIR := $(abspath $(VENV))/ray-$(OLDEST_RAY)
 OLDEST_RAY_TESTS := tests/launch/test_compat.py \
+	tests/sweeps/test_on_ray.py::test_fit_reports_pauses_and_forks_in_a_tuner_of_the_users \
+	tests/sweeps/test_on_ray.py::test_a_sweep_from_python_goes_on_after_trials_that_fail \
 	tests/launch/test_ray.py::test_growing_and_draining_lose_no_step \
 	tests/launch/test_ray_workers.py::test_a_crash_is_reported_with_its_signal_and_last_words \
 	tests/launch/test_ray_workers.py::test_a_job_that_lives_on_keeps_no_resources \

@@ -1,7 +1,9 @@
-"""A Ray Tune sweep of the learning rate. Each trial is an ordinary, resumable run.
+"""`fit` in a Tuner of your own, for Ray Tune's search algorithms and schedulers.
 
 python examples/tune_sweep.py
 tensorboard --logdir runs     # the HPARAMS tab compares the trials
+
+Without code: python -m ray_ddp.sweep --name rates --search lr=3e-3,3e-5
 """
 
 import contextlib
@@ -10,6 +12,7 @@ import tempfile
 
 import ray
 from ray import tune
+from ray.tune.schedulers import ASHAScheduler
 
 import ray_ddp
 
@@ -17,18 +20,8 @@ STORAGE = os.environ.get("RAY_DDP_STORAGE") or os.path.abspath("runs")
 
 
 def trial(config):
-    # Inline, a trial trains on the CPU that Tune gave it. For several workers a trial, pass
-    # num_workers instead, and leave room for them with max_concurrent_trials.
-    result = ray_ddp.fit(
-        "digits",
-        lr=config["lr"],
-        epochs=3,
-        launcher="inline",
-        cpus_per_worker=1,
-        storage_path=STORAGE,
-        name=f"sweep-lr-{config['lr']}",
-    )
-    tune.report({"val_accuracy": result.val_accuracy, "run": result.path})
+    # It reports each evaluation, and saves the run if the scheduler stops the trial.
+    ray_ddp.fit("digits", lr=config["lr"], epochs=4, storage_path=STORAGE)
 
 
 if __name__ == "__main__":
@@ -40,8 +33,11 @@ if __name__ == "__main__":
         scratch = stack.enter_context(tempfile.TemporaryDirectory())
         results = tune.Tuner(
             trial,
-            param_space={"lr": tune.grid_search([0.00003, 0.003])},
+            param_space={"lr": tune.grid_search([0.003, 0.00003])},
+            tune_config=tune.TuneConfig(
+                metric="val_accuracy", mode="max", scheduler=ASHAScheduler()
+            ),
             run_config=tune.RunConfig(storage_path=scratch, verbose=0),
         ).fit()
-        best = results.get_best_result("val_accuracy", "max")
+        best = results.get_best_result()
         print(f"Best: lr {best.config['lr']}, in {best.metrics['run']}")

@@ -31,6 +31,8 @@ if TYPE_CHECKING:
     from ray_ddp.loop.run import Run
     from ray_ddp.recipe import DataInfo, Recipe
     from ray_ddp.script.run import ScriptRun
+    from ray_ddp.sweeps.driver import run_sweep
+    from ray_ddp.sweeps.result import SweepResult, Trial
 
 __version__ = VERSION
 __all__ = [
@@ -50,7 +52,9 @@ __all__ = [
     "RunStopped",
     "ScriptRun",
     "StorageError",
+    "SweepResult",
     "TrainingError",
+    "Trial",
     "fit",
     "load_model",
     "load_run",
@@ -63,6 +67,7 @@ __all__ = [
     "read_mnist",
     "read_shards",
     "read_tokens",
+    "run_sweep",
     "start",
 ]
 
@@ -83,6 +88,8 @@ _MODULES = {
     "engine.per_sample": ("per_sample",),
     "launch.fit": ("fit", "Result"),
     "launch.ray.local": ("local_cluster",),
+    "sweeps.driver": ("run_sweep",),
+    "sweeps.result": ("SweepResult", "Trial"),
     "inference.saved": ("load_model", "load_run"),
     "data.mixture": ("mix",),
     "data.arrays": ("ArrayDataset",),

@@ -99,6 +99,7 @@ def _cluster(config: Config) -> Iterator[None]:
 def _measure(config: Config, workers: int, strategy: str, steps: int) -> Summary:
     """A real run, whose folder is removed afterwards."""
     from ray_ddp.launch.fit import launch
+    from ray_ddp.launch.spec import LaunchRequest
     from ray_ddp.loop.sync_point import WARM_UP_STEPS
     from ray_ddp.store.folder import open_folder
 
@@ -108,7 +109,7 @@ def _measure(config: Config, workers: int, strategy: str, steps: int) -> Summary
         timing_only=True,
     )  # fmt: skip
     with contextlib.redirect_stdout(io.StringIO()):
-        result = launch(config)
+        result = launch(LaunchRequest(config))
     open_folder(result.path).remove("")
     return result.summary
 

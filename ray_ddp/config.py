@@ -80,14 +80,15 @@ def parse_value(name: str, parse: Parser, value: object) -> Any:
         raise InputError(f"{flag(name)} must be {expected}, not {value!r}.") from None
 
 
-def _setting(group: str, default: object, parse: Parser, metavar: str, help: str) -> Any:
+def setting(group: str, default: object, parse: Parser, metavar: str, help: str) -> Any:
+    """Returns a dataclass's field that is also a flag."""
     return field(
         default=default, metadata={"group": group, "parse": parse, "metavar": metavar, "help": help}
     )
 
 
 def _switch(group: str, help: str) -> Any:
-    return _setting(group, False, boolean, "", help)
+    return setting(group, False, boolean, "", help)
 
 
 WHAT, WHERE, RUN, SPEED = "what to train", "resources", "the run", "speed and precision"
@@ -99,89 +100,92 @@ STORAGE, REPORT = "storage and recovery", "reporting"
 class Config:
     """The settings as given. None means that the recipe, the stored run or the launcher decides."""
 
-    recipe: str = _setting(
+    recipe: str = setting(
         WHAT, "digits", text, "RECIPE",
         "digits, mnist-mlp, mnist-cnn, cifar10-vgg11, images, sft, dpo, file.py[:attr] or "
         "module[:attr]",
     )  # fmt: skip
-    script: str | None = _setting(
+    script: str | None = setting(
         WHAT, None, text, "FILE.py", "your own loop, in place of a recipe; its arguments follow --"
     )
-    data: str | None = _setting(
+    data: str | None = setting(
         WHAT, None, text, "PATH", "where the recipe's data is, or is downloaded to"
     )
-    init_from: str | None = _setting(
+    init_from: str | None = setting(
         WHAT, None, text, "PATH", "start from another run's best weights, or a state_dict file"
     )
+    fork_from: str | None = setting(
+        WHAT, None, text, "PATH", "go on from another run or its checkpoint, with other settings"
+    )
 
-    num_workers: tuple[int, int] | None = _setting(
+    num_workers: tuple[int, int] | None = setting(
         WHERE, None, worker_range, "N|MIN:MAX", "ranks; a range is elastic (default: 1)"
     )
     use_gpu: bool = _switch(WHERE, "give each worker one GPU")
-    cpus_per_worker: float | None = _setting(
+    cpus_per_worker: float | None = setting(
         WHERE, None, positive, "N", "CPUs and threads of a worker (default: an even share)"
     )
-    backend: str | None = _setting(
+    backend: str | None = setting(
         WHERE, None, one_of("gloo", "nccl"), "gloo|nccl", "default: nccl on GPUs, else gloo"
     )
-    address: str | None = _setting(
+    address: str | None = setting(
         WHERE, None, text, "HOST:PORT", "join this Ray cluster, or 'auto' (default: $RAY_ADDRESS)"
     )
-    launcher: str | None = _setting(
+    launcher: str | None = setting(
         WHERE, None, one_of("ray", "torchrun", "inline"), "ray|torchrun|inline",
         "default: ray, or torchrun when RANK and WORLD_SIZE are set",
     )  # fmt: skip
 
-    epochs: int | None = _setting(RUN, None, whole(1), "N", "default: the recipe's")
-    steps: int | None = _setting(
+    epochs: int | None = setting(RUN, None, whole(1), "N", "default: the recipe's")
+    steps: int | None = setting(
         RUN, None, whole(1), "N", "the length of the run and its schedule, in place of --epochs"
     )
-    eval_every: int | None = _setting(
+    eval_every: int | None = setting(
         RUN, None, whole(1), "STEPS", "evaluate and save this often (default: each epoch)"
     )
-    batch_size: int | None = _setting(
+    batch_size: int | None = setting(
         RUN, None, whole(1), "N", "samples a step, over all workers (default: the recipe's)"
     )
-    micro_batch_size: int | None = _setting(
+    micro_batch_size: int | None = setting(
         RUN, None, whole(1), "N", "most samples in one forward pass (default: batch / workers)"
     )
-    lr: float | None = _setting(
+    lr: float | None = setting(
         RUN, None, positive, "X", "peak learning rate (default: the recipe's)"
     )
-    schedule: str | None = _setting(
+    schedule: str | None = setting(
         RUN, None, one_of(*SCHEDULES), "|".join(SCHEDULES),
         "how the learning rate decays (default: the recipe's)",
     )  # fmt: skip
-    warmup_steps: float | None = _setting(
+    warmup_steps: float | None = setting(
         RUN, None, steps_or_share, "N",
         "steps of linear warm-up, or below 1 their share of the run (default: the recipe's)",
     )  # fmt: skip
-    seed: int | None = _setting(
+    seed: int | None = setting(
         RUN, None, whole(0), "N", "decides weights, order and dropout (default: the recipe's)"
     )
-    max_steps: int | None = _setting(
+    max_steps: int | None = setting(
         RUN, None, whole(1), "N", "stop, evaluate and save at this step; the schedule is unchanged"
     )
-    early_stop_patience: int | None = _setting(
+    early_stop_patience: int | None = setting(
         RUN, None, whole(1), "N", "stop after this many evaluations without a better score"
     )
-    clip_grad_norm: float | None = _setting(
+    clip_grad_norm: float | None = setting(
         RUN, None, not_negative, "X", "largest gradient norm; 0 for none (default: the recipe's)"
     )
-    ema: float | None = _setting(
+    ema: float | None = setting(
         RUN, None, fraction, "DECAY", "score and save a moving average of the weights"
     )
-    generate_samples: int | None = _setting(
+    generate_samples: int | None = setting(
         RUN, None, whole(0), "N",
         "of each validation set, for the recipe's `generate` (default: the recipe's, or all)",
     )  # fmt: skip
 
-    sync: str = _setting(
+    sync: str = setting(
         SPEED, "auto", one_of(*EXACT_STRATEGIES, *INEXACT_STRATEGIES), "STRATEGY",
         f"how gradients are averaged. Exact: {', '.join(EXACT_STRATEGIES)}. "
         "Compressed: fp16, powersgd. For measuring only: none",
     )  # fmt: skip
-    precision: str | None = _setting(
+    precision: str | None = setting(
         SPEED, None, one_of(*FULL_PRECISIONS, "bf16", "fp16", "mixed", "native"),
         "auto|fp32|tf32|bf16|fp16|mixed|native",
         "fp16 scales the loss, mixed is bf16 on GPUs that have it and else auto, and native trains "
@@ -198,50 +202,50 @@ class Config:
         SPEED, "go on where a run would be refused as inexact, or take the fastest way unchecked"
     )
 
-    shard: str = _setting(
+    shard: str = setting(
         MEMORY, "none", one_of("none", "optimizer", "full"), "none|optimizer|full",
         "split the optimizer's state over the workers, or the model too",
     )  # fmt: skip
 
-    cache_limit: float = _setting(
+    cache_limit: float = setting(
         DATA, 10.0, positive, "GB", "of a node's disk, for shards that are fetched from S3"
     )
-    gpu_data_fraction: float = _setting(
+    gpu_data_fraction: float = setting(
         DATA, 0.25, fraction, "X", "of a GPU's free memory, for data sets held as arrays; 0: none"
     )
-    loader_workers: int = _setting(
+    loader_workers: int = setting(
         DATA, 0, whole(0), "N", "loader processes a worker, for ordinary Datasets"
     )
 
-    storage_path: str | None = _setting(
+    storage_path: str | None = setting(
         STORAGE, None, text, "PATH", "a folder or s3:// address (default: $RAY_DDP_STORAGE or runs)"
     )
-    name: str | None = _setting(
+    name: str | None = setting(
         STORAGE, None, folder_name, "NAME", "the run's folder; the same name resumes"
     )
-    checkpoint_every: int | None = _setting(
+    checkpoint_every: int | None = setting(
         STORAGE, None, whole(1), "STEPS", "besides each evaluation and every --checkpoint-minutes"
     )
-    checkpoint_minutes: float = _setting(STORAGE, 5.0, positive, "X", "most time between saves")
-    keep_checkpoints: int = _setting(STORAGE, 3, whole(1), "N", "newest ones kept, plus the best")
-    max_failures: int = _setting(
+    checkpoint_minutes: float = setting(STORAGE, 5.0, positive, "X", "most time between saves")
+    keep_checkpoints: int = setting(STORAGE, 3, whole(1), "N", "newest ones kept, plus the best")
+    max_failures: int = setting(
         STORAGE, 3, whole(-1), "N", "restarts after lost workers; -1 for no limit"
     )
-    timeout: float = _setting(
+    timeout: float = setting(
         STORAGE, 300.0, positive, "SECONDS", "a worker silent or stuck this long counts as lost"
     )
-    start_timeout: float | None = _setting(
+    start_timeout: float | None = setting(
         STORAGE, None, positive, "SECONDS",
         "wait for a cluster's workers (default: 900 with an autoscaler, else 60)",
     )  # fmt: skip
-    storage_timeout: float = _setting(
+    storage_timeout: float = setting(
         STORAGE, 60.0, positive, "SECONDS", "retry a full disk or absent storage this long"
     )
 
-    log_every: int | None = _setting(
+    log_every: int | None = setting(
         REPORT, None, whole(1), "STEPS", "default: 10 to 200, by the length of an epoch"
     )
-    report_to: tuple[str, ...] | None = _setting(
+    report_to: tuple[str, ...] | None = setting(
         REPORT, None, tracker_names, "mlflow,wandb", "trackers that also get settings and metrics"
     )
     profile: bool = _switch(REPORT, "write a torch profiler trace for each rank")
@@ -251,12 +255,16 @@ class Config:
     timing_only: bool = False  # for ray_ddp.bench: no validation and no checkpoints
     turned_off: frozenset[str] = frozenset()  # the switches that were given as false
     halved_size: int | None = None  # of a micro-batch, after this launch ran out of memory
+    is_steered: bool = False  # whether a sweep decides after each evaluation if the run goes on
+    searched: Mapping[str, Option] = field(default_factory=dict)  # a trial's own values
+    trials_at_once: int = 1  # of its sweep, each with as many workers at most
+    tunes_node: str | None = None  # the resource of the node whose CPUs Tune has given to a trial
 
     def __post_init__(self) -> None:
-        for name, setting in SETTINGS.items():
+        for name, each in SETTINGS.items():
             value = getattr(self, name)
-            parse = setting.metadata["parse"]
-            value = setting.default if value is None else parse_value(name, parse, value)
+            parse = each.metadata["parse"]
+            value = each.default if value is None else parse_value(name, parse, value)
             object.__setattr__(self, name, value)
         for conflict, message in self._conflicts():
             if conflict:
@@ -320,6 +328,12 @@ class Config:
         return self.launcher or ("torchrun" if is_rank else "ray")
 
     @property
+    def cluster_address(self) -> str | None:
+        """The running Ray cluster to join, if there is one."""
+        address = self.address or os.environ.get("RAY_ADDRESS")
+        return None if address in ("", "local") else address
+
+    @property
     def is_elastic(self) -> bool:
         return self.workers[0] < self.workers[1]
 
@@ -367,7 +381,7 @@ class ResolvedConfig(Config):
     scheduler_interval: str | None = None  # the recipe's, or else the stored run's
 
 
-SETTINGS = {setting.name: setting for setting in fields(Config) if setting.metadata}
+SETTINGS = {each.name: each for each in fields(Config) if each.metadata}
 
 
 def option_name(name: str) -> str:

@@ -46,7 +46,7 @@ def read_settings(file: str | os.PathLike) -> dict[str, object]:
         return {}
     if not isinstance(root, yaml.MappingNode):
         raise InputError(f"{path} holds no settings. {FORM}")
-    return _settings(path, root, nested=("option",))
+    return _settings(path, root, nested=("option", "search"))
 
 
 def _settings(

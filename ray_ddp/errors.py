@@ -16,6 +16,7 @@ class RayDDPError(Exception):
 
     exit_code = 1
     resumable = True  # the same command can get further
+    lacks_workers = False  # the cluster had no room for them
     reported = False  # another rank has shown it
 
     def __str__(self) -> str:

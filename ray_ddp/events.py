@@ -97,6 +97,13 @@ class Notice:
 
 
 @dataclass(frozen=True)
+class LiveTable:
+    """Takes the place of the one before, below all other lines. An empty one takes that away."""
+
+    lines: list[str]
+
+
+@dataclass(frozen=True)
 class Printed:
     """A line that the user's code wrote."""
 
@@ -115,4 +122,6 @@ class WarningRaised:
     line: int
 
 
-Event: TypeAlias = RunStarted | StepsTaken | Evaluated | Notice | Printed | WarningRaised
+Event: TypeAlias = (
+    RunStarted | StepsTaken | Evaluated | Notice | LiveTable | Printed | WarningRaised
+)

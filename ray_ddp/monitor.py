@@ -46,6 +46,9 @@ class Monitor(Protocol):
     def gather(self, name: str, value: Value, sources: Iterable[int]) -> list[Value]:
         """Waits for all ranks, and returns these ones' JSON values. Any thread may call it."""
 
+    def await_verdict(self, step: int) -> StopReason | None:
+        """Waits until a sweep lets the run go on after that step, or the run is asked to stop."""
+
     def offer_rescue(self, error: BaseException, step: int) -> bool:
         """Reports what ended this rank's training, and waits to hear if it is to save that step."""
 
@@ -69,6 +72,9 @@ class NullMonitor:
 
     def gather(self, name: str, value: Value, sources: Iterable[int]) -> list[Value]:
         return [value for _ in sources]
+
+    def await_verdict(self, step: int) -> StopReason | None:
+        return None
 
     def offer_rescue(self, error: BaseException, step: int) -> bool:
         return False

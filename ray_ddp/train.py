@@ -5,7 +5,6 @@ import os
 from ray_ddp.cli.flags import OPTIONS_HELP, Parser
 from ray_ddp.cli.main import program, run
 from ray_ddp.config import Config, flag, named_options
-from ray_ddp.errors import InputError
 from ray_ddp.launch.ray.warm import warming_up
 from ray_ddp.utils.imports import collector_paused
 from ray_ddp.utils.redaction import redacted_values
@@ -17,16 +16,13 @@ def main(arguments: list[str]) -> None:
     parser = Parser("train", __doc__, usage=USAGE, epilog=OPTIONS_HELP, add_help=False)
     parser.add_argument("-h", "--help", action="store_true", help="show this help")
     parser.add_settings()
-    end = arguments.index("--") if "--" in arguments else len(arguments)
-    settings, own = parser.parse_settings(arguments[:end]), arguments[end + 1 :]
+    settings, own = parser.parse_with_script(arguments)
     if settings.pop("help"):
         parser.print_help()
         if "recipe" in settings:
             _print_options(settings["recipe"])
         return
     config = Config.from_settings(settings)
-    if own and not config.script:
-        raise InputError("what follows -- is for a script. Add --script FILE.py, or drop the --.")
     if not config.verbose:
         # Read as torch is imported. Its C++ warnings advise on DDP options that are not the user's.
         os.environ.setdefault("TORCH_CPP_LOG_LEVEL", "ERROR")
@@ -34,10 +30,11 @@ def main(arguments: list[str]) -> None:
     with warming_up(config):
         with collector_paused(for_good=True):
             from ray_ddp.launch.fit import launch
+            from ray_ddp.launch.spec import LaunchRequest
             from ray_ddp.script.spec import Script
 
         script = Script.at(config.script, own) if config.script else None
-        launch(config, script, [*program(), "-m", "ray_ddp.train", *arguments])
+        launch(LaunchRequest(config, script, [*program(), "-m", "ray_ddp.train", *arguments]))
 
 
 def _print_options(spec: str) -> None:

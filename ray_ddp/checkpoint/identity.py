@@ -24,6 +24,7 @@ DEFINING_SETTINGS = (
     "batch_size", "lr", "schedule", "warmup_steps", "seed", "precision",
     "clip_grad_norm", "sync_batchnorm", "sync", "ema",
 )  # fmt: skip
+FORK_SETTINGS = ("lr", "schedule", "warmup_steps", "seed", "clip_grad_norm", "options")
 SAME_TO_ROUNDING = {"sync": EXACT_STRATEGIES, "precision": (*FULL_PRECISIONS, "native")}
 # How an optimizer computes, not what.
 KERNEL_CHOICES = ("params", "fused", "foreach", "capturable", "differentiable")
@@ -94,14 +95,30 @@ def _without_addresses(text: str) -> str:
 
 def refuse_changes(folder: Folder, stored: Document, now: Document) -> None:
     """Raises InputError, with the differences, if the sections of `now` are of another run."""
+    message = (
+        f"{folder} holds a different run. Undo the change, or choose another --name "
+        "(--init-from carries the weights over):"
+    )
+    if stored["fork"] and stored["fork"]["is_new"]:
+        stored = _forked(stored, now)
+        message = "a fork cannot change the following. Undo that, or use --init-from:"
     found = [f"{what}: was {was}, now {new}" for what, was, new in _differences(stored, now)]
     if found:
         if len(found) > MAX_LISTED:
             found[MAX_LISTED:] = [f"and {len(found) - MAX_LISTED} more"]
-        raise InputError(
-            f"{folder} holds a different run. Undo the change, or choose another --name "
-            "(--init-from carries the weights over):" + "".join(f"\n  {line}" for line in found)
-        )
+        raise InputError(message + "".join(f"\n  {line}" for line in found))
+
+
+def _forked(parent: Document, now: Document) -> Document:
+    """Returns the parent's config.json, with all that a fork may change taken from `now`."""
+    was, new = parent["settings"], now["settings"]
+    free = [*FORK_SETTINGS, *["ema"] * bool(was["ema"] and new["ema"])]
+    optimizer = {
+        key: value if key.endswith("class") else now.get("optimizer", {}).get(key, value)
+        for key, value in parent["optimizer"].items()
+    }
+    settings = was | {name: new[name] for name in free}
+    return parent | {"settings": settings, "optimizer": optimizer, "layers": now.get("layers")}
 
 
 def changed_streams(stored: Document, now: Document) -> list[str]:

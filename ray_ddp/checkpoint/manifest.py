@@ -14,7 +14,7 @@ from ray_ddp.checkpoint.formats import v2, v3
 from ray_ddp.checkpoint.migrations import migrate_position
 from ray_ddp.checkpoint.serialization import FileRecord
 from ray_ddp.errors import InputError
-from ray_ddp.store.folder import PARTIAL, Folder
+from ray_ddp.store.folder import PARTIAL, Folder, open_folder, split_location
 from ray_ddp.store.run import (
     BACKUP,
     CHECKPOINTS,
@@ -66,6 +66,13 @@ class Checkpoint:
 
 def name_of(step: int) -> str:
     return f"{CHECKPOINTS}/step-{step:08d}"
+
+
+def step_at(location: str) -> tuple[Folder, int] | None:
+    """Returns the run and the step, if the location is named as a checkpoint's folder is."""
+    if not (found := re.fullmatch(rf".*/{CHECKPOINTS}/step-(\d+)", str(open_folder(location)))):
+        return None
+    return open_folder(split_location(split_location(location)[0])[0]), int(found[1])
 
 
 def stored_name(manifest: Manifest, name: str) -> str:
@@ -150,7 +157,11 @@ class Checkpoints:
             manifest["frozen"] = frozen_record
         if is_interim and not whole:
             manifest["interim"] = True
-        manifest["sha256"] = _seal(manifest)
+        self.commit(manifest)
+
+    def commit(self, manifest: Manifest) -> None:
+        """Writes the manifest, which makes its files a checkpoint."""
+        step, manifest["sha256"] = manifest["step"], _seal(manifest)
         self.folder.write(f"{name_of(step)}/{MANIFEST}", json.dumps(manifest, indent=1).encode())
         self.known[step] = manifest
         if not self._is_marked:

@@ -36,7 +36,7 @@ ABSENT: Document = {
     "widened": False,
     "has_micro_batch_size": True,  # so that BatchNorm keeps its groups, and the run its memory
     "pinned_options": [],
-    "halved_from": None,
+    **dict.fromkeys(("halved_from", "fork", "hyperparameters")),
     **dict.fromkeys(("data_path", "data_files", "frozen", "start", "older_code", "findings")),
 }
 ABSENT_FROM_RECIPE: Document = {

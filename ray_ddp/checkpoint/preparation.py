@@ -24,8 +24,9 @@ def prepare_folder(
     """Writes `config` over the `stored` one, which is None for a run that starts afresh."""
     folder = checkpoints.folder
     bundle = read_bundle(folder, None) if stored else None
+    config["fork"] = stored and stored["fork"] and stored["fork"] | {"is_new": False}
     if stored:
-        config["settings"]["init_from"] = stored["settings"]["init_from"]
+        config["settings"] |= {key: stored["settings"][key] for key in ("init_from", "fork_from")}
         keep_older_code(folder, stored, checkpoints.known.values(), bundle)
         config |= {key: stored[key] for key in ("older_code", "pinned_options")}
         summary = read_summary(folder)

@@ -1,11 +1,8 @@
 """The result of a finished run, which outlasts an attempt to train it further."""
 
-import shutil
-from typing import IO
-
 from ray_ddp.checkpoint.run_config import read_config, write_config
 from ray_ddp.checkpoint.serialization import is_intact
-from ray_ddp.store.folder import Folder
+from ray_ddp.store.folder import Folder, copy_file
 from ray_ddp.store.run import (
     BACKUP,
     BUNDLE,
@@ -68,18 +65,6 @@ def retire_result(folder: Folder, step: int) -> None:
     finished = kept["summary"]["steps"]
     if finished not in (step, kept["settings"].get("max_steps")):
         for name in (WEIGHTS, BUNDLE):
-            _copy(folder, name, f"{archive_of(finished)}/{name}")
+            copy_file(folder, name, folder, f"{archive_of(finished)}/{name}")
         write_json(folder, f"{archive_of(finished)}/{SUMMARY}", kept["summary"])
     folder.remove(RESULT)
-
-
-def _copy(folder: Folder, source: str, target: str) -> None:
-    if (found := folder.open(source)) is None:
-        return
-
-    def copy(into: IO[bytes]) -> None:
-        found.file.seek(0)
-        shutil.copyfileobj(found.file, into)
-
-    with found.file:
-        folder.write(target, copy)

@@ -2,7 +2,6 @@
 
 import logging
 import pickle
-import re
 from collections.abc import Mapping
 from typing import IO, NamedTuple
 
@@ -13,11 +12,13 @@ from ray_ddp.checkpoint.formats import v2, v3
 from ray_ddp.checkpoint.formats.v1 import OTHER_PARTS, States
 from ray_ddp.checkpoint.frozen import FrozenWeightsLost, Sources
 from ray_ddp.checkpoint.manifest import (
+    EVALUATED,
     Checkpoints,
     Damaged,
     Manifest,
     best_first,
     name_of,
+    step_at,
     stored_name,
     up_to,
 )
@@ -25,13 +26,15 @@ from ray_ddp.checkpoint.reading import load_tensors, whole_weights
 from ray_ddp.checkpoint.result import has_weights
 from ray_ddp.checkpoint.serialization import load
 from ray_ddp.errors import InputError
-from ray_ddp.store.folder import Folder, open_folder
+from ray_ddp.store.folder import Folder, open_folder, split_location
 from ray_ddp.store.ownership import is_run
-from ray_ddp.store.run import CHECKPOINTS, WEIGHTS, is_result, read_summary
+from ray_ddp.store.run import WEIGHTS, is_result, read_summary
+from ray_ddp.utils.wording import some_of
 
 logger = logging.getLogger(__name__)
 
 Weights = dict[str, torch.Tensor]
+SUFFIXES = (".pt", ".pth", ".ckpt", ".bin")
 WRAPPER_PREFIXES = ("module.", "_orig_mod.")
 
 
@@ -102,32 +105,44 @@ def saved_parts(folder: Folder, weights_file: str) -> States:
 
 
 def initial_weights(location: str, sources: Sources = tuple) -> Weights:
-    """Returns the weights that --init-from names: a run folder or a file."""
+    """Returns the weights that --init-from names: a run, a checkpoint's folder or a file."""
     folder = open_folder(location)
     if is_run(folder):
         return run_weights(folder, "best", sources).state
-    path, mark, query = (
-        folder.location.partition("?") if "://" in location else (str(folder), "", "")
-    )
-    parent, _, name = path.rpartition("/")
-    found = None if folder.names() else open_folder(f"{parent}/{mark}{query}").open(name)
-    if found is None:
-        raise InputError(f"--init-from {folder} is neither a run folder nor a file.")
+    if folder.names():
+        folder = folder.child(_weights_among(folder))
+    parent, name = split_location(folder.location)
+    if (found := open_folder(parent).open(name)) is None:
+        fix = " A run keeps only its best and its last --keep-checkpoints." * bool(
+            step_at(location)
+        )
+        raise InputError(f"--init-from {folder} is neither a run folder nor a file.{fix}")
     weights = _state_dict(found.file, str(folder))
     if not (v2.left_out(weights) or v3.is_split(weights)):
         return weights
-    if place := re.fullmatch(rf"(.*)/{CHECKPOINTS}/step-(\d+)", parent):
-        checkpoints = Checkpoints(open_folder(f"{place[1]}{mark}{query}"), sources)
-        manifest = checkpoints.known.get(int(place[2]))
+    if place := step_at(parent):
+        checkpoints = Checkpoints(place[0], sources)
+        manifest = checkpoints.known.get(place[1])
         if manifest and ("frozen" in manifest or any(map(v3.FILE.fullmatch, manifest["files"]))):
             try:
                 return whole_weights(checkpoints, manifest, weights)
             except Damaged as damage:
-                raise InputError(f"--init-from {parent}: {damage}.") from None
+                raise InputError(f"--init-from {open_folder(parent)}: {damage}.") from None
     raise InputError(
         f"--init-from {folder} is from a checkpoint that leaves out its run's frozen weights, or "
         "those that each rank stores. Give the run folder, or the file in its place there."
     )
+
+
+def _weights_among(folder: Folder) -> str:
+    """Returns the name of the weights in a checkpoint's folder, ours or one of Ray Train's."""
+    names = folder.names()
+    ours = [name for name in (EVALUATED + WEIGHTS, WEIGHTS) if name in names]
+    found = ours[:1] or [name for name in names if name.endswith(SUFFIXES)]
+    if len(found) != 1:
+        problem = f"has {some_of(found)}" if found else "is neither a run folder nor a file"
+        raise InputError(f"--init-from {folder} {problem}. Give the file that has the weights.")
+    return found[0]
 
 
 def _state_dict(file: IO[bytes], where: str) -> Weights:

@@ -1,7 +1,8 @@
 """The flags that the commands share. Imports nothing slow."""
 
 import argparse
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterable, Sequence
+from dataclasses import Field
 from typing import Any, NoReturn
 
 from ray_ddp.config import SETTINGS, WHAT, WHERE, flag
@@ -43,15 +44,15 @@ class Parser(argparse.ArgumentParser):
         hint = suggestion(unknown, self._option_string_actions) or " See --help."
         raise InputError(f"{message}.{hint}")
 
-    def add_settings(self, without: Collection[str] = ()) -> None:
-        """A flag for each setting. Values stay text, and absent flags stay absent."""
-        groups: dict[str, argparse._ArgumentGroup] = {}
-        for name, setting in SETTINGS.items():
-            if name in without:
-                continue
-            title, help = setting.metadata["group"], setting.metadata["help"]
-            if title not in groups:
-                groups[title] = self.add_argument_group(title)
+    def group(self, title: str) -> argparse._ArgumentGroup:
+        """Returns the part of --help that has this heading."""
+        known = (group for group in self._action_groups if group.title == title)
+        return next(known, None) or self.add_argument_group(title)
+
+    def add_fields(self, settings: Iterable[Field[object]]) -> None:
+        """Adds a flag for each. Values stay text, and absent flags stay absent."""
+        for setting in settings:
+            group, help = self.group(setting.metadata["group"]), setting.metadata["help"]
             form: dict[str, Any] = {"metavar": setting.metadata["metavar"]}
             default, is_switch = setting.default, setting.metadata["parse"] is boolean
             if is_switch:
@@ -59,12 +60,16 @@ class Parser(argparse.ArgumentParser):
             if default is not None and not is_switch:
                 shown = f"{default:g}" if isinstance(default, float) else default
                 help += f" (default: {shown})"
-            groups[title].add_argument(flag(name), default=argparse.SUPPRESS, help=help, **form)
-        groups[WHAT].add_argument(
+            group.add_argument(flag(setting.name), default=argparse.SUPPRESS, help=help, **form)
+
+    def add_settings(self, without: Collection[str] = ()) -> None:
+        """Adds the flags of a run."""
+        self.add_fields(each for name, each in SETTINGS.items() if name not in without)
+        self.group(WHAT).add_argument(
             "--option", metavar="NAME=VALUE", action="append", default=argparse.SUPPRESS,
             help="an option of the recipe, also one that has a setting's name; may be repeated",
         )  # fmt: skip
-        groups[WHAT].add_argument(
+        self.group(WHAT).add_argument(
             "--config", metavar="FILE.yaml", default=argparse.SUPPRESS,
             help="any of these settings from a file; flags win",
         )  # fmt: skip
@@ -103,6 +108,16 @@ class Parser(argparse.ArgumentParser):
         given = vars(known)
         file = given.pop("config", None)
         return over_file(file, given | _recipe_options(rest))
+
+    def parse_with_script(self, arguments: list[str]) -> tuple[dict[str, Any], list[str]]:
+        """Is `parse_settings`, and also returns what follows two dashes."""
+        end = arguments.index("--") if "--" in arguments else len(arguments)
+        settings, own = self.parse_settings(arguments[:end]), arguments[end + 1 :]
+        if own and not (settings.get("script") or settings.get("help")):
+            raise InputError(
+                "what follows -- is for a script. Add --script FILE.py, or drop the --."
+            )
+        return settings, own
 
 
 def _hyphenated(word: str) -> str:

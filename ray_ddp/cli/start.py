@@ -18,6 +18,7 @@ from ray_ddp.config import Config
 from ray_ddp.errors import InputError
 from ray_ddp.launch.fit import launch
 from ray_ddp.launch.signals import Signals
+from ray_ddp.launch.spec import LaunchRequest
 from ray_ddp.script import frames
 from ray_ddp.script.registry import WITHOUT_DDP
 from ray_ddp.script.run import ScriptRun
@@ -82,7 +83,7 @@ class _OwnLaunch:
 
         def work() -> None:
             try:
-                run(lambda _: launch(config, script, command, self._signals))
+                run(lambda _: launch(LaunchRequest(config, script, command), self._signals))
             except SystemExit as ending:
                 self._exit_code = int(ending.code or 0)
             finally:

@@ -7,6 +7,7 @@ from collections.abc import Iterator, Mapping
 import torch
 from torch import Tensor
 
+from ray_ddp.checkpoint.fork import Hyperparameters
 from ray_ddp.checkpoint.formats.v1 import States
 from ray_ddp.checkpoint.partial import ShareSource
 from ray_ddp.data.source import StepBatches
@@ -179,6 +180,10 @@ class Engine:
     def restore(self, states: States, shares: ShareSource | None) -> None:
         """Loads rank 0's `states` on every rank, which reads only its own `shares`."""
         self._state.restore(states, shares)
+
+    def hyperparameters(self) -> Hyperparameters:
+        """Returns what a fork needs to know of this run. Call it before `restore`."""
+        return self._state.hyperparameters()
 
     def check_state(self) -> None:
         """Raises InputError if the state could be saved but not loaded again."""

@@ -9,6 +9,8 @@ import torch
 from torch import Tensor
 
 from ray_ddp.callback import StateDict, Stateful
+from ray_ddp.checkpoint import fork
+from ray_ddp.checkpoint.fork import Hyperparameters
 from ray_ddp.checkpoint.formats import v3
 from ray_ddp.checkpoint.formats.v1 import States
 from ray_ddp.checkpoint.partial import (
@@ -152,6 +154,11 @@ class TrainState:
                 state = world.scatter(stored or [None] * world.size)
             if state:
                 part.load_state_dict(state)
+
+    def hyperparameters(self) -> Hyperparameters:
+        """Returns what a fork needs to know of this run. Call it before `restore`."""
+        names = [name for name in self._parts if name.startswith(fork.PARTS)]
+        return fork.hyperparameters_in({name: self._parts[name].state_dict() for name in names})
 
     def check(self) -> None:
         """Raises InputError if a part's state could be saved but not loaded again."""

@@ -9,16 +9,18 @@ import sys
 import threading
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, Literal, TypeAlias
+from typing import TYPE_CHECKING, Any, Literal, TypeAlias
 
 from torch import nn
 
-from ray_ddp.config import Config, Option
+from ray_ddp.config import Config, Option, parse_value
 from ray_ddp.config_file import over_file
 from ray_ddp.data.seeding import preserved_generators
 from ray_ddp.errors import InputError, OutOfMemory, RunStopped
 from ray_ddp.events import Notice, RunOutcome, Summary
 from ray_ddp.launch.capture import lines_sent_to
+from ray_ddp.launch.ray import _compat
+from ray_ddp.launch.ray.checkpoints import checkpoint_of, location_of
 from ray_ddp.launch.signals import Signals
 from ray_ddp.launch.spec import LaunchRequest
 from ray_ddp.launch.torchrun import launch_as_rank
@@ -26,7 +28,12 @@ from ray_ddp.recipe import Recipe
 from ray_ddp.report import text
 from ray_ddp.report.terminal import Terminal
 from ray_ddp.script.spec import Script
+from ray_ddp.store.folder import open_folder
+from ray_ddp.utils import parsers
 from ray_ddp.utils.wording import count
+
+if TYPE_CHECKING:
+    from ray.train import Checkpoint
 
 HURRIED_SECONDS = 2.0  # for the last lines to be read, after a signal
 _training_here = threading.RLock()  # runs in one process would share its random generators
@@ -62,6 +69,11 @@ class Result:
     def __fspath__(self) -> str:
         return self.path
 
+    @property
+    def checkpoint(self) -> "Checkpoint":
+        """The run folder, with its model.pt, as Ray's `Checkpoint`."""
+        return checkpoint_of(open_folder(self.path))
+
 
 def fit(
     recipe: Recipe | Location | Callable[[], object] | None = None,
@@ -70,7 +82,8 @@ def fit(
     config: Location | None = UNSET,
     option: Mapping[str, Option | Location] | None = UNSET,
     data: Location | None = UNSET,
-    init_from: Location | None = UNSET,
+    init_from: "Location | Checkpoint | None" = UNSET,
+    fork_from: "Location | Checkpoint | None" = UNSET,
     num_workers: int | Sequence[int] | str | None = UNSET,
     use_gpu: bool = UNSET,
     cpus_per_worker: float | None = UNSET,
@@ -115,6 +128,7 @@ def fit(
     report_to: str | Sequence[str] | None = UNSET,
     profile: bool = UNSET,
     verbose: bool = UNSET,
+    report_to_tune: bool = True,
     **settings: Option | Location,
 ) -> Result:
     """Trains a recipe to its end, or goes on with the run of the same `name`.
@@ -127,6 +141,7 @@ def fit(
             function without arguments that runs your own loop, and calls `ray_ddp.start`.
         config: A YAML file of settings, over which the keywords win.
         option: The recipe's own options by name, also those that have a setting's name.
+        report_to_tune: Whether, in a trial of Ray Tune, to report each evaluation.
         settings: The recipe's other options. Every other keyword is the flag of that name in
             `python -m ray_ddp.train --help`.
 
@@ -136,21 +151,36 @@ def fit(
         RunStopped: If Ctrl-C, SIGTERM or SIGHUP stops the run.
     """
     given = {key: value for key, value in locals().items() if value is not UNSET}
-    del given["recipe"], given["settings"]
-    given |= settings
-    given = over_file(given.pop("config", None), given)
+    del given["recipe"], given["settings"], given["report_to_tune"]
+    if isinstance(recipe, nn.Module) or (callable(recipe) and not _takes_nothing(recipe)):
+        raise InputError(
+            "fit takes a Recipe, or a function that needs no arguments and runs your own loop. "
+            "Bind any with functools.partial."
+        )
+    given, trained = with_recipe(recipe, given | settings)
+    request = LaunchRequest(Config.from_settings(given), trained)
+    if report_to_tune and _compat.is_in_tune_trial():
+        from ray_ddp.launch.ray.tune_trial import launch_in_trial
+
+        return launch_in_trial(request, launch)
+    return launch(request)
+
+
+def with_recipe(
+    recipe: Recipe | Location | Callable[..., object] | None, keywords: Mapping[str, object]
+) -> tuple[dict[str, object], Recipe | Script | None]:
+    """Returns the settings that the arguments of `fit` stand for, and the object to train."""
+    given = {name: location_of(value) for name, value in keywords.items()}
+    file = given.pop("config", None)
+    given = over_file(parse_value("config", parsers.text, file) if file else None, given)
     if isinstance(recipe, Recipe):
-        return launch(Config.from_settings(given | {"recipe": "recipe"}), recipe)
+        return given | {"recipe": "recipe"}, recipe
     if callable(recipe):
-        if isinstance(recipe, nn.Module) or not _takes_nothing(recipe):
-            raise InputError(
-                "fit takes a Recipe, or a function that needs no arguments and runs your own loop. "
-                "Bind any with functools.partial."
-            )
         name = getattr(getattr(recipe, "func", recipe), "__name__", "function")
-        return launch(Config.from_settings(given | {"script": name}), Script(function=recipe))
-    parsed = Config.from_settings(given | ({"recipe": recipe} if recipe else {}))
-    return launch(parsed, Script.at(parsed.script) if parsed.script else None)
+        return given | {"script": name}, Script(function=recipe)
+    script = given.get("script")
+    own = None if script is None else Script.at(parse_value("script", parsers.text, script))
+    return given | ({"recipe": recipe} if recipe else {}), own
 
 
 def _takes_nothing(function: Callable[..., object]) -> bool:
@@ -161,14 +191,8 @@ def _takes_nothing(function: Callable[..., object]) -> bool:
     return True
 
 
-def launch(
-    config: Config,
-    recipe: Recipe | Script | None = None,
-    command: list[str] | None = None,
-    given_signals: Signals | None = None,
-) -> Result:
-    """Is `fit` for parsed settings. `command` is the command line, when there was one."""
-    request = LaunchRequest(config, recipe, command)
+def launch(request: LaunchRequest, given_signals: Signals | None = None) -> Result:
+    """Is `fit` for parsed settings."""
     speaks = request.launcher != "torchrun" or os.environ.get("RANK") == "0"
     turn = contextlib.nullcontext() if request.launcher == "ray" else _training_here
     with (
@@ -222,7 +246,7 @@ def _attempt(request: LaunchRequest, terminal: Terminal, signals: Signals) -> Ru
 @contextlib.contextmanager
 def _terminal(request: LaunchRequest) -> Iterator[Terminal]:
     """Also takes what this process prints. It waits for the reader only once the run is over."""
-    terminal, timeout = Terminal(), None
+    terminal, timeout = Terminal(request.steering.events.put if request.steering else None), None
     try:
         with contextlib.ExitStack() as stack:
             # A notebook's streams never block, and a debugger or a progress bar needs the terminal.

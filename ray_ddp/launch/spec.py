@@ -16,6 +16,7 @@ from pathlib import Path
 from typing import Any
 
 from ray_ddp.checkpoint.code import Code
+from ray_ddp.checkpoint.fork import copy_checkpoint
 from ray_ddp.checkpoint.frozen import FrozenWeightsLost
 from ray_ddp.checkpoint.identity import describe_settings
 from ray_ddp.checkpoint.manifest import Checkpoints
@@ -35,6 +36,7 @@ from ray_ddp.errors import (
 )
 from ray_ddp.events import Summary
 from ray_ddp.launch.ray.ray_data import NeedsRay, load_sets_for_ray, no_ray_started
+from ray_ddp.launch.steering import Steering
 from ray_ddp.loop.streams.checks import check_for_stream
 from ray_ddp.packaging.bundle import as_packed, bundle_for_storage, bundle_script
 from ray_ddp.packaging.digests import digests_of, discount_changes
@@ -48,6 +50,7 @@ from ray_ddp.startup.start import refuse_other_start, start_of
 from ray_ddp.startup.workload import Workload, load_workload
 from ray_ddp.store import provenance
 from ray_ddp.store.folder import Folder, open_folder
+from ray_ddp.store.lock import locked
 from ray_ddp.store.run import SUMMARY, write_json
 from ray_ddp.utils import paging
 from ray_ddp.utils.redaction import add_secrets, redacted_command
@@ -71,21 +74,24 @@ class LaunchSpec:
 
 
 class LaunchRequest:
-    """What the user asked for. `command` is the command line, when there was one."""
+    """What the user asked for. `command` is the command line, or None in a call of `function`."""
 
     def __init__(
         self,
         config: Config,
         recipe: Recipe | Script | None = None,
         command: list[str] | None = None,
+        steering: Steering | None = None,
+        function: str = "fit",
     ) -> None:
-        config = dataclasses.replace(config, recipe=config.script or config.recipe)
-        self.recipe, self.command = recipe, command
+        self.given, self.recipe, self.command, self.steering = config, recipe, command, steering
+        spec = config.script or config.recipe
+        config = dataclasses.replace(config, recipe=spec, is_steered=steering is not None)
         self.launcher = config.chosen_launcher
         self.storage = storage_or_default(config.storage_path)
         self.name = config.name or _new_name(config.recipe, self.launcher)
         self._loaded: tuple[Recipe, Mapping[str, str]] | None = None
-        self._was_named = config.name is not None
+        self._was_named, self._function = config.name is not None, function
         self.config = dataclasses.replace(config, launcher=self.launcher, storage_path=self.storage)
 
     @property
@@ -104,7 +110,7 @@ class LaunchRequest:
 
     def how_to_resume(self) -> str:
         if self.command is None:
-            return f"Resume by calling ray_ddp.fit again with name={self.name!r}."
+            return f"Resume by calling ray_ddp.{self._function} again with name={self.name!r}."
         if self.launcher == "torchrun" and self.command[0] != "torchrun":
             return f"Resume by starting the ranks as before, with --name {shlex.quote(self.name)}."
         command = list(self.command)
@@ -117,20 +123,31 @@ class LaunchRequest:
         recipe = self.recipe or find_recipe(self.config.recipe)[0]
         named = dataclasses.replace(self.config, name=self.name)
         if isinstance(recipe, Script):
-            config, packed = resolve_for_script(named), as_packed(recipe)
+            config = resolve_for_script(named)
         else:
-            config, packed = resolve_config(named, recipe), recipe
+            config = resolve_config(named, recipe)
         add_secrets(config.options)
-        if isinstance(packed, Script):
-            bundle = bundle_script(packed, for_storage=True)
-        else:
-            self._loaded = packed, digests_of(packed)
-            bundle = bundle_for_storage(packed, self.recipe_spec, self._loaded[1])
+        bundle = self.code_of(recipe)
         provenance.record("code", hashlib.sha256(bundle).hexdigest())
         require_clients(config.report_to)
-        if config.init_from:
-            open_folder(config.init_from)  # refuses an address with keys in it
+        for location in filter(None, (config.init_from, config.fork_from)):
+            open_folder(location)  # refuses an address with keys in it
         return LaunchSpec(config, recipe, bundle)
+
+    def code_of(self, recipe: Recipe | Script) -> bytes:
+        """Returns the bundle that a run folder keeps of it."""
+        if isinstance(packed := as_packed(recipe), Script):
+            return bundle_script(packed, for_storage=True)
+        self._loaded = packed, digests_of(packed)
+        return bundle_for_storage(packed, self.recipe_spec, self._loaded[1])
+
+    @contextlib.contextmanager
+    def taking_folder(self) -> Iterator[str]:
+        """Is `locked`, and gives a fork its first checkpoint."""
+        with locked(self.folder) as token:
+            if self.config.fork_from:
+                copy_checkpoint(self.config.fork_from, self.folder)
+            yield token
 
     def close(self) -> None:
         """Notes what the launch has done to the recipe, which this process may fit again."""
@@ -161,9 +178,14 @@ class LaunchRequest:
             error.args = (f"{error}\n{self.how_to_resume()}",)
 
 
-def _new_name(spec: str, launcher: str) -> str:
+def stem_of(spec: str) -> str:
+    """Returns how the name of a run begins that the user has not named."""
     where = split_spec(spec)[0]
-    stem = re.sub(r"[^\w.-]+", "-", Path(where).stem if is_file_spec(where) else where)[:40]
+    return re.sub(r"[^\w.-]+", "-", Path(where).stem if is_file_spec(where) else where)[:40]
+
+
+def _new_name(spec: str, launcher: str) -> str:
+    stem = stem_of(spec)
     # torchrun's restarts run the command again, and must come to the same name.
     launch = os.environ.get("TORCHELASTIC_RUN_ID", "none")
     if launcher == "torchrun" and launch != "none":

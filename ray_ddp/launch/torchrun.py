@@ -21,7 +21,7 @@ from ray_ddp.launch.signals import Signals
 from ray_ddp.launch.spec import LaunchRequest, LaunchSpec
 from ray_ddp.launch.worker import WorkerEnv, run_worker
 from ray_ddp.report.terminal import Terminal
-from ray_ddp.store.lock import guard_by_token, locked
+from ray_ddp.store.lock import guard_by_token
 from ray_ddp.utils.wording import for_terminal
 
 ONLY_ATTEMPT = 1  # torchrun restarts whole processes, and with them the coordinator
@@ -40,7 +40,7 @@ def launch_as_rank(request: LaunchRequest, terminal: Terminal, signals: Signals)
         coordinator, address = None, None
         if rank == 0:
             name_hosts = not machine.is_loopback(env.address)
-            policy = Policy(timeout, None, name_hosts, request.resume_hint)
+            policy = Policy(timeout, None, name_hosts, request.resume_hint, None, request.steering)
             coordinator = Coordinator(terminal.show, policy)
             coordinator.handle(WorkersStarted(size))
             service = CoordinatorService(coordinator, env.address, digests=meeting.digests)
@@ -87,7 +87,7 @@ def _train(
         if client.rank == 0:
             refuse_temporary_storage(request.folder)
         spec = request.load()
-        token = stack.enter_context(locked(request.folder)) if client.rank == 0 else ""
+        token = stack.enter_context(request.taking_folder()) if client.rank == 0 else ""
         token = client.broadcast("lock", token)
         if client.rank > 0:  # which writes only to save after a failure
             guard_by_token(request.folder, token)

@@ -115,7 +115,8 @@ class Schedule(LearningRates):
         return {} if list(map(len, self._peaks)) == self._at_start else {"peaks": self._peaks}
 
     def load_state_dict(self, state: StateDict) -> None:
-        self._peaks = state["peaks"]
+        kept = zip(self._peaks, self._at_start, state["peaks"], strict=True)
+        self._peaks = [own[:first] + stored[first:] for own, first, stored in kept]
 
 
 class Schedulers(LearningRates):

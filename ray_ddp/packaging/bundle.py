@@ -167,6 +167,16 @@ def open_script(bundle: bytes) -> Script:
     return Script(root / index["script"], index["arguments"])
 
 
+def spec_in(bundle: bytes, spec: str) -> str | None:
+    """Returns a --recipe for the bundle's code: `spec` unless its files have been edited since.
+
+    Returns None for the bundle of an object.
+    """
+    index, root, pickled = _opened(bundle)
+    is_copy = root != Path(index["root"] or ".") and is_file_spec(split_spec(spec)[0])
+    return None if pickled else str(root / index["spec"]) if is_copy else spec
+
+
 def open_bundle(bundle: bytes) -> Recipe:
     """Runs the code in it."""
     index, root, pickled = _opened(bundle)

@@ -14,6 +14,7 @@ import torch.distributed as dist
 # Its default arguments hold the group that exists at import, which a later run would find closed.
 import torch.distributed.nn.functional
 
+from ray_ddp.events import StopReason
 from ray_ddp.monitor import Monitor
 from ray_ddp.parallel.local import MAX_RANKS, UnixSocketGroup
 from ray_ddp.utils.device import accelerator, is_gpu
@@ -159,6 +160,11 @@ class World:
         if self.size > 1:
             dist.broadcast_object_list(box)
         return cast(Value, box[0])
+
+    def await_verdict(self, step: int) -> StopReason | None:
+        """Returns, on every rank, whether a steered run stops after that step's evaluation."""
+        with self.monitor.extend_timeout():
+            return self.broadcast(self.monitor.await_verdict(step) if self.rank == 0 else None)
 
     def scatter(self, values: list[Value]) -> Value:
         """Returns this rank's item of rank 0's list. The others' lists are ignored."""

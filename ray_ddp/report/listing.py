@@ -1,5 +1,7 @@
 """Reads where each run in a storage folder stands. It runs no recipe and writes nothing."""
 
+import contextlib
+import itertools
 import json
 from collections.abc import Mapping
 from concurrent.futures import ThreadPoolExecutor
@@ -11,7 +13,7 @@ from ray_ddp.config import named_options
 from ray_ddp.errors import InputError, RayDDPError
 from ray_ddp.store.folder import Folder, open_folder
 from ray_ddp.store.lock import is_held
-from ray_ddp.store.run import CONFIG, Document, read_summary
+from ray_ddp.store.run import CONFIG, SWEEP, Document, read_summary
 
 READERS = 16  # on S3 each run takes several requests, and a look at its lock takes seconds
 ENDINGS = ("finished", "stopped", "failed")
@@ -31,13 +33,22 @@ def list_runs(storage: str) -> list[ListedRun]:
     """Returns them by name, without foreign folders. Raises InputError if there is none."""
     root = open_folder(storage)
     with ThreadPoolExecutor(READERS) as readers:
-        found = readers.map(lambda name: _look_at(root.child(name), name), root.names())
+        names = itertools.chain(*readers.map(lambda name: _with_trials(root, name), root.names()))
+        found = readers.map(lambda name: _look_at(root.child(name), name), names)
         runs = list(filter(None, found))
     if runs:
         return runs
     if itself := _look_at(root, str(root).rpartition("/")[2]):
         return [itself]
     raise InputError(f"there are no runs in {root}. Give the --storage-path that they were given.")
+
+
+def _with_trials(root: Folder, name: str) -> list[str]:
+    """Returns the name, or for a sweep's folder those of its trials."""
+    with contextlib.suppress(RayDDPError):
+        if SWEEP in (inside := root.names(name)):
+            return [f"{name}/{each}" for each in inside]
+    return [name]
 
 
 def _look_at(folder: Folder, name: str) -> ListedRun | None:

@@ -30,7 +30,13 @@ def table_lines(runs: Sequence[ListedRun]) -> Iterator[str]:
     for run in runs:
         steps = "-" if run.steps is None else f"{run.steps:,}"
         settings = ("-" if run.problem else _setting(run, name) for name in differing)
-        rows.append([run.name, run.status, steps, _score(run.best), *settings])
+        best = f"{run.best[0]} {score_text(*run.best)}" if run.best else "-"
+        rows.append([run.name, run.status, steps, best, *settings])
+    return aligned(rows)
+
+
+def aligned(rows: Sequence[Sequence[str]]) -> Iterator[str]:
+    """Returns the rows as lines, whose cells stand in columns."""
     rows = [list(map(escaped, row)) for row in rows]
     widths = [max(map(cell_len, column)) for column in zip(*rows, strict=True)]
     for row in rows:
@@ -46,8 +52,5 @@ def _setting(run: ListedRun, name: str) -> str:
     return "-" if value is None else str(value)
 
 
-def _score(best: tuple[str, float] | None) -> str:
-    if best is None:
-        return "-"
-    name, value = best
-    return f"{name} {value:.2%}" if name == "val_accuracy" else f"{name} {value:.5g}"
+def score_text(name: str, value: float) -> str:
+    return f"{value:.2%}" if name == "val_accuracy" else f"{value:.5g}"

@@ -7,25 +7,40 @@ import sys
 import threading
 import time
 import warnings
+from collections.abc import Callable
 from typing import TextIO
 
 from rich.console import Console
+from rich.live import Live
 from rich.progress import BarColumn, Progress, TextColumn
+from rich.text import Text
 
-from ray_ddp.events import Evaluated, Event, Notice, Printed, RunStarted, StepsTaken, WarningRaised
+from ray_ddp.events import (
+    Evaluated,
+    Event,
+    LiveTable,
+    Notice,
+    Printed,
+    RunStarted,
+    StepsTaken,
+    WarningRaised,
+)
 from ray_ddp.report import text
 from ray_ddp.utils.wording import for_terminal
 
-LINE_SECONDS = 5
+LINE_SECONDS, TABLE_SECONDS = 5, 30
 MAX_WAITING_CHARACTERS = 32 << 20  # of printed lines that nobody reads; later ones are dropped
 LINE_OVERHEAD = 100  # a waiting line's memory besides its text
 
 
 class Terminal:
-    """Shows events on a thread of its own, so a reader that is slow or gone holds nobody up."""
+    """Shows events on a thread of its own, so a reader that is slow or gone holds nobody up.
 
-    def __init__(self) -> None:
-        self._screen = _Screen()
+    The function `also` gets each event too, and must not block.
+    """
+
+    def __init__(self, also: Callable[[Event], None] | None = None) -> None:
+        self._screen, self._also = _Screen(), also
         self._events: collections.deque[Event] = collections.deque()
         self._changed = threading.Condition()
         self._waiting_characters = self._dropped = 0
@@ -35,6 +50,8 @@ class Terminal:
 
     def show(self, event: Event) -> None:
         """Queues the event and returns at once. Any thread may call it."""
+        if self._also:
+            self._also(event)
         with self._changed:
             if isinstance(event, Printed):
                 if self._waiting_characters > MAX_WAITING_CHARACTERS:
@@ -42,7 +59,7 @@ class Terminal:
                     return
                 self._waiting_characters += len(event.text) + LINE_OVERHEAD
             last = self._events[-1] if self._events else None
-            if isinstance(event, StepsTaken) and isinstance(last, StepsTaken):
+            if isinstance(event, StepsTaken | LiveTable) and type(last) is type(event):
                 self._events.pop()
             self._events.append(event)
             self._changed.notify()
@@ -91,7 +108,9 @@ class _Screen:
             force_terminal=self._out.isatty(),
         )
         self._bar: Progress | None = None
-        self._last_line = time.monotonic()
+        self._live: Live | None = None
+        self._last_line = self._table_at = time.monotonic()
+        self._last_table: list[str] = []
         self._has_shown_plan = False
         self._seen: set[str | tuple[str, str]] = set()
 
@@ -108,6 +127,8 @@ class _Screen:
         match event:
             case StepsTaken():
                 self._progress(event)
+            case LiveTable():
+                self._table(event.lines)
             case RunStarted():
                 self._plan(event)
             case Evaluated():
@@ -183,7 +204,21 @@ class _Screen:
             self._bar.task_ids[0], completed=event.step, description=line, refresh=True
         )
 
+    def _table(self, lines: list[str]) -> None:
+        if not lines:
+            self._end_bar()
+        elif self._console.is_terminal:
+            if self._live is None:
+                quiet = dict.fromkeys(("auto_refresh", "redirect_stdout", "redirect_stderr"), False)
+                self._live = Live(console=self._console, transient=True, **quiet)  # type: ignore[arg-type]
+                self._live.start()
+            rows = Text(for_terminal("\n".join(lines)), no_wrap=True, overflow="ellipsis")
+            self._live.update(rows, refresh=True)
+        elif time.monotonic() - self._table_at >= TABLE_SECONDS and lines != self._last_table:
+            self._table_at, self._last_table = time.monotonic(), lines
+            self._say("\n".join(lines))
+
     def _end_bar(self) -> None:
-        bar, self._bar = self._bar, None
-        if bar is not None:
-            bar.stop()
+        shown, self._bar, self._live = self._bar or self._live, None, None
+        if shown is not None:
+            shown.stop()

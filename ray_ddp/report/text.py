@@ -38,17 +38,17 @@ def plan_lines(plan: RunStarted) -> Iterator[str]:
     parts, workers = count(plan.micro_batches, "micro-batch"), len(plan.ranks)
     length = _length(plan)
     train = "a stream for" if plan.train_samples is None else f"{plan.train_samples:,}"
-    yield _field("Run", plan.folder)
-    yield _field("Model", f"{plan.recipe}, {parameters}, {plan.precision}")
+    yield field_line("Run", plan.folder)
+    yield field_line("Model", f"{plan.recipe}, {parameters}, {plan.precision}")
     if not plan.batch_size:
-        yield _field("Workers", str(workers))
+        yield field_line("Workers", str(workers))
         return
-    yield _field("Data", f"{train} training, {plan.val_samples:,} validation")
-    yield _field(
+    yield field_line("Data", f"{train} training, {plan.val_samples:,} validation")
+    yield field_line(
         "Batch",
         f"{plan.batch_size:,} a step, as {parts} of up to {plan.micro_batch_size:,}; {length}",
     )
-    yield _field("Workers", f"{workers}, sync {plan.sync}" if workers > 1 else "1")
+    yield field_line("Workers", f"{workers}, sync {plan.sync}" if workers > 1 else "1")
 
 
 def _length(plan: RunStarted) -> str:
@@ -67,7 +67,9 @@ def placement_lines(ranks: list[Placement]) -> Iterator[str]:
     for place, group in itertools.groupby(range(len(ranks)), ranks.__getitem__):
         numbers = list(group)
         who = f"rank {numbers[0]}" if len(numbers) == 1 else f"ranks {numbers[0]}-{numbers[-1]}"
-        yield _field("", f"{who} on {place.host}: {place.device}, {count(place.threads, 'thread')}")
+        yield field_line(
+            "", f"{who} on {place.host}: {place.device}, {count(place.threads, 'thread')}"
+        )
 
 
 def progress_line(event: StepsTaken) -> str:
@@ -106,19 +108,25 @@ def finished_line(summary: Summary) -> str:
 
 def result_lines(summary: Summary, folder: Folder) -> Iterator[str]:
     if peak := summary.get("peak_memory_gb"):
-        yield _field("Memory", f"{peak:.2f} GB of tensors at most, on the fullest GPU")
+        yield field_line("Memory", f"{peak:.2f} GB of tensors at most, on the fullest GPU")
     if share := summary.get("mfu"):
-        yield _field("MFU", f"{share:.1%} of the GPUs' peak rate went into the model's products")
+        yield field_line(
+            "MFU", f"{share:.1%} of the GPUs' peak rate went into the model's products"
+        )
     if seconds := summary.get("compile_seconds"):
-        yield _field("Compiling", f"{seconds:.1f} s, which the speed leaves out")
+        yield field_line("Compiling", f"{seconds:.1f} s, which the speed leaves out")
     if summary.get("diagnosis"):
-        yield _field("Diagnosis", summary["diagnosis"])
-    yield _field("Results", str(folder))
-    command = f"tensorboard --logdir {shlex.quote(folder.path(EVENTS))}"
+        yield field_line("Diagnosis", summary["diagnosis"])
+    yield field_line("Results", str(folder))
+    yield watch_line(folder, EVENTS)
+
+
+def watch_line(folder: Folder, name: str) -> str:
+    command = f"tensorboard --logdir {shlex.quote(folder.path(name))}"
     if folder.endpoint:
         command = f"S3_ENDPOINT={shlex.quote(folder.endpoint)} {command}"
-    yield _field("Watch", command)
+    return field_line("Watch", command)
 
 
-def _field(name: str, text: str) -> str:
+def field_line(name: str, text: str) -> str:
     return f"{name:<12}{text}"

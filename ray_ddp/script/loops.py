@@ -229,8 +229,11 @@ class Loops:
         ends = ends_epoch or (loop.index == loop.source.length and len(position.loops) == 2)
         records.row_is_due |= ends_epoch
         self._after_item()
-        stop, position.has_ended, wants_save = self._agree(records.wants_save())
+        stop, position.has_ended, wants_save, has_scores = self._agree(records.wants_save())
         is_last = self._is_at_limit()
+        if has_scores:  # after the outermost loop's last item, a stop would save no work
+            is_final = is_last or (loop.index == loop.source.length and len(position.loops) == 2)
+            stop = records.report_scores(waits=not (stop or is_final)) or stop
         by_count = config.checkpoint_every and step % config.checkpoint_every == 0
         is_needed = bool(stop or is_last or (ends and loop.index == loop.source.length))
         due = Due.REGULAR if is_needed or ends or by_count else wants_save
@@ -304,20 +307,22 @@ class Loops:
                 monitor.extend_timeout(WARM_UP_SECONDS if scope is Scope.ALL else math.inf)
             )
 
-    def _agree(self, wants_save: Due) -> tuple[StopReason | None, bool, Due]:
-        """Tells whether to stop, to finish and to save. Every rank gets rank 0's generators.
+    def _agree(self, wants_save: Due) -> tuple[StopReason | None, bool, Due, bool]:
+        """Tells whether to stop, to finish, to save and to report scores.
 
-        They differ after code that only rank 0 runs, and that is the script as it was.
+        Every rank also gets rank 0's generators. They differ after code that only rank 0 runs, and
+        that is the script as it was.
         """
         world, generators = self._world, self._position.generators
         digest = generators.digest() if world.size > 1 else 0
-        own = world.monitor.stop_request, self.is_asked_to_end, wants_save, digest
-        stops, ends, saves, digests = zip(*world.all_gather_small(own), strict=True)
+        has_scores = bool(self._records.new_scores)
+        own = world.monitor.stop_request, self.is_asked_to_end, wants_save, digest, has_scores
+        stops, ends, saves, digests, scored = zip(*world.all_gather_small(own), strict=True)
         self._have_differed = len(set(digests)) > 1
         if self._have_differed:
             generators.load_state_dict(world.broadcast(generators.state_dict()))
             self._splitter.verifies = True
-        return agreed_stop(list(stops)), any(ends), saves[0]
+        return agreed_stop(list(stops)), any(ends), saves[0], scored[0]
 
     def _prepare_step(self, step: int) -> None:
         splitter, taken = self._splitter, self._steps_taken

@@ -12,6 +12,7 @@ import torch
 from ray_ddp.callback import StateDict, Stateful
 from ray_ddp.checkpoint.clock import Due
 from ray_ddp.checkpoint.code import Code
+from ray_ddp.checkpoint.fork import is_copied, take_new_hyperparameters
 from ray_ddp.checkpoint.formats.v1 import States, stored_info
 from ray_ddp.checkpoint.identity import describe_settings
 from ray_ddp.checkpoint.manager import CheckpointManager
@@ -23,7 +24,15 @@ from ray_ddp.checkpoint.weights import initial_weights, load_matching
 from ray_ddp.config import ResolvedConfig
 from ray_ddp.engine.state import NextRow, Progress, Ranks, TrainState
 from ray_ddp.errors import Diverged, InputError
-from ray_ddp.events import Placement, RunOutcome, RunStarted, StepsTaken, StopReason, Summary
+from ray_ddp.events import (
+    Evaluated,
+    Placement,
+    RunOutcome,
+    RunStarted,
+    StepsTaken,
+    StopReason,
+    Summary,
+)
 from ray_ddp.loop.callbacks.nan_guard import count_non_finite
 from ray_ddp.loop.sync_point import TARGET_SECONDS, WARM_UP_STEPS
 from ray_ddp.parallel.lockstep import LockstepWorld
@@ -80,6 +89,7 @@ class Records:
         self._launch, self._registry, self._world = launch, registry, launch.world
         self.progress, self.next_row, self.log = Progress(), NextRow(), RunLog()
         self.epoch, self.has_begun, self.row_is_due = 0, False, False
+        self.new_scores: dict[str, float] = {}  # that the script has logged since its last item
         self.log_every = launch.config.log_every or LOG_EVERY
         self._state = TrainState(launch.world)
         self._saved = 0, 0
@@ -121,6 +131,7 @@ class Records:
             weights, origin = initial_weights(init_from), str(open_folder(init_from))
             self._found.notes.append(load_matching(registry.model, weights, origin))
         registry.strategy.broadcast_weights()
+        self._identity["hyperparameters"] = self._state.hyperparameters()
         if self.resumes:
             states = self._read()
             # The rest waits for the saved step, on the way to which the script may change it.
@@ -156,8 +167,9 @@ class Records:
             self.log = FolderLog(folder, step, launch.writer, world.monitor, launch.trackers)
             launch.trackers.start(folder, settings, step)
             self.log.summary({"status": "running", "steps": step})
-            if step == 0:
-                self.log.hyperparameters({name: settings[name] for name in ("script", "seed")})
+            if step == 0 or self._identity["fork"]:
+                values = {name: settings[name] for name in ("script", "seed")}
+                self.log.hyperparameters(values | dict(launch.config.searched))
             self.log.event(self._started(folder, places))
             for note in self._found.notes:
                 logger.info("%s", note)
@@ -179,6 +191,12 @@ class Records:
                 del self.next_row[name]
         self.row_is_due = False
         self._world.stopwatch.read()  # so that it lets go of a GPU's events
+
+    def report_scores(self, waits: bool) -> StopReason | None:
+        """Tells the sweep of the new scores. Returns its answer, if that is waited for."""
+        step, scores, self.new_scores = self.progress.step, self.new_scores, {}
+        self.log.event(Evaluated(step, self.epoch, None, False, scores))
+        return self._world.await_verdict(step) if waits else None
 
     def wants_save(self) -> Due:
         """Tells whether the clock asks for one. Rank 0's answer counts.
@@ -272,14 +290,17 @@ class Records:
         if is_result(summary := read_summary(folder)) and has_weights(folder):
             found.finished = summary
         given = self._stored, manifest, self._launch.code, self._identity
-        if changes := changes_since(checkpoints, *given):
+        is_fork = manifest and is_copied(self._stored, manifest["position"])
+        if not is_fork and (changes := changes_since(checkpoints, *given)):
             found.changes = changes.replace("the recipe's code", "the script")
             found.notes.append(f"Note: {found.changes}. Further steps use what is there now.")
         return found
 
     def _read(self) -> States:
         with self._world.monitor.extend_timeout(), self._reading():
-            return states_of(self._checkpoints.newest_good()[0]) if self._checkpoints else {}
+            states = states_of(self._checkpoints.newest_good()[0]) if self._checkpoints else {}
+        take_new_hyperparameters(states, self._stored, self._identity["hyperparameters"])
+        return states
 
     def _reading(self) -> contextlib.AbstractContextManager[None]:
         return self._shares.helping(self._checkpoints) if self._shares else contextlib.nullcontext()

@@ -3,7 +3,7 @@
 import sys
 import threading
 from collections.abc import Callable, Iterable, Mapping
-from typing import Any, TypeVar
+from typing import Any, SupportsFloat, TypeVar
 
 from torch import Tensor
 
@@ -39,6 +39,7 @@ class ScriptRun(Reporter):
         config, world = launch.config, launch.world
         self._world, self._package, self._thread = world, package, threading.get_ident()
         self.rank, self.world_size, self.device = world.rank, world.size, world.device
+        self._is_steered = config.is_steered
         self.state: dict[str, Any] = {}
         world.place = self._place
         self.registry = registry = Registry(named, config, world)
@@ -95,6 +96,12 @@ class ScriptRun(Reporter):
         if self._sharing.keeps_rows is None:
             self._sharing.keeps_rows = True
         return self._backward(function, batch, self.step)
+
+    def log(self, name: str, value: SupportsFloat) -> None:
+        """Puts a number into the next logged row. A sweep takes the `val_*` for an evaluation."""
+        super().log(name, value)
+        if self._is_steered and name.startswith("val_") and self._position.has_arrived:
+            self._records.new_scores[name] = self.next_row[name]
 
     def barrier(self) -> None:
         """Waits for all workers, as for a file that rank 0 writes and all will read."""

@@ -8,6 +8,7 @@ from collections.abc import Mapping
 import torch
 
 from ray_ddp.checkpoint.code import Code
+from ray_ddp.checkpoint.fork import take_new_hyperparameters
 from ray_ddp.checkpoint.identity import describe_optimizers
 from ray_ddp.checkpoint.manifest import Checkpoints, name_of
 from ray_ddp.checkpoint.migrations import migrate_states
@@ -120,10 +121,12 @@ def open_run(
     steps = resume.total_steps, resume.step
     trainer = build_trainer(workload, plan, *steps, strategy, world, code, writer, place)
     run = trainer.run
+    identity["hyperparameters"] = own = trainer.engine.hyperparameters()
     if resume.resumes:
         states = states_of(checkpoint) if checkpoint else {}
         if states:
             migrate_states(states, strategy.optimizers.given, set(strategy.model.parameters()))
+            take_new_hyperparameters(states, stored, own)
         trainer.engine.restore(states, shares)
     if shares:
         shares.close()
@@ -197,9 +200,10 @@ def _start_log(
     run.records = FolderLog(folder, first_step, writer, run.world.monitor, trackers)
     trackers.start(folder, identity["settings"], first_step)
     run.records.summary({"status": "running", "steps": run.step})
-    if run.step == 0:
+    if run.step == 0 or identity["fork"]:
         settings = {name: identity["settings"][name] for name in HYPERPARAMETERS}
-        run.records.hyperparameters(settings | named_options(identity["settings"]["options"]))
+        options = named_options(identity["settings"]["options"])
+        run.records.hyperparameters(settings | options | dict(workload.config.searched))
 
 
 def _started(

@@ -4,6 +4,7 @@ import logging
 from dataclasses import dataclass, field
 
 from ray_ddp.checkpoint.code import Code, edits, read_bundle
+from ray_ddp.checkpoint.fork import is_copied
 from ray_ddp.checkpoint.frozen import repair
 from ray_ddp.checkpoint.identity import changed_streams, refuse_changes
 from ray_ddp.checkpoint.manifest import Checkpoint, Checkpoints, Manifest, name_of
@@ -93,6 +94,11 @@ def _refuse_unused_settings(folder: str, before: Document, now: Document) -> Non
             f"--init-from {now['init_from']} would not be used, since {folder} has already begun, "
             f"from {before['init_from'] or 'its own initial weights'}. Choose another --name to "
             "use it, or drop it.",
+        )
+    if now["fork_from"] not in (None, before["fork_from"]):
+        raise InputError(
+            f"--fork-from {now['fork_from']} would not be used, since {folder} has already begun. "
+            "Choose another --name to use it, or drop it."
         )
     if before["reproducible"] and now["shard"] == "full":
         refuse_inexact(
@@ -196,7 +202,13 @@ def plan_resume(
     checkpoint, complaints = checkpoints.newest_good()
     manifest, cadence = checkpoint.manifest, _cadence(config, stored, checkpoint.manifest)
     step, path = manifest["step"], folder.path(name_of(manifest["step"]))
+    is_fork = is_copied(stored, manifest["position"])
     try:
+        if is_fork and step >= cadence.last_step and not config.is_steered:
+            raise InputError(
+                f"--fork-from has a checkpoint of step {step:,}, so this run would take no step. "
+                "Give a higher --epochs or --steps, or an earlier checkpoint's folder."
+            )
         _refuse_shorter(folder, step, cadence.total_steps, config.allow_inexact)
     except InputError:
         checkpoint.close()
@@ -208,7 +220,9 @@ def plan_resume(
     plan.resumes, plan.step = True, step
     plan.notes += [f"{each}; using {path}" for each in complaints]
     plan.notes += _config_notes(folder)
-    if changed := changes_since(checkpoints, stored, manifest, code, identity):
+    if is_fork:
+        plan.is_edited = True
+    elif changed := changes_since(checkpoints, stored, manifest, code, identity):
         plan.is_edited = True
         plan.notes.append(
             f"Note: {changed}. Further steps use what is there now, and each checkpoint keeps "

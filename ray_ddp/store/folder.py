@@ -274,6 +274,27 @@ def _sync_folder(path: Path) -> None:
             os.close(descriptor)
 
 
+def copy_file(source: Folder, name: str, target: Folder, new_name: str) -> str | None:
+    """Copies a file of any size, and returns its SHA-256. None if there is no such file."""
+    if (found := source.open(name)) is None:
+        return None
+
+    def copy(into: IO[bytes]) -> None:
+        found.file.seek(0)
+        shutil.copyfileobj(found.file, into)
+
+    with found.file:
+        target.write(new_name, copy)
+    return found.sha256
+
+
+def split_location(location: str) -> tuple[str, str]:
+    """Returns the location of the folder above, and the name in it."""
+    folder = open_folder(location)
+    above, _, name = str(folder).rpartition("/")
+    return (above or "/") + folder.location.removeprefix(str(folder)), name
+
+
 def open_folder(location: str | os.PathLike, name: str = "", retry_seconds: float = 0.0) -> Folder:
     """The folder `name` under a path or an s3:// address. Nothing is created."""
     scheme, is_address, rest = os.fspath(location).partition("://")

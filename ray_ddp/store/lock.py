@@ -14,7 +14,7 @@ import secrets
 import socket
 import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import IO
 
@@ -22,7 +22,7 @@ import psutil
 
 from ray_ddp.errors import InputError, StorageError
 from ray_ddp.store.folder import DiskFolder, Folder
-from ray_ddp.store.ownership import FLOCK, LOCK, is_run, refuse_foreign
+from ray_ddp.store.ownership import FLOCK, LOCK, holds_run
 from ray_ddp.store.run import Document, parse_json
 
 logger = logging.getLogger(__name__)
@@ -48,11 +48,11 @@ class LockLost(StorageError):
 
 
 @contextlib.contextmanager
-def locked(folder: Folder) -> Iterator[str]:
+def locked(folder: Folder, holds_ours: Callable[[Folder], object] = holds_run) -> Iterator[str]:
     """Creates, holds and guards the folder. Yields a token by which workers recognise it.
 
     Raises InputError if it is foreign or in use. So does the first write into a run that cannot be
-    locked, since a finished one needs none.
+    locked, since a finished one needs none. `holds_ours` tells those cases apart.
     """
     token = secrets.token_hex(8)
     owner = {"token": token, "host": socket.gethostname(), "pid": os.getpid()}
@@ -60,8 +60,7 @@ def locked(folder: Folder) -> Iterator[str]:
     with contextlib.ExitStack() as stack:
         has_run = False
         try:
-            refuse_foreign(plain)
-            has_run = is_run(plain)
+            has_run = bool(holds_ours(plain))
             _take(plain, owner, stack)
             guard_by_token(folder, token)
         except (OSError, StorageError) as error:

@@ -39,7 +39,7 @@ def is_run(folder: Folder) -> bool:
     return any({"format_version", "position", "sha256"} <= each.keys() for each in manifests)
 
 
-def refuse_foreign(folder: Folder) -> None:
+def holds_run(folder: Folder) -> bool:
     """Raises InputError unless the folder holds a run that this release can read, or nothing."""
     if isinstance(folder, DiskFolder):
         link = folder.root / CHECKPOINTS
@@ -51,17 +51,19 @@ def refuse_foreign(folder: Folder) -> None:
     if is_run(folder):
         if isinstance((config := parse_json(folder.read(CONFIG))).get("format_version"), int):
             check_format(config, folder.path(CONFIG))
-    elif foreign := [name for name in folder.names() if not _is_nothing(folder, name)]:
+        return True
+    if foreign := [name for name in folder.names() if not is_nothing(folder, name)]:
         if is_run(folder):  # another launch has just begun it
-            return
+            return True
         raise InputError(
             f"{folder} is not empty (it holds {some_of(foreign)}), and has no {CONFIG} or "
             "checkpoint that ray_ddp wrote. Nothing was changed. Choose another --name or "
             "--storage-path; if this is a run, restore its .json files."
         )
+    return False
 
 
-def _is_nothing(folder: Folder, name: str) -> bool:
+def is_nothing(folder: Folder, name: str) -> bool:
     """Is true of what file browsers leave, and a launch that ended before it began a run."""
     if name == LOCK:
         content = folder.read(LOCK)

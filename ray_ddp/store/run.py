@@ -12,6 +12,7 @@ FORMAT_VERSION = 4  # the newest that is read, and the only one that is written
 CONFIG, SUMMARY, METRICS, WEIGHTS = "config.json", "summary.json", "metrics.jsonl", "model.pt"
 BUNDLE, RAY_LOG, CHECKPOINTS, MANIFEST = "recipe.zip", "ray.log", "checkpoints", "manifest.json"
 BACKUP = "backup"  # what repairs a run, or brings back what it had
+SWEEP = "sweep.json"  # in a sweep's folder, beside its trials' run folders
 CONFIG_COPY = f"{BACKUP}/{CONFIG}"
 
 Document: TypeAlias = dict[str, Any]  # a JSON object

@@ -66,7 +66,8 @@ def boolean(value: object) -> bool:
 
 
 def text(value: object) -> str:
-    if not isinstance(value, str | os.PathLike) or not str(value).strip() or "\0" in str(value):
+    value = os.fspath(value) if isinstance(value, os.PathLike) else value
+    if not isinstance(value, str) or not value.strip() or "\0" in value:
         raise ValueError("text that is not empty")
     return str(value)
 

@@ -114,7 +114,7 @@ SECRET_FORMS = re.compile(
 WORDS = re.compile(r"[\W_]*(?:[^\W\d_]{1,12}(?:[_ :]+|$)){1,3}")  # as "eng_Latn", and no token
 OPAQUE = re.compile(r"(?=.*\d)[\w+=.~-][\w+/=.~-]{15,}")
 # The settings that hold free text. The others are numbers or fixed words.
-TEXT_SETTINGS = ("data", "init_from", "address", "storage_path")
+TEXT_SETTINGS = ("data", "init_from", "fork_from", "address", "storage_path")
 
 _given: set[str] = set()  # the secrets of this process that are not in its environment
 

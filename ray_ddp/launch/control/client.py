@@ -82,7 +82,7 @@ class CoordinatorClient:
         self._saved: bool | None = None
         self._rescuer: int | None = None
         self._asked_at, self._answered_at = math.inf, 0.0  # the first while a request is open
-        self._progress = self._collectives = 0
+        self._progress = self._collectives = self._allowed_step = 0
         self._extra_seconds = math.inf  # set-up may take as long as it needs
         self._events: collections.deque[Event] = collections.deque()
         self._lock, self._closed = threading.Lock(), threading.Event()
@@ -123,6 +123,14 @@ class CoordinatorClient:
         finally:
             self._progress += 1
             self._extra_seconds = before
+
+    def await_verdict(self, step: int) -> StopReason | None:
+        self._heartbeat()  # which carries the scores
+        self._wait_for(
+            lambda: self._allowed_step >= step or bool(self.stop_request) or self._is_failing
+        )
+        self.advance()
+        return self.stop_request
 
     def offer_rescue(self, error: BaseException, step: int) -> bool:
         self._offer = step
@@ -265,6 +273,7 @@ class CoordinatorClient:
             if reply.rescuing:
                 self._rescuer = reply.rescuer
             self._gathered |= reply.gathered
+            self._allowed_step = max(self._allowed_step, reply.allowed_step)
             self.verdict = self.verdict or reply.verdict
             self.stop_request = self.stop_request or reply.stop
             self._is_failing |= reply.rescuing or self.verdict not in (None, Verdict())

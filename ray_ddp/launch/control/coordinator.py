@@ -42,6 +42,7 @@ from ray_ddp.launch.control.messages import (
     WorkersStarted,
 )
 from ray_ddp.launch.control.rescue import FALLBACK, Rescue, saved_line
+from ray_ddp.launch.steering import Steering
 from ray_ddp.utils.wording import count
 
 logger = logging.getLogger(__name__)
@@ -70,6 +71,7 @@ class Policy:
     name_hosts: bool = False  # in errors, when ranks may run on other machines
     resume_hint: str = ""  # shown with the first plan
     least_workers: int | None = None  # with which an elastic run goes on
+    steering: Steering | None = None
 
 
 @dataclass
@@ -93,7 +95,7 @@ class Coordinator:
         self._interruption: str | None = None  # why training paused, to be told when it goes on
         self._rescue: Rescue | None = None
         self._steps_are_lost = False  # since the newest checkpoint, through that interruption
-        self._failures = 0
+        self._failures = self._allowed_step = 0
         self._crashes: list[str] = []  # that the user has not yet been told of
         self._now = 0.0
         self._lock = threading.RLock()
@@ -123,7 +125,7 @@ class Coordinator:
         """Changes whenever `reply_to` may have something new for a listener."""
         rescuer = self._rescue and self._rescue.rescuer
         ranks = self.state, self._signal, rescuer and rescuer.joined, self._attempt.gathers.ended
-        return self._attempt.number, self._group.is_assigned, ranks
+        return self._attempt.number, self._group.is_assigned, self._allowed_step, ranks
 
     def lost_nodes(self) -> set[str]:
         """Returns those of the workers without which the ranks are training."""
@@ -181,6 +183,9 @@ class Coordinator:
         """Moves the clock on, and acts on faults and on a requested stop."""
         with self._lock:
             self._now += seconds
+            if steering := self._policy.steering:
+                self._allowed_step = steering.allowed_step
+                self._signal = self._signal or (StopReason.SIGTERM if steering.stops else None)
             if self.state in WORKING and (fault := self._detect(self._policy.timeout)):
                 self._on_failure(fault)
             self._follow_rescue()
@@ -264,7 +269,8 @@ class Coordinator:
             rescuer = self._rescue.rescuer.joined.rank if self._rescue.rescuer else None
             return Reply(attempt, None, gathered, rescuing=True, rescuer=rescuer)
         preempted = StopReason.PREEMPTED if self.state is State.PREEMPTING else None
-        return Reply(attempt, self._signal or preempted, gathered)
+        allowed = 0 if rank else self._allowed_step
+        return Reply(attempt, self._signal or preempted, gathered, allowed_step=allowed)
 
     def _begin_group(self, size: int) -> None:
         if self.state in ACTIVE:

@@ -191,6 +191,7 @@ class Reply:
     vanished: list[Agent] = field(default_factory=list)  # whose hosts may no longer answer
     rescuing: bool = False  # the attempt has failed, and the ranks are to make their offers
     rescuer: int | None = None  # the rank that is to save, and the only one that may write
+    allowed_step: int = 0  # for rank 0 of a steered run: the last evaluation that it may pass
     is_news: bool = False  # it answers no request
 
 

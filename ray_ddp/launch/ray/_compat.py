@@ -173,6 +173,34 @@ def is_driver() -> bool:
     return bool(_find("ray._private.worker", "global_worker", "mode") == ray.SCRIPT_MODE)
 
 
+def is_in_tune_trial() -> bool:
+    """Tells whether this process runs the function of a Tune trial. It imports nothing."""
+    module = "ray.tune.trainable.trainable_fn_utils"
+    return module in sys.modules and bool(_find(module, "_in_tune_session")())
+
+
+@contextlib.contextmanager
+def trial_kept_alive(seconds: float) -> Iterator[None]:
+    """Has Tune wait that long for the block before it ends a trial's process.
+
+    Tune would end it at once, and so cut short the save of a run that it stops or pauses.
+    """
+    thread = _find("ray.train._internal.session", "get_session")().training_thread
+    ended = threading.Event()
+    join = thread.join
+
+    def patient_join(timeout: float | None = None) -> object:
+        ended.wait(seconds)
+        return join(timeout)
+
+    thread.join = patient_join
+    try:
+        yield
+    finally:
+        thread.join = join
+        ended.set()
+
+
 def draining_nodes() -> set[str]:
     return set(_find("ray._private.state", "state", "get_draining_nodes")())
 

@@ -18,6 +18,7 @@ from ray_ddp.launch.ray import _compat
 from ray_ddp.store.run import Document
 
 CONNECT_SECONDS, ANSWER_SECONDS = 5, 0.3
+NODE_SHARE = 0.0001  # of a node's own resource, which keeps a process on that node
 
 Resources: TypeAlias = Mapping[str, float]
 
@@ -78,6 +79,13 @@ def standing_nodes() -> int:
     return 1 + sum(kind.get("min_workers", 0) for kind in kinds)
 
 
+def own_node() -> tuple[str, Resources]:
+    """Returns the resource that only this node has, and all of the node's resources."""
+    own = ray.get_runtime_context().get_node_id()
+    (node,) = (each for each in ray.nodes() if each["NodeID"] == own)
+    return f"node:{node['NodeManagerAddress']}", node["Resources"]
+
+
 def alive_nodes() -> int:
     return sum(node["Alive"] for node in ray.nodes())
 
@@ -99,8 +107,11 @@ def answers(address: tuple[str, int]) -> bool:
 
 def worker_resources(config: Config, cpus: float) -> dict[str, float]:
     """Ray takes whole CPUs, or a fraction of one in steps of 0.0001."""
+    gpu = {"GPU": 1.0} if config.use_gpu else {}
+    if config.tunes_node:
+        return gpu or {config.tunes_node: NODE_SHARE}
     reserved = math.floor(cpus) if cpus >= 1 else max(1, math.floor(cpus * 1e4)) / 1e4
-    return {"CPU": reserved} | ({"GPU": 1} if config.use_gpu else {})
+    return {"CPU": reserved} | gpu
 
 
 def _machines_to_start() -> list[Resources]:

@@ -25,12 +25,13 @@ from ray_ddp.launch.ray.session_folder import refuse_temporary_storage
 from ray_ddp.launch.ray.task import WorkerTask
 from ray_ddp.launch.ray.warm import shared_fork_server
 from ray_ddp.launch.signals import Signals
-from ray_ddp.launch.spec import LaunchRequest, LaunchSpec, check_before_start, running_users_code
+from ray_ddp.launch.spec import LaunchRequest, check_before_start, running_users_code
 from ray_ddp.packaging.bundle import bundle_for_workers
+from ray_ddp.recipe import Recipe
 from ray_ddp.report.terminal import Terminal
 from ray_ddp.report.trackers.clients import client_variables
 from ray_ddp.report.trackers.group import report_finished_run
-from ray_ddp.store.lock import locked
+from ray_ddp.script.spec import Script
 from ray_ddp.utils.imports import collector_paused
 from ray_ddp.utils.wording import count
 
@@ -40,23 +41,24 @@ logger = logging.getLogger(__name__)
 def launch_on_ray(request: LaunchRequest, terminal: Terminal, signals: Signals) -> RunOutcome:
     """Trains on Ray's workers. This process holds the lock and runs the coordinator."""
     refuse_temporary_storage(request.folder)
-    emit, driver = functools.partial(_show, terminal), DriverProcess.capture()
+    emit, steering = functools.partial(_show, terminal), request.steering
+    driver = (steering and steering.driver) or DriverProcess.capture()
     with notes_and_warnings_sent_to(emit), contextlib.ExitStack() as stack:
         with collector_paused(for_good=request.command is not None):
             _compat.check_supported()
         import ray
 
-        address = request.config.address or os.environ.get("RAY_ADDRESS")
-        starts_ray = not ray.is_initialized() and address in (None, "", "local")
+        starts_ray = not ray.is_initialized() and not request.config.cluster_address
         is_local = starts_ray or local.is_running()
-        cpus = _local_share(request.config, emit) if is_local else request.config.cpus_per_worker
+        cpus = local_share(request.config, emit) if is_local else request.config.cpus_per_worker
         # It imports while the recipe is checked and Ray starts.
         server = stack.enter_context(shared_fork_server(request.config)) if is_local else None
+        server = steering.fork_server if steering else server
         machine.allow_open_files(2 * request.config.workers[1])  # for each agent and each rank
         with running_users_code("in the driver, before rank 0 started"):
             with no_ray_started():
                 spec, folder = request.load(), request.folder
-            token = stack.enter_context(locked(folder))
+            token = stack.enter_context(request.taking_folder())
             if summary := check_before_start(spec, folder, data_is_here=is_local):
                 report_finished_run(spec.config, folder, summary["steps"])
                 return RunOutcome(None, summary, already_finished=True)
@@ -69,6 +71,7 @@ def launch_on_ray(request: LaunchRequest, terminal: Terminal, signals: Signals) 
             name_hosts=not is_local,
             resume_hint=request.resume_hint,
             least_workers=spec.config.workers[0] if spec.config.is_elastic else None,
+            steering=steering,
         )
         coordinator = Coordinator(emit, policy)
 
@@ -78,7 +81,7 @@ def launch_on_ray(request: LaunchRequest, terminal: Terminal, signals: Signals) 
 
         signals.on_stop = on_stop
         try:
-            with logging_to(folder, spec.config.verbose), _connected(spec, address, emit):
+            with logging_to(folder, spec.config.verbose), connected(spec.config, spec.recipe, emit):
                 signals.install()  # Ray has put in its own
                 cpus = cpus or _cluster_share(spec.config, emit, signals)
                 if names_ray_data(spec.recipe):
@@ -106,8 +109,8 @@ def launch_on_ray(request: LaunchRequest, terminal: Terminal, signals: Signals) 
             raise error from None
 
 
-def _connected(
-    spec: LaunchSpec, address: str | None, emit: Callable[[Event], None]
+def connected(
+    config: Config, recipe: Recipe | Script, emit: Callable[[Event], None]
 ) -> contextlib.AbstractContextManager[None]:
     """Starts or joins Ray for the block, unless the caller has done so."""
     import ray
@@ -116,11 +119,11 @@ def _connected(
 
     if ray.is_initialized():
         return contextlib.nullcontext()
-    if address and address != "local":
-        return cluster.joined_cluster(address, spec.config.verbose)
+    if address := config.cluster_address:
+        return cluster.joined_cluster(address, config.verbose)
     emit(Notice("Starting Ray", "dim"))
-    store_bytes = None if names_ray_data(spec.recipe) else local.OBJECT_STORE_BYTES
-    return local.started(spec.config.verbose, store_bytes)
+    store_bytes = None if names_ray_data(recipe) else local.OBJECT_STORE_BYTES
+    return local.started(config.verbose, store_bytes)
 
 
 def _train(
@@ -170,7 +173,7 @@ def _beside_ray_data(config: Config, cpus: float, emit: Callable[[Event], None])
     if not config.cpus_per_worker:
         cpus /= 2
         emit(Notice("Note: half of the CPUs are left to Ray Data. --cpus-per-worker changes that."))
-    require_room(config.workers[1], cluster.worker_resources(config, cpus)["CPU"])
+    require_room(config.workers[1], cluster.worker_resources(config, cpus).get("CPU", 0))
     return cpus
 
 
@@ -181,7 +184,7 @@ def _cluster_share(config: Config, emit: Callable[[Event], None], signals: Signa
     return cluster.even_share(config)
 
 
-def _local_share(config: Config, emit: Callable[[Event], None]) -> float:
+def local_share(config: Config, emit: Callable[[Event], None]) -> float:
     """Returns each worker's CPUs. Raises InputError if this machine cannot take the workers."""
     cores, (least, most) = machine.usable_cores(), config.workers
     if config.use_gpu:

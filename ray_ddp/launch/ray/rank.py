@@ -152,7 +152,8 @@ def _train(site: Site, task: WorkerTask, order: Order, client: CoordinatorClient
             from ray_ddp.launch.ray.cluster import worker_resources
             from ray_ddp.launch.ray.ray_data import require_room
 
-            require_room(place.size, worker_resources(config, task.cpus)["CPU"])
+            workers = place.size * config.trials_at_once
+            require_room(workers, worker_resources(config, task.cpus).get("CPU", 0))
 
     env = WorkerEnv(
         address=site.address,

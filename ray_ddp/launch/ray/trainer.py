@@ -76,7 +76,7 @@ def _trainer(task: WorkerTask, need: Resources) -> TorchTrainer:
         scaling_config=ScalingConfig(
             num_workers=config.workers if is_elastic else config.workers[0],
             use_gpu=config.use_gpu,
-            resources_per_worker=dict(need),
+            resources_per_worker={"CPU": 0, **need},
             elastic_resize_monitor_interval_s=RESIZE_SECONDS,
         ),
         run_config=RunConfig(

@@ -60,4 +60,6 @@ class WorkerWait:
             return None
         fix = "Add nodes, lower --num-workers or --cpus-per-worker, or raise --start-timeout"
         kind = TrainingError if has_trained else InputError
-        return kind(f"after {self._limit:g} s: {state}. {fix}.")
+        error = kind(f"after {self._limit:g} s: {state}. {fix}.")
+        error.lacks_workers = True
+        return error

@@ -31,6 +31,5 @@ def shared_fork_server(config: Config) -> Iterator[str]:
 
 def warming_up(config: Config) -> contextlib.AbstractContextManager[object]:
     """Starts the server if the launch will be on a local Ray, so that it imports while we do."""
-    address = config.address or os.environ.get("RAY_ADDRESS")
-    is_local = config.chosen_launcher == "ray" and address in (None, "", "local")
+    is_local = config.chosen_launcher == "ray" and not config.cluster_address
     return shared_fork_server(config) if is_local else contextlib.nullcontext()

@@ -1,0 +1,1 @@
+"""Sweeps on Ray Tune, whose trials are ordinary runs."""
