@@ -49,5 +49,6 @@ def test_fit_names_every_setting_and_every_public_name_loads():
         "config",
         "option",
         "settings",
+        "report_to_tune",
     }
     assert [getattr(ray_ddp, name).__name__ for name in ray_ddp.__all__] == ray_ddp.__all__

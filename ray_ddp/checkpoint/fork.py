@@ -21,7 +21,7 @@ from ray_ddp.store.run import Document
 from ray_ddp.utils.redaction import redacted
 
 # The parts of the state that hold hyperparameters, by how their names begin.
-PARTS = ("optimizer", "wrapped_optimizers", "rates", "callback ", "the script's ")
+PARTS = ("optimizer", "wrapped_optimizers", "rates", "the script's ")
 # What is no hyperparameter in them. A resume stretches a schedule's total by itself.
 SKIPPED = re.compile(r"(wrapped_)?optimizers?/.*\b(state|params)|rates/total")
 MAX_ITEMS = 1000  # a longer list or dict holds data

@@ -1,5 +1,6 @@
 """All state of a run, as named parts."""
 
+import contextlib
 import enum
 import functools
 from collections.abc import Sequence
@@ -157,8 +158,11 @@ class TrainState:
 
     def hyperparameters(self) -> Hyperparameters:
         """Returns what a fork needs to know of this run. Call it before `restore`."""
-        names = [name for name in self._parts if name.startswith(fork.PARTS)]
-        return fork.hyperparameters_in({name: self._parts[name].state_dict() for name in names})
+        states: States = {}
+        for name in (name for name in self._parts if name.startswith(fork.PARTS)):
+            with contextlib.suppress(Exception):  # a user's object may have none before a step
+                states[name] = self._parts[name].state_dict()
+        return fork.hyperparameters_in(states)
 
     def check(self) -> None:
         """Raises InputError if a part's state could be saved but not loaded again."""
