@@ -1,4 +1,4 @@
-"""Measures the figures of docs/performance.md, and on request those of other pages."""
+"""Measures the figures of docs/reference/benchmarks.md, some only on request."""
 
 import argparse
 import functools

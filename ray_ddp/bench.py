@@ -27,7 +27,7 @@ OWN_FLAGS = (
 STRATEGIES = [name for name in (*EXACT_STRATEGIES, *INEXACT_STRATEGIES) if name != "auto"]
 
 
-def main(arguments: list[str]) -> None:
+def build_parser() -> Parser:
     parser = Parser("bench", __doc__, usage="%(prog)s --recipe R --num-workers 1 2 4 [flags]")
     timed = parser.add_argument_group("what to time")
     timed.add_argument(
@@ -37,8 +37,12 @@ def main(arguments: list[str]) -> None:
     timed.add_argument("--steps", metavar="N", default="30", help="timed steps (default: 30)")
     parser.add_output("for the chart (default: bench.png)")
     parser.set_defaults(output="bench.png")
-    parser.add_settings(without=(*OWN_FLAGS, "script"))
-    settings = parser.parse_settings(arguments)
+    parser.add_settings(without=(*OWN_FLAGS, "script", "fork_from"))
+    return parser
+
+
+def main(arguments: list[str]) -> None:
+    settings = build_parser().parse_settings(arguments)
     counts = sorted({parse_value("num_workers", whole(1), n) for n in settings.pop("num_workers")})
     steps, output = parse_value("steps", whole(1), settings.pop("steps")), settings.pop("output")
     chosen = [

@@ -35,6 +35,10 @@ class Callback:
     """Acts at points of the loop. Every rank calls every hook at the same steps.
 
     A state that is not empty is saved from rank 0 and restored on every rank, before `on_start`.
+    It is saved under `state_key`, which by default is the name of the class.
+
+    Methods:
+        on_start, before_step, after_step, after_evaluation, on_end, state_dict, load_state_dict
     """
 
     @property
@@ -61,7 +65,8 @@ class Callback:
         """Called after the last save of a launch that finished or was stopped."""
 
     def state_dict(self) -> StateDict:
+        """Returns what the run cannot save by itself: tensors and plain values, in any nesting."""
         return {}
 
     def load_state_dict(self, state: StateDict) -> None:
-        pass
+        """Takes on what `state_dict` returned."""

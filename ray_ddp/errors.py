@@ -12,7 +12,10 @@ PACKAGE = Path(__file__).parent
 
 
 class RayDDPError(Exception):
-    """The base class. The message is complete and needs no traceback."""
+    """The base class. The message needs no traceback, and `exit_code` is the command's.
+
+    A subclass of your own that a worker raises reaches the caller as its base among these.
+    """
 
     exit_code = 1
     resumable = True  # the same command can get further

@@ -85,6 +85,7 @@ class Evaluated:
     epochs: int | None
     ends_epoch: bool
     scores: dict[str, float]
+    ranking: list[float] | None = None  # by which the run picks its best weights; higher is better
 
 
 @dataclass(frozen=True)

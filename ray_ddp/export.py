@@ -15,12 +15,11 @@ if TYPE_CHECKING:
     from ray_ddp.inference.saved import SavedRun
 
 
-def main(arguments: list[str]) -> None:
-    writers = {"onnx": _graph, "pt2": _graph, "safetensors": _safetensors, "hf": _pretrained}
+def build_parser() -> Parser:
     parser = Parser("export", __doc__)
     parser.add_saved_run()
     output = parser.add_output("default: RUN/model.FORMAT, or for hf the folder RUN/hf", "PATH")
-    output.add_argument("--format", choices=writers, default="onnx", help="default: onnx")
+    output.add_argument("--format", choices=WRITERS, default="onnx", help="default: onnx")
     output.add_argument(
         "--tokenizer",
         metavar="NAME",
@@ -34,7 +33,11 @@ def main(arguments: list[str]) -> None:
         action="store_true",
         help="for hf: go on if weights would be left out, or the tokenizer does not fit",
     )
-    given = parser.parse_args(arguments)
+    return parser
+
+
+def main(arguments: list[str]) -> None:
+    given = build_parser().parse_args(arguments)
     for name in ("tokenizer", "merge"):
         if getattr(given, name) and given.format != "hf":
             raise InputError(f"--{name} is only for --format hf.")
@@ -42,7 +45,7 @@ def main(arguments: list[str]) -> None:
     from ray_ddp.inference.saved import open_saved_run
 
     saved = open_saved_run(given.run, given.weights, given.recipe, given.trust_code)
-    lines = {"Weights": saved.weights_file} | writers[given.format](saved, given)
+    lines = {"Weights": saved.weights_file} | WRITERS[given.format](saved, given)
     for title, text in lines.items():
         print(for_terminal(f"{title + ':':8} {text}"))
 
@@ -90,6 +93,8 @@ def _pretrained(saved: "SavedRun", given: argparse.Namespace) -> dict[str, str]:
         "Wrote": str(folder),
     }
 
+
+WRITERS = {"onnx": _graph, "pt2": _graph, "safetensors": _safetensors, "hf": _pretrained}
 
 if __name__ == "__main__":
     run(main)

@@ -81,16 +81,26 @@ class MetricObject(Protocol):
 
 @dataclass(frozen=True)
 class DataInfo:
-    """What a model needs to know about the data. It is saved with the run."""
+    """What a model needs to know about the data. It is saved with the run.
+
+    Attributes:
+        classes, num_classes: The names of the classes and their number, if the data has any.
+        input_shape, input_dtype: Those of a sample's input. The shape is empty if it has several.
+        mean, std: Those of `Normalize`, if the inputs are images that go through it.
+        restoring: Whether saved weights will replace the model's, so that none need be downloaded.
+            Build the same model either way.
+        pixel_range: Black and white in image files of more than 8 bits.
+        chat_template: The one through which `sft` or `dpo` has put the samples.
+    """
 
     classes: tuple[str, ...] = ()
-    input_shape: tuple[int, ...] = ()  # of one sample; empty when a sample has no single input
+    input_shape: tuple[int, ...] = ()
     input_dtype: str = "float32"
-    mean: tuple[float, ...] = ()  # set when the inputs are images that go through Normalize
+    mean: tuple[float, ...] = ()
     std: tuple[float, ...] = ()
-    restoring: bool = False  # saved weights will replace the model's, so download none
-    pixel_range: tuple[float, ...] = ()  # black and white in image files of more than 8 bits
-    chat_template: str = ""  # through which `sft` or `dpo` has put the samples, if any
+    restoring: bool = False
+    pixel_range: tuple[float, ...] = ()
+    chat_template: str = ""
 
     @property
     def num_classes(self) -> int:
@@ -116,25 +126,31 @@ class Recipe:
     """Data, a model and how to train it.
 
     A function here that has a parameter named like one of `options` is given that option's value.
+    A recipe is a frozen dataclass, so `dataclasses.replace` derives one from another.
 
     Args:
         data: `path -> (train, val)` or `(train, val, test)`. `val` may be None. Each is a
             map-style Dataset (`read_shards` gives one), an IterableDataset or a Ray Data Dataset.
-            `train` may also be what `mix` gives, and `val` a dict of named sets.
+            `train` may also be what `mix` gives, and `val` a dict of up to 100 named sets. `path`
+            is --data as a Path, or as text for a URL, or None. A `DatasetDict` will do for all.
         model: `info -> Module`.
         optimizer: `(parameters, lr) -> Optimizer` or `{name: Optimizer}`. The default is SGD.
         loss: `(outputs, targets) ->` the batch's loss. The default is cross-entropy.
         epochs, batch_size, lr, warmup_steps, seed: Defaults of the settings of those names.
-        schedule: A name, or `(step, total steps) ->` a factor of `lr`.
+        schedule: "constant", "cosine", "linear", "step" (a tenth at 50% and at 75% of the run), or
+            `(step, total steps) ->` a factor of `lr`, counted from the end of the warm-up.
         metrics: `{name: (outputs, targets) -> number}`, or torchmetrics objects.
         step: `(model, batch) -> loss` or `(loss, weight, metrics)`, in place of `loss`; or
             `{name: function}`, phases that run in order, each with the optimizer of its name.
-        collate: `samples -> batch`.
+        collate: `samples -> batch`. One that draws random numbers, other than to mask tokens,
+            needs a `val_collate`.
         best: "max:NAME" or "min:NAME". The default is accuracy, else loss.
         read_file: `path ->` one input, for predict.
-        channels_last: Whether convolutions use that memory layout. "gpu": only on GPUs.
-        options: `{name: default}`. Each becomes a flag and a keyword of `fit`. One that has a
-            setting's name is set only by `--option NAME=VALUE` or `option={NAME: VALUE}`.
+        channels_last: Whether convolutions use that memory layout, which is often faster, but
+            breaks `.view` and changes dropout masks. "gpu" uses it only on GPUs.
+        options: `{name: default}`. Each becomes a flag of its default's type, and a keyword of
+            `fit`. One that has a setting's name is set only by `--option NAME=VALUE` or
+            `option={NAME: VALUE}`.
         forward: `(model, batch) -> (outputs, targets)`. Beside `step`, validation uses it.
         score: `(outputs, targets) -> {name: number}` on the whole validation set, on the CPU.
         generate: `(model, batch) -> (answers, references)`, each with an item for each sample.
@@ -142,7 +158,7 @@ class Recipe:
         steps, eval_every, ema, clip_grad_norm, precision, micro_batch_size, early_stop_patience,
             generate_samples, sync_batchnorm, reproducible: Defaults of the settings of those names.
         defaults: `() -> {name: value}`, defaults of settings and options that depend on others.
-            Its parameters name those others.
+            Its parameters name those others, as in `lambda batch_size: {"lr": 1e-4 * batch_size}`.
         scheduler: `(optimizer, total_steps) ->` a scheduler, in place of `schedule`.
         scheduler_interval: Whether it is stepped after each "step" or "epoch". With "epoch" the
             function gets the number of epochs. One that is usually stepped by epoch needs this.

@@ -7,13 +7,17 @@ from ray_ddp.cli.main import run
 from ray_ddp.config import storage_or_default
 
 
-def main(arguments: list[str]) -> None:
+def build_parser() -> Parser:
     parser = Parser("runs", __doc__)
-    parser.add_argument(
+    parser.group("the runs").add_argument(
         "storage", metavar="STORAGE", nargs="?",
         help="a folder or s3:// address (default: $RAY_DDP_STORAGE or runs)",
     )  # fmt: skip
-    storage = storage_or_default(parser.parse_args(arguments).storage)
+    return parser
+
+
+def main(arguments: list[str]) -> None:
+    storage = storage_or_default(build_parser().parse_args(arguments).storage)
 
     from ray_ddp.report.listing import list_runs
     from ray_ddp.report.runs_table import table_lines

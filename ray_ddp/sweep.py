@@ -2,7 +2,7 @@
 
 import argparse
 
-from ray_ddp.cli.flags import OPTIONS_HELP, Parser
+from ray_ddp.cli.flags import Parser, training_epilog
 from ray_ddp.cli.main import run
 from ray_ddp.config import Config, flag
 from ray_ddp.sweeps.settings import SWEEP, SWEEP_SETTINGS, SweepSettings
@@ -14,8 +14,8 @@ a setting, an option of the recipe or an argument of the script, with a list (lr
 range (lr=1e-4:1e-1). Several may follow, and the flag may be repeated"""
 
 
-def parser_for_sweep() -> Parser:
-    parser = Parser("sweep", __doc__, usage=USAGE, epilog=OPTIONS_HELP)
+def build_parser() -> Parser:
+    parser = Parser("sweep", __doc__, usage=USAGE, epilog=training_epilog())
     parser.group(SWEEP).add_argument(
         flag("search"), metavar="NAME=VALUES", nargs="+", action="extend",
         default=argparse.SUPPRESS, help=SEARCH_HELP,
@@ -26,7 +26,7 @@ def parser_for_sweep() -> Parser:
 
 
 def main(arguments: list[str]) -> None:
-    settings, own = parser_for_sweep().parse_with_script(arguments)
+    settings, own = build_parser().parse_with_script(arguments)
     SweepSettings.taken_from(rest := dict(settings))  # for its errors, before the slow imports
     config = Config.from_settings(rest)
     with collector_paused(for_good=True):

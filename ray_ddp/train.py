@@ -2,7 +2,7 @@
 
 import os
 
-from ray_ddp.cli.flags import OPTIONS_HELP, Parser
+from ray_ddp.cli.flags import Parser, training_epilog
 from ray_ddp.cli.main import program, run
 from ray_ddp.config import Config, flag, named_options
 from ray_ddp.launch.ray.warm import warming_up
@@ -12,10 +12,15 @@ from ray_ddp.utils.redaction import redacted_values
 USAGE = "%(prog)s [flags] [-- the arguments of --script]"
 
 
-def main(arguments: list[str]) -> None:
-    parser = Parser("train", __doc__, usage=USAGE, epilog=OPTIONS_HELP, add_help=False)
+def build_parser() -> Parser:
+    parser = Parser("train", __doc__, usage=USAGE, epilog=training_epilog(), add_help=False)
     parser.add_argument("-h", "--help", action="store_true", help="show this help")
     parser.add_settings()
+    return parser
+
+
+def main(arguments: list[str]) -> None:
+    parser = build_parser()
     settings, own = parser.parse_with_script(arguments)
     if settings.pop("help"):
         parser.print_help()

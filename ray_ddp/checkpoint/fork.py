@@ -1,18 +1,11 @@
 """--fork-from: a run that goes on from another run's checkpoint, with other hyperparameters.
 
-The checkpoint is copied into the new run, which then resumes as any other does. Optimizers and
-schedulers keep their hyperparameters in their state, so that first restore has to change those.
+The checkpoint is copied into the new run, which then resumes as any other does. That first restore
+also changes the hyperparameters that lie in the state (`hyperparameters.py`).
 """
 
-import math
-import re
-from collections.abc import Callable, Mapping
-from typing import TypeAlias, TypedDict
+from typing import TypedDict
 
-import torch
-from torch import Tensor
-
-from ray_ddp.checkpoint.formats.v1 import States
 from ray_ddp.checkpoint.manifest import Checkpoints, Damaged, Manifest, name_of, step_at
 from ray_ddp.checkpoint.run_config import read_config, write_config
 from ray_ddp.errors import InputError
@@ -20,21 +13,13 @@ from ray_ddp.store.folder import Folder, copy_file, open_folder
 from ray_ddp.store.run import Document
 from ray_ddp.utils.redaction import redacted
 
-# The parts of the state that hold hyperparameters, by how their names begin.
-PARTS = ("optimizer", "wrapped_optimizers", "rates", "the script's ")
-# What is no hyperparameter in them. A resume stretches a schedule's total by itself.
-SKIPPED = re.compile(r"(wrapped_)?optimizers?/.*\b(state|params)|rates/total")
-MAX_ITEMS = 1000  # a longer list or dict holds data
-
-Number: TypeAlias = bool | int | float
-Hyperparameters: TypeAlias = dict[str, Number]  # by their paths in the state
-
 
 class Fork(TypedDict):
     """`fork` of config.json."""
 
     position: list[int]  # the copied checkpoint's step, and its last evaluated one
-    hyperparameters: Hyperparameters  # with which the parent began
+    hyperparameters: dict[str, float]  # with which the parent began
+    had_schedule: bool  # whether the parent's rate was a function of the step
     is_new: bool  # whether the rest of config.json is still the parent's
 
 
@@ -43,7 +28,7 @@ def copy_checkpoint(location: str, folder: Folder) -> None:
     own = Checkpoints(folder)
     if own.any_written():
         return
-    parent, manifest = _checkpoint_at(location)
+    parent, manifest = checkpoint_at(location)
     config = read_config(parent)
     if not config or config["hyperparameters"] is None or "code" not in manifest:
         raise InputError(
@@ -51,7 +36,14 @@ def copy_checkpoint(location: str, folder: Folder) -> None:
             "hyperparameters. Use --init-from, which takes only its weights."
         )
     position = manifest["position"]
-    fork = Fork(position=_place(position), hyperparameters=config["hyperparameters"], is_new=True)
+    settings = config["settings"]
+    fork = Fork(
+        position=_place(position),
+        hyperparameters=config["hyperparameters"],
+        had_schedule=not settings["script"]
+        and (settings["schedule"] != "constant" or settings["warmup_steps"] > 0),
+        is_new=True,
+    )
     config["settings"]["fork_from"] = redacted(location)
     write_config(folder, config | {"fork": fork, "start": None})
     files = {f"{name_of(manifest['step'])}/{n}": r["sha256"] for n, r in manifest["files"].items()}
@@ -67,7 +59,8 @@ def copy_checkpoint(location: str, folder: Folder) -> None:
     own.commit(manifest)
 
 
-def _checkpoint_at(location: str) -> tuple[Folder, Manifest]:
+def checkpoint_at(location: str) -> tuple[Folder, Manifest]:
+    """Returns the run and the checkpoint that --fork-from names. Raises InputError."""
     run, step = step_at(location) or (open_folder(location), None)
     checkpoints = Checkpoints(run)
     try:
@@ -81,60 +74,11 @@ def _checkpoint_at(location: str) -> tuple[Folder, Manifest]:
     return checkpoints.folder, manifest
 
 
-def is_copied(stored: Document | None, position: Document) -> bool:
-    """Tells whether that is the position of the checkpoint with which a fork began."""
-    return bool(stored and stored["fork"] and stored["fork"]["position"] == _place(position))
+def fork_at(stored: Document | None, position: Document) -> Fork | None:
+    """Returns a run's `fork` if that is the position of the checkpoint with which it began."""
+    fork = stored["fork"] if stored else None
+    return fork if fork and fork["position"] == _place(position) else None
 
 
 def _place(position: Document) -> list[int]:
     return [position["step"], position["evaluated_step"]]
-
-
-def hyperparameters_in(states: States) -> Hyperparameters:
-    """Returns the numbers in the states of parts that have just been built."""
-    found: Hyperparameters = {}
-    for part, state in states.items():
-        _map_numbers(state, part, found.setdefault)
-    return found
-
-
-def take_new_hyperparameters(states: States, stored: Document | None, now: Hyperparameters) -> None:
-    """If the states are still the parent's, changes each number that begins otherwise in the fork.
-
-    A number that training has moved since, as a scheduler does the rate, changes in proportion.
-    """
-    if not (stored and is_copied(stored, states["progress"])):
-        return
-    before = stored["fork"]["hyperparameters"]
-
-    def changed(path: str, value: Number) -> Number:
-        if path.endswith("/lr") and (peak := f"{path[:-2]}initial_lr") in before:
-            path = peak  # under a warm-up, the rate itself may begin at 0 in both runs
-        old, new = before.get(path), now.get(path)
-        if old is None or new is None or old == new:
-            return value
-        if value == old:
-            return new
-        return value * (new / old) if old and isinstance(value, float) else value
-
-    for part in [name for name in states if name.startswith(PARTS)]:
-        states[part] = _map_numbers(states[part], part, changed)
-
-
-def _map_numbers(value: object, path: str, function: Callable[[str, Number], Number]) -> object:
-    """Returns the value with the function's results in place of its finite numbers."""
-    if SKIPPED.fullmatch(path):
-        return value
-    if isinstance(value, Tensor) and value.ndim == 0 and not value.is_complex():
-        return torch.full_like(value, _map_numbers(value.item(), path, function))  # type: ignore[arg-type]
-    if isinstance(value, Number):
-        return function(path, value) if math.isfinite(value) else value
-    if not isinstance(value, Mapping | list | tuple) or len(value) > MAX_ITEMS:
-        return value
-    items = dict(value.items() if isinstance(value, Mapping) else enumerate(value))
-    mapped = {key: _map_numbers(each, f"{path}/{key}", function) for key, each in items.items()}
-    if all(mapped[key] is each for key, each in items.items()):
-        return value
-    if isinstance(value, Mapping):
-        return mapped
-    return tuple(mapped.values()) if isinstance(value, tuple) else list(mapped.values())

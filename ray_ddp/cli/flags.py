@@ -8,25 +8,21 @@ from typing import Any, NoReturn
 from ray_ddp.config import SETTINGS, WHAT, WHERE, flag
 from ray_ddp.config_file import over_file
 from ray_ddp.errors import InputError, suggestion
+from ray_ddp.recipes import OPTIONS_HELP
 from ray_ddp.utils.parsers import boolean
 
-OPTIONS_HELP = """\
-a recipe's own options are flags too; --recipe RECIPE --help lists them. Those of `images`:
-  --model NAME          a torchvision classifier, or timm/NAME (default: resnet18)
-  --image-size N        side of the square that images are cut to (default: 224)
-  --pretrained          start from the model's published weights
-  --freeze-backbone     train only the last layer
-  --no-flip             do not mirror training images
-  --skip-bad-images     go on without images that cannot be read
-  --pixel-range A,B     the values of black and white in images of more than 8 bits
-the main ones of `sft` and `dpo`:
-  --model NAME          a causal language model of transformers, by its name or its folder
-  --lora-rank N         train LoRA adapters of this rank, and not all weights
-  --max-length N        tokens at which a sample is cut (default: 2048, or the model's limit)
-  --activation-checkpointing
-                        compute activations again in the backward pass, to save memory
+EXIT_CODES = "exit codes: 0 finished, 1 failed, 2 bad settings or data, 129, 130 or 143 a signal"
 
-exit codes: 0 finished, 1 failed, 2 bad settings or data, 129, 130 or 143 stopped by a signal"""
+
+def training_epilog() -> str:
+    """Returns the end of --help: the options of the built-in recipes, and the exit codes."""
+    lines = [
+        "a recipe's own options are flags too, and --recipe RECIPE --help lists their defaults"
+    ]
+    for recipes, helps in OPTIONS_HELP.items():
+        lines += ["", f"options of {' and '.join(recipes)}:"]
+        lines += [f"  {flag(name):<21} {text}" for name, text in helps.items()]
+    return "\n".join([*lines, "", EXIT_CODES])
 
 
 class Parser(argparse.ArgumentParser):

@@ -17,6 +17,8 @@ SIGNED = {torch.uint16: torch.int16, torch.uint32: torch.int32, torch.uint64: to
 
 @dataclass
 class Compose:
+    """Applies the transforms to a batch, in order."""
+
     transforms: Sequence[Callable[[Tensor], Tensor]]
 
     def __call__(self, images: Tensor) -> Tensor:
@@ -27,7 +29,7 @@ class Compose:
 
 @dataclass
 class Normalize:
-    """torchvision's ToTensor and Normalize in one: uint8 is scaled to 0..1 first."""
+    """Scales a batch of uint8 images to 0..1, and then normalises each channel."""
 
     mean: Sequence[float]
     std: Sequence[float]
@@ -49,7 +51,7 @@ class Normalize:
 
 @dataclass
 class RandomCrop:
-    """A square crop of the image after zero padding."""
+    """Pads each image of a batch with zeros, and cuts a random square from it."""
 
     size: int
     padding: int = 0
@@ -68,6 +70,8 @@ class RandomCrop:
 
 @dataclass
 class RandomHorizontalFlip:
+    """Mirrors each image of a batch with the probability `p`."""
+
     p: float = 0.5
 
     def __call__(self, images: Tensor) -> Tensor:

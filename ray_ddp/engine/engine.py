@@ -7,8 +7,8 @@ from collections.abc import Iterator, Mapping
 import torch
 from torch import Tensor
 
-from ray_ddp.checkpoint.fork import Hyperparameters
 from ray_ddp.checkpoint.formats.v1 import States
+from ray_ddp.checkpoint.hyperparameters import Hyperparameters
 from ray_ddp.checkpoint.partial import ShareSource
 from ray_ddp.data.source import StepBatches
 from ray_ddp.engine.accumulate import accumulate

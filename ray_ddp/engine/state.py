@@ -10,10 +10,9 @@ import torch
 from torch import Tensor
 
 from ray_ddp.callback import StateDict, Stateful
-from ray_ddp.checkpoint import fork
-from ray_ddp.checkpoint.fork import Hyperparameters
 from ray_ddp.checkpoint.formats import v3
 from ray_ddp.checkpoint.formats.v1 import States
+from ray_ddp.checkpoint.hyperparameters import PARTS, Hyperparameters, hyperparameters_in
 from ray_ddp.checkpoint.partial import (
     LazyTensor,
     ShareSource,
@@ -159,10 +158,10 @@ class TrainState:
     def hyperparameters(self) -> Hyperparameters:
         """Returns what a fork needs to know of this run. Call it before `restore`."""
         states: States = {}
-        for name in (name for name in self._parts if name.startswith(fork.PARTS)):
+        for name in (name for name in self._parts if name.startswith(PARTS)):
             with contextlib.suppress(Exception):  # a user's object may have none before a step
                 states[name] = self._parts[name].state_dict()
-        return fork.hyperparameters_in(states)
+        return hyperparameters_in(states)
 
     def check(self) -> None:
         """Raises InputError if a part's state could be saved but not loaded again."""

@@ -55,7 +55,16 @@ UNSET: Any = _Unset()  # leaves a setting to the file, the recipe or its default
 
 @dataclass(frozen=True)
 class Result:
-    """A finished run. It can be passed wherever a run's folder is asked for."""
+    """A finished run. It can be passed wherever a run's folder is asked for.
+
+    Attributes:
+        path, name: The run folder, and its name.
+        status, steps: "finished", and the steps taken in all launches.
+        val_loss, val_accuracy: Those of the last evaluation, or None if there is no such score.
+        samples_per_second: That of the last launch, without its first three steps.
+        summary: All of summary.json, with the recipe's metrics as `val_NAME`.
+        checkpoint: The run folder as Ray's `Checkpoint`.
+    """
 
     path: str
     name: str
@@ -133,6 +142,8 @@ def fit(
 ) -> Result:
     """Trains a recipe to its end, or goes on with the run of the same `name`.
 
+    Each flag of `python -m ray_ddp.train` is a keyword, as in `num_workers=4`. The call uses the
+    Ray that the process is connected to, or else `address` or RAY_ADDRESS, or else a local one.
     The caller's random generators, file descriptors and process group are left as they were.
     Calls from several threads that train in this process take turns.
 
@@ -140,10 +151,10 @@ def fit(
         recipe: A Recipe, a built-in recipe's name, "file.py[:attr]" or "module[:attr]". Or a
             function without arguments that runs your own loop, and calls `ray_ddp.start`.
         config: A YAML file of settings, over which the keywords win.
+        init_from, fork_from: A path, a `Result` or Ray's `Checkpoint`.
         option: The recipe's own options by name, also those that have a setting's name.
         report_to_tune: Whether, in a trial of Ray Tune, to report each evaluation.
-        settings: The recipe's other options. Every other keyword is the flag of that name in
-            `python -m ray_ddp.train --help`.
+        settings: The recipe's other options.
 
     Raises:
         InputError: If the settings, the recipe or the data cannot be used.

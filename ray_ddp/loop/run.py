@@ -69,8 +69,14 @@ class Reporter(abc.ABC):
 class Run(Reporter):
     """One rank's view of the run, which callbacks get.
 
-    Its public members are `model`, `optimizer` (a dict if the recipe has several), `rank`,
-    `device`, `step`, `epoch`, `scores`, `log`, `log_text`, `log_image` and `stop`.
+    Attributes:
+        model, optimizer: The bare model; and the optimizer, or a dict if the recipe has several.
+        rank, device: Those of this worker.
+        step, epoch: The number of steps finished; and the last one's epoch, counted from 1.
+        scores: The latest evaluation's, as `val_NAME`. `after_evaluation` may add to them.
+
+    Methods:
+        log, log_text, log_image, stop
     """
 
     def __init__(

@@ -189,10 +189,11 @@ class Schedulers(LearningRates):
         }
 
     def load_state_dict(self, state: StateDict) -> None:
-        """Restores the schedulers. In a longer run they go on as if they had known all along."""
+        """Restores the schedulers. In a longer run or a fork, they take their steps again."""
         self._intervals, self._evaluations = state["intervals"], state["evaluations"]
         for name, scheduler in self._schedulers.items():
-            if state["total"] == self._total or scheduler.follows_score or not self._reads_total:
+            is_same = state["total"] == self._total or not self._reads_total
+            if scheduler.follows_score or (is_same and not state.get("is_parents")):
                 scheduler.load_states(state["members"][name])
                 continue
             groups = self._optimizers[name].param_groups

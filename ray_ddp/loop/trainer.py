@@ -215,10 +215,11 @@ class Trainer:
         self._log(run.scores)
         shown = means(progress.since_epoch, "train_") | run.scores
         ends_epoch = run.cadence.ends_epoch(run.step)
-        run.records.event(Evaluated(run.step, run.epoch, run.cadence.epochs, ends_epoch, shown))
+        place = run.step, run.epoch, run.cadence.epochs, ends_epoch
+        run.records.event(Evaluated(*place, shown, self._score[1]))
         if regular:
             progress.since_epoch = {}
-        if self.is_steered and not run.finished:
+        if self.is_steered:  # a run that has finished does so whatever the verdict
             self.stop = run.world.await_verdict(run.step)
         if is_savable:
             self._save(skippable=not (run.finished or self.stop))

@@ -233,7 +233,8 @@ class Loops:
         is_last = self._is_at_limit()
         if has_scores:  # after the outermost loop's last item, a stop would save no work
             is_final = is_last or (loop.index == loop.source.length and len(position.loops) == 2)
-            stop = records.report_scores(waits=not (stop or is_final)) or stop
+            verdict = records.report_scores()
+            stop = stop if is_final else stop or verdict
         by_count = config.checkpoint_every and step % config.checkpoint_every == 0
         is_needed = bool(stop or is_last or (ends and loop.index == loop.source.length))
         due = Due.REGULAR if is_needed or ends or by_count else wants_save

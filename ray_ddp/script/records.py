@@ -12,8 +12,9 @@ import torch
 from ray_ddp.callback import StateDict, Stateful
 from ray_ddp.checkpoint.clock import Due
 from ray_ddp.checkpoint.code import Code
-from ray_ddp.checkpoint.fork import is_copied, take_new_hyperparameters
+from ray_ddp.checkpoint.fork import Fork, fork_at
 from ray_ddp.checkpoint.formats.v1 import States, stored_info
+from ray_ddp.checkpoint.hyperparameters import Buffers, take_new_hyperparameters
 from ray_ddp.checkpoint.identity import describe_settings
 from ray_ddp.checkpoint.manager import CheckpointManager
 from ray_ddp.checkpoint.manifest import SAVED, Checkpoints, name_of
@@ -70,6 +71,7 @@ class _Found:
 
     step: int | None = None  # of the checkpoint to resume from
     finished: Summary | None = None
+    fork: Fork | None = None  # set if that checkpoint is still the parent's
     changes: str = ""
     notes: list[str] = field(default_factory=list)
 
@@ -94,7 +96,7 @@ class Records:
         self._state = TrainState(launch.world)
         self._saved = 0, 0
         self._non_finite, self._has_weights = count_non_finite(registry.trained), False
-        self._speed = _Speed()
+        self._speed, self._buffers = _Speed(), Buffers(registry.trained)
         for name, part in registry.parts().items():
             self.add(name, part)
         self.add("progress", self.progress)
@@ -131,7 +133,9 @@ class Records:
             weights, origin = initial_weights(init_from), str(open_folder(init_from))
             self._found.notes.append(load_matching(registry.model, weights, origin))
         registry.strategy.broadcast_weights()
-        self._identity["hyperparameters"] = self._state.hyperparameters()
+        self._identity["hyperparameters"] = self._state.hyperparameters() | self._buffers.checksums
+        if self._found.fork:
+            self._buffers.hold(self._found.fork)
         if self.resumes:
             states = self._read()
             # The rest waits for the saved step, on the way to which the script may change it.
@@ -192,11 +196,11 @@ class Records:
         self.row_is_due = False
         self._world.stopwatch.read()  # so that it lets go of a GPU's events
 
-    def report_scores(self, waits: bool) -> StopReason | None:
-        """Tells the sweep of the new scores. Returns its answer, if that is waited for."""
+    def report_scores(self) -> StopReason | None:
+        """Tells the sweep of the new scores, and returns its answer."""
         step, scores, self.new_scores = self.progress.step, self.new_scores, {}
         self.log.event(Evaluated(step, self.epoch, None, False, scores))
-        return self._world.await_verdict(step) if waits else None
+        return self._world.await_verdict(step)
 
     def wants_save(self) -> Due:
         """Tells whether the clock asks for one. Rank 0's answer counts.
@@ -242,6 +246,8 @@ class Records:
             if world.rank == 0:
                 report_finished_run(launch.config, launch.folder, self._found.finished["steps"])
             return RunOutcome(None, self._found.finished, already_finished=True)
+        if not stop and launch.config.is_steered and world.broadcast(bool(self.new_scores)):
+            self.report_scores()
         if not stop and (self.row_is_due or self.next_row):
             self.write_row(step, dict(self.next_row))
         summary = {
@@ -290,8 +296,11 @@ class Records:
         if is_result(summary := read_summary(folder)) and has_weights(folder):
             found.finished = summary
         given = self._stored, manifest, self._launch.code, self._identity
-        is_fork = manifest and is_copied(self._stored, manifest["position"])
-        if not is_fork and (changes := changes_since(checkpoints, *given)):
+        found.fork = fork_at(self._stored, manifest["position"]) if manifest else None
+        if found.fork:
+            parent = self._stored["settings"]["fork_from"]
+            found.notes.append(f"Forking {parent} at step {found.step:,}")
+        elif changes := changes_since(checkpoints, *given):
             found.changes = changes.replace("the recipe's code", "the script")
             found.notes.append(f"Note: {found.changes}. Further steps use what is there now.")
         return found
@@ -299,7 +308,8 @@ class Records:
     def _read(self) -> States:
         with self._world.monitor.extend_timeout(), self._reading():
             states = states_of(self._checkpoints.newest_good()[0]) if self._checkpoints else {}
-        take_new_hyperparameters(states, self._stored, self._identity["hyperparameters"])
+        if self._found.fork:
+            take_new_hyperparameters(states, self._found.fork, self._identity["hyperparameters"])
         return states
 
     def _reading(self) -> contextlib.AbstractContextManager[None]:
@@ -307,6 +317,7 @@ class Records:
 
     def _restore(self, states: States, without: Collection[str]) -> None:
         self._state.restore({n: s for n, s in states.items() if n not in without}, self._shares)
+        self._buffers.put_back()
         if self._shares:
             self._shares.close()
 

@@ -31,8 +31,13 @@ Item = TypeVar("Item")
 class ScriptRun(Reporter):
     """One rank's view of a run with your own loop.
 
-    Its public members are `epochs`, `batches`, `steps`, `backward`, `state`, `log`, `log_text`,
-    `log_image`, `stop`, `barrier`, `step`, `epoch`, `rank`, `world_size` and `device`.
+    Attributes:
+        state: A dict of tensors and plain values that is saved, and that `start` restores.
+        step, epoch: The number of steps finished; and the epoch under way, counted from 1.
+        rank, world_size, device: This worker's place.
+
+    Methods:
+        epochs, batches, steps, backward, log, log_text, log_image, stop, barrier
     """
 
     def __init__(self, launch: Launch, named: Mapping[str, object], package: str) -> None:

@@ -8,7 +8,7 @@ from collections.abc import Mapping
 import torch
 
 from ray_ddp.checkpoint.code import Code
-from ray_ddp.checkpoint.fork import take_new_hyperparameters
+from ray_ddp.checkpoint.hyperparameters import Buffers, take_new_hyperparameters
 from ray_ddp.checkpoint.identity import describe_optimizers
 from ray_ddp.checkpoint.manifest import Checkpoints, name_of
 from ray_ddp.checkpoint.migrations import migrate_states
@@ -78,6 +78,7 @@ def open_run(
     stored = read_config(checkpoints.folder) if checkpoints and checkpoints.any_written() else None
     frozen = origin_of(workload.model) if checkpoints else None
     start = start_of(workload.built) if checkpoints else None
+    buffers = Buffers(workload.model)
     strategy = build_strategy(workload, world)
     identity["optimizer"] = describe_optimizers(strategy.optimizers.named)
     own_resume, checkpoint, shares = None, None, None
@@ -121,13 +122,16 @@ def open_run(
     steps = resume.total_steps, resume.step
     trainer = build_trainer(workload, plan, *steps, strategy, world, code, writer, place)
     run = trainer.run
-    identity["hyperparameters"] = own = trainer.engine.hyperparameters()
+    identity["hyperparameters"] = own = trainer.engine.hyperparameters() | buffers.checksums
     if resume.resumes:
         states = states_of(checkpoint) if checkpoint else {}
         if states:
             migrate_states(states, strategy.optimizers.given, set(strategy.model.parameters()))
-            take_new_hyperparameters(states, stored, own)
+        if resume.fork:
+            take_new_hyperparameters(states, resume.fork, own)
+            buffers.hold(resume.fork)
         trainer.engine.restore(states, shares)
+        buffers.put_back()
     if shares:
         shares.close()
     if resume.is_edited:

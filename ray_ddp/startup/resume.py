@@ -4,7 +4,7 @@ import logging
 from dataclasses import dataclass, field
 
 from ray_ddp.checkpoint.code import Code, edits, read_bundle
-from ray_ddp.checkpoint.fork import is_copied
+from ray_ddp.checkpoint.fork import Fork, fork_at
 from ray_ddp.checkpoint.frozen import repair
 from ray_ddp.checkpoint.identity import changed_streams, refuse_changes
 from ray_ddp.checkpoint.manifest import Checkpoint, Checkpoints, Manifest, name_of
@@ -33,6 +33,7 @@ class ResumePlan:
     halved_from: int | None = None  # the size that was given, if that did not fit into memory
     resumes: bool = False
     is_edited: bool = False  # whether the code or the data may differ from the checkpoint's
+    fork: Fork | None = None  # set if that checkpoint is still the parent's
     step: int = 0  # of the checkpoint that it resumes from
     total_steps: int = 0  # that the schedule is to span; 0: as the settings say
     finished: Summary | None = None  # set if there is nothing left to do
@@ -202,9 +203,9 @@ def plan_resume(
     checkpoint, complaints = checkpoints.newest_good()
     manifest, cadence = checkpoint.manifest, _cadence(config, stored, checkpoint.manifest)
     step, path = manifest["step"], folder.path(name_of(manifest["step"]))
-    is_fork = is_copied(stored, manifest["position"])
+    fork = fork_at(stored, manifest["position"])
     try:
-        if is_fork and step >= cadence.last_step and not config.is_steered:
+        if fork and step >= cadence.last_step and not config.is_steered:
             raise InputError(
                 f"--fork-from has a checkpoint of step {step:,}, so this run would take no step. "
                 "Give a higher --epochs or --steps, or an earlier checkpoint's folder."
@@ -220,8 +221,9 @@ def plan_resume(
     plan.resumes, plan.step = True, step
     plan.notes += [f"{each}; using {path}" for each in complaints]
     plan.notes += _config_notes(folder)
-    if is_fork:
-        plan.is_edited = True
+    if fork:
+        plan.is_edited, plan.fork = True, fork
+        plan.notes.append(f"Forking {stored['settings']['fork_from']} at step {step:,}")
     elif changed := changes_since(checkpoints, stored, manifest, code, identity):
         plan.is_edited = True
         plan.notes.append(

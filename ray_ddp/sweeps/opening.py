@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Sequence
 
 from ray_ddp.checkpoint.code import edits, read_bundle
+from ray_ddp.checkpoint.fork import checkpoint_at
 from ray_ddp.checkpoint.identity import describe_settings
 from ray_ddp.checkpoint.manifest import Checkpoints
 from ray_ddp.config import RUN, SETTINGS, Config, flag, named_options
@@ -15,7 +16,7 @@ from ray_ddp.script.spec import Script
 from ray_ddp.startup.resume import stored_run
 from ray_ddp.store.folder import Folder
 from ray_ddp.store.run import Document
-from ray_ddp.sweeps.plan import Plan
+from ray_ddp.sweeps.plan import Plan, own_keywords
 from ray_ddp.sweeps.record import Record, Status, TrialRecord
 from ray_ddp.sweeps.settings import SweepSettings
 from ray_ddp.sweeps.space import Values, shown
@@ -34,7 +35,7 @@ def open_record(
 
     Raises InputError if the folder holds another sweep.
     """
-    settings, record = _shared_settings(config, sweep), Record.read(folder)
+    settings, record = _shared_settings(config, sweep, drawn[0]), Record.read(folder)
     if record is None or not any(_has_begun(folder, trial) for trial in record.trials):
         record = Record(settings)
     elif changes := list(_changes(record, settings, sweep, drawn)):
@@ -77,6 +78,8 @@ def check_trials(
             with running_users_code("before any trial started"), no_ray_started():
                 request = plan.request(trial, trained)
                 spec = request.load()
+                if spec.config.fork_from and not _has_begun(folder, trial):
+                    checkpoint_at(spec.config.fork_from)
                 if data_is_here and isinstance(spec.recipe, Recipe):
                     with advised(None), paging.enabled(spec.config.shard != "none"):
                         workload = try_workload(spec.recipe, spec.config)
@@ -95,12 +98,14 @@ def _has_begun(folder: Folder, trial: TrialRecord) -> bool:
     return bool(trial.steps) or Checkpoints(folder.child(trial.name)).any_written()
 
 
-def _shared_settings(config: Config, sweep: SweepSettings) -> Document:
-    """Returns those that were given, by their flags. The others follow from the code."""
+def _shared_settings(config: Config, sweep: SweepSettings, values: Values) -> Document:
+    """Returns those given and not searched, by their flags. The others follow from the code."""
     given = describe_settings(config)["settings"]
     names = [name for name, each in SETTINGS.items() if each.metadata["group"] == RUN]
     settings = {name: given[name] for name in (*names, *SHARED)}
     settings |= {name: str(value) for name, value in named_options(given["options"]).items()}
+    searched = {*values, *named_options(own_keywords(values))}
+    settings = {name: value for name, value in settings.items() if name not in searched}
     if sweep.scheduler == "pbt":
         settings |= {"scheduler": "pbt", "decide_after": sweep.decide_after}
     return {flag(name): value for name, value in settings.items() if value is not None}

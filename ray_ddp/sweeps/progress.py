@@ -113,8 +113,8 @@ class Progress:
         if event.step > known and event.scores:  # or else a resume has taken these steps again
             record.metric = record.metric or _full_metric(self._metric, event.scores)
             if (score := event.scores.get(record.metric.partition(":")[2])) is not None:
-                trial.steps.append(known := event.step)
-                trial.scores.append(score if math.isfinite(score) else None)
+                known = event.step
+                trial.add_score(known, score if math.isfinite(score) else None, event.ranking)
                 trial.stops = not self._scheduler.goes_on(trial) or trial.stops
                 record.write(self._folder)
         if trial.stops and event.step >= known:
@@ -122,7 +122,7 @@ class Progress:
 
     def _on_end(self, trial: TrialRecord, ended: Ended) -> None:
         self._steps.pop(trial.name, None)
-        trial.status, trial.error = ended.status, ended.error
+        trial.status, trial.error, trial.finished_at = ended.status, ended.error, ended.steps
         if ended.status is Status.WAITING:
             trial.error = None
             self._make_room(trial, ended)

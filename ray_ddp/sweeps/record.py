@@ -32,9 +32,22 @@ class TrialRecord:
     status: Status = Status.WAITING
     steps: list[int] = field(default_factory=list)  # of its evaluations, with its parent's
     scores: list[float | None] = field(default_factory=list)  # of its own; None: not finite
+    score: float | None = None  # of the weights that its run keeps: the best, or else the last
+    ranking: list[float] | None = None  # by which the run has picked those
+    finished_at: int = 0
     parent: str | None = None
     stops: bool = False  # whether the scheduler has told it to pause
     error: str | None = None
+
+    @property
+    def last_step(self) -> int:
+        return max([self.finished_at, *self.steps])
+
+    def add_score(self, step: int, score: float | None, ranking: list[float] | None) -> None:
+        self.steps.append(step)
+        self.scores.append(score)
+        if self.ranking is None or (ranking or []) > self.ranking:
+            self.score, self.ranking = score, ranking
 
     def wake(self) -> None:
         self.status, self.stops, self.error = Status.WAITING, False, None
@@ -80,12 +93,9 @@ class Record:
             return float("-inf")
         return -score if (self.metric or "").startswith("min") else score
 
-    def best_score(self, trial: TrialRecord) -> float | None:
-        return max(trial.scores, key=self.gain, default=None)
-
     def is_sound(self, trial: TrialRecord) -> bool:
         has_ended_badly = trial.status in (Status.DIVERGED, Status.FAILED)
-        return self.best_score(trial) is not None and not has_ended_badly
+        return trial.score is not None and not has_ended_badly
 
     def ranked(self) -> list[TrialRecord]:
         """Returns the trials, the best first. Those that have diverged or failed come last."""
@@ -93,7 +103,7 @@ class Record:
         def merit(trial: TrialRecord) -> tuple[bool, float, bool]:
             return (
                 self.is_sound(trial),
-                self.gain(self.best_score(trial)),
+                self.gain(trial.score),
                 trial.status is Status.FINISHED,
             )
 

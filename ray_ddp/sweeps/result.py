@@ -13,15 +13,25 @@ from ray_ddp.sweeps.space import shown
 
 @dataclass(frozen=True)
 class Trial:
-    """One run of a sweep. It can be passed wherever a run's folder is asked for."""
+    """One run of a sweep. It can be passed wherever a run's folder is asked for.
+
+    Attributes:
+        path, name: The run folder, and its name.
+        values: The searched settings and options.
+        status: "finished", "stopped", "diverged" or "failed".
+        steps: How far it has trained.
+        score: That of the weights that `load_model` gives, or None.
+        parent: The name of the trial that it is a fork of, or None.
+        error: Why it has diverged or failed, or None.
+    """
 
     path: str
     name: str
-    values: dict[str, Option]  # the searched ones
+    values: dict[str, Option]
     status: str
     steps: int
-    score: float | None  # that of its best evaluation
-    parent: str | None  # the trial that it is a fork of
+    score: float | None
+    parent: str | None
     error: str | None
 
     def __fspath__(self) -> str:
@@ -30,13 +40,20 @@ class Trial:
 
 @dataclass(frozen=True)
 class SweepResult:
-    """A finished sweep. Its `trials` are in the order of their scores, the best first."""
+    """A finished sweep.
+
+    Attributes:
+        path, name: The sweep's folder, and its name.
+        metric: What ranks the trials, as in "max:val_accuracy".
+        best, trials: The best `Trial`; and all of them, the best first.
+        command: What trains the best trial again. For a fork, it has a line for each run.
+    """
 
     path: str
     name: str
     metric: str
     best: Trial
-    command: str  # that trains the best trial again; a line for each run if that is a fork
+    command: str
     trials: list[Trial] = field(repr=False)
 
 
@@ -47,8 +64,8 @@ def result_of(folder: Folder, name: str, record: Record, commands: Sequence[str]
             name=each.name,
             values=shown(each.values),
             status=each.status.value,
-            steps=max(each.steps, default=0),
-            score=record.best_score(each),
+            steps=each.last_step,
+            score=each.score,
             parent=each.parent,
             error=each.error,
         )

@@ -35,7 +35,7 @@ def table_lines(
     heading = ["trial", "status", "steps", _metric(record), *shown(record.trials[0].values)]
     keys, rows = record.trials[0].values, [heading + ["fork of"] * has_forks]
     for trial in trials:
-        step = (steps or {}).get(trial.name, max(trial.steps, default=0))
+        step = (steps or {}).get(trial.name, trial.last_step)
         values = ("default" if trial.values[k] is None else str(trial.values[k]) for k in keys)
         parent = f"{trial.parent} at {trial.forked_at:,}" if trial.parent else "-"
         cells = [trial.name, trial.status, f"{step:,}", _score(record, trial), *values]
@@ -57,7 +57,7 @@ def ending_line(record: Record, trial: TrialRecord) -> str:
     line = f"{trial.name} ({values_text(trial)}) {trial.status}"
     if trial.error:
         return f"{line}: {trial.error}"
-    return f"{line} at step {max(trial.steps, default=0):,}: {result_text(record, trial)}"
+    return f"{line} at step {trial.last_step:,}: {result_text(record, trial)}"
 
 
 def values_text(trial: TrialRecord) -> str:
@@ -73,5 +73,5 @@ def _metric(record: Record) -> str:
 
 
 def _score(record: Record, trial: TrialRecord) -> str:
-    score = record.best_score(trial)
+    score = trial.score
     return "-" if score is None else score_text(_metric(record), score)

@@ -3,8 +3,10 @@
 It is on the sweep's own machine, where the recipe, the data and the credentials are.
 """
 
+import collections
 import dataclasses
 import os
+import sys
 import time
 from dataclasses import dataclass
 from pathlib import Path
@@ -13,11 +15,10 @@ from typing import TypeAlias
 from ray import tune
 
 from ray_ddp.errors import Diverged, RayDDPError, RunStopped, users_traceback
-from ray_ddp.events import Evaluated, Event, Notice, StepsTaken, WarningRaised
-from ray_ddp.launch.capture import notes_and_warnings_sent_to
+from ray_ddp.events import Evaluated, Event, Notice, Printed, StepsTaken, WarningRaised
+from ray_ddp.launch.capture import lines_sent_to, notes_and_warnings_sent_to
 from ray_ddp.launch.fit import launch
 from ray_ddp.launch.ray.driver_process import DriverProcess
-from ray_ddp.launch.ray.tune_trial import final_scores
 from ray_ddp.launch.steering import Steering
 from ray_ddp.packaging.bundle import open_bundle, open_script, spec_in
 from ray_ddp.recipe import Recipe
@@ -26,6 +27,7 @@ from ray_ddp.sweeps.plan import Plan
 from ray_ddp.sweeps.record import Status, TrialRecord
 
 PROGRESS_SECONDS = 1.0
+LAST_LINES = 3  # of a failed script's standard error
 
 
 @dataclass(frozen=True)
@@ -34,6 +36,7 @@ class Ended:
 
     status: Status
     error: str | None = None
+    steps: int = 0  # of a finished run
 
 
 Message: TypeAlias = Event | Ended | None  # None is a trial's first
@@ -56,6 +59,13 @@ def run_trial(config: dict[str, TrialRecord], shared: Shared) -> None:
     trial, told_at = config["trial"], 0.0
     steering = Steering(driver=shared.driver, fork_server=shared.fork_server)
 
+    last_lines = collections.deque[str](maxlen=LAST_LINES)
+
+    def keep(event: Event) -> None:
+        assert isinstance(event, Printed)
+        last_lines.append(f"  {event.text}")
+        print(event.text, file=sys.__stderr__)
+
     def goes_on(event: Event | None) -> bool:
         nonlocal told_at
         if isinstance(event, StepsTaken) and time.monotonic() - told_at > PROGRESS_SECONDS:
@@ -71,15 +81,19 @@ def run_trial(config: dict[str, TrialRecord], shared: Shared) -> None:
         shared.driver.imitate()
         plan, trained = _opened(shared)
         request = plan.request(trial, trained, steering)
-        with steering.by(goes_on), notes_and_warnings_sent_to(steering.events.put):
-            result = launch(request)
-        _report(Evaluated(result.steps, 0, None, True, final_scores(result.summary)))
-        ended = Ended(Status.FINISHED)
+        with (
+            steering.by(goes_on),
+            notes_and_warnings_sent_to(steering.events.put),
+            lines_sent_to(keep, stderr=True),
+        ):
+            ended = Ended(Status.FINISHED, steps=launch(request).steps)
     except RunStopped:
         ended = Ended(Status.STOPPED)
     except RayDDPError as error:
         status = Status.DIVERGED if isinstance(error, Diverged) else Status.FAILED
-        ended = Ended(Status.WAITING if error.lacks_workers else status, str(error))
+        # A script's parser says what is wrong only there.
+        text = "\n".join([str(error), *(last_lines if "script" in shared.plan.given else ())])
+        ended = Ended(Status.WAITING if error.lacks_workers else status, text)
     except Exception as error:
         ended = Ended(Status.FAILED, users_traceback(error))
     _report(ended)

@@ -85,6 +85,16 @@ def test_a_score_that_is_not_finite_is_never_the_best():
     assert record.ranked()[0].values == {"lr": 0.5}
 
 
+@pytest.mark.parametrize(("rankings", "kept"), [([1, 3, 3], 0.2), ([None] * 3, 0.3)])
+def test_a_trials_score_is_that_of_the_weights_that_its_run_keeps(rankings, kept):
+    progress = opened("lr=0.1", metric="min:loss")
+    trial = progress.next_trial()
+    for step, ranking in enumerate(rankings, 1):
+        event = Evaluated(step, step, None, True, {"val_loss": step / 10}, ranking and [ranking])
+        progress.on_message(trial, event)
+    assert trial.score == kept
+
+
 def test_the_metric_and_the_first_rung_can_be_chosen():
     found = lengths(play(opened(metric="max:loss", decide_after=2)))
     assert (found[0.9], found[0.1]) == (10, 2)

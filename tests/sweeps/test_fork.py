@@ -1,13 +1,15 @@
 """--fork-from against a plain loop that changes its hyperparameters midway."""
 
+import dataclasses
 import functools
 from pathlib import Path
 
 import pytest
 import torch
+from torch.optim.lr_scheduler import CosineAnnealingLR, LinearLR, MultiStepLR, SequentialLR
 
 import ray_ddp
-from ray_ddp.checkpoint.fork import hyperparameters_in, take_new_hyperparameters
+from ray_ddp.checkpoint.hyperparameters import hyperparameters_in, take_new_hyperparameters
 from tests import runs
 from tests.processes import run_ranks
 from tests.sweeps import small
@@ -78,14 +80,85 @@ def test_what_cannot_be_forked_is_refused():
         fit(small.recipe, fork_from="runs/parent")
 
 
+def rates(run):
+    return {row["step"]: row["lr"] for row in runs.metrics(run) if row["step"] > 8}
+
+
+def warm_then_cosine(optimizer, total, warm):
+    parts = LinearLR(optimizer, 0.1, 1, warm), CosineAnnealingLR(optimizer, total - warm)
+    return SequentialLR(optimizer, list(parts), [warm])
+
+
+def in_steps(optimizer, total, warm):
+    return MultiStepLR(optimizer, [warm, total - 2])
+
+
+@pytest.mark.parametrize(
+    ("scheduler", "before", "now"),
+    [
+        (None, {"schedule": "cosine"}, {"schedule": "constant"}),
+        (None, {"warmup_steps": 12}, {"lr": 0.02}),
+        (warm_then_cosine, {"warm": 10}, {"warm": 2, "lr": 0.02}),
+        (in_steps, {"warm": 4}, {"warm": 12}),
+    ],
+)
+def test_a_fork_has_the_rates_of_a_run_that_began_with_its_settings(scheduler, before, now):
+    options = small.recipe.options | {"warm": 1}
+    recipe = dataclasses.replace(
+        small.recipe, scheduler=scheduler, scheduler_interval=None, options=options
+    )
+    parent = fit(recipe, max_steps=8, **before)
+    fit(recipe, name="fork", fork_from=parent, log_every=1, **now)
+    fit(recipe, name="fresh", log_every=1, **now)
+    assert rates("fork") == pytest.approx(rates("fresh"))
+
+
+def with_buffers(info=None, scale=1.0):
+    net = torch.nn.Sequential(torch.nn.Linear(4, 1), torch.nn.BatchNorm1d(1))
+    net.register_buffer("scale", torch.tensor([scale]))
+    return net
+
+
+def loop_with_buffers(scale=1.0, milestone=3):
+    net = with_buffers(scale=scale)
+    sgd = torch.optim.SGD(net.parameters(), 0.01)
+    run = ray_ddp.start(model=net, optimizer=sgd, scheduler=MultiStepLR(sgd, [milestone]))
+    for _ in run.steps(16):
+        net(torch.eye(4)).square().sum().backward()
+        sgd.step()
+
+
+@pytest.mark.parametrize("is_script", [False, True])
+def test_a_constant_buffer_is_the_forks_own_and_a_changing_one_the_parents(is_script):
+    def train(scale, **settings):
+        if is_script:
+            return fit(functools.partial(loop_with_buffers, scale), **settings)
+        options = {"scale": scale, "decay": 0.0}
+        return fit(
+            dataclasses.replace(small.recipe, model=with_buffers, options=options), **settings
+        )
+
+    parent = train(1.0, max_steps=8)
+    weights = runs.weights(train(3.0, fork_from=parent).path)
+    assert (weights["scale"], weights["1.num_batches_tracked"]) == (3, 16)
+    with pytest.raises(ray_ddp.InputError, match="may be a random draw"):
+        train(3.0, fork_from=parent, seed=1)
+
+
+def test_a_script_cannot_change_the_curve_of_its_scheduler():
+    parent = fit(loop_with_buffers, max_steps=8)
+    with pytest.raises(ray_ddp.InputError, match="cannot change milestones/"):
+        fit(functools.partial(loop_with_buffers, milestone=12), fork_from=parent)
+
+
 def test_a_rate_that_warms_up_from_zero_or_is_a_tensor_changes_in_proportion():
     def state(peak, rate, momentum=0.9):
         group = {"lr": torch.tensor(rate), "initial_lr": peak, "betas": (momentum, 0.99)}
         return {"optimizer": {"state": {0: {"step": 3}}, "param_groups": [group]}}
 
-    fork = {"position": [3, 3], "hyperparameters": hyperparameters_in(state(0.5, 0.0))}
-    states = state(0.5, 0.25) | {"progress": {"step": 3, "evaluated_step": 3}}
-    take_new_hyperparameters(states, {"fork": fork}, hyperparameters_in(state(2.0, 0.0, 0.8)))
+    fork = {"had_schedule": False, "hyperparameters": hyperparameters_in(state(0.5, 0.0))}
+    states = state(0.5, 0.25)
+    take_new_hyperparameters(states, fork, hyperparameters_in(state(2.0, 0.0, 0.8)))
     assert states["optimizer"] == state(2.0, 1.0, 0.8)["optimizer"]
 
 

@@ -14,7 +14,7 @@ from ray_ddp import InputError
 from ray_ddp.cli.flags import Parser
 from ray_ddp.config import Config
 from ray_ddp.script.spec import Script
-from ray_ddp.sweep import parser_for_sweep
+from ray_ddp.sweep import build_parser
 from ray_ddp.sweeps.plan import Plan
 from ray_ddp.sweeps.record import Record
 from ray_ddp.sweeps.settings import SweepSettings
@@ -104,7 +104,7 @@ def test_a_bad_search_is_refused_with_its_fix(words, message):
 
 def test_a_file_can_hold_the_search():
     Path("s.yaml").write_text("search:\n  lr: [1e-2, 1e-3]\n  decay: 0:1\ntrials: 4\nepochs: 2\n")
-    given = parser_for_sweep().parse_settings(["--config", "s.yaml"])
+    given = build_parser().parse_settings(["--config", "s.yaml"])
     settings = SweepSettings.taken_from(given)
     assert len(Space(settings.search, OPTIONS).draw(settings.trials, 0)) == 4
     assert given == {"epochs": "2"}

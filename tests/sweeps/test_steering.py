@@ -36,6 +36,21 @@ def test_a_pause_at_every_evaluation_costs_no_step_and_changes_no_bit(trained):
     assert [(event.step, event.scores["val_loss"]) for event in seen] == logged
 
 
+def test_a_script_reports_what_it_logs_after_its_loop_and_nothing_twice():
+    def loop():
+        net = small.model()
+        run = ray_ddp.start(model=net)
+        for step in run.steps(5):
+            net(small.data()[0].tensors[0]).sum().backward()
+            if step == 2:
+                run.log("val_loss", 3.0)
+        run.log("val_last", 1.0)
+
+    seen = []
+    steered(loop, lambda event: not seen.append((event.step, event.scores)))
+    assert seen == [(3, {"val_loss": 3.0}), (5, {"val_last": 1.0})]
+
+
 def test_an_error_of_the_one_who_steers_saves_the_run_and_is_raised():
     with pytest.raises(ZeroDivisionError):
         steered(small.recipe, lambda event: 1 / (8 - event.step))

@@ -104,7 +104,7 @@ def read_images(
     skip_bad_images: bool = False,
     pixel_range: GivenRange = None,
 ) -> tuple[ArrayDataset, ArrayDataset]:
-    """Training and validation sets of uint8 RGB squares. docs/images.md lists the layouts.
+    """Returns training and validation sets of uint8 RGB squares; see docs/guides/images.md.
 
     `pixel_range` gives the values of black and white in images of more than 8 bits, as a pair or
     as "0,4095". Without it they must all fit one usual scale.

@@ -48,15 +48,10 @@ def launch_in_trial(
 
     with _compat.trial_kept_alive(config.timeout), steering.by(goes_on):
         result = launch(request)
-    if scores := final_scores(result.summary):
+    if reported < 0:  # the run was finished already
+        scores = {n: v for n, v in result.summary.items() if n.startswith("val_") and v is not None}
         report(result.steps, scores)
     return result
-
-
-def final_scores(summary: Summary) -> dict[str, float]:
-    """Returns the scores of a run that was finished already, or that logs them after its loop."""
-    names = (name for name in summary if name.startswith("val_") and name != "val_samples")
-    return {name: summary[name] for name in names if summary[name] is not None}
 
 
 def _placed(config: Config) -> Config:
