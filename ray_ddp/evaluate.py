@@ -1,6 +1,5 @@
 """Score a run: loss, accuracy, precision and recall by class, and a confusion matrix."""
 
-import dataclasses
 from typing import TYPE_CHECKING
 
 from ray_ddp.cli.flags import Parser
@@ -11,9 +10,8 @@ from ray_ddp.utils.parsers import whole
 from ray_ddp.utils.wording import escaped, for_terminal
 
 if TYPE_CHECKING:
-    import torch
-
     from ray_ddp.inference.saved import SavedRun
+    from ray_ddp.inference.scoring import Evaluation
     from ray_ddp.inference.splits import Selection
 
 
@@ -31,44 +29,44 @@ def main(arguments: list[str]) -> None:
         "--generate-samples", metavar="N", help="for the recipe's `generate` (default: the run's)"
     )
     parser.add_image_flags("go on without images that cannot be read")
-    parser.add_use_gpu()
+    parser.add_workers()
     parser.add_output("for the confusion matrix (default: RUN/confusion.png)")
     given = parser.parse_args(arguments)
+    most = given.generate_samples
+    most = most and parse_value("generate_samples", whole(0), most)
 
-    from ray_ddp.checkpoint.run_config import read_config
-    from ray_ddp.inference.output import choose_device
     from ray_ddp.inference.saved import open_saved_run
-    from ray_ddp.inference.splits import select
+    from ray_ddp.inference.scoring import evaluations
+    from ray_ddp.inference.splits import Choice
+    from ray_ddp.inference.workers import Placement, session
 
-    device = choose_device(given.use_gpu)
-    saved = open_saved_run(given.run, given.weights, given.recipe, given.trust_code)
-    saved = saved.with_pixel_range(given.pixel_range)
-    if given.generate_samples is not None:
-        saved.settings["generate_samples"] = parse_value(
-            "generate_samples", whole(0), given.generate_samples
-        )
-    stored = read_config(saved.folder) or {}
-    chosen = select(saved, stored, given.data, given.split, given.skip_bad_images, given.weights)
-    if given.output and len(chosen) > 1:
-        raise InputError("--output names one picture, and each validation set gets one. Drop it.")
-    print(for_terminal(f"Weights: {saved.weights_file}"))
-    for each in chosen:
-        _report(dataclasses.replace(saved), each, device, given.output)
+    with session(Placement(given.num_workers, given.use_gpu, given.address)) as opened:
+        saved = open_saved_run(given.run, given.weights, given.recipe, given.trust_code)
+        saved = saved.with_pixel_range(given.pixel_range)
+        if most is not None:
+            saved.settings["generate_samples"] = most
+        if given.batch_size:  # a loss that couples its samples keeps the run's batches
+            saved.settings["micro_batch_size"] = given.batch_size
+        choice = Choice(given.data, given.split, given.skip_bad_images, given.weights)
+        chosen, results = evaluations(opened, saved, choice)
+        if given.output and len(chosen) > 1:
+            raise InputError(
+                "--output names one picture, and each validation set gets one. Drop it."
+            )
+        print(for_terminal(f"Weights: {saved.weights_file}"), flush=True)
+        for each, result in zip(chosen, results, strict=True):
+            _report(saved, each, result, given.output)
 
 
 def _report(
-    saved: "SavedRun", chosen: "Selection", device: "torch.device", output: str | None
+    saved: "SavedRun", chosen: "Selection", result: "Evaluation", output: str | None
 ) -> None:
-    from ray_ddp.inference.forward import scoring_recipe
     from ray_ddp.inference.output import write_output
-    from ray_ddp.inference.scoring import per_class, score
+    from ray_ddp.inference.scoring import per_class
     from ray_ddp.report.pictures import class_name, confusion_picture, png
     from ray_ddp.report.text import scores
 
-    saved.recipe = scoring_recipe(
-        saved.model, chosen.dataset, saved.recipe, saved.options, saved.settings, device
-    )
-    result, classes = score(saved, chosen.dataset, device), saved.info.classes
+    classes = saved.info.classes
     print(f"{result.scores['val_samples']:,} samples: {scores(result.scores, 'val_', None)}")
     print(for_terminal(f"Data: {chosen.description}"))
     if not result.confusion:

@@ -1,13 +1,13 @@
 """The flags that the commands share. Imports nothing slow."""
 
 import argparse
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
 from typing import Any, NoReturn
 
 from ray_ddp.config import SETTINGS, WHAT, WHERE, flag
 from ray_ddp.config_file import over_file
 from ray_ddp.errors import InputError, suggestion
-from ray_ddp.utils.parsers import boolean
+from ray_ddp.utils.parsers import boolean, text, whole
 
 OPTIONS_HELP = """\
 a recipe's own options are flags too; --recipe RECIPE --help lists them. Those of `images`:
@@ -87,9 +87,16 @@ class Parser(argparse.ArgumentParser):
         help = "black and white in images of more than 8 bits (default: the run's)"
         group.add_argument("--pixel-range", metavar="A,B", help=help)
 
-    def add_use_gpu(self) -> None:
+    def add_workers(self) -> None:
+        """The flags of `Placement`, for the commands that compute with a saved run."""
         group = self.add_argument_group(WHERE)
-        group.add_argument("--use-gpu", action="store_true", help="compute on the first GPU")
+        for name, metavar, parse, help in (
+            ("num_workers", "N", whole(1), "Ray's workers (default: none, this process computes)"),
+            ("batch_size", "N", whole(1), "samples in a pass (default: the run's micro-batch)"),
+            ("address", "HOST:PORT", text, "join this Ray cluster, or 'auto'"),
+        ):
+            group.add_argument(flag(name), metavar=metavar, help=help, type=_typed(parse))
+        group.add_argument("--use-gpu", action="store_true", help="compute on a GPU, one a worker")
 
     def add_output(self, help: str, metavar: str = "FILE") -> argparse._ArgumentGroup:
         """Returns the group, for a command's other flags on what it writes."""
@@ -103,6 +110,18 @@ class Parser(argparse.ArgumentParser):
         given = vars(known)
         file = given.pop("config", None)
         return over_file(file, given | _recipe_options(rest))
+
+
+def _typed(parse: Callable[[str], object]) -> Callable[[str], object]:
+    """Makes a parser of ours a `type` of argparse's, which drops a ValueError's message."""
+
+    def convert(word: str) -> object:
+        try:
+            return parse(word)
+        except ValueError as expected:
+            raise argparse.ArgumentTypeError(f"must be {expected}, not {word!r}") from None
+
+    return convert
 
 
 def _hyphenated(word: str) -> str:

@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Mapping
+from typing import NamedTuple
 
 import torch
 from torch import nn
@@ -10,10 +11,11 @@ from ray_ddp.config import Option
 from ray_ddp.data import nested
 from ray_ddp.data.cpu_fallback import helped_on
 from ray_ddp.data.describe import split_sample
-from ray_ddp.data.loader import Loader
-from ray_ddp.data.sampler import Batching, evaluation_rounds
+from ray_ddp.data.loader import Collate, Loader
+from ray_ddp.data.sampler import Batching
 from ray_ddp.engine.objective import NOTHING, StepOutput, Supervised
 from ray_ddp.errors import InputError
+from ray_ddp.inference.pieces import micro_batches
 from ray_ddp.integrations.huggingface import logits_of
 from ray_ddp.monitor import NullMonitor
 from ray_ddp.parallel.trained import TrainedModules
@@ -25,18 +27,25 @@ from ray_ddp.startup.objectives import forward_of
 from ray_ddp.store.run import Document
 
 
+class Passes(NamedTuple):
+    """How to get a model's outputs for the samples of a set, which need no targets."""
+
+    objective: Supervised
+    collate: Collate | None
+    layout: nested.Layout  # of (outputs, None)
+    joins_samples: bool  # whether `collate` makes one row of all, so that each needs its own pass
+
+
 @torch.no_grad()
-def outputs_of(
+def passes_for(
     model: nn.Module,
     dataset: MapDataset,
     recipe: Recipe,
     options: Mapping[str, Option],
     settings: Document,
-) -> Batch:
-    """Returns what one batch of all the samples would give. Ragged outputs become a list."""
-    if not (hasattr(dataset, "__getitem__") and hasattr(dataset, "__len__") and len(dataset)):
-        raise InputError("predict needs a map-style Dataset or a tensor, with at least one sample.")
-    device, seed = next(model.parameters()).device, settings["seed"]
+    device: torch.device,
+) -> Passes:
+    """Tries the recipe on a few samples. The model must be on the device."""
     dry = dry_run_of(TrainedModules(model, None), recipe, options, settings, device)
 
     def objective_of(recipe: Recipe) -> Supervised:
@@ -55,34 +64,36 @@ def outputs_of(
 
     dry.recipe = recipe = adapted(dry, dataset, dataset, validation=True, works=works)
     objective, samples = objective_of(recipe), dry.samples(dataset, validation=True)
-    size, joins_samples = settings["micro_batch_size"], False
+    joins_samples = False
     with dry.trying(dataset):
         joins_samples = nested.rows(samples.batch(3)) == 1 == nested.rows(samples.batch(2))
-    # Where `collate` makes one row of all samples, only a batch of one tells them apart.
     layout = {} if joins_samples else dry.layout(objective, samples, outputs)
-    batching = Batching(len(dataset), len(dataset), 1 if joins_samples else size)
-    micros = [micro for micro in evaluation_rounds(batching, 0, 1) if micro]
-    parts, sizes = [], []
-    for micro, batch in Loader(dataset, micros, seed, device, samples.collate):
-        if batch is not None:
-            parts.append(nested.to_cpu((objective.outputs(model, batch)[0], None)))
-            sizes.append(len(micro.indices))
-    if not parts:
-        raise InputError("the recipe's collate dropped every sample.")
-    return nested.widened(nested.join(parts, sizes, layout, ragged=True)[0])
+    return Passes(objective, samples.collate, layout, joins_samples)
 
 
-def scoring_recipe(
+@torch.no_grad()
+def outputs_of(
     model: nn.Module,
     dataset: MapDataset,
     recipe: Recipe,
     options: Mapping[str, Option],
     settings: Document,
-    device: torch.device,
-) -> Recipe:
-    """Returns the recipe with any `collate` and `forward` that training filled in."""
-    dry = dry_run_of(TrainedModules(model.to(device), None), recipe, options, settings, device)
-    return adapted(dry, dataset, dataset, validation=True)
+) -> Batch:
+    """Returns what one batch of all the samples would give. Ragged outputs become a list."""
+    if not (hasattr(dataset, "__getitem__") and hasattr(dataset, "__len__") and len(dataset)):
+        raise InputError("predict needs a map-style Dataset or a tensor, with at least one sample.")
+    device = next(model.parameters()).device
+    passes = passes_for(model, dataset, recipe, options, settings, device)
+    size = 1 if passes.joins_samples else settings["micro_batch_size"]
+    micros = list(micro_batches(Batching(len(dataset), len(dataset), size)))
+    parts, sizes = [], []
+    for micro, batch in Loader(dataset, micros, settings["seed"], device, passes.collate):
+        if batch is not None:
+            parts.append(nested.to_cpu((passes.objective.outputs(model, batch)[0], None)))
+            sizes.append(len(micro.indices))
+    if not parts:
+        raise InputError("the recipe's collate dropped every sample.")
+    return nested.widened(nested.join(parts, sizes, passes.layout, ragged=True)[0])
 
 
 def dry_run_of(

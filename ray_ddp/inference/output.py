@@ -1,11 +1,12 @@
 """Where the commands that use a run compute, and where they put their files."""
 
+import contextlib
 import functools
 import hashlib
 import os
 import shutil
 import tempfile
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import IO
 
@@ -57,6 +58,35 @@ def write_output(given: str | None, run: Folder | None, name: str, content: Cont
 
     Returns where it went. Raises InputError if a file is in the way that no command wrote.
     """
+    folder, name = place_of(given, run, name)
+    in_run = name_in_run(run, where := folder.path(name))
+    with tempfile.TemporaryFile() as staged:
+        put_into(staged, content)
+        staged.seek(0)
+        written = hashlib.file_digest(staged, "sha256").hexdigest()
+        with storage_needed():
+            listed = parse_json(run.read(OUTPUTS)) if run and in_run else {}
+            _refuse_others_file(folder, name, (written, listed.get(in_run or "")))
+            provenance.record("outputs", written)
+            folder.write(name, functools.partial(_copy, staged))
+            if run and in_run:
+                write_json(run, OUTPUTS, listed | {in_run: written})
+    return where
+
+
+def check_output(given: str, run: Folder) -> None:
+    """Raises before long work what `write_output` would raise after it."""
+    folder, name = place_of(given, run, "")
+    in_run = name_in_run(run, folder.path(name))
+    if isinstance(folder, DiskFolder) and not os.access(folder.root, os.W_OK):
+        raise InputError(f"{folder} is no folder that you can write to. Change --output.")
+    with storage_needed():
+        listed = parse_json(run.read(OUTPUTS)) if in_run else {}
+        _refuse_others_file(folder, name, [listed.get(in_run or "")])
+
+
+def place_of(given: str | None, run: Folder | None, name: str) -> tuple[Folder, str]:
+    """Returns the folder and the name of the file."""
     folder = run or DiskFolder(Path.cwd())
     if given and given.startswith("s3://"):
         address, mark, query = given.partition("?")
@@ -67,24 +97,23 @@ def write_output(given: str | None, run: Folder | None, name: str, content: Cont
         folder, name = (
             (DiskFolder(path), name) if path.is_dir() else (DiskFolder(path.parent), path.name)
         )
-    where = folder.path(name)
+    return folder, name
+
+
+def name_in_run(run: Folder | None, where: str) -> str | None:
+    """Returns a path's name in the run folder. Raises InputError for one of the run's own."""
     in_run = where.removeprefix(f"{run}/") if run and where.startswith(f"{run}/") else None
     if in_run and in_run.partition("/")[0] in RUNS_OWN:
         raise InputError(f"{where} is a name that the run itself uses. Change --output.")
-    with tempfile.TemporaryFile() as staged:
-        put_into(staged, content)
-        staged.seek(0)
-        written = hashlib.file_digest(staged, "sha256").hexdigest()
-        try:
-            listed = parse_json(run.read(OUTPUTS)) if run and in_run else {}
-            _refuse_others_file(folder, name, (written, listed.get(in_run or "")))
-            provenance.record("outputs", written)
-            folder.write(name, functools.partial(_copy, staged))
-            if run and in_run:
-                write_json(run, OUTPUTS, listed | {in_run: written})
-        except StorageError as error:
-            raise InputError(f"{error} Choose another place with --output.") from None
-    return where
+    return in_run
+
+
+@contextlib.contextmanager
+def storage_needed() -> Iterator[None]:
+    try:
+        yield
+    except StorageError as error:
+        raise InputError(f"{error} Choose another place with --output.") from None
 
 
 def _refuse_others_file(folder: Folder, name: str, ours: Sequence[str | None]) -> None:

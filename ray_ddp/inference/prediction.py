@@ -1,79 +1,86 @@
-"""Classifies files with a saved run."""
+"""Finds out what `predict` was given, and yields the rows for it."""
 
-import itertools
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Generator, Iterator, Sequence
+from dataclasses import dataclass, field
 from pathlib import Path
-from typing import NamedTuple
 
-import torch
+import pyarrow as pa
 
-from ray_ddp.data.cpu_fallback import helped_on
-from ray_ddp.data.images.folders import images_under
-from ray_ddp.engine.kernels import kernels_for
-from ray_ddp.errors import InputError, users_traceback
+from ray_ddp.checkpoint.run_config import read_config
+from ray_ddp.data.images.decode import EXTENSIONS
+from ray_ddp.data.shards.files import S3
+from ray_ddp.data.shards.formats import SUFFIXES
+from ray_ddp.data.shards.patterns import QUERY, has_suffix
+from ray_ddp.data.shards.sets import TOKENS
+from ray_ddp.errors import InputError
+from ray_ddp.inference.answering import answer_files, files_of_split
+from ray_ddp.inference.file_prediction import predict_files
 from ray_ddp.inference.saved import SavedRun
-from ray_ddp.integrations.huggingface import logits_of
-from ray_ddp.report.pictures import class_name
-from ray_ddp.startup.objectives import forward_of
+from ray_ddp.inference.set_prediction import predict_sets
+from ray_ddp.inference.splits import Choice, request_of
+from ray_ddp.inference.workers import Session
+from ray_ddp.integrations.causal.tokens import causal_model
+from ray_ddp.recipes.language import is_language_recipe
 
-FORMULA_STARTS = ("=", "+", "-", "@")
-
-
-class Prediction(NamedTuple):
-    path: Path
-    label: str
-    confidence: float
+BINARY_SHARDS = SUFFIXES["parquet"] + SUFFIXES["tar"] + SUFFIXES["arrow"]
 
 
-def list_files(names: Iterable[str]) -> list[Path]:
-    """A folder stands for the images in it."""
-    files: list[Path] = []
-    for path in (Path(name).expanduser() for name in names):
-        if not path.exists():
-            raise InputError(f"{path} does not exist.")
-        files += images_under(path) if path.is_dir() else [path]
-    if not files:
-        raise InputError("there are no images in the given folders.")
-    return files
+@dataclass
+class Prediction:
+    """One command's request. `rows` and `unreadable` fill as its tables are read."""
+
+    files: Sequence[str]
+    choice: Choice
+    keys: Sequence[str]
+    with_scores: bool
+    max_new_tokens: int
+    rows: int = 0
+    unreadable: dict[Path, str] = field(default_factory=dict)  # with the reason
+
+    def tables(
+        self, session: Session, run: SavedRun, is_keyed: bool
+    ) -> Generator[pa.Table, None, None]:
+        """Yields at least one table, all with the same columns. Only a lone one can be empty."""
+        names = None
+        for table in self._tables(session, run, is_keyed):
+            if len(table):
+                if table.column_names != (names := names or table.column_names):
+                    raise InputError(
+                        f"some rows have the columns {', '.join(names)}, and others "
+                        f"{', '.join(table.column_names)}. Predict for one --split at a time."
+                    )
+                self.rows += len(table)
+                yield table
+        if not self.rows:
+            yield table
+
+    def _tables(self, session: Session, run: SavedRun, is_keyed: bool) -> Iterator[pa.Table]:
+        files, choice, stored = self.files, self.choice, read_config(run.folder) or {}
+        session.begin(run)
+        if run.settings["recipe"] == "images" and choice.data and not (files or choice.split):
+            files, choice = [choice.data], Choice()  # which need no labels
+        is_causal = causal_model(run.model) is not None and not run.recipe.read_file
+        has_shards = any("shards" in (each or ()) for each in stored["data"].values())
+        if files and has_shards and all(_are_shards(name, run, is_causal) for name in files):
+            return predict_sets(session, run, files, choice, self.keys, self.with_scores)
+        if files and choice.data:
+            raise InputError("give the samples either as files or as --data.")
+        if is_causal and (files or is_language_recipe(run.recipe)):
+            data = choice.data or request_of(run, stored, choice).own or ""
+            prompts = files or files_of_split(data, choice.split)
+            return answer_files(session, run, prompts, self.max_new_tokens, self.keys, is_keyed)
+        if files:
+            return predict_files(session, run, files, self.keys, self.with_scores, self.unreadable)
+        return predict_sets(session, run, (), choice, self.keys, self.with_scores)
 
 
-def predict(
-    run: SavedRun, files: Sequence[Path], device: torch.device, unreadable: dict[Path, str]
-) -> Iterator[Prediction]:
-    """Files that cannot be read go into `unreadable`, with the reason."""
-    run.model.to(device)
-    score = helped_on(device, _scores)
-    pending = zip(files, run.read_files(files), strict=True)
-    while chunk := list(itertools.islice(pending, run.settings["micro_batch_size"])):
-        unreadable.update((path, read) for path, read in chunk if isinstance(read, str))
-        good = [(path, read) for path, read in chunk if not isinstance(read, str)]
-        if not good:
-            continue
-        with torch.no_grad(), kernels_for(device, run.settings["precision"]):
-            scores = score(run, torch.stack([read for _, read in good]).to(device))
-        if not isinstance(scores, torch.Tensor) or scores.ndim != 2 or scores.shape[1] < 2:
-            raise InputError(
-                "predict is for classifiers. For this model, use load_run(RUN).predict."
-            )
-        confidences, numbers = (part.tolist() for part in scores.float().softmax(1).max(1))
-        for (path, _), number, confidence in zip(good, numbers, confidences, strict=True):
-            yield Prediction(path, class_name(run.info.classes, number), confidence)
-
-
-def _scores(run: SavedRun, inputs: torch.Tensor) -> object:
-    if run.recipe.forward is None:
-        return logits_of(run.model(inputs))
-    labels = torch.zeros(len(inputs), dtype=torch.long, device=inputs.device)
-    try:
-        return forward_of(run.recipe, run.options)(run.model, [inputs, labels])[0]
-    except Exception as error:
-        raise InputError(
-            f"the recipe's forward fails on a batch of (inputs, labels):\n"
-            f"{users_traceback(error)}\nFor other batches, use load_run(RUN).predict(dataset)."
-        ) from None
-
-
-def as_text_cell(text: str) -> str:
-    """A leading apostrophe keeps a spreadsheet from running the text as a formula."""
-    risky = text.lstrip().startswith(FORMULA_STARTS) or text.startswith(("\t", "\r"))
-    return f"'{text}" if risky else text
+def _are_shards(name: str, run: SavedRun, is_causal: bool) -> bool:
+    """Tells new shards from what else a run that trained on shards may be given."""
+    path = Path(name).expanduser()
+    if is_causal:  # whose files of text are prompts
+        return has_suffix(QUERY.sub("", name), TOKENS)
+    if path.is_dir():
+        return not any(each.suffix.lower() in EXTENSIONS for each in path.rglob("*"))
+    if run.recipe.read_file:
+        return name.startswith(S3) or has_suffix(name, BINARY_SHARDS)
+    return path.suffix.lower() not in EXTENSIONS

@@ -11,6 +11,7 @@ from typing import cast
 import torch
 from torch import Tensor, nn
 
+from ray_ddp.callback import StateDict
 from ray_ddp.checkpoint.code import CodeRecord, read_bundle
 from ray_ddp.checkpoint.manifest import Checkpoints, Manifest
 from ray_ddp.checkpoint.migrations import migrate_attributes
@@ -28,7 +29,7 @@ from ray_ddp.engine.extra_state import ExtraState
 from ray_ddp.engine.kernels import kernels_for
 from ray_ddp.errors import InputError, StorageError, suggestion
 from ray_ddp.inference.forward import outputs_of
-from ray_ddp.packaging.bundle import open_bundle, own_modules_kept
+from ray_ddp.packaging.bundle import open_bundle, own_modules_kept, spec_in
 from ray_ddp.packaging.resolve import find_recipe
 from ray_ddp.recipe import Batch, DataInfo, MapDataset, Recipe, with_options
 from ray_ddp.recipes import BUILT_IN
@@ -56,6 +57,7 @@ class SavedRun:
     recipe: Recipe
     weights_file: str
     folder: Folder
+    spec: str | None = None  # by which the recipe was found; None for an object
 
     @property
     def normalize(self) -> Normalize | None:
@@ -155,18 +157,13 @@ def open_saved_run(
     """Is `load_run` for a command, in which the stored modules go on winning over all others."""
     folder = open_folder(run)
 
-    def build(manifest: Manifest | None) -> tuple[Recipe, dict[str, Option], Built]:
+    def build(manifest: Manifest | None) -> tuple[Recipe, dict[str, Option], Built, str | None]:
         code = manifest.get("code", config["older_code"]) if manifest else None
-        spec = code["recipe"] if code else settings["recipe"]
-        found = recipe
-        if not isinstance(found, Recipe):
-            found = _recipe(folder, spec, code, found, trust_code)
+        stored = code["recipe"] if code else settings["recipe"]
+        found, spec = _recipe(folder, stored, code, recipe, trust_code)
         options = _options(found, settings["options"])
-        return (
-            found,
-            options,
-            build_model(found, info, options, settings["seed"], config["widened"]),
-        )
+        built = build_model(found, info, options, settings["seed"], config["widened"])
+        return found, options, built, spec
 
     def frozen_sources() -> Iterator[Mapping[str, object]]:
         known = Checkpoints(folder).known
@@ -182,7 +179,7 @@ def open_saved_run(
                 f"weights into that: model.load_state_dict(torch.load({folder.path(WEIGHTS)!r}))."
             )
         state, weights_file, manifest = run_weights(folder, weights, frozen_sources)
-        found, options, built = build(manifest)
+        found, options, built, spec = build(manifest)
     except StorageError as error:
         raise InputError(str(error)) from None
     model = built.model
@@ -193,17 +190,17 @@ def open_saved_run(
         model.load_state_dict(state)
     except RuntimeError as error:
         raise InputError(f"{weights_file} does not fit the recipe's model: {error}") from None
-    _restore_attributes(model, folder, weights_file)
-    return SavedRun(model.eval(), info, settings, options, found, weights_file, folder)
+    restore_attributes(model, stored_attributes(folder, weights_file))
+    return SavedRun(model.eval(), info, settings, options, found, weights_file, folder, spec)
 
 
-def _restore_attributes(model: nn.Module, folder: Folder, weights_file: str) -> None:
-    """Gives the model what training has changed in it beside its tensors, such as a temperature."""
+def stored_attributes(folder: Folder, weights_file: str) -> StateDict:
+    """Returns what training has changed in the model beside its tensors, such as a temperature."""
     try:
         migrate_attributes(parts := saved_parts(folder, weights_file))
     except InputError as damage:  # which must not cost the weights
         logger.warning("Note: %s The layers' attributes are as model() made them.", damage)
-        return
+        return {"changes": []}
     stored = parts.get("extra_state", {})
     own = [
         change
@@ -211,8 +208,12 @@ def _restore_attributes(model: nn.Module, folder: Folder, weights_file: str) -> 
         # Classes and globals may be the caller's.
         if change["path"][0] == "model" and not any(n.startswith("__") for n in change["path"])
     ]
-    if own:
-        ExtraState({"model": model}, [], [model], CPU).load_state_dict(stored | {"changes": own})
+    return stored | {"changes": own}
+
+
+def restore_attributes(model: nn.Module, attributes: StateDict) -> None:
+    if attributes["changes"]:
+        ExtraState({"model": model}, [], [model], CPU).load_state_dict(attributes)
 
 
 def _options(recipe: Recipe, stored: Mapping[str, Option]) -> dict[str, Option]:
@@ -226,10 +227,17 @@ def _options(recipe: Recipe, stored: Mapping[str, Option]) -> dict[str, Option]:
 
 
 def _recipe(
-    folder: Folder, spec: str, code: CodeRecord | None, given: Location | None, trust_code: bool
-) -> Recipe:
+    folder: Folder,
+    spec: str,
+    code: CodeRecord | None,
+    given: Recipe | Location | None,
+    trust_code: bool,
+) -> tuple[Recipe, str | None]:
+    if isinstance(given, Recipe):
+        return given, None
     if given or spec in BUILT_IN:
-        return find_recipe(os.fspath(given or spec))[0]
+        spec = os.fspath(given or spec)
+        return find_recipe(spec)[0], spec
     path = folder.path(code["file"] if code else BUNDLE)
     if (bundle := read_bundle(folder, code)) is None:
         raise InputError(
@@ -242,7 +250,7 @@ def _recipe(
             "stored it from this machine. If you trust whoever made the run, add --trust-code "
             "(trust_code=True in Python). Or pass your own copy of its recipe as --recipe."
         )
-    return open_bundle(bundle)
+    return open_bundle(bundle), spec_in(bundle)
 
 
 def _no_run(folder: Folder) -> InputError:

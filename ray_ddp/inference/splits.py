@@ -13,11 +13,11 @@ from ray_ddp.data.images.sets import ImageSet, named_rows
 from ray_ddp.data.images.splits import SPLITS, TEST, VALIDATION
 from ray_ddp.data.sets import title_of, val_part
 from ray_ddp.data.shards.settings import ShardSettings, set_shard_settings
-from ray_ddp.data.streams.materialized import materialize
 from ray_ddp.data.streams.stream import Stream
 from ray_ddp.errors import InputError
 from ray_ddp.inference.held_out import Request, held_out
 from ray_ddp.inference.saved import SavedRun
+from ray_ddp.inference.spool import spooled
 from ray_ddp.launch.ray.ray_data import with_ray_if_needed
 from ray_ddp.recipe import Batch, MapDataset
 from ray_ddp.startup.datasets import data_path
@@ -30,14 +30,16 @@ class Selection(NamedTuple):
     name: str = ""  # of a validation set
 
 
-def select(
-    run: SavedRun,
-    stored: Document,
-    data: str | None,
-    split: str | None,
-    skip_bad: bool,
-    weights: str = "best",
-) -> list[Selection]:
+class Choice(NamedTuple):
+    """What the flags say of the samples."""
+
+    data: str | None = None
+    split: str | None = None
+    skip_bad: bool = False
+    weights: str = "best"
+
+
+def select(run: SavedRun, stored: Document, choice: Choice) -> list[Selection]:
     """Returns a split of `data`, or of the run's own data. `stored` is the run's config.json.
 
     The default is the validation set, or all of `data` if that has none. Only the splits "train"
@@ -48,20 +50,32 @@ def select(
         InputError: If there is no such split, it cannot be shown to be held out, or the recipe
             ignores a `data` that does not exist.
     """
+    request, data = request_of(run, stored, choice), choice.data
+    with contextlib.ExitStack() as stack, legacy_splits(stored["legacy_splits"]):
+        if run.settings["recipe"] == "images" and (data or choice.split == "test"):
+            return [_of_images(request, data or request.own or "", choice.skip_bad)]
+        return with_ray_if_needed(lambda: _of_recipe(request), stack)
+
+
+def request_of(run: SavedRun, stored: Document, choice: Choice) -> Request:
+    """Finds the run's own data, and has shards read by the run's settings."""
     set_shard_settings(ShardSettings(run.settings.get("cache_limit", ShardSettings.cache_limit)))
     own = stored.get("data_path")
     if own is None or not ("://" in own or Path(own).exists()):  # the project may have moved
         own = run.settings["data"]
-    request = Request(run, stored, data, own, split, weights)
-    with contextlib.ExitStack() as stack, legacy_splits(stored["legacy_splits"]):
-        if run.settings["recipe"] == "images" and (data or split == "test"):
-            return [_of_images(request, data or own, skip_bad)]
-        return with_ray_if_needed(lambda: _of_recipe(request), stack)
+    return Request(run, stored, choice.data, own, choice.split, choice.weights)
+
+
+def call_data(stored: Document, choice: Choice, run: SavedRun) -> list[MapDataset]:
+    """Calls the recipe's `data` for what it sets up, on a worker that is sent its samples."""
+    request = request_of(run, stored, choice)
+    request.load(request.data or request.own)
+    return []
 
 
 def _of_recipe(request: Request) -> list[Selection]:
     sets = request.load(request.data or request.own)
-    _check_pixel_range(request.run, sets.train)
+    check_pixel_range(request.run, sets.train)
     split = request.split or ("val" if sets.vals or not request.data else "all")
     parts = [val_part(name) for name in sets.vals if split == "val"] or [split]
     return [_of_split(request, dict(sets.parts), each) for each in parts]
@@ -84,7 +98,7 @@ def _of_split(request: Request, sets: dict[str, Batch], split: str) -> Selection
         )
     for name in sets if split == "all" else [split]:
         if isinstance(sets[name], Stream):
-            sets[name] = materialize(sets[name].source, title_of(name), seed)
+            sets[name] = spooled(sets[name].source, title_of(name), seed)
             if not sets[name]:
                 raise InputError(f"the {title_of(name)} is an empty stream. Check --data.")
     chosen = sets if split == "all" else {split: sets[split]}
@@ -144,7 +158,7 @@ def _of_images(request: Request, data: str, skip_bad: bool) -> Selection:
     return Selection(dataset, text)
 
 
-def _check_pixel_range(run: SavedRun, dataset: object) -> None:
+def check_pixel_range(run: SavedRun, dataset: object) -> None:
     scale, trained = getattr(dataset, "pixel_range", ()), run.info.pixel_range
     if scale and trained and scale != trained:
         raise InputError(

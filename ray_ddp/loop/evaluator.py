@@ -3,9 +3,9 @@
 import contextlib
 import copy
 import dataclasses
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import TypeAlias
+from typing import NamedTuple, TypeAlias
 
 import torch
 from torch import nn
@@ -24,7 +24,7 @@ from ray_ddp.engine.metrics import Entry, MetricAccumulator, added, joined, mean
 from ray_ddp.engine.objective import NOTHING, Objective, StepOutput, Supervised
 from ray_ddp.events import StopReason
 from ray_ddp.loop.function_metrics import FunctionMetrics
-from ray_ddp.loop.generation import Generation
+from ray_ddp.loop.generation import Generation, answer_micro_batches
 from ray_ddp.loop.sync_point import agreed_stop
 from ray_ddp.loop.whole_set import Part, WholeSet
 from ray_ddp.monitor import WARM_UP_SECONDS
@@ -53,6 +53,14 @@ class Validation:
     dummy: Batch = None  # for a rank that then has no samples
     allows_inexact: bool = False
     generation: Generation | None = None
+
+
+class Taken(NamedTuple):
+    """What the passes on some micro-batches gave."""
+
+    entries: list[Entry]
+    parts: list[Part]  # only if a metric or a score needs the outputs
+    fits: bool  # whether the method was right for each
 
 
 class Evaluator:
@@ -96,13 +104,38 @@ class Evaluator:
         self._extra_seconds = 0.0
         return scores if isinstance(scores, StopReason) else self._with_generated(model, scores)
 
+    @torch.no_grad()
+    def take(
+        self,
+        model: nn.Module,
+        method: Method,
+        batches: Iterable[tuple[MicroBatch, Batch]],
+        observe: Observer,
+    ) -> Taken:
+        """Takes some micro-batches of the `cut`, for a caller that puts the scores together."""
+        batching, metrics, parts, self._fits = self.cut(method), MetricAccumulator(), [], True
+        for micro, batch in batches:
+            part = self._take(model, method, batching, micro, batch, metrics, observe)
+            if part and (self._functions or self._validation.whole_set):
+                parts.append(part._replace(pair=nested.to_cpu(part.pair)))
+        return Taken(metrics.take(), parts, self._fits)
+
+    def cut(self, method: Method) -> Batching:
+        """Returns how that method has the set cut. No micro-batch spans two of its batches."""
+        validation, batching = self._validation, self._validation.batching
+        if method.rung is not Rung.ACCUMULATE:  # each rank takes whole batches
+            return dataclasses.replace(batching, micro_batch_size=batching.batch_size)
+        if validation.whole_set or any(w.by is By.SUM for w in method.weightings.values()):
+            return batching
+        return dataclasses.replace(batching, batch_size=batching.samples)
+
     def _with_generated(
         self, model: nn.Module, scores: dict[str, float]
     ) -> dict[str, float] | StopReason:
         generation, cut = self._validation.generation, self._validation.batching
         if generation is None:
             return scores
-        micros = generation.micro_batches(cut.samples, cut.micro_batch_size)
+        micros = answer_micro_batches(cut.samples, generation.most, cut.micro_batch_size)
         found = generation.run(model, micros, self._load, self._world, self._validation.strategy)
         if isinstance(found, StopReason):
             return found
@@ -174,15 +207,8 @@ class Evaluator:
 
     def _rounds(self, method: Method) -> tuple[Batching, list[MicroBatch | None], Loader]:
         """Returns the cut of the set, this rank's micro-batch in each round, and their loader."""
-        validation, world = self._validation, self._world
-        batching, lengths = validation.batching, self._lengths
-        if method.rung is not Rung.ACCUMULATE:  # each rank takes whole batches
-            batching, lengths = (
-                dataclasses.replace(batching, micro_batch_size=batching.batch_size),
-                None,
-            )
-        elif not (validation.whole_set or any(w.by is By.SUM for w in method.weightings.values())):
-            batching = dataclasses.replace(batching, batch_size=batching.samples)
+        world, batching = self._world, self.cut(method)
+        lengths = self._lengths if method.rung is Rung.ACCUMULATE else None
         if not (self._loaded and self._loaded[0] == batching):
             self.close()
             rounds = evaluation_rounds(batching, world.rank, world.size, lengths)

@@ -44,11 +44,9 @@ class Generation:
     autocast: Callable[[], contextlib.AbstractContextManager[object]]
     most: int | None = None  # samples, which are taken evenly from the set
 
-    def micro_batches(self, samples: int, size: int) -> list[MicroBatch]:
-        count = min(samples, self.most or samples)
-        indices = np.arange(count) * samples // count
-        starts = enumerate(range(0, count, size))
-        return [MicroBatch(-1, -1, slot, indices[start : start + size]) for slot, start in starts]
+    def answers(self, model: nn.Module, batch: Batch) -> list[Answer]:
+        with self.autocast():
+            return answers_of(self.generate(model, batch), batch)
 
     def run(
         self,
@@ -67,25 +65,38 @@ class Generation:
                 if stop := world.combine(stop, agreed_stop) if sharded else stop:
                     break
                 if batch is not None:
-                    with sharded.in_callback() if sharded else world.alone(), self.autocast():
-                        found[micro.slot] = _answers(self.generate(model, batch), batch)
+                    with sharded.in_callback() if sharded else world.alone():
+                        found[micro.slot] = self.answers(model, batch)
                 world.monitor.advance()
             if stop := world.combine(stop, agreed_stop):
                 return stop
             ranks = world.gather({} if sharded and world.rank else found)
             by_slot = sorted(pair for each in ranks for pair in each.items())
-            answers, scores = [each for _, part in by_slot for each in part], {}
-            if answers:
-                pair = [each.answer for each in answers], [each.reference for each in answers]
-                with world.alone():
-                    self.scorer.add(Part(0, 0, len(answers), pair), LISTS)
-                    scores = self.scorer.result(LISTS)
+            answers = [each for _, part in by_slot for each in part]
+            with world.alone():
+                scores = answer_scores(self.scorer, answers)
             return Generated(
                 world.broadcast(scores), "\n\n".join(map(_shown, answers[:SHOWN_ANSWERS]))
             )
 
 
-def _answers(returned: Batch, batch: Batch) -> list[Answer]:
+def answer_micro_batches(samples: int, most: int | None, size: int) -> list[MicroBatch]:
+    """Takes up to `most` samples evenly from a set."""
+    count = min(samples, most or samples)
+    indices = np.arange(count) * samples // count
+    starts = enumerate(range(0, count, size))
+    return [MicroBatch(-1, -1, slot, indices[start : start + size]) for slot, start in starts]
+
+
+def answer_scores(scorer: WholeSet, answers: Sequence[Answer]) -> dict[str, float]:
+    if not answers:
+        return {}
+    pair = [each.answer for each in answers], [each.reference for each in answers]
+    scorer.add(Part(0, 0, len(answers), pair), LISTS)
+    return scorer.result(LISTS)
+
+
+def answers_of(returned: Batch, batch: Batch) -> list[Answer]:
     if isinstance(returned, tuple) and len(returned) in (2, 3) and not isinstance(returned[0], str):
         columns = list(returned)
     else:

@@ -169,14 +169,21 @@ def open_script(bundle: bytes) -> Script:
 
 def open_bundle(bundle: bytes) -> Recipe:
     """Runs the code in it."""
-    index, root, pickled = _opened(bundle)
+    index, _, pickled = _opened(bundle)
     if pickled:
         own = _read_private(index["private"]) if index.get("private") else None
         return Recipe(**unpickle(own or pickled))
-    if index["spec"] is None:
+    if (spec := spec_in(bundle)) is None:
         raise InputError("this run's recipe could not be stored. Pass it as --recipe.")
-    in_file = is_file_spec(split_spec(index["spec"])[0])
-    return find_recipe(str(root / index["spec"]) if in_file else index["spec"])[0]
+    return find_recipe(spec)[0]
+
+
+def spec_in(bundle: bytes) -> str | None:
+    """Returns the --recipe by which `open_bundle` finds its recipe, or None for an object."""
+    index, root, _ = _opened(bundle)
+    if (spec := index["spec"]) is None:
+        return None
+    return str(root / spec) if is_file_spec(split_spec(spec)[0]) else spec
 
 
 def _opened(bundle: bytes) -> tuple[Document, Path, bytes | None]:

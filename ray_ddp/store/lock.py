@@ -55,14 +55,13 @@ def locked(folder: Folder) -> Iterator[str]:
     locked, since a finished one needs none.
     """
     token = secrets.token_hex(8)
-    owner = {"token": token, "host": socket.gethostname(), "pid": os.getpid()}
     plain = folder.child("")  # no retries: a wrong bucket should fail at once
     with contextlib.ExitStack() as stack:
         has_run = False
         try:
             refuse_foreign(plain)
             has_run = is_run(plain)
-            _take(plain, owner, stack)
+            _take(plain, _owner(token), stack)
             guard_by_token(folder, token)
         except (OSError, StorageError) as error:
             refusal = _not_writable(folder, error)
@@ -74,6 +73,23 @@ def locked(folder: Folder) -> Iterator[str]:
 
             folder.guards.append(refuse)
         yield token
+
+
+@contextlib.contextmanager
+def exclusive(folder: Folder) -> Iterator[None]:
+    """Creates, holds and guards a folder that is no run's.
+
+    Raises InputError if it is in use, and OSError or StorageError if it cannot be written.
+    """
+    token = secrets.token_hex(8)
+    with contextlib.ExitStack() as stack:
+        _take(folder.child(""), _owner(token), stack)
+        guard_by_token(folder, token)
+        yield
+
+
+def _owner(token: str) -> Document:
+    return {"token": token, "host": socket.gethostname(), "pid": os.getpid()}
 
 
 def guard_by_token(folder: Folder, token: str) -> None:

@@ -12,7 +12,7 @@ from torch import nn
 import ray_ddp
 from ray_ddp import InputError
 from ray_ddp.checkpoint.run_config import read_config
-from ray_ddp.inference.splits import select
+from ray_ddp.inference.splits import Choice, select
 from ray_ddp.launch import spec, worker
 from tests.pictures import COLOURS, class_folders, picture
 
@@ -59,7 +59,9 @@ def on_disk(folder):
 def scored(data=None, split=None, weights="best", built_in=False):
     run = ray_ddp.load_run("runs/run", weights)
     run.settings["recipe"] = "images" if built_in else run.settings["recipe"]
-    return contents(select(run, read_config(run.folder), data, split, False, weights)[0].dataset)
+    return contents(
+        select(run, read_config(run.folder), Choice(data, split, False, weights))[0].dataset
+    )
 
 
 def test_images_that_have_moved_to_a_held_out_folder_are_left_out():
@@ -110,9 +112,7 @@ def test_a_run_that_was_split_by_position_keeps_its_split(fit_as_released):
     trained = on_disk("set") - held_out
     Path("aside.png").rename(added)
     run = ray_ddp.load_run("runs/run", recipe=recipe)
-    assert (
-        not contents(select(run, read_config(run.folder), None, None, False)[0].dataset) & trained
-    )
+    assert not contents(select(run, read_config(run.folder), Choice())[0].dataset) & trained
 
 
 def test_a_test_folder_that_chose_the_weights_is_no_test_of_them(fit_as_released):

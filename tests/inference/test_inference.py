@@ -1,10 +1,13 @@
 import csv
 import io
 import json
+import os
 import shutil
 from pathlib import Path
 
+import numpy as np
 import onnxruntime
+import pyarrow.parquet as pq
 import pytest
 import torch
 import torchvision
@@ -14,6 +17,7 @@ from torchvision.datasets import ImageFolder
 from torchvision.transforms import functional as tv
 
 import ray_ddp
+from ray_ddp import predict
 from tests import runs
 from tests.pictures import class_folders
 from tests.processes import Process
@@ -64,6 +68,26 @@ def test_predict_uses_trainings_preprocessing_and_keeps_names_text(run):
     assert [row["label"] for row in rows] == [names[number] for number in scores.argmax(1)]
     confidences = [float(row["confidence"]) for row in rows]
     assert confidences == pytest.approx(scores.softmax(1).amax(1).tolist(), abs=2e-4)
+
+
+def test_tables_and_arrays_of_images_need_no_labels(run):
+    paths, _, images, scores = by_hand(run, class_folders("new", 2, CLASSES, first_seed=99))
+    labels = [list(CLASSES)[number] for number in scores.argmax(1)]
+
+    def predicted(*flags):
+        predict.main([run, *flags, "--output", "out.parquet"])
+        found = pq.read_table("out.parquet").to_pydict()
+        assert found["label"] == labels
+        assert found["confidence"] == pytest.approx(scores.softmax(1).amax(1).tolist(), abs=2e-4)
+        return found
+
+    Path("list.csv").write_text("id,image\n" + "".join(f"0{n},{p}\n" for n, p in enumerate(paths)))
+    found = predicted("list.csv")
+    assert (found["path"], found["id"]) == (paths, [f"0{n}" for n in range(6)])
+    np.savez("new.npz", x_test=images.permute(0, 2, 3, 1))
+    found = predicted("--data", "new.npz")
+    assert (found["array"], found["index"]) == (["x_test"] * 6, list(range(6)))
+    assert predicted("--data", "new", "--split", "all")["path"] == list(map(os.path.abspath, paths))
 
 
 def test_read_files_takes_paths_as_text(run):

@@ -16,7 +16,7 @@ from ray_ddp.data.images.scale import Extent, GivenRange, PixelRange, parse_rang
 from ray_ddp.data.images.splits import TEST
 from ray_ddp.data.images.table import list_table
 from ray_ddp.errors import InputError
-from ray_ddp.utils.wording import list_reasons
+from ray_ddp.utils.wording import list_reasons, printable
 
 logger = logging.getLogger(__name__)
 
@@ -29,6 +29,11 @@ class DecodedImages:
     digests: np.ndarray  # of each image's content, as uint64
     bad: dict[int, str]
     pixel_range: PixelRange | None
+
+    @functools.cached_property
+    def paths(self) -> np.ndarray:
+        """Each image's path as text, in a fraction of the memory that `images` takes."""
+        return np.array([printable(each.path) for each in self.images], np.dtypes.StringDType())
 
     def rows(self, split: str | None = None) -> np.ndarray:
         """Returns the rows of the readable images that the data itself puts in a split, or all."""

@@ -123,15 +123,39 @@ class Archive:
             yield fit_image(Image.fromarray(pixels), shape)
 
 
+class UnlabelledArchive(Archive):
+    """All arrays of images in a file, with or without labels. `counts` has each one's length."""
+
+    def __init__(self, path: Path) -> None:
+        self.path, self.counts = path, dict[str, int]()
+        with self._open() as archive:
+            members = {name.removesuffix(".npy").lower(): name for name in archive.namelist()}
+            named = [name for _, images, _ in _named(members) for name in images]
+            self._arrays = named or (list(members.values()) if len(members) == 1 else [])
+            for name in self._arrays:
+                with archive.open(name) as file:
+                    self._channels_first(shape := _header(file)[0])
+                self.counts[name.removesuffix(".npy")] = shape[0]
+        if not sum(self.counts.values()):
+            raise InputError(
+                f"{path} holds {escaped(', '.join(members)) or 'nothing'}, and no images. Name "
+                "their array x or x_test."
+            )
+
+
 def _pairs(members: dict[str, str]) -> Iterator[tuple[str, str, str]]:
+    return ((split, x[0], y[0]) for split, x, y in _named(members) if x and y)
+
+
+def _named(members: dict[str, str]) -> Iterator[tuple[str, list[str], list[str]]]:
+    """Yields each word's split, with the arrays that are named as its images and its labels."""
     for word, split in {"": TRAIN, **SPLITS}.items():
         forms = ("{0}_{1}", "{1}_{0}") if word else ("{0}",)
         images, labels = (
             [members[k] for n in names for form in forms if (k := form.format(n, word)) in members]
             for names in (IMAGE_NAMES, LABEL_NAMES)
         )
-        if images and labels:
-            yield split, images[0], labels[0]
+        yield split, images, labels
 
 
 def _header(file: object) -> tuple[tuple[int, ...], bool, np.dtype]:

@@ -34,7 +34,7 @@ class ImageSet(ArrayDataset):
         super().__init__(decoded.pixels, _targets(decoded, rows, classes), transform, classes, rows)
         self.skipped = {str(decoded.images[row].path): why for row, why in decoded.bad.items()}
         self.pixel_range = tuple(decoded.pixel_range or ())
-        self._digests = decoded.digests
+        self._digests, self._paths = decoded.digests, decoded.paths
         # Whether the data itself lists these images for training, as it does a held-out fifth.
         self.is_of_train = all(decoded.images[row].split == TRAIN for row in rows)
         self.is_legacy = is_legacy()
@@ -43,6 +43,9 @@ class ImageSet(ArrayDataset):
     @property
     def digests(self) -> np.ndarray:
         return self._digests[self.rows]
+
+    def paths_at(self, indices: np.ndarray) -> list[str]:
+        return self._paths[self.rows[indices]].tolist()
 
     def without(self, digests: np.ndarray) -> "ImageSet":
         """Returns a copy that lacks the images with these digests."""

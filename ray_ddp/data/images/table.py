@@ -66,6 +66,34 @@ def list_table(table: Path) -> list[Labelled]:
     return [image for _, image in images.values()]
 
 
+def list_paths(table: Path) -> tuple[list[Path], dict[str, list[str]], list[str]]:
+    """Returns each row's image, the columns by their headers, and the paths as they are written.
+
+    It needs no labels, and keeps a row that repeats another.
+    """
+    line, first = (rows := read_rows(table))[0]
+    header = [] if file_cells(first) else first
+    if not (rows := [row for row in rows if row[1] != header]):
+        raise InputError(f"{table} lists no images.")
+    if not (paths := _path_columns([header_word(cell) for cell in header], rows)):
+        raise InputError(
+            f"cannot tell from line {line} of {table} which column holds the image. Begin the "
+            "table with a row that has the header 'path'."
+        )
+    names = _column(rows, paths[0])
+    columns = {name: _column(rows, at) for at, name in enumerate(header) if at != paths[0]}
+    splits = splits_of_rows(table, [line for line, _ in rows], columns)
+    return locate(table, names, splits), columns, names
+
+
+def _path_columns(words: list[str], rows: Rows) -> list[int]:
+    """Returns the columns that may name the images, the likeliest first."""
+    named, files = {word: at for at, word in enumerate(words)}, file_cells(rows[0][1])
+    paths = [named[word] for word in PATHS if word in named]
+    paths += files if len(files) == 1 else []  # as in id,photo,label
+    return paths + [named[word] for word in VAGUE_PATHS if word in named]
+
+
 def _column(rows: Rows, at: int) -> list[str]:
     return [cells[at] if at < len(cells) else "" for _, cells in rows]
 
@@ -105,10 +133,7 @@ def _find_columns(table: Path, rows: Rows) -> tuple[list[str], tuple[int, int], 
         raise InputError(f"{table} lists no images.")
     words = [header_word(cell) for cell in header]
     named = {word: at for at, word in enumerate(words)}
-    filled, files = [at for at, cell in enumerate(first) if cell], file_cells(rows[0][1])
-    paths = [named[word] for word in PATHS if word in named]
-    paths += files if len(files) == 1 else []  # as in id,photo,label
-    paths += [named[word] for word in VAGUE_PATHS if word in named]
+    filled, paths = [at for at, cell in enumerate(first) if cell], _path_columns(words, rows)
     rest = [at for at in filled if at not in paths[:1] and not (header and words[at] in IDS)]
     labels = [named[word] for word in LABELS if named.get(word) in rest][:1]
     labels = labels or [at for at in rest if not (header and is_split_header(header[at]))]

@@ -61,6 +61,8 @@ class ShardedDataset(ReadByBlocks):
     columns: Mapping[str, Kind] = MappingProxyType({})  # of a table
     nulls: Mapping[str, int] = MappingProxyType({})  # by column, a block with a missing value
     classes_are_stated = False  # by the files, and not by the user
+    # Reads other files with the same settings, but without the transform.
+    read_alike: Callable[[Sequence[str]], "ShardedDataset"]
 
     def __init__(
         self,

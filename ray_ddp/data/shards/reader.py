@@ -78,6 +78,12 @@ class BlockReader:
     def index_of(self, block: int) -> Index:
         return self.indexes[int(self._ends.searchsorted(block, side="right"))]
 
+    def places_of(self, samples: np.ndarray) -> tuple[list[str], list[int]]:
+        """Returns the path of each sample's file, and the sample's number in that file."""
+        files = self._ends.searchsorted(self.layout.blocks_of(samples), side="right")
+        firsts = self.layout.firsts[np.where(files, self._ends[files - 1], 0)]
+        return [self.indexes[file].file.path for file in files], (samples - firsts).tolist()
+
     def schedule(self, reads: Sequence[np.ndarray]) -> list[list[int]]:
         """Returns, for each of these reads in turn, the blocks to have at hand by then."""
         needed = [np.unique(self.layout.blocks_of(indices)).tolist() for indices in reads]

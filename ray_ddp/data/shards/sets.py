@@ -1,5 +1,6 @@
 """`read_shards` and `read_tokens`: from a pattern to a data set."""
 
+import functools
 from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from numbers import Integral
@@ -75,6 +76,9 @@ def read_shards(
     dataset = _dataset(indexes, scans, transform, classes if len(classes) else stated, trust_copies)
     dataset.columns, dataset.nulls = columns, agreement.nulls(scans)
     dataset.classes_are_stated = not len(classes)
+    dataset.read_alike = functools.partial(
+        read_shards, format=format, column_types=column_types, key_ends=key_ends
+    )
     return dataset
 
 
@@ -102,7 +106,9 @@ def read_tokens(
     indexes = _indexes(files, [tokens] * len(files))
     scans = _scanned(indexes)
     _filled(files, scans, f", since one takes {context + 1:,} tokens")
-    return _dataset(indexes, scans, None, (), trust_copies)
+    dataset = _dataset(indexes, scans, None, (), trust_copies)
+    dataset.read_alike = functools.partial(read_tokens, context=context, dtype=dtype)
+    return dataset
 
 
 def _token_type(dtype: DTypeLike | None) -> str | None:

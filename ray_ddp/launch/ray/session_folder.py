@@ -26,12 +26,17 @@ def private_temporary_folder() -> str:
     return tempfile.mkdtemp(prefix=PREFIX, dir=parent)
 
 
+def is_temporary(path: Path) -> bool:
+    """Tells whether it goes with Ray's session or a job's upload."""
+    return any(map(RAYS_OWN.fullmatch, Path(os.path.realpath(path)).parts))
+
+
 def refuse_temporary_storage(folder: Folder) -> None:
     """Raises InputError for a run folder that would go with Ray's session or a job's upload."""
     if not isinstance(folder, DiskFolder):
         return
     storage = Path(os.path.realpath(folder.root)).parent
-    if any(map(RAYS_OWN.fullmatch, storage.parts)):
+    if is_temporary(storage):
         raise InputError(
             f"the run would be stored in {storage}, among Ray's temporary files, and be deleted "
             "with them. Give --storage-path (or RAY_DDP_STORAGE) an s3:// address, or the absolute "
