@@ -121,8 +121,12 @@ def predict_files(
 ) -> Iterator[pa.Table]:
     """Yields the rows in order. Files that cannot be read go into `unreadable`, with the reason."""
     paths, size = [Path(name).expanduser() for name in names], run.settings["micro_batch_size"]
-    for path in (path for path in paths if not path.exists()):
-        raise InputError(f"{path} does not exist.")
+    for name in (name for name, path in zip(names, paths, strict=True) if not path.exists()):
+        raise InputError(
+            f"{name} is no file on a disk. This run reads s3:// only through --data."
+            if "://" in name
+            else f"{name} does not exist."
+        )
     list(run.read_files([]))  # which refuses a run that reads no files
     is_archive = [path.suffix.lower() == ".npz" and not run.recipe.read_file for path in paths]
     if any(is_archive):

@@ -51,6 +51,8 @@ def keys_of(dataset: MapDataset, indices: np.ndarray, names: Sequence[str]) -> K
         return keys_of(dataset.dataset, inner, names)  # type: ignore[attr-defined]
     if isinstance(dataset, ImageSet):
         return {"path": dataset.paths_at(indices)}
+    if hasattr(dataset, "class_to_idx") and hasattr(dataset, "imgs"):  # torchvision's ImageFolder
+        return {"path": [printable(dataset.imgs[index][0]) for index in indices]}
     if isinstance(dataset, ShardedDataset):
         files, rows = dataset.reader.places_of(indices)
         stored = dataset.stored(indices.tolist()) if names else []

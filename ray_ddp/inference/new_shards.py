@@ -15,6 +15,7 @@ from ray_ddp.data.shards.dataset import ShardedDataset
 from ray_ddp.data.streams.materialized import pickled
 from ray_ddp.errors import InputError
 from ray_ddp.recipe import Batch
+from ray_ddp.store.run import Document
 from ray_ddp.utils.wording import escaped
 
 TRIED_ROWS, TRIED_VALUES = 8, 4
@@ -34,6 +35,11 @@ class AsOwnRow:
             row = {**row, **copy.deepcopy(filled), **copy.deepcopy(others or {})}
             row = {name: row[name] for name in self.columns or row}
         return self.transform(row) if self.transform else row
+
+
+def has_shards(stored: Document) -> bool:
+    """Tells by a run's config.json whether it trained on shards."""
+    return any("shards" in (each or ()) for each in stored["data"].values())
 
 
 def read_as_own(names: Sequence[str], sets: Sets) -> ShardedDataset:

@@ -15,6 +15,7 @@ from ray_ddp.data.shards.sets import TOKENS
 from ray_ddp.errors import InputError
 from ray_ddp.inference.answering import answer_files, files_of_split
 from ray_ddp.inference.file_prediction import predict_files
+from ray_ddp.inference.new_shards import has_shards
 from ray_ddp.inference.saved import SavedRun
 from ray_ddp.inference.set_prediction import predict_sets
 from ray_ddp.inference.splits import Choice, request_of
@@ -60,8 +61,11 @@ class Prediction:
         if run.settings["recipe"] == "images" and choice.data and not (files or choice.split):
             files, choice = [choice.data], Choice()  # which need no labels
         is_causal = causal_model(run.model) is not None and not run.recipe.read_file
-        has_shards = any("shards" in (each or ()) for each in stored["data"].values())
-        if files and has_shards and all(_are_shards(name, run, is_causal) for name in files):
+        if (
+            files
+            and has_shards(stored)
+            and all(_are_shards(name, run, is_causal) for name in files)
+        ):
             return predict_sets(session, run, files, choice, self.keys, self.with_scores)
         if files and choice.data:
             raise InputError("give the samples either as files or as --data.")

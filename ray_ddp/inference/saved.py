@@ -109,7 +109,8 @@ class SavedRun:
         else:
             raise InputError(
                 "this run's recipe does not say how a file becomes an input. Add "
-                "read_file=lambda path: tensor to it, and pass it as --recipe."
+                "read_file=lambda path: tensor to it, and pass it as --recipe. Or have its data() "
+                "read the samples, with predict --data."
             )
 
 

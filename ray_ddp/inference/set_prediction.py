@@ -13,11 +13,12 @@ from ray_ddp.checkpoint.run_config import read_config
 from ray_ddp.data.images.sets import ImageSet
 from ray_ddp.data.sampler import Batching
 from ray_ddp.data.sets import title_of
+from ray_ddp.data.streams.kinds import is_ray_data
 from ray_ddp.data.streams.materialized import Materialized, pickled
 from ray_ddp.data.streams.stream import Pass, Stream
 from ray_ddp.errors import InputError
 from ray_ddp.inference.keys import columns_of, key_names, keys_of, named_keys
-from ray_ddp.inference.new_shards import lacks, read_as_own, variants
+from ray_ddp.inference.new_shards import has_shards, lacks, read_as_own, variants
 from ray_ddp.inference.pieces import Piece, micro_batches, numbered
 from ray_ddp.inference.predictor import Predictor, Wanted
 from ray_ddp.inference.saved import SavedRun
@@ -32,7 +33,7 @@ from ray_ddp.inference.shared_sets import (
 from ray_ddp.inference.splits import Choice, call_data, check_pixel_range, request_of, select
 from ray_ddp.inference.workers import Session, Workers
 from ray_ddp.integrations.huggingface import is_pretrained
-from ray_ddp.launch.ray.ray_data import names_ray_data, with_ray_if_needed
+from ray_ddp.launch.ray.ray_data import NeedsRay, names_ray_data, with_ray_if_needed
 from ray_ddp.recipe import Batch, MapDataset
 from ray_ddp.startup.datasets import data_path
 from ray_ddp.startup.notes import uses_class_scores
@@ -87,7 +88,10 @@ def predict_sets(
         load = functools.partial(_listed_sets, files, stored, choice)
     wanted = Wanted(names, _has_classes(run), with_scores)
     job = functools.partial(Predictor, SharedSets(run, sets, load, begun), wanted)
-    workers = session.workers(run, job, names_ray_data(run.recipe))
+    sources = (each.source for each in found.values() if isinstance(each, Stream))
+    workers = session.workers(
+        run, job, names_ray_data(run.recipe) or any(map(is_ray_data, sources))
+    )
     workers.sends_samples = workers.are_remote and has_stream(sets)
     for name, one, other in variants(sets[0]) if files else ():  # type: ignore[arg-type]
         if workers.call(functools.partial(Predictor.tells_apart, one=one, other=other)):
@@ -129,8 +133,10 @@ def _sets(
     try:
         sets = request.load(data)
     except InputError as error:
-        if not files:
+        if isinstance(error, NeedsRay) or not has_shards(stored):
             raise
+        if not files:
+            raise InputError(f"{error} To predict for shards, name them without --data.") from None
         raise InputError(
             "new shards are prepared as the recipe's data() prepares the run's own, and it fails: "
             f"{error} If they have moved, give their place as --data."

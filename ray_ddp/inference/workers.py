@@ -196,8 +196,7 @@ class Session:
         if self._placement.workers:
             self._packed = PackedRun.of(run)
             address = self._placement.address or os.environ.get("RAY_ADDRESS")
-            self.stack.enter_context(hosting.joined(address))
-            self._signals.install()  # Ray has put in its own
+            self._enter_whole(hosting.joined(address))
 
     def workers(
         self,
@@ -210,18 +209,29 @@ class Session:
         if not (self._packed and self._process):
             job = make_job(run, device)
             return Workers(lambda f: functools.partial(_timed, f, job, run, device), 0, device)
-        from ray_ddp.launch.ray.pool import Pool
+        from ray_ddp.launch.ray.pool import running_pool
 
         logger.warning("Starting %s", count(placement.workers, "worker"))
         config = Config(num_workers=(placement.workers,) * 2, use_gpu=placement.use_gpu)
-        need = self.stack.enter_context(hosting.with_room(config, beside_ray_data))
+        need = self._enter_whole(hosting.with_room(config, beside_ray_data))
         process, job_bytes = self._process.with_current_import_path(), cloudpickle.dumps(make_job)
         start = functools.partial(
             _Server, process, self._packed, job_bytes, placement.use_gpu, need["CPU"]
         )
-        pool = self.stack.enter_context(contextlib.closing(Pool(start, placement.workers, need)))
+        pool = self._enter_whole(running_pool(start, placement.workers, need))
         self._packed = None
         return Workers(functools.partial(_submit_to, pool), placement.workers, device)
+
+    def _enter_whole(self, context: contextlib.AbstractContextManager[Value]) -> Value:
+        """Holds a signal back meanwhile, since Ray's start cannot be interrupted cleanly."""
+        signals = self._signals
+        interrupt, signals.on_stop = signals.on_stop, lambda _: True
+        value = self.stack.enter_context(context)
+        signals.on_stop = interrupt
+        signals.install()  # Ray has put in its own
+        if signals.received:
+            interrupt(signals.received)
+        return value
 
 
 @contextlib.contextmanager

@@ -5,12 +5,14 @@ import os
 import uuid
 from pathlib import Path
 
+import pyarrow.parquet as pq
 import pytest
 import torch
 
 from tests import ray_clusters, runs
 from tests.gpu import machine
-from tests.processes import ROOT
+from tests.inference import rows, scored
+from tests.processes import ROOT, Process
 
 pytestmark = pytest.mark.gpu
 WORKERS = min(machine.COUNT, 2)
@@ -22,7 +24,7 @@ import importlib.abc, sys
 
 class Finder(importlib.abc.MetaPathFinder):
     def find_spec(self, name, *rest):
-        if name == "ray_ddp.launch.worker":
+        if name in ("ray_ddp.launch.worker", "ray_ddp.inference.workers"):
             sys.meta_path.remove(self)
             from tests.gpu import machine
             machine.plug_in()
@@ -38,6 +40,17 @@ if "RANK" in os.environ:
     seen |= {{n: os.environ.get(n) for n in ("NCCL_DEBUG", "TORCH_NCCL_TRACE_BUFFER_SIZE")}}
     with open(f"rank-{{os.environ['RANK']}}.json", "w") as file:
         json.dump(seen, file)
+"""
+NOTING = """
+import dataclasses
+from tests.inference import scored
+
+def forward(model, batch):
+    with open("devices", "a") as file:
+        print(batch[0].device, file=file)
+    return model(batch[0]), batch[1]
+
+recipe = dataclasses.replace(scored.recipe, forward=forward)
 """
 
 
@@ -63,3 +76,14 @@ def test_each_worker_has_its_gpu_and_the_drivers_variables_before_the_recipe_run
     assert seen == [variables] * WORKERS
     machine.run_ranks(WORKERS, "ray_ddp.train", *flags, "--name", "by-hand")
     torch.testing.assert_close(runs.weights("ray"), runs.weights("by-hand"))
+
+
+def test_workers_score_and_predict_on_their_gpus(address):
+    run = rows.fit("data")
+    Path("noting.py").write_text(NOTING)
+    flags = [run, "--recipe", "noting.py", "--use-gpu", "--address", address]
+    flags += ["--num-workers", WORKERS, "--split", "train"]
+    scored.assert_shown(Process("ray_ddp.evaluate", *flags).wait(), run, rows.table(64))
+    Process("ray_ddp.predict", *flags, "--output", "out.parquet").wait()
+    rows.assert_classified(pq.read_table("out.parquet"), rows.expected(run, rows.table(64)))
+    assert set(Path("devices").read_text().split()) == {f"{machine.TYPE}:0"}

@@ -45,7 +45,7 @@ def with_room(config: Config, beside_ray_data: bool) -> Iterator[dict[str, float
             cpus = total / workers if is_small else cluster.even_share(config)
         need = cluster.worker_resources(config, cpus / 2 if beside_ray_data else cpus)
         if beside_ray_data:
-            require_room(1, need["CPU"])
+            require_room(workers, need["CPU"])
         yield need
 
 

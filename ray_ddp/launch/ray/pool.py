@@ -11,6 +11,7 @@ import collections
 import contextlib
 import gc
 import logging
+import os
 import queue
 import secrets
 import threading
@@ -47,7 +48,7 @@ class Desk:
         self._workers: list[ActorHandle] = []
         self._tasks: dict[int, bytes] = {}
         self._tries: collections.Counter[int] = collections.Counter()
-        self._posted, self._changed = 0, asyncio.Condition()
+        self._posted, self._changed, self._has_reader = 0, asyncio.Condition(), asyncio.Event()
         self._most_starting, self._starting, self._repeats = workers * tries, 0, 0
 
     async def post(self, task: bytes, done: list[int]) -> None:
@@ -60,9 +61,13 @@ class Desk:
 
     async def wait_for(self, number: int) -> int:
         """Returns the count of tasks, once that one is among them."""
+        self._has_reader.set()
         async with self._changed:
             await self._changed.wait_for(lambda: number < self._posted)
         return self._posted
+
+    async def wait_for_reader(self) -> None:
+        await self._has_reader.wait()
 
     async def take(self, number: int) -> bytes | None:
         """Returns None for a task that is done, which Ray may repeat after losing a node."""
@@ -139,7 +144,7 @@ class Pool:
                     _numbers, fn_args=[name], batch_size=None, batch_format="pyarrow", num_cpus=0
                 )
                 .map_batches(
-                    Worker, fn_constructor_args=[name], batch_size=None, batch_format="pyarrow",
+                    Worker, fn_constructor_args=[name], batch_size=1, batch_format="pyarrow",
                     num_cpus=need["CPU"], num_gpus=need.get("GPU", 0),
                     compute=ray.data.ActorPoolStrategy(
                         size=workers, max_tasks_in_flight_per_actor=2
@@ -147,7 +152,10 @@ class Pool:
                 )
             )  # fmt: skip
         self._thread = threading.Thread(target=self._collect, args=[pipeline], daemon=True)
-        self._thread.start()
+        # Ray's core prints an error about the way in which Ray Data makes any pool of actors.
+        with _stderr_dropped():
+            self._thread.start()
+            ray.wait([self._desk.wait_for_reader.remote()], timeout=CLOSE_SECONDS)
 
     def submit(self, task: bytes) -> int:
         """Returns the number by which to ask for the result."""
@@ -226,6 +234,14 @@ class Pool:
 
 
 @contextlib.contextmanager
+def running_pool(
+    start: Callable[[], Serve], workers: int, need: cluster.Resources
+) -> Iterator[Pool]:
+    with contextlib.closing(Pool(start, workers, need)) as pool:
+        yield pool
+
+
+@contextlib.contextmanager
 def _own_context() -> Iterator[None]:
     """Datasets that are made in the block keep these settings, and the user's stay as they are."""
     context = ray.data.DataContext.get_current()
@@ -240,6 +256,18 @@ def _own_context() -> Iterator[None]:
             stack.callback(setattr, context, name, getattr(context, name))
             setattr(context, name, value)
         yield
+
+
+@contextlib.contextmanager
+def _stderr_dropped() -> Iterator[None]:
+    kept = os.dup(2)
+    try:
+        with open(os.devnull, "wb") as nowhere:
+            os.dup2(nowhere.fileno(), 2)
+        yield
+    finally:
+        os.dup2(kept, 2)
+        os.close(kept)
 
 
 @contextlib.contextmanager
