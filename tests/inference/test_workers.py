@@ -10,6 +10,7 @@ import pyarrow.parquet as pq
 import pytest
 
 import ray_ddp
+from ray_ddp.errors import RayDDPError
 from tests.inference import rows, scored
 from tests.pictures import class_folders
 from tests.processes import Process, is_gone, run_as_main, wait_for
@@ -116,15 +117,29 @@ def test_a_stop_ends_the_workers_and_writes_no_file(run, workers):
     assert not Path("out.csv").exists()
 
 
-def predict_with_one_try(*flags):
-    from ray_ddp.launch.ray import pool
+def use_a_pool(address):
+    from ray_ddp.launch.ray import hosting, pool
 
-    pool.MAX_TRIES = 1
-    run_as_main("ray_ddp.predict", *flags)
+    def start(folder=os.getcwd()):  # noqa: B008
+        def serve(task):
+            if task == b"deadly":
+                os.kill(os.getpid(), signal.SIGKILL)
+            if os.path.exists(trap := f"{folder}/trap"):
+                os.unlink(trap)
+                raise OSError("which ends the pipeline")
+            return task.upper()
+
+        return serve
+
+    pool.MOST_DEATHS = 1
+    with hosting.joined(address), pool.running_pool(start, 1, {"CPU": 1}) as workers:
+        numbers = [workers.submit(task) for task in (b"a", b"b")]
+        assert [workers.result(number) for number in numbers] == [b"A", b"B"]
+        with pytest.raises(RayDDPError, match=r"died on the same samples.*--batch-size"):
+            workers.result(workers.submit(b"deadly"))
 
 
-def test_samples_that_kill_each_worker_end_the_command(run, workers):
-    new = rows.write(rows.with_trap(NEW, 2001, "kill"), "new.parquet")
-    output = Process(predict_with_one_try, run, new, "--output", "out", *workers[:2]).wait(1)
-    assert "died on the same samples" in output and "--batch-size" in output
-    assert not Path("out").exists()
+def test_a_pool_outlives_its_pipeline_but_not_a_task_that_kills_each_worker(ray_address):
+    Path("trap").touch()
+    Process(use_a_pool, ray_address).wait()
+    assert not Path("trap").exists()

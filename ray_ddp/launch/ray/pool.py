@@ -1,18 +1,14 @@
 """Workers that hold a model and take tasks: a pool of Ray Data's actors, fed by the driver.
 
-Ray Data places the actors, deals out the tasks, replaces a lost actor and repeats its task. It has
-no source that a driver can feed, so the tasks lie with a small actor, the desk, and only their
-numbers go through the pipeline. One pipeline thus serves any number of passes over any data, and
-no more is under way than the driver has submitted.
+Ray Data places the actors, keeps them busy and replaces lost ones. One pipeline serves any number
+of passes over any data, and no more is under way than the driver has submitted to the `Desk`.
 """
 
-import asyncio
 import collections
 import contextlib
 import gc
 import logging
 import os
-import queue
 import secrets
 import threading
 import time
@@ -27,98 +23,50 @@ from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from ray_ddp.errors import InputError, RayDDPError
 from ray_ddp.launch.ray import _compat, cluster
+from ray_ddp.launch.ray.desk import IN_FLIGHT, Desk
 from ray_ddp.launch.ray.waiting import AUTOSCALER_START_SECONDS, START_SECONDS
 from ray_ddp.utils.logs import warn_once
 
 logger = logging.getLogger(__name__)
 
-MAX_TRIES = 4  # of a task or a start, each of which has ended a worker
-POLL_SECONDS, CLOSE_SECONDS = 1.0, 10.0
+MOST_DEATHS = 3  # of workers on one task, after which it is tried once more
+POLL_SECONDS, BEAT_SECONDS, CLOSE_SECONDS = 1.0, 2.0, 10.0
 WHY_KILLED = "Most often that is a lack of memory: lower --batch-size or --num-workers."
 
 Serve: TypeAlias = Callable[[bytes], bytes]  # from a task to its result; it must not raise
 
 
-class Desk:
-    """Holds the tasks that have no result yet, and counts the workers that were lost."""
-
-    def __init__(self, workers: int, tries: int, start: list[ray.ObjectRef]) -> None:
-        self._most_tries = tries
-        self._start = start  # in a list, so that Ray does not fetch it
-        self._workers: list[ActorHandle] = []
-        self._tasks: dict[int, bytes] = {}
-        self._tries: collections.Counter[int] = collections.Counter()
-        self._posted, self._changed, self._has_reader = 0, asyncio.Condition(), asyncio.Event()
-        self._most_starting, self._starting, self._repeats = workers * tries, 0, 0
-
-    async def post(self, task: bytes, done: list[int]) -> None:
-        for number in done:
-            del self._tasks[number], self._tries[number]
-        async with self._changed:
-            self._tasks[self._posted] = task
-            self._posted += 1
-            self._changed.notify_all()
-
-    async def wait_for(self, number: int) -> int:
-        """Returns the count of tasks, once that one is among them."""
-        self._has_reader.set()
-        async with self._changed:
-            await self._changed.wait_for(lambda: number < self._posted)
-        return self._posted
-
-    async def wait_for_reader(self) -> None:
-        await self._has_reader.wait()
-
-    async def take(self, number: int) -> bytes | None:
-        """Returns None for a task that is done, which Ray may repeat after losing a node."""
-        if number in self._tasks:
-            self._tries[number] += 1
-            self._repeats += self._tries[number] > 1
-        return self._tasks.get(number)
-
-    async def join(self, worker: ActorHandle) -> list[ray.ObjectRef]:
-        self._workers.append(worker)
-        self._starting += 1
-        return self._start
-
-    async def note_ready(self) -> None:
-        self._starting = 0
-
-    async def workers(self) -> list[ActorHandle]:
-        return self._workers
-
-    async def state(self) -> tuple[bool, int, str | None]:
-        """Returns whether a worker has started, the count of repeats, and any cause to give up."""
-        failure = None
-        if self._starting > self._most_starting:
-            failure = "the workers die again and again as they load the model."
-        elif max(self._tries.values(), default=0) > self._most_tries:
-            failure = "one worker after another died on the same samples."
-        return bool(self._workers), self._repeats, failure
-
-
-def _numbers(_: pa.Table, desk_name: str) -> Iterator[pa.Table]:
-    """Yields each task's number as it is posted, and the same ones if Ray calls it again."""
-    desk, first = ray.get_actor(desk_name), 0
+def _tickets(_: pa.Table, desk_name: str) -> Iterator[pa.Table]:
+    """Yields each as it is handed out, and the same ones if Ray calls it again."""
+    desk, known = ray.get_actor(desk_name), 0
     while True:
-        posted = ray.get(desk.wait_for.remote(first))
-        yield from (pa.table({"number": [number]}) for number in range(first, posted))
-        first = posted
+        count = ray.get(desk.tickets.remote(known))
+        yield from (pa.table({"ticket": [number]}) for number in range(known, count))
+        known = count
 
 
 class Worker:
     """An actor of the pipeline. Ray restarts it with the same arguments, so they are plain."""
 
     def __init__(self, desk_name: str) -> None:
-        self._desk = ray.get_actor(desk_name)
-        (start,) = ray.get(self._desk.join.remote(ray.get_runtime_context().current_actor))
-        self._serve: Serve = ray.get(start)()
-        ray.get(self._desk.note_ready.remote())
+        self._desk, self._id = ray.get_actor(desk_name), ray.get_runtime_context().get_actor_id()
+        self._handle = ray.get_runtime_context().current_actor
+        self._serve: Serve | None = None
 
-    def __call__(self, numbers: pa.Table) -> pa.Table:
-        tasks = (ray.get(self._desk.take.remote(n)) for n in numbers["number"].to_pylist())
-        results = pa.array([task and self._serve(task) for task in tasks], pa.large_binary())
-        return numbers.append_column("result", results)
+    def __call__(self, ticket: pa.Table) -> pa.Table:
+        if self._serve is None:  # not before, since Ray Data gives up if a constructor is killed
+            (start,) = ray.get(self._desk.join.remote(self._id, self._handle))
+            self._serve = ray.get(start)()
+            threading.Thread(target=self._beat, daemon=True).start()
+        if taken := ray.get(self._desk.take.remote(self._id)):
+            number, task = taken
+            ray.get(self._desk.finish.remote(number, self._serve(task)))
+        return ticket
+
+    def _beat(self) -> None:
+        while True:
+            self._desk.beat.remote(self._id)
+            time.sleep(BEAT_SECONDS)
 
 
 class Pool:
@@ -129,88 +77,87 @@ class Pool:
         here = NodeAffinitySchedulingStrategy(ray.get_runtime_context().get_node_id(), soft=False)
         name = f"ray_ddp-desk-{secrets.token_hex(8)}"
         desk = ray.remote(Desk).options(name=name, num_cpus=0, scheduling_strategy=here)
-        self._desk = desk.remote(workers, MAX_TRIES, [ray.put(start)])
-        self._need, self._submitted, self._repeats = need, 0, 0
-        self._open: set[int] = set()
-        self._results: dict[int, bytes] = {}
-        self._done: list[int] = []  # of which the desk has yet to hear
-        self._arrivals: queue.SimpleQueue[pa.Table | str] = queue.SimpleQueue()
+        self._desk = desk.remote(workers, MOST_DEATHS, [ray.put(start)])
+        self._need, self._submitted, self._losses = need, 0, 0
         self._checked_at = time.monotonic()
         self._short_since: float | None = None
+        self._name, self._workers, self._restarts = name, workers, 0
+        self._start_pipeline()
+
+    def submit(self, task: bytes) -> int:
+        """Returns the number by which to ask for the result."""
+        number, self._submitted = self._submitted, self._submitted + 1
+        with _desk_needed():
+            ray.get(self._desk.post.remote(number, task))
+        return number
+
+    def result(self, number: int) -> bytes:
+        """Waits for it. Raises RayDDPError if workers keep dying, or there is no room for any."""
+        result = None
+        with _desk_needed():
+            while result is None:
+                if time.monotonic() - self._checked_at >= POLL_SECONDS:
+                    self._check()
+                    self._checked_at = time.monotonic()
+                result = ray.get(self._desk.result.remote(number, POLL_SECONDS))
+        self._restarts = 0
+        return result
+
+    def close(self) -> None:
+        """Ends the pipeline, which fails without its desk, and any task that is under way."""
+        with _compat.without_auto_init(), contextlib.suppress(ray.exceptions.RayError):
+            for actor in (self._desk, *self._dismissed()):
+                ray.kill(actor)
+            self._thread.join(CLOSE_SECONDS)
+            gc.collect()  # Ray Data leaves the actors that still wait for a place to that
+
+    def _dismissed(self) -> list[ActorHandle]:
+        return ray.get(self._desk.dismiss_workers.remote(), timeout=CLOSE_SECONDS)
+
+    def _start_pipeline(self) -> None:
+        self._failure: str | None = None
+        with _desk_needed():
+            ray.get(self._desk.begin_pipeline.remote())
+        actors = ray.data.ActorPoolStrategy(
+            size=self._workers, max_tasks_in_flight_per_actor=IN_FLIGHT
+        )
         with _own_context():
-            pipeline = (
-                ray.data.from_items([0])
-                .map_batches(
-                    _numbers, fn_args=[name], batch_size=None, batch_format="pyarrow", num_cpus=0
-                )
-                .map_batches(
-                    Worker, fn_constructor_args=[name], batch_size=1, batch_format="pyarrow",
-                    num_cpus=need["CPU"], num_gpus=need.get("GPU", 0),
-                    compute=ray.data.ActorPoolStrategy(
-                        size=workers, max_tasks_in_flight_per_actor=2
-                    ),
-                )
+            tickets = ray.data.from_items([0]).map_batches(
+                _tickets, fn_args=[self._name], batch_size=None, batch_format="pyarrow", num_cpus=0
+            )
+            pipeline = tickets.map_batches(
+                Worker, fn_constructor_args=[self._name], batch_size=1, batch_format="pyarrow",
+                compute=actors, num_cpus=self._need["CPU"], num_gpus=self._need.get("GPU", 0),
             )  # fmt: skip
-        self._thread = threading.Thread(target=self._collect, args=[pipeline], daemon=True)
+        self._thread = threading.Thread(target=self._run, args=[pipeline], daemon=True)
         # Ray's core prints an error about the way in which Ray Data makes any pool of actors.
         with _stderr_dropped():
             self._thread.start()
             ray.wait([self._desk.wait_for_reader.remote()], timeout=CLOSE_SECONDS)
 
-    def submit(self, task: bytes) -> int:
-        """Returns the number by which to ask for the result."""
-        with _desk_needed():
-            ray.get(self._desk.post.remote(task, self._done))
-        self._open.add(number := self._submitted)
-        self._submitted, self._done = number + 1, []
-        return number
-
-    def result(self, number: int) -> bytes:
-        """Waits for it. Raises RayDDPError if workers keep dying, or there is no room for any."""
-        while number not in self._results:
-            with contextlib.suppress(queue.Empty):
-                self._receive(self._arrivals.get(timeout=POLL_SECONDS))
-            if time.monotonic() - self._checked_at >= POLL_SECONDS:
-                self._check()
-                self._checked_at = time.monotonic()
-        return self._results.pop(number)
-
-    def close(self) -> None:
-        """Ends the pipeline, which fails without its desk, and any task that is under way."""
-        with _compat.without_auto_init(), contextlib.suppress(ray.exceptions.RayError):
-            workers = ray.get(self._desk.workers.remote(), timeout=CLOSE_SECONDS)
-            for actor in (self._desk, *workers):
-                ray.kill(actor)
-            self._thread.join(CLOSE_SECONDS)
-            gc.collect()  # Ray Data leaves the actors that still wait for a place to that
-
-    def _collect(self, pipeline: ray.data.Dataset) -> None:
+    def _run(self, pipeline: ray.data.Dataset) -> None:
         try:
-            for table in pipeline.iter_batches(
-                batch_size=None, batch_format="pyarrow", prefetch_batches=0
-            ):
-                self._arrivals.put(table)
+            used = pipeline.iter_batches(batch_size=None, batch_format="pyarrow")
+            collections.deque(used, maxlen=0)
         except Exception as error:
-            self._arrivals.put(str(error))
-
-    def _receive(self, arrival: pa.Table | str) -> None:
-        if isinstance(arrival, str):
-            raise RayDDPError(f"Ray Data has failed: {arrival}")
-        for row in arrival.to_pylist():
-            if row["number"] in self._open:
-                self._open.remove(row["number"])
-                self._results[row["number"]] = row["result"]
-                self._done.append(row["number"])
+            self._failure = str(error)
 
     def _check(self) -> None:
-        with _desk_needed():
-            has_started, repeats, failure = ray.get(self._desk.state.remote())
-        if failure:
-            raise RayDDPError(f"{failure} {WHY_KILLED}")
-        if repeats > self._repeats:
-            logger.warning("Note: a worker was lost, and another takes its samples again.")
-            self._repeats = repeats
-        if has_started:
+        if self._failure is not None:
+            self._restarts += 1
+            if self._restarts > MOST_DEATHS:
+                raise RayDDPError(f"Ray Data fails again and again: {self._failure}")
+            for actor in self._dismissed():
+                ray.kill(actor)
+            gc.collect()
+            self._start_pipeline()
+        state = ray.get(self._desk.check.remote())
+        if state.failure:
+            raise RayDDPError(f"{state.failure} {WHY_KILLED}")
+        if state.losses > self._losses:
+            logger.warning("Note: a worker was lost, and another takes its samples.")
+            self._losses = state.losses
+        if state.has_workers:
             self._bound_wait(not cluster.nodes_for(self._need))
         else:
             self._bound_wait(not cluster.room_for(self._need, cluster.free_resources()))
@@ -250,10 +197,11 @@ def _own_context() -> Iterator[None]:
         "enable_progress_bars": False,
         "enable_operator_progress_bars": False,
         "print_on_execution_start": False,
+        "execution_no_progress_timeout_s": -1,  # an answer may take long, and a reader too
     }
     with contextlib.ExitStack() as stack:
         for name, value in settings.items():
-            stack.callback(setattr, context, name, getattr(context, name))
+            stack.callback(setattr, context, name, getattr(context, name, None))
             setattr(context, name, value)
         yield
 
