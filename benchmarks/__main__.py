@@ -15,6 +15,7 @@ from benchmarks.studies import (
     control_plane,
     goodput,
     image_loading,
+    inference,
     sharding,
     shards,
     slow_link,
@@ -28,6 +29,7 @@ OF_THE_PAGE = {name: functools.partial(speed.measure, name) for name in speed.RA
     "sharding": sharding.measure,
     "shards": shards.measure,
     "image-loading": image_loading.measure,
+    "inference": inference.measure,
 }
 PARTS = OF_THE_PAGE | {
     "chaos": chaos.measure,
@@ -35,7 +37,7 @@ PARTS = OF_THE_PAGE | {
     "control-plane": control_plane.measure,
     "banking77": banking77.measure,
 }
-WITHOUT_DATA = {"sharding", "chaos", "goodput", "control-plane"}
+WITHOUT_DATA = {"sharding", "inference", "chaos", "goodput", "control-plane"}
 MODELS = {"text": text.ENCODER, "chat": chat.MODEL, "banking77": chat.MODEL}
 DATA_SETS = "MNIST/raw", "cifar10-jpeg/train", "tinyshakespeare/input.txt", "banking77/train.csv"
 

@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 import pyarrow as pa
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from ray_ddp.data import nested
 from ray_ddp.data.cpu_fallback import helped_on
@@ -39,6 +39,7 @@ from ray_ddp.recipe import Batch
 from ray_ddp.startup.objectives import forward_of
 from ray_ddp.utils.wording import printable
 
+REGRESSION = (nn.MSELoss, nn.L1Loss, nn.SmoothL1Loss, nn.HuberLoss)
 TABLES = (".csv", ".tsv")
 
 
@@ -91,7 +92,7 @@ class FilePredictor:
             raise InputError(
                 "the model's outputs have no row for each file. Use load_run(RUN).predict."
             )
-        if are_class_scores(outputs):
+        if are_class_scores(outputs) and not isinstance(self._run.recipe.loss, REGRESSION):
             return class_columns(outputs["output"], self._run.info.classes, self._with_scores)  # type: ignore[arg-type]
         return output_columns(outputs)
 

@@ -10,6 +10,8 @@ from typing import TypeAlias
 from rich import progress as rich
 from rich.console import Console
 
+from ray_ddp.utils.wording import count
+
 LINE_SECONDS = 5.0
 
 Advance: TypeAlias = Callable[[int], None]  # takes the count of further samples
@@ -22,7 +24,7 @@ def progress(verb: str, total: int | None, always: bool = False) -> Iterator[Adv
     shown, has_lines = began, always
 
     def counted() -> str:
-        return f"{done:,} samples" if total is None else f"{done:,} of {total:,} samples"
+        return count(done, "sample") if total is None else f"{done:,} of {count(total, 'sample')}"
 
     def pace() -> str:
         if not (rate := done / (time.monotonic() - began)):
