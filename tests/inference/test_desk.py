@@ -22,7 +22,9 @@ def test_a_silent_workers_task_goes_to_another_and_the_first_result_counts(monke
         monkeypatch.setattr(module, "SILENT_SECONDS", -1)
         await desk.check()
         assert await desk.tickets(0) == 3
-        await desk.check()  # nobody came with that ticket, so it may lie with the lost worker
+        monkeypatch.undo()
+        await desk.beat("b")
+        await desk.check()  # the idle worker has not come, so the lost one may have that ticket
         assert await desk.tickets(0) == 4
         assert await desk.take("b") == (0, b"task")
         for result in (b"first", b"late"):

@@ -60,7 +60,8 @@ class Desk:
             if time.monotonic() - heard_at > SILENT_SECONDS:
                 del self._heard_at[worker]
                 await self._lose(worker)
-        if self._losses and self._untaken and not self._was_asked:
+        is_idle = any(self._held.get(each) not in self._tasks for each in self._heard_at)
+        if is_idle and self._untaken and not self._was_asked:  # a lost worker has the tickets
             await self._add_ticket()
         self._was_asked, failure = False, None
         if self._starts > self._count * (self._most_deaths + 1):
