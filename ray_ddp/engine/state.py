@@ -1,5 +1,6 @@
 """All state of a run, as named parts."""
 
+import contextlib
 import enum
 import functools
 from collections.abc import Sequence
@@ -9,6 +10,8 @@ import torch
 from torch import Tensor
 
 from ray_ddp.callback import StateDict, Stateful
+from ray_ddp.checkpoint import fork
+from ray_ddp.checkpoint.fork import Hyperparameters
 from ray_ddp.checkpoint.formats import v3
 from ray_ddp.checkpoint.formats.v1 import States
 from ray_ddp.checkpoint.partial import (
@@ -152,6 +155,14 @@ class TrainState:
                 state = world.scatter(stored or [None] * world.size)
             if state:
                 part.load_state_dict(state)
+
+    def hyperparameters(self) -> Hyperparameters:
+        """Returns what a fork needs to know of this run. Call it before `restore`."""
+        states: States = {}
+        for name in (name for name in self._parts if name.startswith(fork.PARTS)):
+            with contextlib.suppress(Exception):  # a user's object may have none before a step
+                states[name] = self._parts[name].state_dict()
+        return fork.hyperparameters_in(states)
 
     def check(self) -> None:
         """Raises InputError if a part's state could be saved but not loaded again."""
