@@ -29,7 +29,7 @@ from ray_ddp.engine.extra_state import ExtraState
 from ray_ddp.engine.kernels import kernels_for
 from ray_ddp.errors import InputError, StorageError, suggestion
 from ray_ddp.inference.forward import outputs_of
-from ray_ddp.packaging.bundle import open_bundle, own_modules_kept, spec_in
+from ray_ddp.packaging.bundle import open_bundle, own_modules_kept, unpacked_spec
 from ray_ddp.packaging.resolve import find_recipe
 from ray_ddp.recipe import Batch, DataInfo, MapDataset, Recipe, with_options
 from ray_ddp.recipes import BUILT_IN
@@ -251,7 +251,7 @@ def _recipe(
             "stored it from this machine. If you trust whoever made the run, add --trust-code "
             "(trust_code=True in Python). Or pass your own copy of its recipe as --recipe."
         )
-    return open_bundle(bundle), spec_in(bundle)
+    return open_bundle(bundle), unpacked_spec(bundle)
 
 
 def _no_run(folder: Folder) -> InputError:

@@ -183,12 +183,12 @@ def open_bundle(bundle: bytes) -> Recipe:
     if pickled:
         own = _read_private(index["private"]) if index.get("private") else None
         return Recipe(**unpickle(own or pickled))
-    if (spec := spec_in(bundle)) is None:
+    if (spec := unpacked_spec(bundle)) is None:
         raise InputError("this run's recipe could not be stored. Pass it as --recipe.")
     return find_recipe(spec)[0]
 
 
-def spec_in(bundle: bytes) -> str | None:
+def unpacked_spec(bundle: bytes) -> str | None:
     """Returns the --recipe by which `open_bundle` finds its recipe, or None for an object."""
     index, root, _ = _opened(bundle)
     if (spec := index["spec"]) is None:
