@@ -9,6 +9,7 @@ GPU_PYTHON ?= $(or $(wildcard $(BIN)/python),$(PYTHON))
 OLDEST_RAY := 2.55.0
 OLDEST_RAY_DIR := $(abspath $(VENV))/ray-$(OLDEST_RAY)
 OLDEST_RAY_TESTS := tests/launch/test_compat.py \
+	tests/inference/test_workers.py::test_a_pool_outlives_its_pipeline_but_not_a_task_that_kills_each_worker \
 	tests/sweeps/test_on_ray.py::test_fit_reports_pauses_and_forks_in_a_tuner_of_the_users \
 	tests/sweeps/test_on_ray.py::test_a_sweep_from_python_goes_on_after_trials_that_fail \
 	tests/launch/test_ray.py::test_growing_and_draining_lose_no_step \

@@ -5,6 +5,7 @@ import json
 import shutil
 from pathlib import Path
 
+import cloudpickle
 import datasets
 import numpy as np
 import pyarrow as pa
@@ -21,6 +22,8 @@ from ray_ddp import InputError, evaluate, predict
 from ray_ddp.data.sampler import Batching, evaluation_rounds
 from ray_ddp.inference import progress, spool
 from ray_ddp.inference.pieces import micro_batches
+from ray_ddp.inference.shared_sets import Carried, SharedSets, state_of
+from ray_ddp.loop import function_metrics
 from tests.inference import rows, scored
 
 NEW = rows.table(130, 5, first=1000)
@@ -188,6 +191,29 @@ def test_scores_that_are_no_mean_are_the_whole_sets_at_any_batch_size(run, capsy
     shown = capsys.readouterr()
     scored.assert_shown(shown.out, run, rows.table(64))
     assert "Scoring: 5 of 64 samples" in shown.err and "Scoring: 64 of 64" in shown.err
+
+
+def test_a_metric_that_is_no_mean_gets_large_outputs_in_a_second_pass(run, capsys, monkeypatch):
+    monkeypatch.setattr(function_metrics, "KEPT_BYTES", 0)
+    evaluate.main([run, "--recipe", "tests.inference.scored:recipe", "--split", "train"])
+    scored.assert_shown(capsys.readouterr().out, run, rows.table(64))
+
+
+def test_a_worker_with_other_data_is_sent_samples_unless_data_sets_what_it_needs(run):
+    saved, vocabulary = ray_ddp.load_run(run), {}
+    saved.recipe = dataclasses.replace(saved.recipe, collate=lambda samples: vocabulary)
+    own, other = (TensorDataset(torch.arange(9) + n) for n in (0, 1))
+    begun = state_of(saved)
+
+    def on_worker(found):
+        shared = SharedSets(saved, [own], lambda _: [found], begun)
+        return cloudpickle.loads(cloudpickle.dumps(shared)).open(saved)[0]
+
+    assert isinstance(on_worker(own), TensorDataset) and isinstance(on_worker(other), Carried)
+    vocabulary["a"] = 1
+    assert isinstance(on_worker(own), TensorDataset)
+    with pytest.raises(InputError, match=r"data\(\) sets .*vocabulary.*finds other samples"):
+        on_worker(other)
 
 
 def test_an_endless_stream_is_refused_before_it_fills_the_disk(monkeypatch):
