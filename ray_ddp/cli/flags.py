@@ -1,7 +1,7 @@
 """The flags that the commands share. Imports nothing slow."""
 
 import argparse
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from dataclasses import Field
 from typing import Any, NoReturn
 
@@ -9,7 +9,7 @@ from ray_ddp.config import SETTINGS, WHAT, WHERE, flag
 from ray_ddp.config_file import over_file
 from ray_ddp.errors import InputError, suggestion
 from ray_ddp.recipes import OPTIONS_HELP
-from ray_ddp.utils.parsers import boolean
+from ray_ddp.utils.parsers import boolean, text, whole
 
 EXIT_CODES = "exit codes: 0 finished, 1 failed, 2 bad settings or data, 129, 130 or 143 a signal"
 
@@ -21,7 +21,7 @@ def training_epilog() -> str:
     ]
     for recipes, helps in OPTIONS_HELP.items():
         lines += ["", f"options of {' and '.join(recipes)}:"]
-        lines += [f"  {flag(name):<21} {text}" for name, text in helps.items()]
+        lines += [f"  {flag(name):<21} {help}" for name, help in helps.items()]
     return "\n".join([*lines, "", EXIT_CODES])
 
 
@@ -88,9 +88,16 @@ class Parser(argparse.ArgumentParser):
         help = "black and white in images of more than 8 bits (default: the run's)"
         group.add_argument("--pixel-range", metavar="A,B", help=help)
 
-    def add_use_gpu(self) -> None:
+    def add_workers(self) -> None:
+        """The flags of `Placement`, for the commands that compute with a saved run."""
         group = self.add_argument_group(WHERE)
-        group.add_argument("--use-gpu", action="store_true", help="compute on the first GPU")
+        for name, metavar, parse, help in (
+            ("num_workers", "N", whole(1), "Ray's workers (default: none, this process computes)"),
+            ("batch_size", "N", whole(1), "samples in a pass (default: the run's micro-batch)"),
+            ("address", "HOST:PORT", text, "join this Ray cluster, or 'auto'"),
+        ):
+            group.add_argument(flag(name), metavar=metavar, help=help, type=_typed(parse))
+        group.add_argument("--use-gpu", action="store_true", help="compute on a GPU, one a worker")
 
     def add_output(self, help: str, metavar: str = "FILE") -> argparse._ArgumentGroup:
         """Returns the group, for a command's other flags on what it writes."""
@@ -114,6 +121,18 @@ class Parser(argparse.ArgumentParser):
                 "what follows -- is for a script. Add --script FILE.py, or drop the --."
             )
         return settings, own
+
+
+def _typed(parse: Callable[[str], object]) -> Callable[[str], object]:
+    """Makes a parser of ours a `type` of argparse's, which drops a ValueError's message."""
+
+    def convert(word: str) -> object:
+        try:
+            return parse(word)
+        except ValueError as expected:
+            raise argparse.ArgumentTypeError(f"must be {expected}, not {word!r}") from None
+
+    return convert
 
 
 def _hyphenated(word: str) -> str:
