@@ -23,7 +23,7 @@ PYTEST := PYTHONDONTWRITEBYTECODE= $(BIN)/python -m pytest --durations 15
 JOBS ?= 2
 IN_PARALLEL := --numprocesses $(JOBS) --dist loadfile
 
-.PHONY: train test test-slow test-gpu test-slow-and-gpu gpu-check test-ray test-oldest-ray test-cluster lint bench chaos up dashboard submit tensorboard down
+.PHONY: train test test-slow test-gpu test-slow-and-gpu gpu-check test-ray test-oldest-ray test-cluster lint docs bench chaos up dashboard submit tensorboard down
 
 train: $(VENV)/.has-tested
 	$(BIN)/python -m ray_ddp.train $(ARGS)
@@ -57,6 +57,9 @@ lint: $(VENV)/.has-dev
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+docs: $(VENV)/.has-dev
+	$(BIN)/python docs/generate.py
 
 bench: $(VENV)/.has-dev $(VENV)/.has-bench
 	$(BIN)/python -m benchmarks --data "$(DATA)" $(BENCH_ARGS)

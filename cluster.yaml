@@ -1,6 +1,6 @@
 # A Ray cluster on AWS: a CPU head, and GPU workers that come and go with the jobs.
-# Run `ray up cluster.yaml` from this folder. docs/cluster.md has the bucket, the role and the
-# security group that it needs. Edit the five lines marked EDIT.
+# Run `ray up cluster.yaml` from this folder. docs/guides/clusters.md has the bucket, the role
+# and the security group that it needs. Edit the five lines marked EDIT.
 
 cluster_name: ray-ddp # the role may start and end only instances that are tagged with this name
 max_workers: 4 # EDIT: the most GPU machines that may run, and be billed, at once

@@ -15,7 +15,7 @@ if TYPE_CHECKING:
     from ray_ddp.inference.splits import Selection
 
 
-def main(arguments: list[str]) -> None:
+def build_parser() -> Parser:
     parser = Parser("evaluate", __doc__)
     parser.add_saved_run()
     samples = parser.add_argument_group("what to score")
@@ -31,7 +31,11 @@ def main(arguments: list[str]) -> None:
     parser.add_image_flags("go on without images that cannot be read")
     parser.add_workers()
     parser.add_output("for the confusion matrix (default: RUN/confusion.png)")
-    given = parser.parse_args(arguments)
+    return parser
+
+
+def main(arguments: list[str]) -> None:
+    given = build_parser().parse_args(arguments)
     most = given.generate_samples
     most = most and parse_value("generate_samples", whole(0), most)
 

@@ -11,7 +11,7 @@ from ray_ddp.utils.parsers import whole
 from ray_ddp.utils.wording import for_terminal, list_reasons
 
 
-def _parser() -> Parser:
+def build_parser() -> Parser:
     parser = Parser("predict", __doc__)
     parser.add_saved_run()
     samples = parser.add_argument_group("what to predict")
@@ -45,7 +45,7 @@ def _parser() -> Parser:
 
 
 def main(arguments: list[str]) -> None:
-    given = _parser().parse_intermixed_args(arguments)
+    given = build_parser().parse_intermixed_args(arguments)
     most = parse_value("max_new_tokens", whole(1), given.max_new_tokens)
     if not (given.files or given.data or given.split):
         raise InputError("name the files to predict, or give --data or --split. See --help.")

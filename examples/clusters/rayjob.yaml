@@ -1,5 +1,6 @@
-# A training job on Kubernetes, for KubeRay 1.6 or later. docs/kubernetes.md has the image and the
-# volume that it needs. Edit the lines marked EDIT, and give this file to `kubectl apply -f`.
+# A training job on Kubernetes, for KubeRay 1.6 or later. docs/guides/kubernetes-and-slurm.md has
+# the image and the volume that it needs. Edit the lines marked EDIT, and give this file
+# to `kubectl apply -f`.
 
 # Ranks trust whatever reaches their ports, so only the job's own pods may.
 apiVersion: networking.k8s.io/v1

@@ -30,7 +30,7 @@ CIFAR_FILES = [*(f"data_batch_{n}" for n in range(1, 6)), "test_batch", "batches
 
 
 def read_digits(train_transform: Transform = None, val_transform: Transform = None) -> Sets:
-    """scikit-learn's 1,797 digits of 8 x 8 pixels; every fifth one is for validation."""
+    """Returns scikit-learn's 1,797 digits as two ArrayDatasets. A fifth is for validation."""
     from sklearn.datasets import load_digits  # a slow import, which only this reader needs
 
     pixels, labels = load_digits(return_X_y=True)
@@ -45,7 +45,7 @@ def read_digits(train_transform: Transform = None, val_transform: Transform = No
 def read_mnist(
     path: str | Path | None, train_transform: Transform = None, val_transform: Transform = None
 ) -> Sets:
-    """MNIST from `path/MNIST/raw`, downloaded if absent. The files are mapped, not loaded."""
+    """Returns MNIST's training and test sets from `path/MNIST/raw`, downloaded if absent."""
     root = _data_folder(path)
     names = [name for pair in MNIST_FILES for name in pair]
 
@@ -92,7 +92,7 @@ def _map_idx(path: Path, sample_shape: tuple[int, ...]) -> np.ndarray:
 def read_cifar10(
     path: str | Path | None, train_transform: Transform = None, val_transform: Transform = None
 ) -> Sets:
-    """CIFAR-10 from class folders under `path/train`, else from the official files."""
+    """Returns CIFAR-10's two sets, from class folders under `path` or the official files."""
     root = _data_folder(path)
     if root.is_dir() and any(folder.name.lower() == "train" for folder in subfolders(root)):
         reader = ImageReader(root.absolute(), 32, scores_test=True)

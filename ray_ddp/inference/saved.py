@@ -48,9 +48,19 @@ Location = str | os.PathLike[str]
 
 @dataclass
 class SavedRun:
-    """What `load_run` returns."""
+    """What `load_run` returns.
 
-    model: nn.Module  # on the CPU, in evaluation mode
+    Attributes:
+        model: A plain Module, on the CPU and in evaluation mode.
+        info, settings, options, recipe: The run's `DataInfo`, settings, options and `Recipe`.
+        weights_file: Where the weights were read.
+        normalize: The `Normalize` from uint8 images to the model's input, or None.
+
+    Methods:
+        predict, read_files, with_pixel_range
+    """
+
+    model: nn.Module
     info: DataInfo
     settings: Document
     options: dict[str, Option]
