@@ -97,6 +97,16 @@ STORAGE, REPORT = "storage and recovery", "reporting"
 
 
 @dataclass(frozen=True)
+class TrialInfo:
+    """What a run knows of the sweep, or of the user's Tuner, that it is a trial of."""
+
+    values: Mapping[str, Option] = field(default_factory=dict)  # the searched ones
+    labels: tuple[str, ...] = ()  # tell its files from other trials': its own, then its parents'
+    at_once: int = 1  # trials, each with as many workers at most
+    node: str | None = None  # the resource of the node whose CPUs Tune has given to it
+
+
+@dataclass(frozen=True)
 class Config:
     """The settings as given. None means that the recipe, the stored run or the launcher decides."""
 
@@ -255,10 +265,7 @@ class Config:
     timing_only: bool = False  # for ray_ddp.bench: no validation and no checkpoints
     turned_off: frozenset[str] = frozenset()  # the switches that were given as false
     halved_size: int | None = None  # of a micro-batch, after this launch ran out of memory
-    is_steered: bool = False  # whether a sweep decides after each evaluation if the run goes on
-    searched: Mapping[str, Option] = field(default_factory=dict)  # a trial's own values
-    trials_at_once: int = 1  # of its sweep, each with as many workers at most
-    tunes_node: str | None = None  # the resource of the node whose CPUs Tune has given to a trial
+    trial: TrialInfo | None = None  # if set, the run awaits a verdict after each evaluation
 
     def __post_init__(self) -> None:
         for name, each in SETTINGS.items():

@@ -12,9 +12,12 @@ from ray_ddp.data import nested
 from ray_ddp.data.cpu_fallback import helped_on
 from ray_ddp.data.describe import split_sample
 from ray_ddp.data.loader import Collate, Loader
-from ray_ddp.data.sampler import Batching
+from ray_ddp.data.sampler import Batching, MicroBatch
+from ray_ddp.data.shards.dataset import probed_part
 from ray_ddp.engine.objective import NOTHING, StepOutput, Supervised
 from ray_ddp.errors import InputError
+from ray_ddp.inference.columns import by_sample
+from ray_ddp.inference.order import are_reversed, has_rows, tried
 from ray_ddp.inference.pieces import micro_batches
 from ray_ddp.integrations.huggingface import logits_of
 from ray_ddp.monitor import NullMonitor
@@ -84,7 +87,8 @@ def outputs_of(
         raise InputError("predict needs a map-style Dataset or a tensor, with at least one sample.")
     device = next(model.parameters()).device
     passes = passes_for(model, dataset, recipe, options, settings, device)
-    size = 1 if passes.joins_samples else settings["micro_batch_size"]
+    is_traceable = not (passes.joins_samples or _sorts(model, dataset, passes, settings))
+    size = settings["micro_batch_size"] if is_traceable else 1
     micros = list(micro_batches(Batching(len(dataset), len(dataset), size)))
     parts, sizes = [], []
     for micro, batch in Loader(dataset, micros, settings["seed"], device, passes.collate):
@@ -94,6 +98,20 @@ def outputs_of(
     if not parts:
         raise InputError("the recipe's collate dropped every sample.")
     return nested.widened(nested.join(parts, sizes, passes.layout, ragged=True)[0])
+
+
+def _sorts(model: nn.Module, dataset: MapDataset, passes: Passes, settings: Document) -> bool:
+    """Tells whether a batch has an output for each sample, but in another order."""
+    probes, device = probed_part(dataset), next(model.parameters()).device
+    indices = tried(probes, settings["micro_batch_size"])
+    micros = [MicroBatch(-1, -1, 0, each) for each in (indices, indices[::-1].copy())]
+    batches = [each for _, each in Loader(probes, micros, settings["seed"], device, passes.collate)]
+    if any(each is None for each in batches):
+        return False
+    outputs = (nested.to_cpu(passes.objective.outputs(model, each)[0]) for each in batches)
+    forth, back = (by_sample(each, passes.layout) for each in outputs)
+    count = len(indices)
+    return has_rows(forth, count) and has_rows(back, count) and not are_reversed(forth, back, count)
 
 
 def dry_run_of(

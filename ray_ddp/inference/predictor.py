@@ -1,14 +1,12 @@
 """A worker's part of `predict` on a data set: a row for each sample, which is never another's."""
 
 import functools
-import math
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
 import pyarrow as pa
 import torch
-from torch import Tensor
 
 from ray_ddp.data import nested
 from ray_ddp.data.cpu_fallback import helped_on
@@ -29,14 +27,12 @@ from ray_ddp.inference.columns import (
 )
 from ray_ddp.inference.forward import passes_for
 from ray_ddp.inference.keys import keys_of
+from ray_ddp.inference.order import are_reversed, distance, has_rows, tried
 from ray_ddp.inference.pieces import Keys, Piece
 from ray_ddp.inference.saved import SavedRun
 from ray_ddp.inference.shared_sets import PieceLoader, SharedSets
 from ray_ddp.loop.generation import answers_of
 from ray_ddp.recipe import Batch, MapDataset, with_options
-
-TRIED_SAMPLES = 8
-ROUNDING = 0.05  # of the difference between samples, up to which two outputs count as the same
 
 
 class Wanted(NamedTuple):
@@ -59,7 +55,7 @@ class Predictor:
     def tells_apart(self, one: list[bytes], other: list[bytes]) -> bool:
         """Tells whether two lists of pickled samples get other predictions."""
         first, again, second = (self._of(0).outputs_for(each) for each in (one, one, other))
-        return _distance(first, second) > 10 * _distance(first, again)
+        return distance(first, second) > 10 * distance(first, again)
 
 
 class _SetPredictor:
@@ -86,7 +82,7 @@ class _SetPredictor:
     def predict(self, pieces: Sequence[Piece]) -> pa.Table:
         tables: list[pa.Table | None] = [None] * len(pieces)
         for number, (keys, outputs) in enumerate(self._taken(pieces if self._keeps_order else [])):
-            if _has_rows(outputs, len(pieces[number].micro.indices)):
+            if has_rows(outputs, len(pieces[number].micro.indices)):
                 tables[number] = table_of(keys, self._columns(outputs))
         found = (self._singly(p) if t is None else t for p, t in zip(pieces, tables, strict=True))
         return joined_tables(list(found))
@@ -98,17 +94,15 @@ class _SetPredictor:
     def _try(self) -> None:
         """Finds out whether the outputs follow the samples. A `collate` may sort them by length."""
         probes = probed_part(self._dataset)
-        count = min(len(probes), TRIED_SAMPLES, self._run.settings["micro_batch_size"])
-        indices, loader = np.linspace(0, len(probes) - 1, count, dtype=int), self._loader_of(probes)
-        pieces = [_piece_of(indices), _piece_of(indices[::-1].copy())]
+        indices, loader = (
+            tried(probes, self._run.settings["micro_batch_size"]),
+            self._loader_of(probes),
+        )
+        pieces, count = [_piece_of(indices), _piece_of(indices[::-1].copy())], len(indices)
         forth, back = (self._outputs(batch) for _, batch in loader.batches(pieces))
         self._has_more_rows = any(len(each) > count for each in forth.values())
-        if _has_rows(forth, count) and _has_rows(back, count) and not self._passes.joins_samples:
-            turned, shifted = (
-                _distance(forth, _reordered(back, np.roll(np.arange(count)[::-1], shift)))
-                for shift in (0, 1)
-            )
-            self._keeps_order = turned <= ROUNDING * shifted and math.isfinite(turned)
+        if has_rows(forth, count) and has_rows(back, count) and not self._passes.joins_samples:
+            self._keeps_order = are_reversed(forth, back, count)
         singles = loader.batches([_piece_of(np.array([n])) for n in range(min(len(probes), 64))])
         found = (outputs for _, batch in singles if (outputs := self._outputs(batch)))
         if not (outputs := forth or next(found, Outputs())):
@@ -132,7 +126,7 @@ class _SetPredictor:
         for keys, outputs in self._taken(singles):
             is_dropped = not any(map(len, outputs.values())) and not self._has_more_rows
             outputs = _as_one(outputs) if self._has_more_rows else outputs
-            if outputs and not (is_dropped or _has_rows(outputs, 1)):
+            if outputs and not (is_dropped or has_rows(outputs, 1)):
                 raise InputError(
                     "the outputs have one row for some samples, and several for others. Give the "
                     "recipe a forward that returns a list with an item for each sample."
@@ -172,30 +166,6 @@ def _piece_of(indices: np.ndarray) -> Piece:
     return Piece(MicroBatch(-1, -1, 0, indices))
 
 
-def _has_rows(outputs: Outputs, count: int) -> bool:
-    return bool(outputs) and all(len(each) == count for each in outputs.values())
-
-
 def _as_one(outputs: Outputs) -> Outputs:
     """Takes all rows as one sample's, as are those of its tokens."""
     return {name: [each] for name, each in outputs.items()}
-
-
-def _reordered(outputs: Outputs, order: np.ndarray) -> Outputs:
-    return {
-        name: each[order.tolist()] if isinstance(each, Tensor) else [each[n] for n in order]
-        for name, each in outputs.items()
-    }
-
-
-def _distance(one: Batch, other: Batch) -> float:
-    """Sums the differences of all numbers. Unlike shapes or texts are infinitely far apart."""
-    if isinstance(one, Tensor | np.ndarray) and isinstance(other, Tensor | np.ndarray):
-        if one.shape != other.shape:
-            return math.inf
-        difference = torch.as_tensor(one).double() - torch.as_tensor(other).double()
-        return float(difference.abs().nansum())
-    ours, theirs = nested.members_of(one), nested.members_of(other)
-    if ours is None or theirs is None or ours.keys() != theirs.keys():
-        return 0.0 if ours is theirs is None and one == other else math.inf
-    return sum(_distance(ours[key], theirs[key]) for key in ours)

@@ -37,7 +37,7 @@ from ray_ddp.startup.frozen_origin import Built, origin_of, refuse_other_origin
 from ray_ddp.startup.model import build_model
 from ray_ddp.store import provenance
 from ray_ddp.store.folder import Folder, open_folder
-from ray_ddp.store.run import BUNDLE, CONFIG, WEIGHTS, Document
+from ray_ddp.store.run import BUNDLE, CONFIG, SWEEP, WEIGHTS, Document
 from ray_ddp.utils.device import CPU
 from ray_ddp.utils.redaction import REDACTED, add_secrets
 
@@ -265,6 +265,10 @@ def _recipe(
 
 
 def _no_run(folder: Folder) -> InputError:
+    if SWEEP in folder.names():
+        return InputError(
+            f"{folder} holds a sweep. Give one of its trials, which `python -m ray_ddp.runs` lists."
+        )
     parent, _, name = str(folder).rpartition("/")
     siblings = os.listdir(parent) if os.path.isdir(parent) else []
     hint = "" if name in siblings else suggestion(name, siblings, f"{parent}/")

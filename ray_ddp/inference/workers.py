@@ -4,7 +4,6 @@ import collections
 import contextlib
 import functools
 import logging
-import os
 import pickle
 import socket
 import time
@@ -195,7 +194,7 @@ class Session:
         """Call before the recipe's `data`, which may use the cluster too."""
         if self._placement.workers:
             self._packed = PackedRun.of(run)
-            address = self._placement.address or os.environ.get("RAY_ADDRESS")
+            address = Config(address=self._placement.address).cluster_address
             self._enter_whole(hosting.joined(address))
 
     def workers(

@@ -22,7 +22,7 @@ from ray_ddp.checkpoint.identity import describe_settings
 from ray_ddp.checkpoint.manifest import Checkpoints
 from ray_ddp.checkpoint.result import kept_result, restore_result
 from ray_ddp.checkpoint.weights import initial_weights
-from ray_ddp.config import Config, ResolvedConfig, storage_or_default
+from ray_ddp.config import Config, ResolvedConfig, TrialInfo, storage_or_default
 from ray_ddp.data.shards.settings import ShardSettings, set_shard_settings
 from ray_ddp.data.streams.stream import Stream
 from ray_ddp.engine.advice import advised
@@ -85,8 +85,8 @@ class LaunchRequest:
         function: str = "fit",
     ) -> None:
         self.given, self.recipe, self.command, self.steering = config, recipe, command, steering
-        spec = config.script or config.recipe
-        config = dataclasses.replace(config, recipe=spec, is_steered=steering is not None)
+        trial = config.trial or (TrialInfo() if steering else None)
+        config = dataclasses.replace(config, recipe=config.script or config.recipe, trial=trial)
         self.launcher = config.chosen_launcher
         self.storage = storage_or_default(config.storage_path)
         self.name = config.name or _new_name(config.recipe, self.launcher)

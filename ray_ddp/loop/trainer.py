@@ -45,7 +45,7 @@ class Trainer:
     can_rescue: Callable[[], bool]  # whether this rank alone could go on from a finished step
     micro_batch_size: int
     best: str | None  # None: the default score; "": no score
-    is_steered: bool  # whether a sweep decides after each evaluation if the run goes on
+    is_trial: bool  # whether a sweep decides after each evaluation if the run goes on
     stop: StopReason | None = None
     saved_step: int = 0
     _score: tuple[int, Score | None] = (0, None)  # the last evaluation's step, and its ranking
@@ -219,7 +219,7 @@ class Trainer:
         run.records.event(Evaluated(*place, shown, self._score[1]))
         if regular:
             progress.since_epoch = {}
-        if self.is_steered:  # a run that has finished does so whatever the verdict
+        if self.is_trial:  # a run that has finished does so whatever the verdict
             self.stop = run.world.await_verdict(run.step)
         if is_savable:
             self._save(skippable=not (run.finished or self.stop))

@@ -35,13 +35,13 @@ from ray_ddp.parallel.running_stats import RunningStatistics
 from ray_ddp.parallel.strategy import Replicated
 from ray_ddp.recipe import Batch
 from ray_ddp.script.registry import Registry
+from ray_ddp.script.scattered import ScatteredTensor, gathered, is_scattered
 from ray_ddp.script.splitting import ModuleSplitter
 from ray_ddp.script.switches import Findings, Switches
-from ray_ddp.script.unsent import Unsent, is_unsent, sent
 from ray_ddp.utils.logs import warn_once
 from ray_ddp.utils.snapshot import Snapshot
 
-RESTLESS = (
+CHANGING = (
     "Note: the function of run.backward reads a number that keeps changing, and may do something "
     "else at any step. So it runs on each whole batch. --allow-inexact splits it all the same."
 )
@@ -106,9 +106,9 @@ class Backward:
         if slots:
             tensors = [tensor for _, tensor in nested.tensors(batch)]
             if self._splitter.verifies:
-                self._splitter.require_same([each for each in tensors if not is_unsent(each)])
-            held = self._held(batch, count) if any(map(is_unsent, tensors)) else None
-            held = held or _Held(sent(batch), range(count))
+                self._splitter.require_same([each for each in tensors if not is_scattered(each)])
+            held = self._held(batch, count) if any(map(is_scattered, tensors)) else None
+            held = held or _Held(gathered(batch), range(count))
             rewind, before = bookmark(self._world.device), self._take_gradients()
             try:
                 with self._splitter.suspended():
@@ -119,7 +119,7 @@ class Backward:
             self._splitter.calls += 1
             if loss is not None:
                 return loss
-        loss = loss_of(self._registry.model, sent(batch))
+        loss = loss_of(self._registry.model, gathered(batch))
         loss.backward()
         return loss.detach()
 
@@ -173,7 +173,7 @@ class Backward:
         code: Batch = getattr(inner, "__code__", type(inner))
         if code not in self._findings:
             name = f"run.backward {len(self._findings)}"
-            self._findings[code] = Findings(name, self._splitter.restless)
+            self._findings[code] = Findings(name, self._splitter.changing)
         flags, numbers = zip(
             self._of_model.read(), Switches([function], self._layers).read(), strict=True
         )
@@ -194,7 +194,7 @@ class Backward:
 
         known = self._findings[code].get(kind, () if allows_inexact else numbers, check)
         if known is None:
-            warn_once(RESTLESS)
+            warn_once(CHANGING)
             return None
         known.objective.step, known.ladder.subject = objective.step, subject
         if known.step != step:
@@ -227,16 +227,16 @@ class Backward:
         )
 
     def _held(self, batch: Batch, count: int) -> _Held | None:
-        """Returns this rank's rows, if those are what it has of each unsent tensor."""
+        """Returns this rank's rows, if those are what it has of each scattered tensor."""
         own = self._splitter.rows_of(self._world.rank, count)
-        unsent = [each for _, each in nested.tensors(batch) if isinstance(each, Unsent)]
-        if not all(each.is_unsent and len(each) == count for each in unsent):
+        scattered = [each for _, each in nested.tensors(batch) if isinstance(each, ScatteredTensor)]
+        if not all(each.is_scattered and len(each) == count for each in scattered):
             return None
         # Empty ones stand in while the rest is cut.
-        rest = nested.map_tensors(lambda t: torch.empty(count, 0) if is_unsent(t) else t, batch)
+        rest = nested.map_tensors(lambda t: torch.empty(count, 0) if is_scattered(t) else t, batch)
         given = (tensor for _, tensor in nested.tensors(batch))
         part = nested.map_tensors(
-            lambda t: whole.own if isinstance(whole := next(given), Unsent) else t,
+            lambda t: whole.own if isinstance(whole := next(given), ScatteredTensor) else t,
             samples_at(rest, count, own),
         )
         return _Held(part, own)

@@ -24,10 +24,10 @@ from ray_ddp.script.bytecode import flow_of
 from ray_ddp.script.position import Kind, Loop, Position
 from ray_ddp.script.records import Launch, Records
 from ray_ddp.script.registry import Registry
+from ray_ddp.script.scattered import is_scattered
 from ray_ddp.script.shared_loader import SharedLoader, Sharing
 from ray_ddp.script.sources import Source
 from ray_ddp.script.splitting import ModuleSplitter, Scope
-from ray_ddp.script.unsent import is_unsent
 from ray_ddp.utils.device import send
 
 Item = TypeVar("Item")
@@ -159,7 +159,7 @@ class Loops:
         if self._registry.moves_batches and item is not items:
             device = self._world.device
             return nested.map_tensors(
-                lambda t: t.to(device) if is_unsent(t) else send(t, device), item
+                lambda t: t.to(device) if is_scattered(t) else send(t, device), item
             )
         return item
 

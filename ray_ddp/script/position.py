@@ -28,9 +28,9 @@ from ray_ddp.script.files import without_effect
 from ray_ddp.script.generators import Generators
 from ray_ddp.script.records import Records
 from ray_ddp.script.registry import Registry
+from ray_ddp.script.scattered import gathered
 from ray_ddp.script.shared_loader import start_loaders, started_loaders
 from ray_ddp.script.sources import Key, Source, describe_data, is_bar, is_same_data
-from ray_ddp.script.unsent import sent
 from ray_ddp.script.variables import STATE, Contents, Entry, Values, Variables
 from ray_ddp.utils.wording import some_of
 
@@ -246,7 +246,7 @@ class Position:
         """Call it between two items of the innermost loop."""
         last = self.loops[-1]
         now = {
-            name: value if self.variables.was_there(value) else sent(value)
+            name: value if self.variables.was_there(value) else gathered(value)
             for name, value in self.live().items()
         }
         sets: dict[str, tuple[Values, Entry | None]] = {NOW: (now, last.entry)}

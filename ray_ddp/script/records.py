@@ -3,7 +3,6 @@
 import contextlib
 import logging
 import socket
-import time
 from collections.abc import Collection
 from dataclasses import dataclass, field
 
@@ -30,12 +29,10 @@ from ray_ddp.events import (
     Placement,
     RunOutcome,
     RunStarted,
-    StepsTaken,
     StopReason,
     Summary,
 )
 from ray_ddp.loop.callbacks.nan_guard import count_non_finite
-from ray_ddp.loop.sync_point import TARGET_SECONDS, WARM_UP_STEPS
 from ray_ddp.parallel.lockstep import LockstepWorld
 from ray_ddp.parallel.sharding.checkpoints import ShardedCheckpoints, shared_folder
 from ray_ddp.parallel.sharding.reading import ShareReader
@@ -43,6 +40,7 @@ from ray_ddp.recipe import DataInfo
 from ray_ddp.report.run_log import FolderLog, RunLog
 from ray_ddp.report.trackers.group import Trackers, report_finished_run
 from ray_ddp.script.registry import Registry
+from ray_ddp.script.speed import Speed
 from ray_ddp.startup.resume import changes_since, stored_run
 from ray_ddp.store.background import BackgroundWriter
 from ray_ddp.store.folder import Folder, open_folder
@@ -96,7 +94,7 @@ class Records:
         self._state = TrainState(launch.world)
         self._saved = 0, 0
         self._non_finite, self._has_weights = count_non_finite(registry.trained), False
-        self._speed, self._buffers = _Speed(), Buffers(registry.trained)
+        self._speed, self._buffers = Speed(), Buffers(registry.trained)
         for name, part in registry.parts().items():
             self.add(name, part)
         self.add("progress", self.progress)
@@ -173,7 +171,8 @@ class Records:
             self.log.summary({"status": "running", "steps": step})
             if step == 0 or self._identity["fork"]:
                 values = {name: settings[name] for name in ("script", "seed")}
-                self.log.hyperparameters(values | dict(launch.config.searched))
+                searched = dict(launch.config.trial.values) if launch.config.trial else {}
+                self.log.hyperparameters(values | searched)
             self.log.event(self._started(folder, places))
             for note in self._found.notes:
                 logger.info("%s", note)
@@ -246,7 +245,7 @@ class Records:
             if world.rank == 0:
                 report_finished_run(launch.config, launch.folder, self._found.finished["steps"])
             return RunOutcome(None, self._found.finished, already_finished=True)
-        if not stop and launch.config.is_steered and world.broadcast(bool(self.new_scores)):
+        if not stop and launch.config.trial and world.broadcast(bool(self.new_scores)):
             self.report_scores()
         if not stop and (self.row_is_due or self.next_row):
             self.write_row(step, dict(self.next_row))
@@ -333,33 +332,3 @@ class Records:
             step=self._first_step,
             ranks=places,
         )
-
-
-class _Speed:
-    """Goes by the steps' own time, without the first few."""
-
-    def __init__(self) -> None:
-        self._steps, self._shown_at = 0, 0.0
-        self._loss: float | None = None
-        self._overall, self._recent = [0.0, 0.0], [0.0, 0.0]  # samples and seconds
-
-    def add(self, step: int, samples: int, seconds: float, logged: NextRow) -> StepsTaken | None:
-        """Returns what to show, a few times a second."""
-        self._steps += 1
-        if self._steps == WARM_UP_STEPS + 1:
-            self._overall = [0.0, 0.0]
-        for totals in (self._overall, self._recent):
-            totals[:] = totals[0] + samples, totals[1] + seconds
-        self._loss = logged.get("train_loss", logged.get("loss", self._loss))
-        if (now := time.monotonic()) - self._shown_at < TARGET_SECONDS:
-            return None
-        self._shown_at = now
-        return StepsTaken(step, None, self._loss, self.overall() or 0.0, seconds)
-
-    def take(self) -> dict[str, float]:
-        """Returns the figures for a row."""
-        (samples, seconds), self._recent = self._recent, [0.0, 0.0]
-        return {"samples_per_second": samples / seconds} if samples and seconds else {}
-
-    def overall(self) -> float | None:
-        return self._overall[0] / self._overall[1] if all(self._overall) else None

@@ -22,7 +22,7 @@ from ray_ddp.script.registry import OnDevices, Registry
 from ray_ddp.script.shared_loader import Sharing, source_of
 from ray_ddp.script.sources import Range
 from ray_ddp.script.splitting import ModuleSplitter
-from ray_ddp.script.switches import Restless
+from ray_ddp.script.switches import ChangingNumbers
 from ray_ddp.script.variables import STATE
 
 Item = TypeVar("Item")
@@ -44,7 +44,7 @@ class ScriptRun(Reporter):
         config, world = launch.config, launch.world
         self._world, self._package, self._thread = world, package, threading.get_ident()
         self.rank, self.world_size, self.device = world.rank, world.size, world.device
-        self._is_steered = config.is_steered
+        self._is_trial = config.trial is not None
         self.state: dict[str, Any] = {}
         world.place = self._place
         self.registry = registry = Registry(named, config, world)
@@ -54,12 +54,12 @@ class ScriptRun(Reporter):
         self._position = position = Position(*given)
         records.add(STATE, OnDevices(_Dict(self.state), world.device))
         records.add(PART, position)
-        records.add("restless", restless := Restless(records.progress))
+        records.add("restless", changing := ChangingNumbers(records.progress))
         position.generators.load_state_dict(world.broadcast(position.generators.state_dict()))
         records.open()
         micro = config.micro_batch_size
         self.splitter = splitter = ModuleSplitter(
-            registry.trained, world, micro, config.compile, restless
+            registry.trained, world, micro, config.compile, changing
         )
         self._backward = Backward(registry, splitter, config, world)
         self._sharing = sharing = Sharing(world, splitter.rows_of)
@@ -105,7 +105,7 @@ class ScriptRun(Reporter):
     def log(self, name: str, value: SupportsFloat) -> None:
         """Puts a number into the next logged row. A sweep takes the `val_*` for an evaluation."""
         super().log(name, value)
-        if self._is_steered and name.startswith("val_") and self._position.has_arrived:
+        if self._is_trial and name.startswith("val_") and self._position.has_arrived:
             self._records.new_scores[name] = self.next_row[name]
 
     def barrier(self) -> None:

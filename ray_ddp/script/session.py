@@ -20,7 +20,7 @@ from ray_ddp.errors import InputError, RunStopped
 from ray_ddp.events import RunOutcome
 from ray_ddp.parallel.lockstep import LockstepWorld
 from ray_ddp.report.trackers.group import Trackers
-from ray_ddp.script.files import saving_atomically
+from ray_ddp.script.files import saving_atomically, saving_for_trial
 from ray_ddp.script.generators import SEEDS, seed_script
 from ray_ddp.script.loops import LeaveScript
 from ray_ddp.script.records import Launch
@@ -132,7 +132,7 @@ def run_script(
         launch = Launch(config, world, folder, Code(config.recipe, bundle), writer, trackers)
         sessions.append(Session(script, launch, on_start))
         try:
-            with _as_one_process(world, config.deterministic):
+            with _as_one_process(world, config):
                 outcome = sessions[-1].execute()
         except RunStopped:  # a second Ctrl-C, which waits for nothing
             raise
@@ -148,7 +148,7 @@ def run_script(
 
 
 @contextlib.contextmanager
-def _as_one_process(world: LockstepWorld, deterministic: bool) -> Iterator[None]:
+def _as_one_process(world: LockstepWorld, config: ResolvedConfig) -> Iterator[None]:
     """Libraries see a single process, and only rank 0 is heard."""
 
     def refuse(*_args: object, **_kwargs: object) -> NoReturn:
@@ -157,10 +157,12 @@ def _as_one_process(world: LockstepWorld, deterministic: bool) -> Iterator[None]
     with contextlib.ExitStack() as stack:
         stack.enter_context(world.alone())
         stack.enter_context(patched(dist, "init_process_group", refuse))
-        if world.size > 1:
+        if world.size > 1 or config.trial:
             stack.enter_context(saving_atomically())
+        if config.trial:
+            stack.enter_context(saving_for_trial(config.trial.labels))
         stack.callback(set_torch_settings, get_torch_settings())
-        if deterministic:
+        if config.deterministic:
             torch.use_deterministic_algorithms(True)
         if world.rank:
             nowhere = open(os.devnull, "w")  # noqa: SIM115 (a logging handler may outlive the block)

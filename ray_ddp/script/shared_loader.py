@@ -26,13 +26,13 @@ from ray_ddp.errors import InputError
 from ray_ddp.parallel.world import World
 from ray_ddp.recipe import Batch
 from ray_ddp.script.registry import WITHOUT_DDP
+from ray_ddp.script.scattered import ScatteredTensor
 from ray_ddp.script.sources import Key, Source, is_bar, is_map
-from ray_ddp.script.unsent import Unsent
 from ray_ddp.utils.device import CPU
 from ray_ddp.utils.patching import patched
 from ray_ddp.utils.reachable import generators_of, is_users_class
 
-KEPT_BYTES = 1 << 20  # of a batch's tensor, from which it may stay unsent
+KEPT_BYTES = 1 << 20  # of a batch's tensor, from which it may stay scattered
 LOADER_DEPTH, LOADER_ITEMS = 3, 100  # of the containers in which a loader is looked for
 LEAST_KEPT_ROWS = 8  # of each rank, since the check then has only rank 0's
 # For each of the user's loaders with persistent workers, the one that has those.
@@ -46,7 +46,7 @@ class Sharing:
 
     world: World
     rows_of: Callable[[int, int], range]  # a rank's, of so many
-    # Whether large tensors stay unsent: from the first `run.backward`, until one is used otherwise.
+    # Whether large tensors stay scattered: from the first `run.backward` to any other use.
     keeps_rows: bool | None = None
     is_large: bool = False  # whether a large batch has been gathered
 
@@ -237,7 +237,9 @@ class SharedLoader(Source):
         parts = [each for each in parts if each is not None]
         if self._collates_parts:
             given = counts, world, self._sharing.send_from_now
-            return _replaced(_joined(parts), {n: Unsent(rows, *given) for n, rows in kept.items()})
+            return _replaced(
+                _joined(parts), {n: ScatteredTensor(rows, *given) for n, rows in kept.items()}
+            )
         assert share.key
         # In the user's loader with processes, its draws would not be the script's.
         with _drawing(share.key[:-1] if self.items.num_workers else None, ()):

@@ -29,7 +29,7 @@ from ray_ddp.parallel.patching import replaced_forwards
 from ray_ddp.parallel.running_stats import RunningStatistics
 from ray_ddp.parallel.trained import TrainedModules
 from ray_ddp.recipe import Batch
-from ray_ddp.script.switches import Findings, Restless, Switches, number, switch
+from ray_ddp.script.switches import ChangingNumbers, Findings, Switches, number, switch
 
 MAX_VALUES = 3  # in a list among the arguments, beyond which it may have one for each sample
 SETTINGS = (*rows.PLAIN, torch.dtype, torch.device)
@@ -52,9 +52,9 @@ class ModuleSplitter:
         world: LockstepWorld,
         micro: int | None,
         compiles: bool,
-        restless: Restless,
+        changing: ChangingNumbers,
     ) -> None:
-        self.restless, self._names = restless, {m: name for name, m in trained.named_modules()}
+        self.changing, self._names = changing, {m: name for name, m in trained.named_modules()}
         self._trained, self._world, self._micro, self._compiles = trained, world, micro, compiles
         self.least_rows = min(2, micro or 2)
         self.scope, self.is_inside = Scope.NONE, False
@@ -217,7 +217,7 @@ class ModuleSplitter:
         if module not in self._known:
             self._known[module] = (
                 self.switches_of(module),
-                Findings(self._names[module], self.restless),
+                Findings(self._names[module], self.changing),
             )
         switches, findings = self._known[module]
         flags, numbers = switches.read()

@@ -17,7 +17,7 @@ Found = TypeVar("Found")
 MAX_KINDS = 64  # of one module's calls, since each costs a check
 MAX_KEYS = 200  # of a dict, beyond which it is data
 # Numbers that are new so many times within so many steps would need a check at each step.
-RESTLESS_TIMES, RESTLESS_STEPS = 3, 8
+CHANGING_TIMES, CHANGING_STEPS = 3, 8
 
 
 class Switches:
@@ -71,7 +71,7 @@ class Switches:
         self._plain = _columns((t, key) for t in settings for key in t if type(t[key]) in PLAIN)
 
 
-class Restless:
+class ChangingNumbers:
     """Tells, by their names, the code whose numbers keep changing. It is a part of the state."""
 
     def __init__(self, progress: Progress) -> None:
@@ -80,12 +80,12 @@ class Restless:
 
     def __contains__(self, name: str) -> bool:
         steps = self._steps.get(name, [])
-        return len(steps) == RESTLESS_TIMES and steps[-1] - steps[0] <= RESTLESS_STEPS
+        return len(steps) == CHANGING_TIMES and steps[-1] - steps[0] <= CHANGING_STEPS
 
     def note(self, name: str) -> None:
         """Call when the code's numbers are new."""
         if name not in self:
-            self._steps[name] = [*self._steps.get(name, ()), self._progress.step][-RESTLESS_TIMES:]
+            self._steps[name] = [*self._steps.get(name, ()), self._progress.step][-CHANGING_TIMES:]
 
     def state_dict(self) -> dict[str, list[int]]:
         return self._steps
@@ -97,8 +97,8 @@ class Restless:
 class Findings(Generic[Found]):
     """What checks have found of some code, by the kind of call and by the numbers that it read."""
 
-    def __init__(self, name: str, restless: Restless) -> None:
-        self._name, self._restless = name, restless
+    def __init__(self, name: str, changing: ChangingNumbers) -> None:
+        self._name, self._changing = name, changing
         self._kinds: dict[Hashable, dict[Hashable, Found]] = {}
 
     def get(self, kind: Hashable, numbers: Hashable, check: Callable[[], Found]) -> Found | None:
@@ -107,8 +107,8 @@ class Findings(Generic[Found]):
             return None
         known = self._kinds.setdefault(kind, {})
         if known and numbers not in known:
-            self._restless.note(self._name)
-        if self._name in self._restless:
+            self._changing.note(self._name)
+        if self._name in self._changing:
             return None
         if numbers not in known:
             if len(known) == MAX_KINDS:

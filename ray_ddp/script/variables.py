@@ -18,8 +18,8 @@ from ray_ddp.engine.tracking.encoding import Encoder, Unsaveable
 from ray_ddp.engine.tracking.graph import CODE, SCALARS, is_table, is_tool, shown
 from ray_ddp.engine.tracking.nodes import ABSENT, Array, Content, Draws, Items, Node, Table
 from ray_ddp.script.registry import Registry
+from ray_ddp.script.scattered import ScatteredTensor
 from ray_ddp.script.sources import describe_data, is_same_data
-from ray_ddp.script.unsent import Unsent
 from ray_ddp.script.updates import held_state
 from ray_ddp.utils.reachable import MAX_LOOSE_BYTES, is_data, is_users_class
 
@@ -214,6 +214,6 @@ def _is_fixed(value: object) -> bool:
 def _is_large(value: object) -> bool:
     return (
         isinstance(value, Tensor | np.ndarray)
-        and not isinstance(value, Unsent)
+        and not isinstance(value, ScatteredTensor)
         and value.nbytes > MAX_LOOSE_BYTES
     )

@@ -227,7 +227,7 @@ def build_trainer(
         can_rescue=can_rescue,
         micro_batch_size=plan.batching.micro_batch_size,
         best=plan.best,
-        is_steered=config.is_steered,
+        is_trial=config.trial is not None,
     )
 
 

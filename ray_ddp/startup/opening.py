@@ -207,7 +207,8 @@ def _start_log(
     if run.step == 0 or identity["fork"]:
         settings = {name: identity["settings"][name] for name in HYPERPARAMETERS}
         options = named_options(identity["settings"]["options"])
-        run.records.hyperparameters(settings | options | dict(workload.config.searched))
+        searched = dict(workload.config.trial.values) if workload.config.trial else {}
+        run.records.hyperparameters(settings | options | searched)
 
 
 def _started(

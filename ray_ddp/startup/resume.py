@@ -205,7 +205,7 @@ def plan_resume(
     step, path = manifest["step"], folder.path(name_of(manifest["step"]))
     fork = fork_at(stored, manifest["position"])
     try:
-        if fork and step >= cadence.last_step and not config.is_steered:
+        if fork and step >= cadence.last_step and not config.trial:
             raise InputError(
                 f"--fork-from has a checkpoint of step {step:,}, so this run would take no step. "
                 "Give a higher --epochs or --steps, or an earlier checkpoint's folder."

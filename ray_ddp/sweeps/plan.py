@@ -7,7 +7,7 @@ import shlex
 from collections.abc import Mapping
 from dataclasses import dataclass
 
-from ray_ddp.config import SETTINGS, Config, flag, option_name, option_values
+from ray_ddp.config import SETTINGS, Config, TrialInfo, flag, option_name, option_values
 from ray_ddp.launch.spec import LaunchRequest
 from ray_ddp.launch.steering import Steering
 from ray_ddp.recipe import Recipe
@@ -45,9 +45,10 @@ class Plan:
         if trial.parent:
             place["fork_from"] = trial.fork_from(open_folder(self.folder))
         config = Config.from_settings(self.settings(trial.values) | place)
-        config = dataclasses.replace(
-            config, searched=shown(trial.values), trials_at_once=self.trials_at_once
-        )
+        sweep = split_location(self.folder)[1]
+        labels = tuple(f"{sweep}-{name}" for name in (trial.name, *trial.ancestors))
+        info = TrialInfo(shown(trial.values), labels, self.trials_at_once)
+        config = dataclasses.replace(config, trial=info)
         if isinstance(trained, Script) and trained.function:
             keywords = own_keywords(trial.values)
             trained = Script(function=functools.partial(trained.function, **keywords))
@@ -59,9 +60,7 @@ class Plan:
         self, record: Record, trial: TrialRecord, trained: Recipe | Script | None
     ) -> list[str]:
         """Returns what trains the trial again: a command, and before it one for each parent."""
-        lineage = [trial]
-        while lineage[0].parent:
-            lineage.insert(0, record[lineage[0].parent])
+        lineage = [*(record[name] for name in reversed(trial.ancestors)), trial]
         folder, commands = open_folder(self.folder), list[str]()
         storage, name = split_location(folder.location)
         for each, child in zip(lineage, [*lineage[1:], None], strict=True):

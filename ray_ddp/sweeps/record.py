@@ -35,9 +35,13 @@ class TrialRecord:
     score: float | None = None  # of the weights that its run keeps: the best, or else the last
     ranking: list[float] | None = None  # by which the run has picked those
     finished_at: int = 0
-    parent: str | None = None
+    ancestors: list[str] = field(default_factory=list)  # of a fork: its parent, and so on
     stops: bool = False  # whether the scheduler has told it to pause
     error: str | None = None
+
+    @property
+    def parent(self) -> str | None:
+        return self.ancestors[0] if self.ancestors else None
 
     @property
     def last_step(self) -> int:

@@ -108,7 +108,7 @@ class PopulationBased(Scheduler):
         for _ in range(size - len(kept)):  # also in place of those that have diverged or failed
             parent = chance.choice(kept[:share])
             fork = record.add(self._space.perturb(parent.values, chance))
-            fork.parent, fork.steps = parent.name, list(parent.steps)
+            fork.ancestors, fork.steps = [parent.name, *parent.ancestors], list(parent.steps)
 
 
 def build_scheduler(settings: SweepSettings, record: Record, space: Space, seed: int) -> Scheduler:

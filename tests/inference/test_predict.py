@@ -238,3 +238,16 @@ def test_an_endless_stream_is_refused_before_it_fills_the_disk(monkeypatch):
 def test_bad_flags_are_named(run, flags, message):
     with pytest.raises(InputError, match=message):
         predict.main([run, *flags])
+
+
+def test_load_run_gives_outputs_in_order_although_collate_sorts():
+    def by_first_value(samples):
+        return torch.utils.data.default_collate(sorted(samples, key=lambda each: each[0][0]))
+
+    inputs = torch.randn(20, 3, generator=torch.Generator().manual_seed(0))
+    samples = torch.utils.data.TensorDataset(inputs, torch.arange(20) % 2)
+    recipe = ray_ddp.Recipe(
+        lambda path: (samples, samples), lambda info: torch.nn.Linear(3, 2), collate=by_first_value
+    )
+    saved = ray_ddp.load_run(ray_ddp.fit(recipe, launcher="inline", max_steps=1))
+    torch.testing.assert_close(saved.predict(samples), saved.model(inputs))

@@ -72,6 +72,7 @@ def own_loop(lr=0.01, decay=0.0, epochs=4):
         scheduler.step()
         with torch.no_grad():
             run.log("val_loss", mse_loss(net(val.tensors[0]), val.tensors[1]))
+    torch.save(net.state_dict(), "last.pt")
 
 
 if __name__ == "__main__":

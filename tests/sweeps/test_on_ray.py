@@ -87,9 +87,10 @@ def test_a_fork_of_a_script_has_the_weights_of_a_plain_loop(ray_address):
     search = "--search", "lr=0.001,0.002", "decay=0.0,0.01", "--trials", 2, "--decide-after", 2
     Process("ray_ddp.sweep", *flags, *search, RAY_ADDRESS=ray_address).wait()
     first, second, fork = trials("s")
-    parent = first if fork["parent"] == first["name"] else second
+    parent = first if fork["ancestors"] == [first["name"]] else second
     settings = [tuple(each["values"].values()) for each in (parent, parent, fork, fork)]
     torch.testing.assert_close(runs.weights("s/trial-003"), small.plain(*settings))
+    torch.testing.assert_close(torch.load("last.s-trial-003.pt"), runs.weights("s/trial-003"))
     assert hparams_tab("runs/s")["trial-003"][0]["decay"].number_value == settings[-1][1]
 
 

@@ -108,8 +108,8 @@ def answers(address: tuple[str, int]) -> bool:
 def worker_resources(config: Config, cpus: float) -> dict[str, float]:
     """Ray takes whole CPUs, or a fraction of one in steps of 0.0001."""
     gpu = {"GPU": 1.0} if config.use_gpu else {}
-    if config.tunes_node:
-        return gpu or {config.tunes_node: NODE_SHARE}
+    if config.trial and config.trial.node:
+        return gpu or {config.trial.node: NODE_SHARE}
     reserved = math.floor(cpus) if cpus >= 1 else max(1, math.floor(cpus * 1e4)) / 1e4
     return {"CPU": reserved} | gpu
 

@@ -21,7 +21,7 @@ def joined(address: str | None) -> Iterator[None]:
 
     with contextlib.ExitStack() as stack:
         stack.enter_context(_quiet())
-        if address and address != "local" and not ray.is_initialized():
+        if address and not ray.is_initialized():
             stack.enter_context(cluster.joined_cluster(address, verbose=False))
         yield
 

@@ -1,7 +1,7 @@
 """Workers that hold a model and take tasks: a pool of Ray Data's actors, fed by the driver.
 
 Ray Data places the actors, keeps them busy and replaces lost ones. One pipeline serves any number
-of passes over any data, and no more is under way than the driver has submitted to the `Desk`.
+of passes over any data, and no more is under way than the driver has submitted to the `TaskQueue`.
 """
 
 import collections
@@ -23,7 +23,7 @@ from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from ray_ddp.errors import InputError, RayDDPError
 from ray_ddp.launch.ray import _compat, cluster
-from ray_ddp.launch.ray.desk import IN_FLIGHT, Desk
+from ray_ddp.launch.ray.task_queue import IN_FLIGHT, TaskQueue
 from ray_ddp.launch.ray.waiting import AUTOSCALER_START_SECONDS, START_SECONDS
 from ray_ddp.utils.logs import warn_once
 
@@ -36,11 +36,11 @@ WHY_KILLED = "Most often that is a lack of memory: lower --batch-size or --num-w
 Serve: TypeAlias = Callable[[bytes], bytes]  # from a task to its result; it must not raise
 
 
-def _tickets(_: pa.Table, desk_name: str) -> Iterator[pa.Table]:
+def _tickets(_: pa.Table, queue_name: str) -> Iterator[pa.Table]:
     """Yields each as it is handed out, and the same ones if Ray calls it again."""
-    desk, known = ray.get_actor(desk_name), 0
+    queue, known = ray.get_actor(queue_name), 0
     while True:
-        count = ray.get(desk.tickets.remote(known))
+        count = ray.get(queue.tickets.remote(known))
         yield from (pa.table({"ticket": [number]}) for number in range(known, count))
         known = count
 
@@ -48,24 +48,24 @@ def _tickets(_: pa.Table, desk_name: str) -> Iterator[pa.Table]:
 class Worker:
     """An actor of the pipeline. Ray restarts it with the same arguments, so they are plain."""
 
-    def __init__(self, desk_name: str) -> None:
-        self._desk, self._id = ray.get_actor(desk_name), ray.get_runtime_context().get_actor_id()
+    def __init__(self, queue_name: str) -> None:
+        self._queue, self._id = ray.get_actor(queue_name), ray.get_runtime_context().get_actor_id()
         self._handle = ray.get_runtime_context().current_actor
         self._serve: Serve | None = None
 
     def __call__(self, ticket: pa.Table) -> pa.Table:
         if self._serve is None:  # not before, since Ray Data gives up if a constructor is killed
-            (start,) = ray.get(self._desk.join.remote(self._id, self._handle))
+            (start,) = ray.get(self._queue.join.remote(self._id, self._handle))
             self._serve = ray.get(start)()
             threading.Thread(target=self._beat, daemon=True).start()
-        if taken := ray.get(self._desk.take.remote(self._id)):
+        if taken := ray.get(self._queue.take.remote(self._id)):
             number, task = taken
-            ray.get(self._desk.finish.remote(number, self._serve(task)))
+            ray.get(self._queue.finish.remote(number, self._serve(task)))
         return ticket
 
     def _beat(self) -> None:
         while True:
-            self._desk.beat.remote(self._id)
+            self._queue.beat.remote(self._id)
             time.sleep(BEAT_SECONDS)
 
 
@@ -75,9 +75,9 @@ class Pool:
     def __init__(self, start: Callable[[], Serve], workers: int, need: cluster.Resources) -> None:
         """Each worker calls `start`, which must not raise."""
         here = NodeAffinitySchedulingStrategy(ray.get_runtime_context().get_node_id(), soft=False)
-        name = f"ray_ddp-desk-{secrets.token_hex(8)}"
-        desk = ray.remote(Desk).options(name=name, num_cpus=0, scheduling_strategy=here)
-        self._desk = desk.remote(workers, MOST_DEATHS, [ray.put(start)])
+        name = f"ray_ddp-queue-{secrets.token_hex(8)}"
+        queue = ray.remote(TaskQueue).options(name=name, num_cpus=0, scheduling_strategy=here)
+        self._queue = queue.remote(workers, MOST_DEATHS, [ray.put(start)])
         self._need, self._submitted, self._losses = need, 0, 0
         self._checked_at = time.monotonic()
         self._short_since: float | None = None
@@ -87,37 +87,37 @@ class Pool:
     def submit(self, task: bytes) -> int:
         """Returns the number by which to ask for the result."""
         number, self._submitted = self._submitted, self._submitted + 1
-        with _desk_needed():
-            ray.get(self._desk.post.remote(number, task))
+        with _queue_needed():
+            ray.get(self._queue.post.remote(number, task))
         return number
 
     def result(self, number: int) -> bytes:
         """Waits for it. Raises RayDDPError if workers keep dying, or there is no room for any."""
         result = None
-        with _desk_needed():
+        with _queue_needed():
             while result is None:
                 if time.monotonic() - self._checked_at >= POLL_SECONDS:
                     self._check()
                     self._checked_at = time.monotonic()
-                result = ray.get(self._desk.result.remote(number, POLL_SECONDS))
+                result = ray.get(self._queue.result.remote(number, POLL_SECONDS))
         self._restarts = 0
         return result
 
     def close(self) -> None:
-        """Ends the pipeline, which fails without its desk, and any task that is under way."""
+        """Ends the pipeline, which fails without its queue, and any task that is under way."""
         with _compat.without_auto_init(), contextlib.suppress(ray.exceptions.RayError):
-            for actor in (self._desk, *self._dismissed()):
+            for actor in (self._queue, *self._dismissed()):
                 ray.kill(actor)
             self._thread.join(CLOSE_SECONDS)
             gc.collect()  # Ray Data leaves the actors that still wait for a place to that
 
     def _dismissed(self) -> list[ActorHandle]:
-        return ray.get(self._desk.dismiss_workers.remote(), timeout=CLOSE_SECONDS)
+        return ray.get(self._queue.dismiss_workers.remote(), timeout=CLOSE_SECONDS)
 
     def _start_pipeline(self) -> None:
         self._failure: str | None = None
-        with _desk_needed():
-            ray.get(self._desk.begin_pipeline.remote())
+        with _queue_needed():
+            ray.get(self._queue.begin_pipeline.remote())
         actors = ray.data.ActorPoolStrategy(
             size=self._workers, max_tasks_in_flight_per_actor=IN_FLIGHT
         )
@@ -133,7 +133,7 @@ class Pool:
         # Ray's core prints an error about the way in which Ray Data makes any pool of actors.
         with _stderr_dropped():
             self._thread.start()
-            ray.wait([self._desk.wait_for_reader.remote()], timeout=CLOSE_SECONDS)
+            ray.wait([self._queue.wait_for_reader.remote()], timeout=CLOSE_SECONDS)
 
     def _run(self, pipeline: ray.data.Dataset) -> None:
         try:
@@ -151,7 +151,7 @@ class Pool:
                 ray.kill(actor)
             gc.collect()
             self._start_pipeline()
-        state = ray.get(self._desk.check.remote())
+        state = ray.get(self._queue.check.remote())
         if state.failure:
             raise RayDDPError(f"{state.failure} {WHY_KILLED}")
         if state.losses > self._losses:
@@ -219,7 +219,7 @@ def _stderr_dropped() -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def _desk_needed() -> Iterator[None]:
+def _queue_needed() -> Iterator[None]:
     try:
         yield
     except ray.exceptions.RayError as error:

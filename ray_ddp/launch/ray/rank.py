@@ -152,7 +152,7 @@ def _train(site: Site, task: WorkerTask, order: Order, client: CoordinatorClient
             from ray_ddp.launch.ray.cluster import worker_resources
             from ray_ddp.launch.ray.ray_data import require_room
 
-            workers = place.size * config.trials_at_once
+            workers = place.size * (config.trial.at_once if config.trial else 1)
             require_room(workers, worker_resources(config, task.cpus).get("CPU", 0))
 
     env = WorkerEnv(

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 from ray import tune
 
 from ray_ddp.checkpoint.manifest import Checkpoints
-from ray_ddp.config import Config
+from ray_ddp.config import Config, TrialInfo
 from ray_ddp.events import Evaluated, Event, Summary
 from ray_ddp.launch.ray import _compat, cluster
 from ray_ddp.launch.ray.checkpoints import Reference
@@ -32,6 +32,8 @@ def launch_in_trial(
     given = checkpoint and Reference.read(checkpoint)
     given = given if given and given.call == call else None
     config = _named(_placed(request.given), trial, call, given)
+    info = dataclasses.replace(config.trial or TrialInfo(), labels=(str(config.name),))
+    config = dataclasses.replace(config, trial=info)
     request = LaunchRequest(config, request.recipe, steering=(steering := Steering()))
     reported = given.step if given else -1
 
@@ -63,7 +65,8 @@ def _placed(config: Config) -> Config:
     if config.cpus_per_worker or not own.get("CPU"):
         return config
     cpus = max(0.001, own["CPU"] / config.workers[1])
-    return dataclasses.replace(config, cpus_per_worker=cpus, tunes_node=cluster.own_node()[0])
+    trial = TrialInfo(node=cluster.own_node()[0])
+    return dataclasses.replace(config, cpus_per_worker=cpus, trial=trial)
 
 
 def _named(config: Config, trial: str, call: int, given: Reference | None) -> Config:

@@ -1,8 +1,8 @@
 """The actor with which a pool's tasks and results lie, on the driver's node.
 
 Ray Data has no source that a driver can feed. So what goes through its pipeline are tickets, and a
-worker that gets one takes the oldest task from the desk. Ray Data keeps a lost actor's tickets
-until that actor has started again, which may be never, and the desk then hands out more.
+worker that gets one takes the oldest task from the queue. Ray Data keeps a lost actor's tickets
+until that actor has started again, which may be never, and the queue then hands out more.
 """
 
 import asyncio
@@ -24,7 +24,7 @@ class State(NamedTuple):
     failure: str | None  # why to give up
 
 
-class Desk:
+class TaskQueue:
     """Workers go by their actor's id, which a restart keeps."""
 
     def __init__(self, workers: int, most_deaths: int, start: list[ray.ObjectRef]) -> None:

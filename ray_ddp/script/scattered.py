@@ -12,7 +12,7 @@ from ray_ddp.parallel.world import World
 from ray_ddp.recipe import Batch
 
 
-class Unsent(Tensor):
+class ScatteredTensor(Tensor):
     """Has the whole batch's shape. Any use but a copy to a device gathers its values."""
 
     own: Tensor
@@ -25,7 +25,7 @@ class Unsent(Tensor):
 
     def __new__(
         cls, own: Tensor, counts: Sequence[int], world: World, on_gathering: Callable[[], None]
-    ) -> "Unsent":
+    ) -> "ScatteredTensor":
         shape = sum(counts), *own.shape[1:]
         self = Tensor._make_wrapper_subclass(cls, shape, dtype=own.dtype, device=own.device)
         self.own, self.counts, self.gathered = own, counts, None
@@ -48,20 +48,24 @@ class Unsent(Tensor):
         kwargs: Mapping[str, Batch] | None = None,
     ) -> Batch:
         first = args[0] if args else None
-        if func is torch.ops.aten._to_copy.default and isinstance(first, cls) and first.is_unsent:
+        if (
+            func is torch.ops.aten._to_copy.default
+            and isinstance(first, cls)
+            and first.is_scattered
+        ):
             own = func(first.own, **(kwargs or {}))
             return cls(own, first.counts, first._world, first._on_gathering)
         given, named = tree_map_only(cls, cls.whole, (args, kwargs or {}))
         return func(*given, **named)
 
     @property
-    def is_unsent(self) -> bool:
+    def is_scattered(self) -> bool:
         return self.gathered is None
 
 
 def _on_whole(name: str) -> Callable[..., Batch]:
     @functools.wraps(getattr(Tensor, name))
-    def method(self: Unsent, *args: Batch, **kwargs: Batch) -> Batch:
+    def method(self: ScatteredTensor, *args: Batch, **kwargs: Batch) -> Batch:
         return getattr(self.whole(), name)(*args, **kwargs)
 
     return method
@@ -77,15 +81,15 @@ for _name in (
     "__reduce_ex__",
     "__deepcopy__",
 ):
-    setattr(Unsent, _name, _on_whole(_name))
+    setattr(ScatteredTensor, _name, _on_whole(_name))
 
 
-def is_unsent(tensor: Tensor) -> bool:
-    return isinstance(tensor, Unsent) and tensor.is_unsent
+def is_scattered(tensor: Tensor) -> bool:
+    return isinstance(tensor, ScatteredTensor) and tensor.is_scattered
 
 
-def sent(tree: Batch) -> Batch:
+def gathered(tree: Batch) -> Batch:
     """Returns it with ordinary tensors. Every rank must call it."""
-    if not any(isinstance(tensor, Unsent) for _, tensor in nested.tensors(tree)):
+    if not any(isinstance(tensor, ScatteredTensor) for _, tensor in nested.tensors(tree)):
         return tree
-    return nested.map_tensors(lambda t: t.whole() if isinstance(t, Unsent) else t, tree)
+    return nested.map_tensors(lambda t: t.whole() if isinstance(t, ScatteredTensor) else t, tree)
