@@ -9,8 +9,12 @@ provider:
   type: aws
   region: us-west-2 # EDIT: the bucket's region
   # One zone, since gradients that cross zones are billed, and can cost more than the GPUs.
+  # `aws ec2 describe-instance-type-offerings --location-type availability-zone` lists the choices.
+  # If the zone has no such machine left, jobs wait: run `ray down`, and choose another.
   availability_zone: us-west-2a # EDIT: a zone of that region that offers the workers' type
   cache_stopped_nodes: false # terminate nodes; stopped ones are still billed for their disks
+  # The zone's subnet in the default VPC must give public addresses. For another VPC, put SubnetIds
+  # in both node_config sections, and make the security group with --vpc-id.
 
 setup_commands:
   - echo 'export RAY_DDP_STORAGE=s3://YOUR-BUCKET/runs' > ~/ray_ddp.env # EDIT: your bucket
@@ -57,8 +61,10 @@ available_node_types:
       BlockDeviceMappings:
         - DeviceName: /dev/sda1
           # In MiB/s. gp3's default is 125, and a g5.xlarge takes 417 in bursts.
+          # It sustains only 87 MB/s, so put --data and RAY_DDP_CACHE on /opt/dlami/nvme.
           Ebs: { VolumeSize: 150, VolumeType: gp3, Throughput: 400, DeleteOnTermination: true }
       # For spot prices, uncomment this line and train with --num-workers MIN:MAX.
+      # Spot instances have a quota of their own.
       # InstanceMarketOptions: { MarketType: spot }
 
 head_setup_commands: []

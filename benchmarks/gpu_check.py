@@ -1,6 +1,8 @@
 """Runs the GPU tests and a short benchmark within ten minutes, and writes a report.
 
 It needs torch 2.11 or later and one GPU, but neither Ray nor any data.
+On one GPU, each rank gets its own NCCL_HOSTID, which NVIDIA does not document. NCCL then connects
+them by sockets, which tests sums, streams and failures, but neither speed nor peer-to-peer.
 """
 
 import argparse

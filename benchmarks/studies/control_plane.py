@@ -1,4 +1,8 @@
-"""What the coordinator needs for thousands of simulated ranks on loopback."""
+"""What the coordinator needs for thousands of simulated ranks on loopback.
+
+They use the real client and start-up checks, and have no model or process group. They share the
+coordinator's cores, so the waits are longer than its own work.
+"""
 
 import multiprocessing
 

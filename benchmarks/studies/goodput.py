@@ -1,4 +1,8 @@
-"""The share of the time that is training, when a worker is killed at a fixed interval."""
+"""The share of the time that is training, when a worker is killed at a fixed interval.
+
+That share is the steps gained, at the contender's own unbroken pace, over the time. torchft is
+included if it is installed, and needs opentelemetry-sdk==1.39.1.
+"""
 
 import importlib.util
 import itertools

@@ -1,4 +1,7 @@
-"""Time and memory to decode class folders, and loading speed against ImageFolder."""
+"""Time and memory to decode class folders, and loading speed against ImageFolder.
+
+The sources are 32 pixels wide, which is the best case for ImageFolder: it decodes them each epoch.
+"""
 
 import concurrent.futures
 import multiprocessing

@@ -1,4 +1,7 @@
-"""The peak memory of `evaluate` and `predict` on two workers, at one and ten times the data."""
+"""The peak memory of `evaluate` and `predict` on two workers, at one and ten times the data.
+
+Memory is a process's peak resident size, of which about 0.7 GB is libraries.
+"""
 
 import contextlib
 import dataclasses

@@ -1,4 +1,8 @@
-"""Peak memory and speed of each --shard mode: a GPT of 151M parameters with AdamW on 4 workers."""
+"""Peak memory and speed of each --shard mode: a GPT of 151M parameters with AdamW on 4 workers.
+
+Memory is the largest rank's peak resident size, of which about 0.6 GB is libraries. Under
+`optimizer`, that peak is rank 0's during the check, which copies the weights and the gradients.
+"""
 
 import os
 import shutil

@@ -1,4 +1,7 @@
-"""mnist-cnn on uneven, class-sorted shards from a loopback S3 server, ten times the cache."""
+"""mnist-cnn on uneven, class-sorted shards from a loopback S3 server, ten times the cache.
+
+The server is the benchmark's own, since moto reads a whole object for each range.
+"""
 
 import contextlib
 import time

@@ -1,8 +1,16 @@
 # A training job on Kubernetes, for KubeRay 1.6 or later. docs/guides/kubernetes-and-slurm.md has
 # the image and the volume that it needs. Edit the lines marked EDIT, and give this file
 # to `kubectl apply -f`.
+#
+# Make the claim yourself, so that deleting the job leaves the runs: a PersistentVolumeClaim named
+# ray-ddp, with accessModes [ReadWriteMany] and a storage class that offers that, such as NFS.
+# To resume, delete the job, wait until its pods are gone, and apply this file again.
+# KubeRay submits the job once all pods are ready. A pod that cannot be scheduled keeps the job in
+# Initializing, while the other pods hold their GPUs. `kubectl describe pod` says why.
 
 # Ranks trust whatever reaches their ports, so only the job's own pods may.
+# Calico and Cilium enforce this. On EKS and GKE, enforcement may have to be turned on.
+# Prometheus needs a rule of its own.
 apiVersion: networking.k8s.io/v1
 kind: NetworkPolicy
 metadata:
@@ -33,6 +41,8 @@ spec:
   entrypoint: >-
     python -m ray_ddp.train --name first --num-workers 4 --use-gpu
     --cpus-per-worker 3 --max-failures 10 --start-timeout 1800
+  # A retry fails while the lock of a dead head lasts: 12 s on S3, and on NFS until the server
+  # drops it.
   backoffLimit: 3 # new clusters, after the head is lost or the command fails
   submitterConfig:
     backoffLimit: 5 # new submitter pods, which follow the job that is running
@@ -60,6 +70,7 @@ spec:
             - name: ray-head
               image: &image YOUR-REGISTRY/ray-ddp:1 # EDIT
               env:
+                # Set NCCL_* variables here. The driver passes them on to the workers.
                 - { name: RAY_DDP_STORAGE, value: /shared/runs }
                 - { name: RAY_GRACEFUL_SHUTDOWN_DRAIN_TIMEOUT_S, value: "5" } # after the hook below
                 # Ray gives up on a silent node after about 25 s instead of 65 s.

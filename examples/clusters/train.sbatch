@@ -2,6 +2,8 @@
 # Trains under SLURM, saves before the time limit or a preemption, and goes back into the queue.
 # From a folder that all nodes mount, with ray_ddp's Python environment active:
 #   sbatch train.sbatch --recipe mnist-cnn --epochs 100
+# The run is runs/job-ID unless you give --name. Ask for well over four minutes, since the signal
+# to save comes three to four minutes before the time limit.
 # Arguments go to ray_ddp.train. Edit the next five lines, or give them to sbatch.
 #SBATCH --nodes=2
 #SBATCH --gpus-per-node=4

@@ -33,7 +33,10 @@ def seed_cpu_torch(*parts: int | str) -> None:
 
 
 def watch_draws(*parts: int | str) -> Callable[[], bool]:
-    """Is `seed_all`. Call the result, once, to learn if numpy or `random` has been used since."""
+    """Is `seed_all`. Call the result, once, to learn if numpy or `random` has been used since.
+
+    Code that reads their state and leaves it as it was is not noticed.
+    """
 
     def were_used() -> bool:
         following = np.random.random(), random.random()
