@@ -42,9 +42,9 @@ def main(arguments: list[str]) -> None:
     from ray_ddp.inference.saved import open_saved_run
     from ray_ddp.inference.scoring import evaluations
     from ray_ddp.inference.splits import Choice
-    from ray_ddp.inference.workers import Placement, session
+    from ray_ddp.inference.workers import WorkerSettings, session
 
-    with session(Placement(given.num_workers, given.use_gpu, given.address)) as opened:
+    with session(WorkerSettings(given.num_workers, given.use_gpu, given.address)) as opened:
         saved = open_saved_run(given.run, given.weights, given.recipe, given.trust_code)
         saved = saved.with_pixel_range(given.pixel_range)
         if most is not None:

@@ -5,7 +5,7 @@ import sys
 
 from ray_ddp.cli.flags import Parser
 from ray_ddp.cli.main import run
-from ray_ddp.config import Config, parse_value
+from ray_ddp.config import parse_value
 from ray_ddp.errors import InputError
 from ray_ddp.utils.parsers import whole
 from ray_ddp.utils.wording import for_terminal, list_reasons
@@ -56,19 +56,19 @@ def main(arguments: list[str]) -> None:
     from ray_ddp.inference.prediction import Prediction
     from ray_ddp.inference.saved import open_saved_run
     from ray_ddp.inference.splits import Choice
-    from ray_ddp.inference.workers import Placement, session
+    from ray_ddp.inference.workers import WorkerSettings, session
 
     choice = Choice(given.data, given.split, given.skip_bad_images, given.weights)
     found, rows_to = Prediction(given.files, choice, given.key, given.scores, most), sys.stdout
     with (
         contextlib.redirect_stdout(sys.stderr),  # notes and the recipe's prints are no rows
-        session(Placement(given.num_workers, given.use_gpu, given.address)) as opened,
+        session(WorkerSettings(given.num_workers, given.use_gpu, given.address)) as opened,
     ):
         saved = open_saved_run(given.run, given.weights, given.recipe, given.trust_code)
         saved = saved.with_pixel_range(given.pixel_range)
         if given.batch_size:
             saved.settings["micro_batch_size"] = given.batch_size
-        patience = saved.settings.get("storage_timeout", Config.storage_timeout)
+        patience = saved.settings["storage_timeout"]
         with destination(given.output, given.format, saved.folder, rows_to, patience) as output:
             with contextlib.closing(found.tables(opened, saved, output.is_keyed)) as tables:
                 output.write(tables)

@@ -25,7 +25,6 @@ from ray_ddp.engine.calls import Span, SplitCalls
 from ray_ddp.engine.method import By, Method, Rung, Signature, Weighting
 from ray_ddp.engine.objective import StepOutput, Supervised
 from ray_ddp.errors import PeerLost
-from ray_ddp.monitor import NullMonitor
 from ray_ddp.parallel.buffers import copies, put_back
 from ray_ddp.parallel.world import World
 from ray_ddp.recipe import Batch
@@ -128,7 +127,7 @@ def gathers(trial: Trial) -> Method:
     advancing = [name for name in advancing if name.startswith("model.")]
     spans, alone = (
         spans_of(trial.size, subject.least_rows),
-        World(subject.world.device, NullMonitor()),
+        World.single(subject.world.device),
     )
     if trial.whole[phase].touched:
         raise Differs("it takes or resets the parameters' gradients itself")

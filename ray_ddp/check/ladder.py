@@ -180,11 +180,11 @@ class Ladder:
         if wishes.couples_samples:
             lowest, reason = max(lowest, Rung.GATHER), reason or "whole_batch_loss is set"
         can_gather = objective.has_outputs and self.subject.trains
-        # One batch shows little of a loss that is the user's own code. Where it is cheap, the
-        # second rung makes sure of all batches.
-        prefers_second = self.subject.trains and not (kept or lowest or any(wishes[1:]))
-        prefers_second &= wishes.couples_samples is None
-        if prefers_second and can_gather and objective.is_users:
+        # One batch shows little of a loss that is the user's own code. Where it is cheap, a
+        # higher rung makes sure of all batches.
+        prefers_higher = self.subject.trains and not (kept or lowest or any(wishes[1:]))
+        prefers_higher &= wishes.couples_samples is None
+        if prefers_higher and can_gather and objective.is_users:
             with contextlib.suppress(Differs):
                 if self._are_small(trial, next(iter(trial.whole.values())).shapes):
                     return gathers(trial), ""
@@ -197,7 +197,7 @@ class Ladder:
                 if wishes.allows_inexact:
                     return self._unchecked, ""
         if first:
-            return (prefers_second and self._cheap_split(trial, first)) or first, ""
+            return (prefers_higher and self._cheap_split(trial, first)) or first, ""
         if can_gather and lowest <= Rung.GATHER:
             with contextlib.suppress(Differs):
                 return gathers(trial), reason
@@ -207,7 +207,7 @@ class Ladder:
         return self._split(trial)[0], reason
 
     def _cheap_split(self, trial: Trial, first: Method) -> Method | None:
-        """Returns the second rung for a bare step, if little travels and all weights are shared."""
+        """Returns split calls for a bare step, if little travels and all weights are shared."""
         is_bare = all(
             each.is_step and first.weightings[name].by is not By.GIVEN
             for name, each in self.objectives.items()

@@ -16,7 +16,6 @@ from ray_ddp.data.seeding import bookmark
 from ray_ddp.engine import rows
 from ray_ddp.engine.calls import Span, count_rows
 from ray_ddp.engine.method import Axes, Signature
-from ray_ddp.monitor import NullMonitor
 from ray_ddp.parallel.buffers import copies, put_back
 from ray_ddp.parallel.patching import aliased, replaced_forwards, trainable_places
 from ray_ddp.parallel.reducers.base import graph_of, is_reentrant
@@ -59,7 +58,7 @@ class Search:
 
     def __init__(self, trial: Trial) -> None:
         self._trial, self._is_inside = trial, False
-        self._alone = World(trial.subject.world.device, NullMonitor())
+        self._alone = World.single(trial.subject.world.device)
         self._leaves: set[Tensor] = set()  # that the last pass has reached, beside its own
         # By module and by the kind of call. One call that is not row-wise rules out its kind.
         self.verdicts = collections.defaultdict[str, dict[tuple[str, ...], Signature | None]](dict)

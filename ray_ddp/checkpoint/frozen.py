@@ -9,7 +9,6 @@ import hashlib
 import io
 import itertools
 import pickle
-import shutil
 import tempfile
 from collections.abc import Callable, Collection, Iterable, Mapping
 from concurrent.futures import ThreadPoolExecutor
@@ -23,7 +22,7 @@ from ray_ddp.checkpoint import serialization
 from ray_ddp.checkpoint.formats import v2
 from ray_ddp.checkpoint.formats.v2 import FROZEN, FrozenRecord
 from ray_ddp.errors import InputError
-from ray_ddp.store.folder import PARTIAL, Folder
+from ray_ddp.store.folder import PARTIAL, Folder, content_of
 from ray_ddp.store.run import WEIGHTS
 from ray_ddp.utils.checksum import checksums
 from ray_ddp.utils.logs import warn_once
@@ -47,7 +46,7 @@ def frozen_tensors(model: nn.Module) -> dict[str, Tensor]:
         name: value
         for name, value in state.items()
         if isinstance(value, nn.Parameter) and not value.requires_grad
-        if _is_plain(value) or hasattr(value, "to_local")  # one that FSDP has split
+        if is_plain(value) or hasattr(value, "to_local")  # one that FSDP has split
     }
     return frozen if _is_much(frozen.values(), state.values()) else {}
 
@@ -81,7 +80,7 @@ class FrozenFile:
     def leave_out(self, weights: StateDict) -> StateDict | None:
         """Returns the weights without those that the file holds, or None if those are few."""
         digests = self.record["tensors"]
-        now = _each(checksums, {n: weights[n] for n in digests if _is_plain(weights.get(n))})
+        now = _each(checksums, {n: weights[n] for n in digests if is_plain(weights.get(n))})
         unknown = {name: digests[name] for name in now if name not in self._matched}
         self._matched |= {name: now[name] for name in unchanged_names(weights, unknown)}
         same = [name for name in now if self._matched.get(name) == now[name]]
@@ -92,7 +91,7 @@ class FrozenFile:
 
 def unchanged_names(weights: Mapping[str, Any], digests: Mapping[str, str]) -> list[str]:
     """Returns the names of the weights that still have these digests."""
-    now = digests_of({name: weights[name] for name in digests if _is_plain(weights.get(name))})
+    now = digests_of({name: weights[name] for name in digests if is_plain(weights.get(name))})
     return [name for name, digest in now.items() if digest == digests[name]]
 
 
@@ -131,14 +130,9 @@ class _Rebuilt(io.BufferedRandom):
 
 def repair(folder: Folder, record: FrozenRecord, file: IO[bytes]) -> None:
     """Stores what `open_stored` returned, if it had to make it. Hold the folder's lock."""
-
-    def copy(into: IO[bytes]) -> None:
-        file.seek(0)
-        shutil.copyfileobj(file, into, 1 << 20)
-        file.seek(0)
-
     if isinstance(file, _Rebuilt):
-        folder.write(record["file"], copy)
+        folder.write(record["file"], content_of(file))
+        file.seek(0)
 
 
 def _tensors_in(folder: Folder, name: str) -> Mapping[str, Tensor]:
@@ -154,9 +148,7 @@ def _tensors_in(folder: Folder, name: str) -> Mapping[str, Tensor]:
 
 def is_intact(folder: Folder, record: FrozenRecord) -> bool:
     """Reads the record's file, and tells whether its checksum is right."""
-    if found := folder.open(record["file"]):
-        found.file.close()
-    return found is not None and found.sha256 == record["sha256"]
+    return folder.sha256(record["file"]) == record["sha256"]
 
 
 def remove_all_but(folder: Folder, needed: Collection[str]) -> None:
@@ -174,7 +166,7 @@ def remove_all_but(folder: Folder, needed: Collection[str]) -> None:
             folder.remove(f"{FROZEN}/{name}")
 
 
-def _is_plain(value: object) -> bool:
+def is_plain(value: object) -> bool:
     """A subclass, such as a quantized weight, may hold more than its bits."""
     if not isinstance(value, Tensor) or type(value) not in (Tensor, nn.Parameter):
         return False

@@ -14,6 +14,7 @@ from torch import Tensor, nn
 
 from ray_ddp.checkpoint.fork import Fork
 from ray_ddp.checkpoint.formats.v1 import States
+from ray_ddp.checkpoint.frozen import is_plain
 from ray_ddp.errors import InputError
 from ray_ddp.utils.checksum import checksum
 from ray_ddp.utils.wording import some_of
@@ -77,12 +78,12 @@ def _refuse_other_shape(part: str, before: Hyperparameters, now: Hyperparameters
         raise InputError(f"a fork cannot change {paths} of {part}. Undo that, or use --init-from.")
 
 
-class Buffers:
+class InitialBuffers:
     """The buffers with which a model begins, such as class weights. Make it before any restore."""
 
     def __init__(self, model: nn.Module) -> None:
-        starts = (p.detach().flatten()[:64] for p in filter(_is_plain, model.parameters()))
-        buffers = {BUFFER + n: checksum([b]) for n, b in model.named_buffers() if _is_plain(b)}
+        starts = (p.detach().flatten()[:64] for p in filter(is_plain, model.parameters()))
+        buffers = {BUFFER + n: checksum([b]) for n, b in model.named_buffers() if is_plain(b)}
         self.checksums: Hyperparameters = {WEIGHTS: checksum(starts), **buffers}
         self._has_same_seed = True
         self._model, self._own = model, dict[str, tuple[Tensor, float]]()
@@ -110,11 +111,6 @@ class Buffers:
                     "the parent's seed and initialisation, or use --init-from."
                 )
             buffer.copy_(own)
-
-
-def _is_plain(tensor: Tensor) -> bool:
-    is_dense = tensor.layout is torch.strided and not (tensor.is_quantized or tensor.is_meta)
-    return is_dense and type(tensor) in (Tensor, nn.Parameter)
 
 
 def _map_numbers(value: object, path: str, function: Callable[[str, float], float]) -> object:

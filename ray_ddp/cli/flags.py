@@ -89,7 +89,7 @@ class Parser(argparse.ArgumentParser):
         group.add_argument("--pixel-range", metavar="A,B", help=help)
 
     def add_workers(self) -> None:
-        """The flags of `Placement`, for the commands that compute with a saved run."""
+        """The flags of `WorkerSettings`, for the commands that compute with a saved run."""
         group = self.add_argument_group(WHERE)
         for name, metavar, parse, help in (
             ("num_workers", "N", whole(1), "Ray's workers (default: none, this process computes)"),

@@ -18,7 +18,6 @@ from ray_ddp.data.seeding import bookmark, seed_all
 from ray_ddp.engine import rows
 from ray_ddp.engine.compiled import compiled
 from ray_ddp.engine.method import Axes, Method, Signature
-from ray_ddp.monitor import NullMonitor
 from ray_ddp.parallel.batchnorm import SyncBatchNorm
 from ray_ddp.parallel.buffers import copies, put_back
 from ray_ddp.parallel.patching import aliased, replaced_forwards, trainable_places
@@ -111,7 +110,7 @@ class SplitCalls:
         device: torch.device,
     ) -> "SplitCalls":
         """Returns one in which this rank computes all parts."""
-        world = World(device, NullMonitor())
+        world = World.single(device)
         norms = SyncBatchNorm([], world), RunningStatistics([], world).of
         return cls(
             trained, method.modules, method.advancing, world, slots, least_rows, randomness, *norms

@@ -1,4 +1,4 @@
-"""The second rung where all of `forward` is row-wise: only its outputs travel, as in GradCache."""
+"""The second rung: all of `forward` is row-wise, so only its outputs travel, as in GradCache."""
 
 import functools
 from collections.abc import Collection, Iterator, Sequence

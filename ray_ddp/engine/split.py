@@ -1,4 +1,4 @@
-"""The second rung: each rank runs the step on the whole batch, and splits row-wise modules' calls.
+"""The third rung: each rank runs the step on the whole batch, and splits row-wise modules' calls.
 
 Whatever couples the samples, counts or draws lies outside those calls, and so happens once.
 """

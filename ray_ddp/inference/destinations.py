@@ -5,7 +5,6 @@ import contextlib
 import hashlib
 import os
 import re
-import shutil
 import tempfile
 import time
 from collections.abc import Iterable, Iterator
@@ -24,7 +23,7 @@ from ray_ddp.inference.output import (
 )
 from ray_ddp.inference.tables import TableWriter, bundles, csv_text, json_text
 from ray_ddp.launch.ray.session_folder import is_temporary
-from ray_ddp.store.folder import PARTIAL, Content, DiskFolder, Folder, open_folder
+from ray_ddp.store.folder import PARTIAL, DiskFolder, Folder, content_of, open_folder
 from ray_ddp.store.lock import exclusive, lock_owner
 from ray_ddp.store.ownership import FLOCK, LITTER, LOCK
 from ray_ddp.store.run import parse_json, write_json
@@ -112,7 +111,7 @@ class Parts(Destination):
                 while self._earlier:
                     folder.remove(self._earlier.pop(0))
                 write_json(folder, LISTING, {"files": listed})
-                folder.write(name, _content_of(staged))
+                folder.write(name, content_of(staged))
             began = time.monotonic()
 
     def mark_whole(self) -> None:
@@ -188,9 +187,7 @@ def _earlier_output(folder: Folder) -> list[str]:
     if not isinstance(listed, dict):
         _refuse_foreign(folder, marks + parts + [LISTING] * (LISTING in names))
         listed = {}
-    _refuse_foreign(
-        folder, [name for name in parts if _sha256(folder, name) != listed.get(name, "")]
-    )
+    _refuse_foreign(folder, [name for name in parts if folder.sha256(name) != listed.get(name, "")])
     halves = [n for n in names if (half := PARTIAL.fullmatch(n)) and half[1] != LOCK]
     return marks + parts + halves
 
@@ -201,17 +198,3 @@ def _refuse_foreign(folder: Folder, names: list[str]) -> None:
             f"{folder} holds {some_of(names)}, which predict did not write, or which has changed. "
             "Nothing was written. Give --output a new folder, or a file's name."
         )
-
-
-def _sha256(folder: Folder, name: str) -> str | None:
-    if found := folder.open(name):
-        found.file.close()
-    return found and found.sha256
-
-
-def _content_of(staged: IO[bytes]) -> Content:
-    def copy(into: IO[bytes]) -> None:
-        staged.seek(0)
-        shutil.copyfileobj(staged, into, 1 << 20)
-
-    return copy

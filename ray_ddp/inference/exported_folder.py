@@ -59,10 +59,9 @@ def _earlier_export(folder: Folder) -> dict[str, str]:
     listed, intact = parse_json(folder.read(LISTING)).get("files"), {}
     for name, checksums in listed.items() if isinstance(listed, dict) else ():
         is_inside = not name.startswith("/") and ".." not in name.split("/")
-        if is_inside and isinstance(checksums, list) and (found := folder.open(name)):
-            found.file.close()
-            if found.sha256 in checksums:
-                intact[name] = found.sha256
+        found = folder.sha256(name) if is_inside and isinstance(checksums, list) else None
+        if found and found in checksums:
+            intact[name] = found
     return intact
 
 

@@ -20,7 +20,6 @@ from ray_ddp.inference.columns import by_sample
 from ray_ddp.inference.order import are_reversed, has_rows, tried
 from ray_ddp.inference.pieces import micro_batches
 from ray_ddp.integrations.huggingface import logits_of
-from ray_ddp.monitor import NullMonitor
 from ray_ddp.parallel.trained import TrainedModules
 from ray_ddp.parallel.world import World
 from ray_ddp.recipe import Batch, MapDataset, Recipe
@@ -30,7 +29,7 @@ from ray_ddp.startup.objectives import forward_of
 from ray_ddp.store.run import Document
 
 
-class Passes(NamedTuple):
+class ForwardSetup(NamedTuple):
     """How to get a model's outputs for the samples of a set, which need no targets."""
 
     objective: Supervised
@@ -47,7 +46,7 @@ def passes_for(
     options: Mapping[str, Option],
     settings: Document,
     device: torch.device,
-) -> Passes:
+) -> ForwardSetup:
     """Tries the recipe on a few samples. The model must be on the device."""
     dry = dry_run_of(TrainedModules(model, None), recipe, options, settings, device)
 
@@ -71,7 +70,7 @@ def passes_for(
     with dry.trying(dataset):
         joins_samples = nested.rows(samples.batch(3)) == 1 == nested.rows(samples.batch(2))
     layout = {} if joins_samples else dry.layout(objective, samples, outputs)
-    return Passes(objective, samples.collate, layout, joins_samples)
+    return ForwardSetup(objective, samples.collate, layout, joins_samples)
 
 
 @torch.no_grad()
@@ -100,7 +99,7 @@ def outputs_of(
     return nested.widened(nested.join(parts, sizes, passes.layout, ragged=True)[0])
 
 
-def _sorts(model: nn.Module, dataset: MapDataset, passes: Passes, settings: Document) -> bool:
+def _sorts(model: nn.Module, dataset: MapDataset, passes: ForwardSetup, settings: Document) -> bool:
     """Tells whether a batch has an output for each sample, but in another order."""
     probes, device = probed_part(dataset), next(model.parameters()).device
     indices = tried(probes, settings["micro_batch_size"])
@@ -124,7 +123,7 @@ def dry_run_of(
     """Returns a dry run on one process, by a stored run's settings."""
     names = "precision", "seed", "batch_size", "micro_batch_size", "generate_samples"
     stored = (settings[name] for name in names)
-    return DryRun(recipe, options, trained, World(device, NullMonitor()), *stored)
+    return DryRun(recipe, options, trained, World.single(device), *stored)
 
 
 def _without_targets(recipe: Recipe, model: nn.Module, batch: Batch) -> tuple[Batch, None]:

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from ray_ddp.checkpoint.splits import SeenImages, read_seen_images, seen_images
+from ray_ddp.checkpoint.seen_images import SeenImages, read_seen_images, seen_images
 from ray_ddp.data.fingerprint import fingerprint, same_data
 from ray_ddp.data.images.sets import ImageSet
 from ray_ddp.data.sets import Sets
@@ -33,6 +33,11 @@ class Request:
     own: str | None  # where the run's own data lies
     split: str | None
     weights: str
+    is_whole: bool
+
+    @property
+    def wants_held_out(self) -> bool:
+        return not self.is_whole and self.split not in ("train", "all")
 
     @property
     def is_other(self) -> bool:
@@ -41,7 +46,7 @@ class Request:
     @property
     def picks_by_val(self) -> bool:
         """Whether the run's validation set had a say in the weights."""
-        return self.weights == "best" and not self.stored.get("val_is_test")
+        return self.weights == "best" and not self.stored["val_is_test"]
 
     def load(self, data: str | None) -> Sets:
         run, legacy = self.run, self.stored["legacy_splits"]

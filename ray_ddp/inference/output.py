@@ -1,7 +1,6 @@
-"""Where the commands that use a run compute, and where they put their files."""
+"""Writes a command's file, and never over one that is the user's."""
 
 import contextlib
-import functools
 import hashlib
 import os
 import shutil
@@ -10,12 +9,9 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import IO
 
-import torch
-
 from ray_ddp.errors import InputError, StorageError
-from ray_ddp.launch.gpu import require_gpus, started_gpu
 from ray_ddp.store import provenance
-from ray_ddp.store.folder import Content, DiskFolder, Folder, open_folder, put_into
+from ray_ddp.store.folder import Content, DiskFolder, Folder, content_of, open_folder, put_into
 from ray_ddp.store.run import (
     BACKUP,
     BUNDLE,
@@ -27,20 +23,10 @@ from ray_ddp.store.run import (
     parse_json,
     write_json,
 )
-from ray_ddp.utils.device import accelerator
 
 OUTPUTS = "outputs.json"  # in a run folder: the checksum of each file that a command wrote there
 RUNS_OWN = (BACKUP, BUNDLE, CHECKPOINTS, CONFIG, METRICS, OUTPUTS, SUMMARY, WEIGHTS)
 EMPTY = hashlib.sha256().hexdigest()
-
-
-def choose_device(use_gpu: bool) -> torch.device:
-    """Starts the first GPU if one is asked for. Raises InputError if it does not work."""
-    if not use_gpu:
-        return torch.device("cpu")
-    require_gpus(1)
-    with started_gpu(lambda: torch.device(accelerator().type, 0)) as device:
-        return device
 
 
 def copy_of(path: Path) -> Content:
@@ -68,7 +54,7 @@ def write_output(given: str | None, run: Folder | None, name: str, content: Cont
             listed = parse_json(run.read(OUTPUTS)) if run and in_run else {}
             _refuse_others_file(folder, name, (written, listed.get(in_run or "")))
             provenance.record("outputs", written)
-            folder.write(name, functools.partial(_copy, staged))
+            folder.write(name, content_of(staged))
             if run and in_run:
                 write_json(run, OUTPUTS, listed | {in_run: written})
     return where
@@ -117,15 +103,9 @@ def storage_needed() -> Iterator[None]:
 
 
 def _refuse_others_file(folder: Folder, name: str, ours: Sequence[str | None]) -> None:
-    if found := folder.open(name):
-        found.file.close()
-        if not (found.sha256 in (*ours, EMPTY) or provenance.is_recorded("outputs", found.sha256)):
-            raise InputError(
-                f"{folder.path(name)} is there already, and ray_ddp did not write it, or it has "
-                "changed since. It was left as it is. Move it, or change --output."
-            )
-
-
-def _copy(file: IO[bytes], into: IO[bytes]) -> None:
-    file.seek(0)
-    shutil.copyfileobj(file, into, 1 << 20)
+    found = folder.sha256(name)
+    if found and not (found in (*ours, EMPTY) or provenance.is_recorded("outputs", found)):
+        raise InputError(
+            f"{folder.path(name)} is there already, and ray_ddp did not write it, or it has "
+            "changed since. It was left as it is. Move it, or change --output."
+        )

@@ -36,14 +36,12 @@ from ray_ddp.recipes import BUILT_IN
 from ray_ddp.startup.frozen_origin import Built, origin_of, refuse_other_origin
 from ray_ddp.startup.model import build_model
 from ray_ddp.store import provenance
-from ray_ddp.store.folder import Folder, open_folder
+from ray_ddp.store.folder import Folder, Location, open_folder
 from ray_ddp.store.run import BUNDLE, CONFIG, SWEEP, WEIGHTS, Document
 from ray_ddp.utils.device import CPU
 from ray_ddp.utils.redaction import REDACTED, add_secrets
 
 logger = logging.getLogger(__name__)
-
-Location = str | os.PathLike[str]
 
 
 @dataclass

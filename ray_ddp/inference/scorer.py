@@ -25,7 +25,6 @@ from ray_ddp.inference.shared_sets import PieceLoader, SharedSets
 from ray_ddp.loop.callbacks.classification import Predictions
 from ray_ddp.loop.evaluator import Evaluator, Taken, Validation
 from ray_ddp.loop.generation import Answer
-from ray_ddp.monitor import NullMonitor
 from ray_ddp.parallel.buffers import Buffers
 from ray_ddp.parallel.trained import Extras, TrainedModules
 from ray_ddp.parallel.world import World
@@ -35,7 +34,7 @@ from ray_ddp.startup.adapting import adapted
 from ray_ddp.startup.optimizer import build_optimizers
 
 
-class Plan(NamedTuple):
+class ScoringPlan(NamedTuple):
     """How a set is scored. One worker finds it, and all follow it."""
 
     method: Method
@@ -72,15 +71,15 @@ class Scorer:
     """Holds the model and the sets. `parts` is the rest of the weights' checkpoint."""
 
     def __init__(self, sets: SharedSets, parts: States, run: SavedRun, on: torch.device) -> None:
-        self._run, self._world, self._sets = run, World(on, NullMonitor()), sets.open(run)
+        self._run, self._world, self._sets = run, World.single(on), sets.open(run)
         self._trained = as_trained(run, parts, self._world)
         self._prepared = functools.lru_cache(1)(self._prepare)
 
-    def plan(self, number: int, lowest: Rung) -> Plan:
+    def plan(self, number: int, lowest: Rung) -> ScoringPlan:
         validation, ladder, evaluator, _, metrics = self._prepared(number)
         ladder.check(0, lowest)
         needs_outputs = metrics or validation.whole_set
-        return Plan(
+        return ScoringPlan(
             ladder.method,
             evaluator.cut(ladder.method),
             validation.layout(operator.call) if needs_outputs else {},

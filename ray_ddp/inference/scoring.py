@@ -17,7 +17,7 @@ from ray_ddp.engine.metrics import Entry, added, joined, means
 from ray_ddp.errors import InputError
 from ray_ddp.inference.pieces import Piece, micro_batches
 from ray_ddp.inference.saved import SavedRun
-from ray_ddp.inference.scorer import Plan, Scorer, as_trained
+from ray_ddp.inference.scorer import Scorer, ScoringPlan, as_trained
 from ray_ddp.inference.shared_sets import PieceLoader, SharedSets, has_stream, state_of
 from ray_ddp.inference.splits import Choice, Selection, call_data, select
 from ray_ddp.inference.workers import Session, Workers
@@ -25,7 +25,6 @@ from ray_ddp.launch.ray.ray_data import names_ray_data
 from ray_ddp.loop.function_metrics import FunctionMetrics
 from ray_ddp.loop.generation import Answer, answer_micro_batches, answer_scores
 from ray_ddp.loop.whole_set import WholeSet
-from ray_ddp.monitor import NullMonitor
 from ray_ddp.parallel.world import World
 from ray_ddp.recipe import MapDataset, with_options
 from ray_ddp.report.pictures import Confusion
@@ -68,7 +67,7 @@ def evaluations(
         job = functools.partial(Scorer, shared, parts)
         workers = session.workers(run, job, names_ray_data(run.recipe))
         if workers.are_remote:  # the metrics run here, and may share state with the loss
-            as_trained(run, parts, World(CPU, NullMonitor()))
+            as_trained(run, parts, World.single(CPU))
             workers.sends_samples = has_stream(sets)
         yield from (_score(run, workers, *each) for each in enumerate(sets))
 
@@ -107,7 +106,7 @@ class _Scoring:
         self._plan = self._planned(Rung.ACCUMULATE)
         own = run.recipe.metrics
         metrics = {name: with_options(own[name], run.options) for name in self._plan.metrics}  # type: ignore[arg-type]
-        alone, allows_inexact = World(workers.device, NullMonitor()), run.settings["allow_inexact"]
+        alone, allows_inexact = World.single(workers.device), run.settings["allow_inexact"]
         self._functions = FunctionMetrics(metrics, alone, allows_inexact) if metrics else None
 
     def evaluation(self) -> Evaluation:
@@ -117,7 +116,7 @@ class _Scoring:
             scores = found.scores | self._of_answers()
         return Evaluation({f"val_{name}": each for name, each in scores.items()}, found.confusion)
 
-    def _planned(self, lowest: Rung) -> Plan:
+    def _planned(self, lowest: Rung) -> ScoringPlan:
         return self._workers.call(
             functools.partial(Scorer.plan, number=self._number, lowest=lowest)
         )

@@ -127,7 +127,7 @@ def _sets(
     request = request_of(run, stored, choice)
     data = request.data or request.own
     if run.settings["recipe"] == "images":
-        (chosen,) = select(run, stored, choice)
+        (chosen,) = select(run, stored, choice._replace(is_whole=True))
         logger.warning("Data: %s", chosen.description)
         return {"": chosen.dataset}
     try:

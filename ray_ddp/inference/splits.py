@@ -37,6 +37,7 @@ class Choice(NamedTuple):
     split: str | None = None
     skip_bad: bool = False
     weights: str = "best"
+    is_whole: bool = False  # whether to keep the samples that the run has trained on
 
 
 def select(run: SavedRun, stored: Document, choice: Choice) -> list[Selection]:
@@ -59,11 +60,11 @@ def select(run: SavedRun, stored: Document, choice: Choice) -> list[Selection]:
 
 def request_of(run: SavedRun, stored: Document, choice: Choice) -> Request:
     """Finds the run's own data, and has shards read by the run's settings."""
-    set_shard_settings(ShardSettings(run.settings.get("cache_limit", ShardSettings.cache_limit)))
-    own = stored.get("data_path")
+    set_shard_settings(ShardSettings(run.settings["cache_limit"]))
+    own = stored["data_path"]
     if own is None or not ("://" in own or Path(own).exists()):  # the project may have moved
         own = run.settings["data"]
-    return Request(run, stored, choice.data, own, choice.split, choice.weights)
+    return Request(run, stored, choice.data, own, choice.split, choice.weights, choice.is_whole)
 
 
 def call_data(stored: Document, choice: Choice, run: SavedRun) -> list[MapDataset]:
@@ -85,7 +86,7 @@ def _of_split(request: Request, sets: dict[str, Batch], split: str) -> Selection
     stored, is_other = request.stored, request.is_other
     seed, path = request.run.settings["seed"], data_path(request.data or request.own)
     if "val" in sets and sets["val"] is sets.get("test"):
-        split = "test" if split == "val" and stored.get("val_is_test") else split
+        split = "test" if split == "val" and stored["val_is_test"] else split
         del sets["val" if split == "test" else "test"]
     like = sets.get("val", sets["train"])
     wants_test = split == "test" and split not in sets
@@ -104,7 +105,7 @@ def _of_split(request: Request, sets: dict[str, Batch], split: str) -> Selection
     chosen = sets if split == "all" else {split: sets[split]}
     prints = [fingerprint(dataset, seed) for dataset in chosen.values()]
     known = [
-        title_of("test" if name == "val" and stored.get("val_is_test") else name)
+        title_of("test" if name == "val" and stored["val_is_test"] else name)
         for name, before in stored["data"].items()
         if before and any(same_data(before, now) for now in prints)
     ]
@@ -114,7 +115,7 @@ def _of_split(request: Request, sets: dict[str, Batch], split: str) -> Selection
     dataset = parts[0] if len(parts) == 1 else ConcatDataset(parts)
     text = "all samples" if split == "all" else f"the {title_of(split)}"
     text += f" of {path}" if path else ""
-    if request.split not in ("train", "all"):
+    if request.wants_held_out:
         train = None if isinstance(sets["train"], Stream) else sets["train"]
         dataset, left_out = held_out(request, dataset, split, train)
         text += left_out
@@ -150,7 +151,7 @@ def _of_images(request: Request, data: str, skip_bad: bool) -> Selection:
         raise InputError(f"{data} has no image that can be read.")
     dataset: MapDataset = ImageSet(decoded, rows, info.classes, request.run.normalize)
     text = f"{'all images' if split == 'all' else f'the {title_of(split)}'} of {decoded.source}"
-    if request.split not in ("train", "all"):
+    if request.wants_held_out:
         dataset, left_out = held_out(request, dataset, split, None)
         text += left_out
     elif split == "all" and not request.is_other:

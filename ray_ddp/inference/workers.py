@@ -20,16 +20,16 @@ from ray_ddp.engine.advice import is_out_of_memory
 from ray_ddp.engine.kernels import kernels_for
 from ray_ddp.errors import InputError, RayDDPError, RunStopped, users_traceback
 from ray_ddp.events import StopReason
-from ray_ddp.inference.output import choose_device
 from ray_ddp.inference.packed import PackedRun
 from ray_ddp.inference.pieces import Absent, Piece
 from ray_ddp.inference.progress import progress
 from ray_ddp.inference.saved import SavedRun
 from ray_ddp.launch import machine
+from ray_ddp.launch.gpu import require_gpus, started_gpu
 from ray_ddp.launch.ray import hosting
 from ray_ddp.launch.ray.driver_process import DriverProcess
 from ray_ddp.launch.signals import Signals
-from ray_ddp.utils.device import CPU
+from ray_ddp.utils.device import CPU, accelerator
 from ray_ddp.utils.logs import notes_sent_to, warn_once
 from ray_ddp.utils.wording import count
 
@@ -57,7 +57,7 @@ Fill: TypeAlias = Callable[[Piece], Piece]  # adds the samples
 
 
 @dataclass(frozen=True)
-class Placement:
+class WorkerSettings:
     """Where a command computes. Without workers or an address, that is in its own process."""
 
     num_workers: int | None = None
@@ -71,6 +71,15 @@ class Placement:
     def device(self) -> torch.device:
         """Returns this process's. Raises InputError if a GPU is asked of it, and none works."""
         return CPU if self.workers else choose_device(self.use_gpu)
+
+
+def choose_device(use_gpu: bool) -> torch.device:
+    """Starts the first GPU if one is asked for. Raises InputError if it does not work."""
+    if not use_gpu:
+        return torch.device("cpu")
+    require_gpus(1)
+    with started_gpu(lambda: torch.device(accelerator().type, 0)) as device:
+        return device
 
 
 class _Reply(NamedTuple):
@@ -184,7 +193,9 @@ def _timed(function: Callable[[Job], object], job: Job, run: SavedRun, on: torch
 class Session:
     """Holds Ray and the workers for a command, and ends them however it ends."""
 
-    def __init__(self, placement: Placement, stack: contextlib.ExitStack, signals: Signals) -> None:
+    def __init__(
+        self, placement: WorkerSettings, stack: contextlib.ExitStack, signals: Signals
+    ) -> None:
         self._placement, self._signals, self.stack = placement, signals, stack
         self._process = DriverProcess.capture() if placement.workers else None
         self._packed: PackedRun | None = None
@@ -234,7 +245,7 @@ class Session:
 
 
 @contextlib.contextmanager
-def session(placement: Placement) -> Iterator[Session]:
+def session(placement: WorkerSettings) -> Iterator[Session]:
     """Raises RunStopped, once all is ended, for Ctrl-C, SIGTERM or a hang-up in the block."""
 
     def interrupt(_: StopReason) -> bool:

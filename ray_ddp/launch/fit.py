@@ -28,7 +28,7 @@ from ray_ddp.recipe import Recipe
 from ray_ddp.report import text
 from ray_ddp.report.terminal import Terminal
 from ray_ddp.script.spec import Script
-from ray_ddp.store.folder import open_folder
+from ray_ddp.store.folder import Location, open_folder
 from ray_ddp.utils import parsers
 from ray_ddp.utils.wording import count
 
@@ -38,7 +38,6 @@ if TYPE_CHECKING:
 HURRIED_SECONDS = 2.0  # for the last lines to be read, after a signal
 _training_here = threading.RLock()  # runs in one process would share its random generators
 
-Location: TypeAlias = str | os.PathLike[str]
 Sync: TypeAlias = Literal[
     "auto", "buckets", "ddp", "all-reduce", "gather-scatter", "shared-memory", "fp16", "powersgd",
     "none",

@@ -108,6 +108,7 @@ def nccl_variables() -> Iterator[None]:
         # torch's watchdog would abort the process before it reports the recipe's CUDA error.
         "TORCH_NCCL_RETHROW_CUDA_ERRORS": "0",
         # After an error it sleeps for four times this, and no rank could leave the group meanwhile.
+        # A user of NCCL's flight recorder must raise it.
         "TORCH_NCCL_WAIT_TIMEOUT_DUMP_MILSEC": "20",
     }
     # With torchrun's 1, the watchdog would release unfinished sums at any time. With 3 it would end

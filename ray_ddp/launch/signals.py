@@ -1,4 +1,7 @@
-"""Ctrl-C, SIGTERM and a hang-up ask for a save and a stop. A second Ctrl-C leaves at once."""
+"""Ctrl-C, SIGTERM and a hang-up ask for a save and a stop. A second Ctrl-C leaves at once.
+
+Ctrl-Z pauses Ray's workers with the driver. torchrun does not pass it on to its ranks.
+"""
 
 import signal
 import threading

@@ -15,7 +15,7 @@ import torch.distributed as dist
 import torch.distributed.nn.functional
 
 from ray_ddp.events import StopReason
-from ray_ddp.monitor import Monitor
+from ray_ddp.monitor import Monitor, NullMonitor
 from ray_ddp.parallel.local import MAX_RANKS, UnixSocketGroup
 from ray_ddp.utils.device import accelerator, is_gpu
 from ray_ddp.utils.snapshot import overwrite
@@ -54,6 +54,11 @@ class World:
         if 1 < size <= MAX_RANKS:
             threads = torch.get_num_threads()
             self.local = UnixSocketGroup.connect(rank, self.all_gather, timeout, threads)
+
+    @staticmethod
+    def single(device: torch.device) -> "World":
+        """Returns a world of one process, which nobody watches."""
+        return World(device, NullMonitor())
 
     def all_gather(self, value: Value) -> list[Value]:
         """Returns every rank's value, on every rank."""

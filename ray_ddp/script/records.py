@@ -13,7 +13,7 @@ from ray_ddp.checkpoint.clock import Due
 from ray_ddp.checkpoint.code import Code
 from ray_ddp.checkpoint.fork import Fork, fork_at
 from ray_ddp.checkpoint.formats.v1 import States, stored_info
-from ray_ddp.checkpoint.hyperparameters import Buffers, take_new_hyperparameters
+from ray_ddp.checkpoint.hyperparameters import InitialBuffers, take_new_hyperparameters
 from ray_ddp.checkpoint.identity import describe_settings
 from ray_ddp.checkpoint.manager import CheckpointManager
 from ray_ddp.checkpoint.manifest import SAVED, Checkpoints, name_of
@@ -94,7 +94,7 @@ class Records:
         self._state = TrainState(launch.world)
         self._saved = 0, 0
         self._non_finite, self._has_weights = count_non_finite(registry.trained), False
-        self._speed, self._buffers = Speed(), Buffers(registry.trained)
+        self._speed, self._buffers = Speed(), InitialBuffers(registry.trained)
         for name, part in registry.parts().items():
             self.add(name, part)
         self.add("progress", self.progress)

@@ -34,7 +34,6 @@ from ray_ddp.loop.evaluator import Evaluator, Validation
 from ray_ddp.loop.generation import Generation
 from ray_ddp.loop.validator import Validator
 from ray_ddp.loop.whole_set import WholeSet
-from ray_ddp.monitor import NullMonitor
 from ray_ddp.parallel.trained import TrainedModules
 from ray_ddp.parallel.world import World
 from ray_ddp.recipe import Batch, MapDataset, Recipe, collate_of, functions_of, with_options
@@ -181,7 +180,7 @@ class DryRun:
         check: Callable[[dict[str, float]], object],
     ) -> dict[str, float]:
         """Returns the scores of a few samples of each set, on which `check` must not raise."""
-        alone = World(self.world.device, NullMonitor())
+        alone = World.single(self.world.device)
         collate = collate_of(self.recipe, self.options, validation=True)
         has_scorers = bool(self.recipe.metrics or self.recipe.score)
 

@@ -8,14 +8,13 @@ from collections.abc import Mapping
 import torch
 
 from ray_ddp.checkpoint.code import Code
-from ray_ddp.checkpoint.hyperparameters import Buffers, take_new_hyperparameters
+from ray_ddp.checkpoint.hyperparameters import InitialBuffers, take_new_hyperparameters
 from ray_ddp.checkpoint.identity import describe_optimizers
 from ray_ddp.checkpoint.manifest import Checkpoints, name_of
 from ray_ddp.checkpoint.migrations import migrate_states
 from ray_ddp.checkpoint.preparation import prepare_folder
 from ray_ddp.checkpoint.reading import states_of
-from ray_ddp.checkpoint.run_config import read_config
-from ray_ddp.checkpoint.splits import write_seen_images
+from ray_ddp.checkpoint.seen_images import write_seen_images
 from ray_ddp.checkpoint.weights import initial_weights, load_matching
 from ray_ddp.config import named_options
 from ray_ddp.data.sampler import Batching, default_micro_batch_size
@@ -75,10 +74,10 @@ def open_run(
     config, identity = workload.config, workload.identity(reads_files=folder is not None)
     code, sources = Code(config.recipe, files[BUNDLE]), workload.built.frozen_sources
     checkpoints = Checkpoints(folder, sources) if folder else None
-    stored = read_config(checkpoints.folder) if checkpoints and checkpoints.any_written() else None
+    stored: Document | None = None
     frozen = origin_of(workload.model) if checkpoints else None
     start = start_of(workload.built) if checkpoints else None
-    buffers = Buffers(workload.model)
+    buffers = InitialBuffers(workload.model)
     strategy = build_strategy(workload, world)
     identity["optimizer"] = describe_optimizers(strategy.optimizers.named)
     own_resume, checkpoint, shares = None, None, None

@@ -18,6 +18,7 @@ from typing import IO, NamedTuple, TypeAlias, TypeVar
 from ray_ddp.errors import InputError, StorageError
 
 Value = TypeVar("Value")
+Location: TypeAlias = str | os.PathLike[str]
 # The bytes, or a function that writes them, and is called again for each retry.
 Content: TypeAlias = bytes | Callable[[IO[bytes]], object]
 PARTIAL = re.compile(r"\.(.+?)(\.[0-9a-f]{8})?\.part")  # what a killed writer leaves on a disk
@@ -63,6 +64,13 @@ class Folder(abc.ABC):
             return OpenFile(file, digest.hexdigest())
 
         return self._retry("read", name, attempt)
+
+    def sha256(self, name: str) -> str | None:
+        """Returns a file's checksum, or None if there is no such file."""
+        if (found := self.open(name)) is None:
+            return None
+        found.file.close()
+        return found.sha256
 
     def stamp(self, name: str) -> object:
         """Returns what changes when the file does, without reading it. None if there is none."""
@@ -274,17 +282,22 @@ def _sync_folder(path: Path) -> None:
             os.close(descriptor)
 
 
+def content_of(file: IO[bytes]) -> Content:
+    """Returns an open file as what to write. Each retry reads it from its start."""
+
+    def copy(into: IO[bytes]) -> None:
+        file.seek(0)
+        shutil.copyfileobj(file, into, 1 << 20)
+
+    return copy
+
+
 def copy_file(source: Folder, name: str, target: Folder, new_name: str) -> str | None:
     """Copies a file of any size, and returns its SHA-256. None if there is no such file."""
     if (found := source.open(name)) is None:
         return None
-
-    def copy(into: IO[bytes]) -> None:
-        found.file.seek(0)
-        shutil.copyfileobj(found.file, into)
-
     with found.file:
-        target.write(new_name, copy)
+        target.write(new_name, content_of(found.file))
     return found.sha256
 
 

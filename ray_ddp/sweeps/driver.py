@@ -13,7 +13,7 @@ from ray_ddp.data.seeding import preserved_generators
 from ray_ddp.errors import InputError, RunStopped, TrainingError
 from ray_ddp.events import Event, LiveTable, Notice, StopReason
 from ray_ddp.launch.capture import notes_and_warnings_sent_to
-from ray_ddp.launch.fit import Location, with_recipe
+from ray_ddp.launch.fit import with_recipe
 from ray_ddp.launch.ray import _compat, local
 from ray_ddp.launch.ray.driver import connected
 from ray_ddp.launch.ray.driver_process import DriverProcess
@@ -28,6 +28,7 @@ from ray_ddp.packaging.resolve import find_recipe
 from ray_ddp.recipe import Recipe
 from ray_ddp.report.terminal import Terminal
 from ray_ddp.script.spec import Script
+from ray_ddp.store.folder import Location
 from ray_ddp.store.lock import locked
 from ray_ddp.store.run import BUNDLE
 from ray_ddp.sweeps import table

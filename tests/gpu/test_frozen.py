@@ -22,7 +22,7 @@ class Nudge(ray_ddp.Callback):
 
 def train():
     if not machine.IS_REAL:  # the stand-in's tensors are of a subclass, which is never left out
-        frozen._is_plain = torch.is_tensor
+        frozen.is_plain = torch.is_tensor
     recipe = dataclasses.replace(unfinished.recipe_of("frozen"), callbacks=[Nudge()])
     ray_ddp.fit(recipe, name="run", use_gpu=True)
 

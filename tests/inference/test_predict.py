@@ -1,5 +1,6 @@
 """`predict` in one process: each kind of data, against a plain model, and its rows' keys."""
 
+import csv
 import dataclasses
 import json
 import shutil
@@ -24,6 +25,7 @@ from ray_ddp.inference import progress, spool
 from ray_ddp.inference.pieces import micro_batches
 from ray_ddp.inference.shared_sets import Carried, SharedSets, state_of
 from ray_ddp.loop import function_metrics
+from tests import pictures
 from tests.inference import rows, scored
 
 NEW = rows.table(130, 5, first=1000)
@@ -251,3 +253,14 @@ def test_load_run_gives_outputs_in_order_although_collate_sorts():
     )
     saved = ray_ddp.load_run(ray_ddp.fit(recipe, launcher="inline", max_steps=1))
     torch.testing.assert_close(saved.predict(samples), saved.model(inputs))
+
+
+def test_predict_keeps_the_validation_images_that_the_run_has_trained_on(capsys):
+    for split in ("train", "val"):
+        pictures.class_folders(Path("photos", split), first_seed=100 * (split == "val"))
+    ray_ddp.fit("images", data="photos", image_size=32, max_steps=1, launcher="inline", name="a")
+    pictures.class_folders(Path("other/train"), first_seed=200)
+    shutil.copytree("photos/train", "other/val")
+    predict.main(["runs/a", "--data", "other", "--split", "val", "--output", "all.csv"])
+    with open("all.csv", encoding="utf-8-sig") as file:
+        assert len(list(csv.DictReader(file))) == len(list(Path("other/val").rglob("*.*")))

@@ -1,7 +1,8 @@
 """One call of the stock `TorchTrainer.fit()`, on a thread, which the driver can cut short.
 
 Ray Train places, restarts and resizes the workers. The coordinator steers it through them: an agent
-that raises asks for a restart, and agents that all return end the launch.
+that raises asks for a restart, and agents that all return end the launch. The user's
+RAY_TRAIN_ENABLE_STATE_TRACKING=1 turns on its view in a cluster's dashboard.
 """
 
 import contextlib

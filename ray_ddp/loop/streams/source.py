@@ -15,7 +15,7 @@ from ray_ddp.data.streams.materialized import pickled
 from ray_ddp.data.streams.reader import Position, Step
 from ray_ddp.loop.run import Run
 from ray_ddp.loop.streams.position import StreamPosition
-from ray_ddp.monitor import WARM_UP_SECONDS, NullMonitor
+from ray_ddp.monitor import WARM_UP_SECONDS
 from ray_ddp.parallel.world import World
 from ray_ddp.recipe import Batch, collate_of
 from ray_ddp.startup.padding import measure_lengths
@@ -122,7 +122,7 @@ class StreamSource:
         batching = dataclasses.replace(plan.batching, samples=size, batch_size=size)
         lengths, cuts = None, []
         if plan.groups_by_length:
-            alone = World(self._run.device, NullMonitor())
+            alone = World.single(self._run.device)
             lengths = measure_lengths(self._workload, samples, np.arange(size), alone)
         for rank in range(ranks):
             sampler = StepSampler(batching, rank, ranks, 0, shuffle=False)
