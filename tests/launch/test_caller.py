@@ -122,14 +122,19 @@ def test_every_rank_can_catch_one_ranks_error_and_go_on():
     assert_close("run", plain_loop(awkward))
 
 
+def descriptors_in_use():
+    gc.collect()
+    return psutil.Process().num_fds()
+
+
 def fit_three_times():
     descriptors = []
     for _ in range(3):
         ray_ddp.fit(awkward, sync="ddp", max_steps=1)
-        gc.collect()
+        descriptors.append(descriptors_in_use())
         assert not any(type(each) is DistributedDataParallel for each in gc.get_objects())
-        descriptors.append(psutil.Process().num_fds())
-    wait_for(lambda: psutil.Process().num_fds() <= descriptors[0], 10)  # threads close some
+    # The listening thread holds the process group for a moment after fit has returned.
+    wait_for(lambda: descriptors_in_use() <= descriptors[0], 10)
 
 
 def test_a_fit_keeps_neither_its_model_nor_its_sockets():
