@@ -141,11 +141,16 @@ def destination(
     named = suffix if suffix in FORMATS else None
     if format and named and format != named:
         raise InputError(f"--output ends in .{named}, and --format is {format}. Change one.")
-    format, is_file = format or named or "csv", suffix.isalpha() and not path.endswith("/")
+    is_file = suffix.isalpha() and not path.endswith("/")
     if isinstance(folder, DiskFolder):
         is_file = os.path.isfile(folder.root) or (is_file and not folder.root.is_dir())
     elif path.count("/") < 3:  # a bucket, whose name may have dots
         is_file = False
+    if is_file and suffix and not (format or named):
+        raise InputError(
+            f"--output ends in .{suffix}. Add --format, or use .csv, .parquet or .jsonl."
+        )
+    format = format or named or "csv"
     if is_file:
         yield OneFile(format, folder.location, run)
         return

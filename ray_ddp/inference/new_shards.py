@@ -10,7 +10,7 @@ from torch.utils.data import Subset
 
 from ray_ddp.data.seeding import seed_all
 from ray_ddp.data.sets import Sets
-from ray_ddp.data.shards.columns import NULL
+from ray_ddp.data.shards.columns import FLOAT, INTEGER, NULL, Kind, joined
 from ray_ddp.data.shards.dataset import ShardedDataset
 from ray_ddp.data.streams.materialized import pickled
 from ray_ddp.errors import InputError
@@ -26,7 +26,7 @@ class AsOwnRow:
     """Gives a row the columns of the run's own rows, and then their transform."""
 
     transform: Callable[[Batch], Batch] | None
-    columns: Sequence[str]  # in their order; none for a tar, whose samples may differ
+    columns: Mapping[str, Kind]  # in their order; none for a tar, whose samples may differ
     stand_ins: Mapping[str, Sequence[object]]  # for each column that the files lack, some values
 
     def __call__(self, row: Batch, others: Mapping[str, object] | None = None) -> Batch:
@@ -34,6 +34,8 @@ class AsOwnRow:
             filled = {name: values[0] for name, values in self.stand_ins.items()}
             row = {**row, **copy.deepcopy(filled), **copy.deepcopy(others or {})}
             row = {name: row[name] for name in self.columns or row}
+            whole = (n for n, kind in self.columns.items() if kind == FLOAT and type(row[n]) is int)
+            row |= {name: float(row[name]) for name in whole}
         return self.transform(row) if self.transform else row
 
 
@@ -54,18 +56,26 @@ def read_as_own(names: Sequence[str], sets: Sets) -> ShardedDataset:
             "Give them as --data, in the layout that data() reads."
         )
     rows, new = _probes(own), own.read_alike(names)
-    first = AsOwnRow(own.transform, (), {})
+    first = AsOwnRow(own.transform, {}, {})
     if is_train and len({_sample(first, rows[0], seed) for seed in range(8)}) > 1:
         raise InputError(
             "the recipe has only a training set, whose transform is random. Have its data() return "
             "a validation set too, and pass it as --recipe."
         )
     tables = [each for each in rows if isinstance(each, Mapping)]
-    has = {name for each in _probes(new) if isinstance(each, Mapping) for name in each}
-    has -= {name for name, kind in new.columns.items() if kind == NULL != own.columns.get(name)}
-    lacking = [name for name in (tables[0] if tables else ()) if name not in has]
+    news = [each for each in _probes(new) if isinstance(each, Mapping)]
+
+    def is_usable(name: str) -> bool:
+        kinds = [each.columns.get(name, NULL) for each in (own, new)]
+        kinds = [FLOAT if kind == INTEGER else kind for kind in kinds]
+        values = [each[name] for each in news if name in each]
+        may_be_empty = name in own.nulls or any(_is_empty(each.get(name)) for each in tables)
+        has_values = bool(values) and (may_be_empty or not all(map(_is_empty, values)))
+        return has_values and joined(*kinds) is not None
+
+    lacking = [name for name in (tables[0] if tables else ()) if not is_usable(name)]
     stand_ins = {name: _values([each.get(name) for each in tables]) for name in lacking}
-    new.transform = AsOwnRow(own.transform, list(own.columns), stand_ins)
+    new.transform = AsOwnRow(own.transform, own.columns, stand_ins)
     return new
 
 
@@ -89,9 +99,13 @@ def variants(new: ShardedDataset) -> Iterator[tuple[str, list[bytes], list[bytes
 
 def lacks(name: str) -> InputError:
     return InputError(
-        f"the files lack {escaped(name)!r}, which the run's own have, and the predictions are not "
-        "shown to be the same without it. Add that column."
+        f"the files lack {escaped(name)!r}, or have it empty or of another type than the run's "
+        "own, and the predictions are not shown to be the same without it. Add or convert it."
     )
+
+
+def _is_empty(value: object) -> bool:
+    return value is None or (isinstance(value, str) and not value)
 
 
 def _probes(dataset: ShardedDataset) -> list[Batch]:

@@ -264,3 +264,33 @@ def test_predict_keeps_the_validation_images_that_the_run_has_trained_on(capsys)
     predict.main(["runs/a", "--data", "other", "--split", "val", "--output", "all.csv"])
     with open("all.csv", encoding="utf-8-sig") as file:
         assert len(list(csv.DictReader(file))) == len(list(Path("other/val").rglob("*.*")))
+
+
+def test_new_rows_get_the_types_of_the_runs_own_columns(capsys):
+    def pair(row):
+        inputs = [row["a"], float(row["code"] == "10"), float(row["b"] is None)]
+        assert type(row["a"]) is float
+        return torch.tensor(inputs), row["label"]
+
+    Path("own.csv").write_text("id,a,b,code,label\n" + "x,0.5,1.5,B2,0\n" * 7 + "y,1.5,,10,1\n")
+    recipe = ray_ddp.Recipe(
+        lambda path: [ray_ddp.read_shards("own.csv", pair, column_types={"code": "string"})] * 2,
+        lambda info: nn.Linear(3, 2),
+    )
+    untyped = dataclasses.replace(
+        recipe, data=lambda path: [ray_ddp.read_shards("own.csv", pair, classes="ab")] * 2
+    )
+    Path("new.csv").write_text("id,a,b,code,label,more\n1.10,2,,10,,+44\n1.1,2,,10,,1e3\n")
+    for each in (recipe, untyped):
+        run = ray_ddp.fit(each, launcher="inline", max_steps=1)
+        keys = "--key", "id", "--key", "more", "--scores"
+        predict.main([run.path, "new.csv", *keys, "--output", f"{run.name}.parquet"])
+        found = pq.read_table(f"{run.name}.parquet").to_pydict()
+        assert (found["id"], found["more"]) == (["1.10", "1.1"], ["+44", "1e3"])
+        scores = torch.tensor(found.get("scores") or found["output"])[0]
+        torch.testing.assert_close(scores, ray_ddp.load_model(run)(torch.tensor([2.0, 1.0, 1.0])))
+    pq.write_table(pa.table({"a": [2.0], "b": [1.0], "code": [10]}), "digits.parquet")
+    with pytest.raises(InputError, match="'code', or have it empty or of another type"):
+        predict.main([run.path, "digits.parquet"])
+    with pytest.raises(InputError, match=r"ends in \.json"):
+        predict.main([run.path, "new.csv", "--output", "out.json"])

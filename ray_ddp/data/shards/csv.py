@@ -86,9 +86,12 @@ class Csv(Rows):
     block_bytes: int = USUAL_BLOCK
     types: ColumnTypes = ()
 
+    def _given(self, names: list[str]) -> dict[str, pa.DataType]:
+        return dict(self.types)
+
     def scan(self, file: ShardFile, add_note: AddNote) -> Scan:
         names, start = _header(file, self.block_bytes)
-        given, texts = dict(self.types), pa.schema([(name, pa.string()) for name in names])
+        given, texts = self._given(names), pa.schema([(name, pa.string()) for name in names])
         stated = pa.schema([(name, given.get(name, pa.string())) for name in names])
         census = {name: _Census() for name in names if name}
         blocks: list[tuple[int, int, int, int]] = []
@@ -130,6 +133,16 @@ class Csv(Rows):
             return serialized(_parsed(raw, pa.ipc.read_schema(pa.py_buffer(note))))
         except pa.ArrowException as error:
             raise file.damaged(f"from byte {start:,} on: {error}") from None
+
+
+@dataclass(frozen=True)
+class CsvLike(Csv):
+    """Reads new files like an earlier set. Digits are text, except in that set's `numeric`."""
+
+    numeric: tuple[str, ...] = ()
+
+    def _given(self, names: list[str]) -> dict[str, pa.DataType]:
+        return {name: pa.string() for name in names if name not in self.numeric} | dict(self.types)
 
 
 def _header(file: ShardFile, size: int) -> tuple[list[str], int]:

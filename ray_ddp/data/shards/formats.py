@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from typing import TYPE_CHECKING
 
 from ray_ddp.data.shards import gzipped
-from ray_ddp.data.shards.columns import ColumnTypes
+from ray_ddp.data.shards.columns import NULL, TEXT, ColumnTypes, Kind
 from ray_ddp.data.shards.format import Format
 from ray_ddp.data.shards.layout import block_bytes
 from ray_ddp.data.shards.patterns import Found, Suffixes, has_suffix, shared_folder
@@ -42,15 +42,19 @@ def chosen(
     format: str | None,
     column_types: "Mapping[str, str | pa.DataType]",
     key_ends: str | None,
+    like: Mapping[str, Kind] | None = None,
 ) -> list[Format]:
-    """Returns the format of each file. Raises InputError if the files are of several."""
+    """Returns the format of each file. Raises InputError if the files are of several.
+
+    `like` has the columns of an earlier set, for which `column_types` was meant.
+    """
     if key_ends not in KEY_ENDS:
         raise InputError(f"key_ends must be 'first dot' or 'last dot', not {key_ends!r}.")
     paths = [file.path for file in found.files]
     format, size = format or _by_extension(paths), block_bytes(sum(f.size for f in found.files))
     plain: Format = Tar(size, key_ends == "last dot")
     if format != "tar":
-        plain = _table(found, format, _types(column_types), size)
+        plain = _table(found, format, _types(column_types), size, like)
     packed = gzipped.Gzipped(plain)
     return [packed if has_suffix(path, gzipped.SUFFIXES) else plain for path in paths]
 
@@ -70,15 +74,20 @@ def _by_extension(paths: list[str]) -> str:
     return format
 
 
-def _table(found: Found, format: str, types: ColumnTypes, size: int) -> Format:
+def _table(
+    found: Found, format: str, types: ColumnTypes, size: int, like: Mapping[str, Kind] | None
+) -> Format:
     from ray_ddp.data.shards import arrow, csv, jsonl, parquet, rows  # pyarrow is slow to import
 
     root, numbered = found.root, rows.numbered_folders(found.root, found.files, types)
     folders = {name for file in found.files for name in rows.folder_columns(file, root)}
     types = tuple(pair for pair in types if pair[0] not in folders)
+    if format == "csv" and like is not None:
+        numeric = tuple(name for name, kind in like.items() if kind not in (TEXT, NULL))
+        return csv.CsvLike(root, numbered, size, types, numeric)
     if format in ("jsonl", "csv"):
         return (csv.Csv if format == "csv" else jsonl.JsonLines)(root, numbered, size, types)
-    if types:
+    if types and like is None:
         raise InputError(
             f"{format} files state their types, so column_types cannot set {types[0][0]}. Convert "
             "it in `transform`."

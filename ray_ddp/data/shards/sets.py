@@ -12,6 +12,7 @@ from numpy.typing import DTypeLike
 from ray_ddp.data.progress import with_progress
 from ray_ddp.data.shards import agreement, formats
 from ray_ddp.data.shards.atomic import name_for
+from ray_ddp.data.shards.columns import Kind
 from ray_ddp.data.shards.dataset import ShardedDataset
 from ray_ddp.data.shards.files import THREADS, ShardFile
 from ray_ddp.data.shards.format import Format, Scan
@@ -77,8 +78,26 @@ def read_shards(
     dataset.columns, dataset.nulls = columns, agreement.nulls(scans)
     dataset.classes_are_stated = not len(classes)
     dataset.read_alike = functools.partial(
-        read_shards, format=format, column_types=column_types, key_ends=key_ends
+        _read_like, columns, format, column_types or {}, key_ends
     )
+    return dataset
+
+
+def _read_like(
+    like: Mapping[str, Kind],
+    format: str | None,
+    column_types: "Mapping[str, str | pa.DataType]",
+    key_ends: str | None,
+    pattern: Pattern,
+) -> ShardedDataset:
+    """Reads other files with the types of a set's columns, which a few rows may not show."""
+    found = find_files(pattern, formats.searched_for(format))
+    indexes = _indexes(found.files, formats.chosen(found, format, column_types, key_ends, like))
+    filled = _filled(found.files, scans := _scanned(indexes), "")
+    if key_ends is None:
+        agreement.refuse_dotted_keys(filled)
+    dataset = _dataset(indexes, scans, None, (), False)
+    dataset.columns = agreement.columns(filled, ())
     return dataset
 
 
