@@ -4,16 +4,14 @@ import contextlib
 import os
 import re
 import secrets
-import subprocess
 import threading
 from collections.abc import Iterator
-
-import psutil
 
 from ray_ddp.errors import InputError
 from ray_ddp.launch.environment import environment
 from ray_ddp.launch.machine import usable_cores
 from ray_ddp.launch.ray import _compat
+from ray_ddp.launch.ray.reaper import kill_sessions, reaping
 from ray_ddp.launch.ray.scheduling import starting_in_batch_policy
 from ray_ddp.launch.ray.session_folder import private_temporary_folder
 
@@ -63,7 +61,7 @@ def started(verbose: bool, object_store_bytes: int | None) -> Iterator[None]:
         stack.callback(_shut_down)
         with starting_in_batch_policy():
             _compat.start_trimmed_ray(usable_cores(), object_store_bytes, verbose)
-        stack.callback(_start_reaper().communicate, b"dismissed\n")
+        stack.enter_context(reaping(_sessions()))
         stack.enter_context(_cleaning_up())
         _started_with = dict(os.environ)
         yield
@@ -125,17 +123,8 @@ def _cleaning_up() -> Iterator[None]:
         cleaner.join(CLEAN_UP_SECONDS)
 
 
-def _start_reaper() -> subprocess.Popen[bytes]:
-    """Kills Ray's process groups once its input closes, as it does when this process is killed.
-
-    Ray's agents would otherwise stay for a minute, trying to report that the raylet has died.
-    """
-    groups = [f"-{daemon.pid}" for daemon in _compat.daemons().values()]
-    command = ["sh", "-c", 'read -r line || kill -s KILL -- "$@"', "reaper", *groups]
-    quiet = subprocess.DEVNULL
-    return subprocess.Popen(
-        command, stdin=subprocess.PIPE, stdout=quiet, stderr=quiet, start_new_session=True
-    )
+def _sessions() -> set[int]:
+    return {daemon.pid for daemon in _compat.daemons().values()}
 
 
 def _shut_down() -> None:
@@ -143,15 +132,8 @@ def _shut_down() -> None:
     import ray
 
     global _started_with
-    _started_with = None
-    sessions, descendants = {daemon.pid for daemon in _compat.daemons().values()}, []
-    for process in psutil.process_iter():
-        with contextlib.suppress(OSError):
-            if process.pid not in sessions and os.getsid(process.pid) in sessions:
-                descendants.append(process)
+    _started_with, sessions = None, _sessions()
     try:
         ray.shutdown()
     finally:
-        for process in descendants:
-            with contextlib.suppress(psutil.Error):
-                process.kill()
+        kill_sessions(sessions)
