@@ -58,10 +58,11 @@ def started(verbose: bool, object_store_bytes: int | None) -> Iterator[None]:
             raise InputError("Ray is already running in this process; call fit without this.")
         stack.enter_context(_closed_to_others())
         stack.enter_context(_compat.loopback_only())
+        until_shut_down = stack.enter_context(contextlib.ExitStack())
         stack.callback(_shut_down)
         with starting_in_batch_policy():
             _compat.start_trimmed_ray(usable_cores(), object_store_bytes, verbose)
-        stack.enter_context(reaping(_sessions()))
+        until_shut_down.enter_context(reaping(_sessions()))
         stack.enter_context(_cleaning_up())
         _started_with = dict(os.environ)
         yield
