@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 import pyarrow as pa
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from ray_ddp.data import nested
 from ray_ddp.data.cpu_fallback import helped_on
@@ -21,6 +21,7 @@ from ray_ddp.data.images.table import list_paths
 from ray_ddp.data.streams.materialized import pickled
 from ray_ddp.engine.advice import is_out_of_memory
 from ray_ddp.errors import InputError, users_traceback
+from ray_ddp.inference.classifiers import is_classifier
 from ray_ddp.inference.columns import (
     Columns,
     are_class_scores,
@@ -39,7 +40,6 @@ from ray_ddp.recipe import Batch
 from ray_ddp.startup.objectives import forward_of
 from ray_ddp.utils.wording import printable
 
-REGRESSION = (nn.MSELoss, nn.L1Loss, nn.SmoothL1Loss, nn.HuberLoss)
 TABLES = (".csv", ".tsv")
 
 
@@ -61,8 +61,11 @@ class Predicted(NamedTuple):
 class FilePredictor:
     """A worker's part."""
 
-    def __init__(self, with_scores: bool, run: SavedRun, device: torch.device) -> None:
-        self._with_scores, self._run, self._device = with_scores, run, device
+    def __init__(
+        self, has_classes: bool, with_scores: bool, run: SavedRun, device: torch.device
+    ) -> None:
+        self._has_classes, self._with_scores = has_classes, with_scores
+        self._run, self._device = run, device
         run.model.to(device)
 
     def predict(self, pieces: Sequence[Piece]) -> Predicted:
@@ -92,7 +95,7 @@ class FilePredictor:
             raise InputError(
                 "the model's outputs have no row for each file. Use load_run(RUN).predict."
             )
-        if are_class_scores(outputs) and not isinstance(self._run.recipe.loss, REGRESSION):
+        if self._has_classes and are_class_scores(outputs):
             return class_columns(outputs["output"], self._run.info.classes, self._with_scores)  # type: ignore[arg-type]
         return output_columns(outputs)
 
@@ -144,7 +147,9 @@ def predict_files(
             raise InputError("there are no images in the given folders.")
         named = key_names(keys, next((each.columns for each in files if each.columns), {}))
         total, pieces = len(files), _pieces_of_files(files, named, size)
-    workers = session.workers(run, functools.partial(FilePredictor, with_scores))
+    workers = session.workers(
+        run, functools.partial(FilePredictor, is_classifier(run), with_scores)
+    )
     fill = functools.partial(_with_samples, run)
     for each in workers.map(FilePredictor.predict, pieces, "Predicting", total, fill):
         unreadable |= each.unreadable

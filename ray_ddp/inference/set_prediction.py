@@ -17,6 +17,7 @@ from ray_ddp.data.streams.kinds import is_ray_data
 from ray_ddp.data.streams.materialized import Materialized, pickled
 from ray_ddp.data.streams.stream import Pass, Stream
 from ray_ddp.errors import InputError
+from ray_ddp.inference.classifiers import is_classifier
 from ray_ddp.inference.keys import columns_of, key_names, keys_of, named_keys
 from ray_ddp.inference.new_shards import has_shards, lacks, read_as_own, variants
 from ray_ddp.inference.pieces import Piece, micro_batches, numbered
@@ -32,13 +33,10 @@ from ray_ddp.inference.shared_sets import (
 )
 from ray_ddp.inference.splits import Choice, call_data, check_pixel_range, request_of, select
 from ray_ddp.inference.workers import Session, Workers
-from ray_ddp.integrations.huggingface import is_pretrained
 from ray_ddp.launch.ray.ray_data import NeedsRay, names_ray_data, with_ray_if_needed
 from ray_ddp.recipe import Batch, MapDataset
 from ray_ddp.startup.datasets import data_path
-from ray_ddp.startup.notes import uses_class_scores
-from ray_ddp.startup.objectives import ELEMENTWISE
-from ray_ddp.store.run import METRICS, Document
+from ray_ddp.store.run import Document
 from ray_ddp.utils.device import CPU
 
 logger = logging.getLogger(__name__)
@@ -86,7 +84,7 @@ def predict_sets(
     load = functools.partial(call_data, stored, choice)
     if not has_stream(sets):
         load = functools.partial(_listed_sets, files, stored, choice)
-    wanted = Wanted(names, _has_classes(run), with_scores)
+    wanted = Wanted(names, is_classifier(run), with_scores)
     job = functools.partial(Predictor, SharedSets(run, sets, load, begun), wanted)
     sources = (each.source for each in found.values() if isinstance(each, Stream))
     workers = session.workers(
@@ -181,11 +179,3 @@ def _samples_of(stream: Stream, seed: int, stack: contextlib.ExitStack) -> Itera
     reading = stack.enter_context(contextlib.closing(Pass(stream.source, None, PROBES, seed)))
     while samples := reading.take().samples:
         yield from samples
-
-
-def _has_classes(run: SavedRun) -> bool:
-    """Tells whether the run is a classifier: by its loss, or else by its having an accuracy."""
-    if uses_class_scores(run.recipe, {}) and not is_pretrained(run.model):
-        return True
-    has_accuracy = b'_accuracy"' in (run.folder.read(METRICS) or b"")
-    return has_accuracy and not isinstance(run.recipe.loss, ELEMENTWISE)

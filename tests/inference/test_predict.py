@@ -294,3 +294,20 @@ def test_new_rows_get_the_types_of_the_runs_own_columns(capsys):
         predict.main([run.path, "digits.parquet"])
     with pytest.raises(InputError, match=r"ends in \.json"):
         predict.main([run.path, "new.csv", "--output", "out.json"])
+
+
+@pytest.mark.parametrize("loss", [nn.BCEWithLogitsLoss(), nn.functional.mse_loss])
+def test_files_get_no_label_from_a_run_that_is_no_classifier(loss):
+    inputs = rows.inputs_of(NEW)
+    recipe = dataclasses.replace(
+        rows.recipe,
+        data=listed(TensorDataset(inputs, (inputs > 0).to(inputs.dtype))),
+        loss=loss,
+        metrics={"accuracy": lambda outputs, targets: ((outputs > 0) == targets).double().mean()},
+        read_file=lambda path: torch.load(path),
+    )
+    run = ray_ddp.fit(recipe, launcher="inline", name="run").path
+    torch.save(inputs[0].clone(), "sample.pt")
+    found = predicted(run, "sample.pt")
+    assert found.column_names == ["path", "output"]
+    np.testing.assert_allclose(found["output"].to_pylist(), rows.expected(run, NEW)[:1])
