@@ -2,7 +2,6 @@
 
 import contextlib
 import inspect
-import time
 import types
 from collections.abc import Iterator, Mapping, Sequence
 
@@ -13,6 +12,7 @@ from ray_ddp.callback import Callback, StateDict
 from ray_ddp.engine.tracking.decoding import Decoder, Missing
 from ray_ddp.engine.tracking.encoding import Encoder, Unsaveable
 from ray_ddp.engine.tracking.graph import SCALARS, Graph, is_table, names_in_state_dict, shown
+from ray_ddp.engine.tracking.initial import CLOCKS, InitialNumbers
 from ray_ddp.engine.tracking.nodes import (
     ABSENT,
     Content,
@@ -28,7 +28,6 @@ from ray_ddp.engine.tracking.usage import usage_in
 from ray_ddp.utils.reachable import is_users_class
 
 MAX_KEYS = 100
-CLOCKS = (time.time, time.monotonic, time.perf_counter)
 
 
 class ExtraState:
@@ -47,7 +46,8 @@ class ExtraState:
         running: Sequence[types.CodeType] = (),
     ) -> None:
         self.graph, self._device = Graph(roots, sets, saved, running), device
-        self.watch = Watch(self.graph)
+        self.watch, self.initial = Watch(self.graph), InitialNumbers(self.graph)
+        self.overwritten = ""  # a new initial value that the checkpoint has replaced
         self.lost: dict[str, str] = {}  # what the last `state_dict` could not hold, and why
         self.missing: list[str] = []  # what the checkpoint could not give back
         self._started: dict[int, Content] = {}
@@ -65,7 +65,8 @@ class ExtraState:
     def starting(self) -> Iterator[None]:
         """Notes what the block makes, and afterwards gives that its restored values."""
         began = [clock() for clock in CLOCKS]
-        yield
+        with self.initial.including():
+            yield
         self._clocks.spans = [(at, clock()) for at, clock in zip(began, CLOCKS, strict=True)]
         self.watch.refresh()
         self._held = [*self.watch.own, *self.watch.later.values()]
@@ -73,12 +74,14 @@ class ExtraState:
             id(node.value): node.take() if isinstance(node, Table) else None for node in self._held
         }
         if stored := self._stored:
+            self.overwritten = self.initial.overwritten_by(stored.get("updated", {}))
             self._stored, self.missing = None, self._load(stored, has_started=True)
             self.missing += [shown(path) for path in stored["lost"] if not self._is_handled(path)]
             self.watch.refresh()
 
     def state_dict(self) -> StateDict:
-        return self.encode(Encoder(self.graph, self._started, self._clocks))
+        state = self.encode(Encoder(self.graph, self._started, self._clocks))
+        return state and state | {"updated": self.initial.updated({})}
 
     def encode(self, encoder: Encoder) -> StateDict:
         """Is `state_dict`, with an encoder that may hold other values too."""

@@ -7,6 +7,7 @@ from torch.optim import Optimizer
 
 from ray_ddp.config import ResolvedConfig
 from ray_ddp.engine.extra_state import ExtraState
+from ray_ddp.engine.tracking.initial import refuse_overwritten
 from ray_ddp.engine.tracking.nodes import cloned
 from ray_ddp.engine.tracking.rewind import remember
 from ray_ddp.engine.tracking.undo import Snapshot
@@ -43,6 +44,7 @@ class Tracking:
         self._next_look, self._saved_step = 1, 0
         self._switches: set[Hashable] = set()  # each in all the positions that it has had
         self._switched = 0
+        self.is_forking = False  # whether the restored state is another run's
 
     @contextlib.contextmanager
     def starting(self) -> Iterator[None]:
@@ -53,6 +55,9 @@ class Tracking:
         with self.state.starting(), self._kept() if resumes else contextlib.nullcontext():
             yield
         self._switches.update(self.state.watch.switches() if self._has_callbacks else ())
+        if self.is_forking:
+            overwritten = self._run.world.broadcast(self.state.overwritten)
+            refuse_overwritten(self._config.allow_inexact, overwritten)
         if missing := some_of(self.state.missing):
             refuse_inexact(
                 self._config.allow_inexact,

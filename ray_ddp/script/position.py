@@ -19,6 +19,7 @@ from torch.utils.data import DataLoader, Dataset
 from ray_ddp.callback import StateDict
 from ray_ddp.checkpoint.serialization import copy_to_cpu
 from ray_ddp.data.streams.digest import Digest
+from ray_ddp.engine.tracking.initial import refuse_overwritten
 from ray_ddp.errors import InputError, refuse_inexact
 from ray_ddp.parallel.world import World
 from ray_ddp.recipe import Batch
@@ -157,6 +158,9 @@ class Position:
                     f"{some_of(names)} has other data or batches than when the run was saved. "
                     f"{ELSEWHERE} Data that the model makes must be made before ray_ddp.start."
                 )
+            if self._records.is_forking:
+                overwritten = world.broadcast(variables.overwritten_by(self._stored["variables"]))
+                refuse_overwritten(self._allow_inexact, overwritten)
             self._sets = variables.decode(self._stored["variables"], {})[0]
 
     def skips(self, loop: Loop) -> bool:

@@ -121,6 +121,11 @@ class Records:
     def resumes(self) -> bool:
         return self._found.step is not None
 
+    @property
+    def is_forking(self) -> bool:
+        """Whether the restored state is another run's."""
+        return self._found.fork is not None
+
     def add(self, name: str, part: Stateful) -> None:
         self._state.add(name, part, Ranks.SPLIT if name in ("model", "optimizer") else Ranks.FIRST)
 

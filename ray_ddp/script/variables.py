@@ -91,10 +91,17 @@ class Variables:
         other = [n for n in arrays if not self._arrays[n][1].matches(Digest(*state["arrays"][n]))]
         return sorted([*self.other_data(state["data"]), *other])
 
+    def overwritten_by(self, state: StateDict) -> str:
+        """Describes a new initial value that a parent's state would replace, if there is one."""
+        updated = state.get("updated", {})
+        own = {name: each for name, each in updated.items() if not name.startswith(STATE)}
+        return self._objects.initial.overwritten_by(own)
+
     def encode(self, sets: Mapping[str, tuple[Values, Entry | None]]) -> StateDict:
         """Returns the state, with these sets of variables, and fills `lost`.
 
-        Of a set without an entry, it leaves out what it cannot save.
+        The first set is the present one. Of a set without an entry, it leaves out what it cannot
+        save.
         """
         encoder, lost = Encoder(self._graph, {}, (), self._aliases), dict[str, str]()
         with self._aliases.naming():
@@ -115,6 +122,7 @@ class Variables:
             "lost": list(lost),
             "data": self.data,
             "arrays": arrays,
+            "updated": self._objects.initial.updated(next(iter(sets.values()))[0]),
         }
 
     def decode(

@@ -129,6 +129,7 @@ def open_run(
         if resume.fork:
             take_new_hyperparameters(states, resume.fork, own)
             buffers.hold(resume.fork)
+            trainer.tracking.is_forking = True
         trainer.engine.restore(states, shares)
         buffers.put_back()
     if shares:

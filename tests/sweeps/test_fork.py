@@ -2,6 +2,8 @@
 
 import dataclasses
 import functools
+import time
+import types
 from pathlib import Path
 
 import pytest
@@ -169,3 +171,75 @@ def test_init_from_takes_the_folder_of_a_checkpoint():
     runs.assert_same_bits("a", "b")
     with pytest.raises(ray_ddp.InputError, match="--keep-checkpoints"):
         fit(small.recipe, init_from="runs/parent/checkpoints/step-00000004")
+
+
+def by_hand(rate, form):
+    net = small.model()
+    run = ray_ddp.start(model=net)
+    lr, tensor, held = rate, torch.tensor(rate), types.SimpleNamespace(rates=[rate])
+    began, count, best = time.perf_counter(), run.step, run.state.get("best", 9.0)
+    for step in run.steps(8):
+        net.zero_grad()
+        net(torch.eye(4)).square().sum().backward()
+        now = {"variable": lr, "tensor": tensor, "list": held.rates[0]}.get(form, rate * 0.5**step)
+        with torch.no_grad():
+            for parameter in net.parameters():
+                parameter -= now * parameter.grad
+        if form == "variable":
+            lr *= 0.5
+        elif form == "tensor":
+            tensor *= 0.5
+        elif form == "list":
+            held.rates[0] *= 0.5
+        run.log("seconds", time.perf_counter() - began)
+        began, count = time.perf_counter(), count + 1
+        best = run.state["best"] = best - 1
+
+
+@pytest.mark.parametrize(
+    ("form", "name"), [("variable", "lr"), ("tensor", "tensor"), ("list", "held.rates.0")]
+)
+def test_a_fork_is_refused_if_its_parents_variable_would_replace_its_own(form, name):
+    for steps in (2, 4):
+        parent = fit(functools.partial(by_hand, 0.01, form), name="parent", max_steps=steps)
+    for _ in range(2):
+        with pytest.raises(ray_ddp.InputError, match=f"{name} begins at 0.03 .* began at 0.01"):
+            fit(functools.partial(by_hand, 0.03, form), name="fork", fork_from=parent)
+    fit(functools.partial(by_hand, 0.01, form), name="same", fork_from=parent)
+    fit(functools.partial(by_hand, 0.01, form), name="whole")
+    torch.testing.assert_close(runs.weights("same"), runs.weights("whole"), rtol=0, atol=0)
+
+
+def test_a_rate_that_is_computed_from_the_step_forks_beside_clocks_and_counters():
+    parent = fit(functools.partial(by_hand, 0.01, "formula"), max_steps=4)
+    fit(functools.partial(by_hand, 0.03, "formula"), name="fork", fork_from=parent)
+    net = small.model()
+    for step in range(8):
+        net.zero_grad()
+        net(torch.eye(4)).square().sum().backward()
+        torch.optim.SGD(net.parameters(), (0.01 if step < 4 else 0.03) * 0.5**step).step()
+    torch.testing.assert_close(runs.weights("fork"), net.state_dict())
+
+
+class Cooling(ray_ddp.Callback):
+    def __init__(self, heat, is_late):
+        self.first, self.heat = heat if is_late else None, None if is_late else heat
+
+    def on_start(self, run):
+        self.heat = self.first or self.heat
+
+    def before_step(self, run):
+        self.heat *= 0.9
+
+
+@pytest.mark.parametrize("is_late", [False, True])
+def test_a_recipes_fork_is_refused_likewise(is_late):
+    def train(heat, **settings):
+        recipe = dataclasses.replace(small.recipe, callbacks=[Cooling(heat, is_late)])
+        return fit(recipe, **settings)
+
+    parent = train(2.0, max_steps=8)
+    with pytest.raises(ray_ddp.InputError, match="heat begins at 3 in the fork, and began at 2"):
+        train(3.0, fork_from=parent)
+    assert train(2.0, fork_from=parent, lr=0.02).steps == 16
+    assert train(3.0, fork_from=parent, allow_inexact=True).steps == 16
