@@ -104,6 +104,7 @@ class TrialInfo:
     labels: tuple[str, ...] = ()  # tell its files from other trials': its own, then its parents'
     at_once: int = 1  # trials, each with as many workers at most
     node: str | None = None  # the resource of the node whose CPUs Tune has given to it
+    tuner: str = ""  # tells a user's Tuner from others that store their runs in the same folder
 
 
 @dataclass(frozen=True)

@@ -1,11 +1,10 @@
-"""Makes `torch.save` safe in a script that every rank runs, and that runs again or as trials."""
+"""Makes `torch.save` safe in a script that every rank runs, and that runs again at a resume."""
 
 import contextlib
 import io
 import os
 import tempfile
-from collections.abc import Callable, Iterator, Sequence
-from pathlib import Path
+from collections.abc import Callable, Iterator
 
 import torch
 
@@ -26,33 +25,6 @@ def saving_atomically() -> contextlib.AbstractContextManager[None]:
             os.replace(os.path.join(own, name), path)
 
     return patched(torch, "save", by_rename)
-
-
-@contextlib.contextmanager
-def saving_for_trial(labels: Sequence[str]) -> Iterator[None]:
-    """Gives a trial its own copy of each file that it saves, and has it load that copy.
-
-    All trials have one working folder. The copy of best.pt is best.LABEL.pt, by the first label. A
-    fork loads those of its other labels until it has its own. Use it inside `saving_atomically`.
-    """
-    save: Callable[..., None] = torch.save
-    load: Callable[..., object] = torch.load
-
-    def copies_of(file: object) -> list[Path]:
-        path = Path(file) if isinstance(file, str | os.PathLike) else None
-        if path is None or (path.exists() and not path.is_file()):
-            return []
-        return [path.with_name(f"{path.stem}.{label}{path.suffix}") for label in labels]
-
-    def save_both(obj: object, f: object, *args: object, **kwargs: object) -> None:
-        for file in (*copies_of(f)[:1], f):
-            save(obj, file, *args, **kwargs)
-
-    def load_own(f: object, *args: object, **kwargs: object) -> object:
-        return load(next(filter(Path.exists, copies_of(f)), f), *args, **kwargs)
-
-    with patched(torch, "save", save_both), patched(torch, "load", load_own):
-        yield
 
 
 @contextlib.contextmanager

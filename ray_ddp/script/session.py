@@ -20,13 +20,14 @@ from ray_ddp.errors import InputError, RunStopped
 from ray_ddp.events import RunOutcome
 from ray_ddp.parallel.lockstep import LockstepWorld
 from ray_ddp.report.trackers.group import Trackers
-from ray_ddp.script.files import saving_atomically, saving_for_trial
+from ray_ddp.script.files import saving_atomically
 from ray_ddp.script.generators import SEEDS, seed_script
 from ray_ddp.script.loops import LeaveScript
 from ray_ddp.script.records import Launch
 from ray_ddp.script.registry import WITHOUT_DDP
 from ray_ddp.script.run import ScriptRun
 from ray_ddp.script.spec import Script
+from ray_ddp.script.trial_files import Ledger, saving_for_trial
 from ray_ddp.store.background import BackgroundWriter
 from ray_ddp.store.folder import Folder
 from ray_ddp.utils.patching import patched
@@ -44,9 +45,13 @@ class Session:
         self.run: ScriptRun | None = None
         self._before_start, self._cleanup = contextlib.ExitStack(), contextlib.ExitStack()
         self._is_seeded = False
+        trial = None if launch.config.allow_inexact else launch.config.trial
+        self._ledger = Ledger(trial, launch.folder) if trial and trial.labels else None
 
     def execute(self) -> RunOutcome:
         with self._cleanup, self._before_start:
+            if self._ledger:
+                self._cleanup.enter_context(self._ledger.watching())
             try:
                 if self.script.is_running:
                     assert self.script.function
@@ -80,6 +85,8 @@ class Session:
         self._on_start()
         run = ScriptRun(self.launch, named, package)
         self._cleanup.enter_context(run.registry.updates.installed())
+        if self._ledger:
+            self._ledger.start()
         splitters.append(run.splitter)
         self._cleanup.callback(splitters.remove, run.splitter)
         self._cleanup.callback(run.loops.end)

@@ -1,7 +1,6 @@
 """A run that waits for a verdict at each evaluation, without Ray."""
 
 import pytest
-import torch
 
 import ray_ddp
 from ray_ddp.config import Config
@@ -9,7 +8,6 @@ from ray_ddp.events import Evaluated
 from ray_ddp.launch.fit import launch, with_recipe
 from ray_ddp.launch.spec import LaunchRequest
 from ray_ddp.launch.steering import Steering
-from ray_ddp.script.files import saving_atomically, saving_for_trial
 from tests import runs
 from tests.sweeps import small
 
@@ -51,17 +49,6 @@ def test_a_script_reports_what_it_logs_after_its_loop_and_nothing_twice():
     seen = []
     steered(loop, lambda event: not seen.append((event.step, event.scores)))
     assert seen == [(3, {"val_loss": 3.0}), (5, {"val_last": 1.0})]
-
-
-def test_trials_that_save_to_one_file_each_load_their_own():
-    with saving_atomically():
-        for label in "ab":
-            with saving_for_trial([label]):
-                torch.save(label, "best.pt")
-        for labels, expected in {"a": "a", "b": "b", "ca": "a"}.items():
-            with saving_for_trial(labels):
-                assert torch.load("best.pt") == expected
-    assert [torch.load(name) for name in ("best.a.pt", "best.pt")] == ["a", "b"]
 
 
 def test_an_error_of_the_one_who_steers_saves_the_run_and_is_raised():

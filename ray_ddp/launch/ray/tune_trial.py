@@ -3,6 +3,7 @@
 import dataclasses
 import threading
 import time
+import zlib
 from collections.abc import Callable
 from typing import TYPE_CHECKING
 
@@ -32,7 +33,8 @@ def launch_in_trial(
     given = checkpoint and Reference.read(checkpoint)
     given = given if given and given.call == call else None
     config = _named(_placed(request.given), trial, call, given)
-    info = dataclasses.replace(config.trial or TrialInfo(), labels=(str(config.name),))
+    tuner = f"-{zlib.crc32(tune.get_context().get_experiment_name().encode()):08x}"
+    info = dataclasses.replace(config.trial or TrialInfo(), labels=(str(config.name),), tuner=tuner)
     config = dataclasses.replace(config, trial=info)
     request = LaunchRequest(config, request.recipe, steering=(steering := Steering()))
     reported = given.step if given else -1
