@@ -36,6 +36,11 @@ class MicroBatch(NamedTuple):
     blocks: list[int] | None = None  # of a sharded set: those to have at hand now, or soon
     uncollated: bool = False  # whether the loader is to give its samples as they are
 
+    @classmethod
+    def in_evaluation(cls, indices: np.ndarray, slot: int = 0) -> "MicroBatch":
+        """Returns one that belongs to no epoch or step."""
+        return cls(-1, -1, slot, indices)
+
 
 class Share(NamedTuple):
     """The samples of one forward pass, as a slice of their batch."""
@@ -261,7 +266,7 @@ def evaluation_rounds(
 
     def micro_batch(slot: int) -> MicroBatch:
         indices = order[slice(*cuts[slot])]
-        return MicroBatch(-1, -1, slot, indices, places=indices if lengths else None)
+        return MicroBatch.in_evaluation(indices, slot)._replace(places=indices if lengths else None)
 
     slots = range(rank, len(cuts) + -len(cuts) % ranks, ranks)
     return [micro_batch(slot) if slot < len(cuts) else None for slot in slots]

@@ -128,7 +128,7 @@ def _pieces(prompts: Spool, size: int) -> Iterator[Piece]:
         order = sorted(tokens, key=lambda number: -len(tokens[number]))
         for own in (order[first : first + size] for first in range(0, len(order), size)):
             samples = [pickle.dumps(tokens[number]) for number in own]
-            yield Piece(MicroBatch(-1, -1, 0, np.array(own)), samples)
+            yield Piece(MicroBatch.in_evaluation(np.array(own)), samples)
 
 
 def _table(pairs: Sequence[tuple[Prompt, str]], is_keyed: bool) -> pa.Table:

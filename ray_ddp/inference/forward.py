@@ -103,7 +103,7 @@ def _sorts(model: nn.Module, dataset: MapDataset, passes: ForwardSetup, settings
     """Tells whether a batch has an output for each sample, but in another order."""
     probes, device = probed_part(dataset), next(model.parameters()).device
     indices = tried(probes, settings["micro_batch_size"])
-    micros = [MicroBatch(-1, -1, 0, each) for each in (indices, indices[::-1].copy())]
+    micros = [MicroBatch.in_evaluation(each) for each in (indices, indices[::-1].copy())]
     batches = [each for _, each in Loader(probes, micros, settings["seed"], device, passes.collate)]
     if any(each is None for each in batches):
         return False

@@ -48,11 +48,11 @@ def micro_batches(cut: Batching) -> Iterator[MicroBatch]:
     starts = range(0, cut.samples, cut.batch_size)
     batches = (range(start, min(start + cut.batch_size, cut.samples)) for start in starts)
     parts = (part for batch in batches for part in groups(batch, cut.micro_batch_size))
-    return (MicroBatch(-1, -1, slot, np.array(part)) for slot, part in enumerate(parts))
+    return (MicroBatch.in_evaluation(np.array(part), slot) for slot, part in enumerate(parts))
 
 
 def numbered(items: Iterable[Item], size: int) -> Iterator[tuple[MicroBatch, list[Item]]]:
     """Yields the `groups`, each with its place among all the items."""
     start = 0
     for slot, group in enumerate(groups(items, size)):
-        yield MicroBatch(-1, -1, slot, np.arange(start, start := start + len(group))), group
+        yield MicroBatch.in_evaluation(np.arange(start, start := start + len(group)), slot), group

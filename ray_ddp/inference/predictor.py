@@ -163,7 +163,7 @@ class _SetPredictor:
 
 
 def _piece_of(indices: np.ndarray) -> Piece:
-    return Piece(MicroBatch(-1, -1, 0, indices))
+    return Piece(MicroBatch.in_evaluation(indices))
 
 
 def _as_one(outputs: Outputs) -> Outputs:

@@ -85,7 +85,7 @@ def answer_micro_batches(samples: int, most: int | None, size: int) -> list[Micr
     count = min(samples, most or samples)
     indices = np.arange(count) * samples // count
     starts = enumerate(range(0, count, size))
-    return [MicroBatch(-1, -1, slot, indices[start : start + size]) for slot, start in starts]
+    return [MicroBatch.in_evaluation(indices[start : start + size], slot) for slot, start in starts]
 
 
 def answer_scores(scorer: WholeSet, answers: Sequence[Answer]) -> dict[str, float]:
