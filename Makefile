@@ -44,7 +44,7 @@ gpu-check:
 	$(GPU_PYTHON) -m benchmarks.gpu_check $(if $(ONLY),--only "$(ONLY)")
 
 test-ray: $(VENV)/.has-dev
-	$(PYTEST) -m ray
+	$(PYTEST) -m ray $(RAY_TESTS)
 
 test-oldest-ray: $(VENV)/.has-dev $(OLDEST_RAY_DIR)
 	OLDEST_RAY=$(OLDEST_RAY) PYTHONPATH=$(OLDEST_RAY_DIR) $(PYTEST) $(OLDEST_RAY_TESTS)

@@ -14,7 +14,8 @@ from pathlib import Path
 from tests.processes import Process, wait_for
 
 HEAD = """
-import pathlib, sys, ray, ray_ddp
+import os, pathlib, sys, ray, ray_ddp
+os.sched_setscheduler(0, os.SCHED_OTHER, os.sched_param(0))  # as a user has it
 with {start}:
     pathlib.Path("address").write_text(ray.get_runtime_context().gcs_address)
     sys.stdin.read()

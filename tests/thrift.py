@@ -1,9 +1,10 @@
-"""Variables that save processor time in the tests' processes.
+"""Settings that save processor time in the tests' processes.
 
 Benchmarks do without them, since they measure what a user gets.
 """
 
 import os
+import sys
 from pathlib import Path
 
 SITE = Path(__file__).parent / "site"
@@ -22,4 +23,7 @@ VARIABLES = {
 def save_processor_time():
     """Call before numpy is imported. Child processes inherit all of it."""
     path = filter(None, [os.environ.get("PYTHONPATH"), VARIABLES["PYTHONPATH"]])
+    if sys.platform == "linux":
+        # A woken thread then waits its turn, and does not spin on the lock of the one that woke it.
+        os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
     os.environ.update(VARIABLES, PYTHONPATH=os.pathsep.join(path))

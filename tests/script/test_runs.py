@@ -24,6 +24,7 @@ parser.add_argument("--epochs", type=int, default=3)
 parser.add_argument("--api-token")
 args = parser.parse_args()
 def trouble(step):
+    time.sleep(float(os.environ.get("PACE", 0)))
     if os.environ.get("PAUSE") and step == 5:
         print("pausing", flush=True)
         time.sleep(1)
@@ -226,6 +227,7 @@ def test_ray_replaces_a_killed_worker():
 
 @pytest.mark.ray
 def test_an_elastic_run_goes_on_at_the_step_when_the_cluster_grows(monkeypatch):
+    monkeypatch.setenv("PACE", "0.1")  # so that it leaves the cores to Ray while it waits
     address = ray_clusters.changing_cluster(monkeypatch)
     flags = "--address", address, "--num-workers", "1:2", "--name", "run", "--max-failures", 0
     driver = train("--script", "train.py", *flags, "--", "--epochs", 100_000)
