@@ -41,11 +41,6 @@ def by_sample(outputs: Batch, layout: nested.Layout, path: nested.Path = (0,)) -
     }
 
 
-def are_class_scores(outputs: Outputs) -> bool:
-    scores = outputs.get("output")
-    return isinstance(scores, Tensor) and scores.ndim == 2 and scores.shape[1] > 1
-
-
 def class_columns(scores: Tensor, classes: Sequence[str], with_scores: bool) -> Columns:
     confidences, numbers = scores.float().softmax(1).max(1)
     labels = pa.array([class_name(classes, n) for n in numbers.tolist()], pa.string())

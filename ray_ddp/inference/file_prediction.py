@@ -21,10 +21,9 @@ from ray_ddp.data.images.table import list_paths
 from ray_ddp.data.streams.materialized import pickled
 from ray_ddp.engine.advice import is_out_of_memory
 from ray_ddp.errors import InputError, users_traceback
-from ray_ddp.inference.classifiers import is_classifier
+from ray_ddp.inference.classifiers import Classifier, classifier_of
 from ray_ddp.inference.columns import (
     Columns,
-    are_class_scores,
     by_sample,
     class_columns,
     joined_tables,
@@ -62,9 +61,9 @@ class FilePredictor:
     """A worker's part."""
 
     def __init__(
-        self, has_classes: bool, with_scores: bool, run: SavedRun, device: torch.device
+        self, classifier: Classifier, with_scores: bool, run: SavedRun, device: torch.device
     ) -> None:
-        self._has_classes, self._with_scores = has_classes, with_scores
+        self._classifier, self._with_scores = classifier, with_scores
         self._run, self._device = run, device
         run.model.to(device)
 
@@ -95,7 +94,7 @@ class FilePredictor:
             raise InputError(
                 "the model's outputs have no row for each file. Use load_run(RUN).predict."
             )
-        if self._has_classes and are_class_scores(outputs):
+        if self._classifier.has_scores(outputs):
             return class_columns(outputs["output"], self._run.info.classes, self._with_scores)  # type: ignore[arg-type]
         return output_columns(outputs)
 
@@ -148,7 +147,7 @@ def predict_files(
         named = key_names(keys, next((each.columns for each in files if each.columns), {}))
         total, pieces = len(files), _pieces_of_files(files, named, size)
     workers = session.workers(
-        run, functools.partial(FilePredictor, is_classifier(run), with_scores)
+        run, functools.partial(FilePredictor, classifier_of(run), with_scores)
     )
     fill = functools.partial(_with_samples, run)
     for each in workers.map(FilePredictor.predict, pieces, "Predicting", total, fill):

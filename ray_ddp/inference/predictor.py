@@ -15,10 +15,10 @@ from ray_ddp.data.shards.dataset import probed_part
 from ray_ddp.data.streams.materialized import Materialized
 from ray_ddp.engine.advice import is_out_of_memory
 from ray_ddp.errors import InputError, RayDDPError, users_traceback
+from ray_ddp.inference.classifiers import Classifier
 from ray_ddp.inference.columns import (
     Columns,
     Outputs,
-    are_class_scores,
     by_sample,
     class_columns,
     joined_tables,
@@ -39,7 +39,7 @@ class Wanted(NamedTuple):
     """The columns of the output."""
 
     keys: Sequence[str]  # of the data's
-    has_classes: bool  # whether a row of outputs is class scores, and not a regression's
+    classifier: Classifier
     with_scores: bool
 
 
@@ -153,7 +153,7 @@ class _SetPredictor:
         return by_sample(nested.to_cpu(outputs), self._passes.layout)
 
     def _columns(self, outputs: Outputs) -> Columns:
-        if self._wanted.has_classes and are_class_scores(outputs):
+        if self._wanted.classifier.has_scores(outputs):
             classes = self._run.info.classes
             return class_columns(outputs["output"], classes, self._wanted.with_scores)  # type: ignore[arg-type]
         return output_columns(outputs)

@@ -17,7 +17,7 @@ from ray_ddp.data.streams.kinds import is_ray_data
 from ray_ddp.data.streams.materialized import Materialized, pickled
 from ray_ddp.data.streams.stream import Pass, Stream
 from ray_ddp.errors import InputError
-from ray_ddp.inference.classifiers import is_classifier
+from ray_ddp.inference.classifiers import classifier_of
 from ray_ddp.inference.keys import columns_of, key_names, keys_of, named_keys
 from ray_ddp.inference.new_shards import has_shards, lacks, read_as_own, variants
 from ray_ddp.inference.pieces import Piece, micro_batches, numbered
@@ -84,7 +84,7 @@ def predict_sets(
     load = functools.partial(call_data, stored, choice)
     if not has_stream(sets):
         load = functools.partial(_listed_sets, files, stored, choice)
-    wanted = Wanted(names, is_classifier(run), with_scores)
+    wanted = Wanted(names, classifier_of(run), with_scores)
     job = functools.partial(Predictor, SharedSets(run, sets, load, begun), wanted)
     sources = (each.source for each in found.values() if isinstance(each, Stream))
     workers = session.workers(

@@ -296,7 +296,9 @@ def test_new_rows_get_the_types_of_the_runs_own_columns(capsys):
         predict.main([run.path, "new.csv", "--output", "out.json"])
 
 
-@pytest.mark.parametrize("loss", [nn.BCEWithLogitsLoss(), nn.functional.mse_loss])
+@pytest.mark.parametrize(
+    "loss", [nn.BCEWithLogitsLoss(), nn.functional.mse_loss, lambda o, t: (o - t).abs().mean()]
+)
 def test_files_get_no_label_from_a_run_that_is_no_classifier(loss):
     inputs = rows.inputs_of(NEW)
     recipe = dataclasses.replace(
@@ -311,3 +313,17 @@ def test_files_get_no_label_from_a_run_that_is_no_classifier(loss):
     found = predicted(run, "sample.pt")
     assert found.column_names == ["path", "output"]
     np.testing.assert_allclose(found["output"].to_pylist(), rows.expected(run, NEW)[:1])
+
+
+def test_files_get_a_label_from_a_step_that_has_an_output_for_each_class():
+    inputs = rows.inputs_of(NEW)
+    recipe = dataclasses.replace(
+        rows.recipe,
+        data=listed(TensorDataset(inputs, inputs.argmax(1))),
+        step=lambda model, batch: nn.functional.cross_entropy(model(batch[0]), batch[1]),
+        read_file=lambda path: torch.load(path),
+    )
+    run = ray_ddp.fit(recipe, launcher="inline", name="run").path
+    torch.save(inputs[0].clone(), "sample.pt")
+    expected = str(int(rows.expected(run, NEW)[0].argmax()))
+    assert predicted(run, "sample.pt")["label"].to_pylist() == [expected]
