@@ -27,7 +27,8 @@ from ray_ddp.script.records import Launch
 from ray_ddp.script.registry import WITHOUT_DDP
 from ray_ddp.script.run import ScriptRun
 from ray_ddp.script.spec import Script
-from ray_ddp.script.trial_files import Ledger, saving_for_trial
+from ray_ddp.script.trial_copies import saving_for_trial
+from ray_ddp.script.trial_files import Ledger
 from ray_ddp.store.background import BackgroundWriter
 from ray_ddp.store.folder import Folder
 from ray_ddp.utils.patching import patched

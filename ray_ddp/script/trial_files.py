@@ -1,7 +1,7 @@
 """Keeps a trial from reading a file that another trial has written.
 
-All trials have one working folder. `torch.save` and `torch.load` use a copy of the trial's own. Any
-other file belongs to the trials that write it, and a ledger beside the runs says which those are.
+All trials have one working folder. A file belongs to the trials that write it, and a ledger beside
+the runs says which those are.
 """
 
 import contextlib
@@ -14,10 +14,8 @@ import re
 import sys
 import threading
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from pathlib import Path
-
-import torch
 
 from ray_ddp.config import TrialInfo
 from ray_ddp.data.cache import cache_root
@@ -28,35 +26,14 @@ from ray_ddp.utils.wording import printable
 
 # Libraries share these on purpose.
 CACHES = re.compile(r"(^|/)(\.(?!\./)|__pycache__/|cache/|torchinductor)")
+# These open files in Rust. Each has the place of its file argument, and whether it writes.
+SAFETENSORS = (
+    ("safetensors.torch", "serialize_file", 1, True),
+    ("safetensors.torch", "safe_open", 0, False),
+    ("safetensors", "safe_open", 0, False),
+)
 WRITES, RELOADS = "writes", "reloads"
 _ledgers: list["Ledger"] = []  # the one in use in this process, if any
-
-
-@contextlib.contextmanager
-def saving_for_trial(labels: Sequence[str]) -> Iterator[None]:
-    """Gives a trial its own copy of each file that it saves, and has it load that copy.
-
-    The copy of best.pt is best.LABEL.pt, by the first label. A fork loads those of its other labels
-    until it has its own. Use it inside `saving_atomically`.
-    """
-    save: Callable[..., None] = torch.save
-    load: Callable[..., object] = torch.load
-
-    def copies_of(file: object) -> list[Path]:
-        path = Path(file) if isinstance(file, str | os.PathLike) else None
-        if path is None or (path.exists() and not path.is_file()):
-            return []
-        return [path.with_name(f"{path.stem}.{label}{path.suffix}") for label in labels]
-
-    def save_both(obj: object, f: object, *args: object, **kwargs: object) -> None:
-        for file in (*copies_of(f)[:1], f):
-            save(obj, file, *args, **kwargs)
-
-    def load_own(f: object, *args: object, **kwargs: object) -> object:
-        return load(next(filter(Path.exists, copies_of(f)), f), *args, **kwargs)
-
-    with patched(torch, "save", save_both), patched(torch, "load", load_own):
-        yield
 
 
 class Ledger:
@@ -84,10 +61,10 @@ class Ledger:
         _install_audit_hook()
         with contextlib.ExitStack() as stack:
             with contextlib.suppress(ImportError):
-                module = importlib.import_module("safetensors.torch")  # which opens files in Rust
-                for name, place, writes in ("serialize_file", 1, True), ("safe_open", 0, False):
-                    noting = self._noting(getattr(module, name), place, writes)
-                    stack.enter_context(patched(module, name, noting))
+                for name, function, place, writes in SAFETENSORS:
+                    module = importlib.import_module(name)
+                    noting = _noting(getattr(module, function), place, writes)
+                    stack.enter_context(patched(module, function, noting))
             _ledgers.append(self)
             stack.callback(_ledgers.remove, self)
             yield
@@ -108,6 +85,15 @@ class Ledger:
                 self._note_write(os.path.realpath(file))
         finally:
             self._thread.is_busy = False
+
+    def note_rename(self, source: object, target: object) -> None:
+        """Call before a file or a folder is renamed."""
+        if isinstance(source, str | os.PathLike) and isinstance(target, str | os.PathLike):
+            is_folder = os.path.isdir(source)
+            for file in Path(source).rglob("*") if is_folder else [Path(source)]:
+                if not file.is_dir():
+                    self.note(file, False)
+                    self.note(Path(target, file.relative_to(source)), True)
 
     def _note_write(self, path: str) -> None:
         is_special = os.path.exists(path) and not os.path.isfile(path)
@@ -140,14 +126,14 @@ class Ledger:
                     self._labels[use, path].add(label)
                 self._offset = offset = offset + len(line)
 
-    def _noting(
-        self, function: Callable[..., object], place: int, writes: bool
-    ) -> Callable[..., object]:
-        def noting(*args: object, **kwargs: object) -> object:
-            self.note(args[place] if args[place:] else kwargs.get("filename"), writes)
-            return function(*args, **kwargs)
 
-        return noting
+def _noting(function: Callable[..., object], place: int, writes: bool) -> Callable[..., object]:
+    def noting(*args: object, **kwargs: object) -> object:
+        for ledger in _ledgers[-1:]:  # a module that has imported this may outlive the trial
+            ledger.note(args[place] if args[place:] else kwargs.get("filename"), writes)
+        return function(*args, **kwargs)
+
+    return noting
 
 
 def _refuse(path: str, others: set[str]) -> None:
@@ -169,7 +155,6 @@ def _install_audit_hook() -> None:
         if event == "open" and _ledgers:
             _ledgers[-1].note(arguments[0], bool(arguments[2] & (os.O_WRONLY | os.O_RDWR)))
         elif event == "os.rename" and _ledgers:
-            _ledgers[-1].note(arguments[0], False)
-            _ledgers[-1].note(arguments[1], True)
+            _ledgers[-1].note_rename(*arguments[:2])
 
     sys.addaudithook(hook)

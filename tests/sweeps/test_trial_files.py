@@ -38,18 +38,23 @@ def by_rename(name, value):
     os.replace(f"{value}.tmp", name)
 
 
-def by_copy(name, value):
-    torch.save(value, f"{value}.pt")
-    shutil.copy(f"{value}.pt", name)
+def by_folder(name, value):
+    Path(f"{value}.new").mkdir()
+    np.save(f"{value}.new/x.npy", value)
+    os.rename(f"{value}.new", name)
 
 
 WAYS = {
     "numpy": (np.save, np.load),
     "rename": (by_rename, lambda name: int(Path(name).read_text())),
-    "copy": (by_copy, torch.load),
+    "folder": (by_folder, lambda name: np.load(f"{name}/x.npy")),
     "safetensors": (
         lambda name, value: safetensors.torch.save_file({"x": torch.tensor(value)}, name),
         lambda name: safetensors.torch.load_file(name)["x"],
+    ),
+    "safe_open": (
+        lambda name, value: safetensors.torch.save_file({"x": torch.tensor(value)}, name),
+        lambda name: safetensors.safe_open(name, "pt").get_tensor("x"),
     ),
 }
 
@@ -63,14 +68,14 @@ def test_no_trial_reads_a_file_that_another_has_written(way):
         read.append(load(name))
 
     trial("a", after=lambda: reload("best.npy", 1))
-    with pytest.raises(ray_ddp.InputError, match=r"shares .*best\.npy with a"):
+    with pytest.raises(ray_ddp.InputError, match=r"shares .*best\.npy.* with a"):
         trial("b", after=lambda: reload("best.npy", 2))
     assert load("best.npy") == 1
-    with pytest.raises(ray_ddp.InputError, match=r"shares .*best\.npy with "):
+    with pytest.raises(ray_ddp.InputError, match=r"shares .*best\.npy.* with "):
         trial("c", after=lambda: read.append(load("best.npy")))
     trial("d", after=lambda: reload("best-3.npy", 3))
-    trial("e", after=lambda: reload("best.npy", 4), allow_inexact=True)
-    assert read == [1, 3, 4]
+    trial("e", after=lambda: read.append(load("best.npy")), allow_inexact=True)
+    assert read == [1, 3, 1]
 
 
 def test_a_paused_trial_is_refused_once_another_has_replaced_its_file(s3):
@@ -100,10 +105,18 @@ def test_trials_share_prepared_data_caches_and_files_that_none_reads():
     assert read == [7, 8, 7, 8]
 
 
-def test_trials_that_save_to_one_file_by_torch_each_load_their_own():
+@pytest.mark.parametrize("move", ["", "copy", "replace"])
+def test_trials_that_save_to_one_file_by_torch_each_load_their_own(move):
     read = []
+
+    def save(label):
+        torch.save(label, "last.pt" if move else "best.pt")
+        if move:
+            {"copy": shutil.copy, "replace": os.replace}[move]("last.pt", "best.pt")
+        assert Path("last.pt").exists() == (move == "copy")
+
     for label in "ab":
-        trial(label, after=lambda own=label: torch.save(own, "best.pt"))
+        trial(label, after=functools.partial(save, label))
     for labels in ("a", "b", "ca"):
         trial(labels, after=lambda: read.append(torch.load("best.pt")), name=f"{labels}-again")
     assert read == ["a", "b", "a"]
