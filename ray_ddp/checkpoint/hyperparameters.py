@@ -100,9 +100,16 @@ class InitialBuffers:
                 self._own[name] = buffer.clone(), first
 
     def put_back(self) -> None:
-        """Call after each restore. A buffer that the parent's training has changed is state."""
+        """Call after each restore. Raises InputError if a buffer's value cannot be told."""
         for name, (own, first) in self._own.items():
-            if checksum([buffer := self._model.get_buffer(name)]) != first:
+            now = checksum([buffer := self._model.get_buffer(name)])
+            if now not in (first, self.checksums[BUFFER + name]) and self._has_same_seed:
+                raise InputError(
+                    f"the fork begins the buffer {name.rpartition('.')[2]} with another value than "
+                    "its parent, whose training has updated it since. Keep the parent's value, or "
+                    "replace the buffer by a formula of the step, or use --init-from."
+                )
+            if now != first:  # under another seed, it is state that began as another draw
                 continue
             if not self._has_same_seed:
                 raise InputError(

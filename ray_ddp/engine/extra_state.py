@@ -74,14 +74,14 @@ class ExtraState:
             id(node.value): node.take() if isinstance(node, Table) else None for node in self._held
         }
         if stored := self._stored:
-            self.overwritten = self.initial.overwritten_by(stored.get("updated", {}))
+            self.overwritten = self.initial.overwritten_by(stored.get("derived", []))
             self._stored, self.missing = None, self._load(stored, has_started=True)
             self.missing += [shown(path) for path in stored["lost"] if not self._is_handled(path)]
             self.watch.refresh()
 
     def state_dict(self) -> StateDict:
         state = self.encode(Encoder(self.graph, self._started, self._clocks))
-        return state and state | {"updated": self.initial.updated({})}
+        return state and state | {"derived": self.initial.derived({})}
 
     def encode(self, encoder: Encoder) -> StateDict:
         """Is `state_dict`, with an encoder that may hold other values too."""

@@ -144,7 +144,8 @@ class Position:
         world, running = self._world, [frame.f_code for frame in self.users_frames()]
         first = self.live()
         first |= {} if any(each is items for each in first.values()) else {"the loader": items}
-        variables = Variables(first | {STATE: self._state}, running, self._registry, world.device)
+        given = running, self._registry, world.device, self._records.hyperparameters
+        variables = Variables(first | {STATE: self._state}, *given)
         self._variables, self.generators.own = variables, variables.generators
         for rank, data in enumerate(world.all_gather(variables.data)):
             if names := variables.other_data(data):

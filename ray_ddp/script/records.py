@@ -126,6 +126,11 @@ class Records:
         """Whether the restored state is another run's."""
         return self._found.fork is not None
 
+    @property
+    def hyperparameters(self) -> dict[str, float]:
+        """Those with which the registered objects have begun."""
+        return dict(self._identity["hyperparameters"])
+
     def add(self, name: str, part: Stateful) -> None:
         self._state.add(name, part, Ranks.SPLIT if name in ("model", "optimizer") else Ranks.FIRST)
 

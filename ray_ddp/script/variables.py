@@ -50,6 +50,7 @@ class Variables:
         running: Sequence[types.CodeType],
         registry: Registry,
         device: torch.device,
+        hyperparameters: Values,
     ) -> None:
         self._first, self._registry, self._device = first, registry, device
         named = {f"the script's {name}": each for name, each in registry.named.items()}
@@ -60,6 +61,7 @@ class Variables:
         running = [*running, *(m.__code__ for m in methods if isinstance(m, types.FunctionType))]
         saved = [registry.trained, *registry.named.values()]
         self._objects = ExtraState({**first, **named}, sets, saved, device, running)
+        self._objects.initial.add_settings(hyperparameters)
         self._graph, self.lost = self._objects.graph, dict[str, str]()
         self._aliases = Aliases(registry.trained, registry.optimizers.named, held_state)
         nodes = self._graph.nodes.values()
@@ -93,8 +95,7 @@ class Variables:
 
     def overwritten_by(self, state: StateDict) -> str:
         """Describes a new initial value that a parent's state would replace, if there is one."""
-        updated = state.get("updated", {})
-        own = {name: each for name, each in updated.items() if not name.startswith(STATE)}
+        own = [each for each in state.get("derived", []) if not each[0].startswith(STATE)]
         return self._objects.initial.overwritten_by(own)
 
     def encode(self, sets: Mapping[str, tuple[Values, Entry | None]]) -> StateDict:
@@ -122,7 +123,7 @@ class Variables:
             "lost": list(lost),
             "data": self.data,
             "arrays": arrays,
-            "updated": self._objects.initial.updated(next(iter(sets.values()))[0]),
+            "derived": self._objects.initial.derived(next(iter(sets.values()))[0]),
         }
 
     def decode(

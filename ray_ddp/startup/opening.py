@@ -122,6 +122,8 @@ def open_run(
     trainer = build_trainer(workload, plan, *steps, strategy, world, code, writer, place)
     run = trainer.run
     identity["hyperparameters"] = own = trainer.engine.hyperparameters() | buffers.checksums
+    options = {f"the option {name}": value for name, value in config.options.items()}
+    trainer.tracking.state.initial.add_settings(own | options)
     if resume.resumes:
         states = states_of(checkpoint) if checkpoint else {}
         if states:

@@ -243,3 +243,46 @@ def test_a_recipes_fork_is_refused_likewise(is_late):
         train(3.0, fork_from=parent)
     assert train(2.0, fork_from=parent, lr=0.02).steps == 16
     assert train(3.0, fork_from=parent, allow_inexact=True).steps == 16
+
+
+def keeping_its_rate(lr):
+    net = small.model()
+    sgd, base = torch.optim.SGD(net.parameters(), lr), None
+    for step in ray_ddp.start(model=net, optimizer=sgd).steps(8):
+        base = base or sgd.param_groups[0]["lr"]
+        sgd.param_groups[0]["lr"] = base * 0.5**step
+        net(torch.eye(4)).square().sum().backward()
+        sgd.step()
+
+
+class KeepingItsRate(ray_ddp.Callback):
+    base = None
+
+    def before_step(self, run):
+        self.base = self.base or run.optimizer.param_groups[0]["lr"]
+
+
+@pytest.mark.parametrize("is_script", [False, True])
+def test_a_fork_is_refused_if_its_parent_has_kept_a_copy_of_the_changed_setting(is_script):
+    def train(lr, **settings):
+        if is_script:
+            return fit(functools.partial(keeping_its_rate, lr), **settings)
+        return fit(
+            dataclasses.replace(small.recipe, callbacks=[KeepingItsRate()]), lr=lr, **settings
+        )
+
+    parent = train(0.01, max_steps=4)
+    with pytest.raises(ray_ddp.InputError, match=r"lr begins at 0.03 .* kept it in \S*base"):
+        train(0.03, fork_from=parent)
+
+
+def annealing(scale):
+    net = with_buffers(scale=scale)
+    for _ in ray_ddp.start(model=net).steps(4):
+        net.scale *= 0.5
+
+
+def test_a_fork_is_refused_if_training_has_updated_the_buffer_that_it_changes():
+    parent = fit(functools.partial(annealing, 1.0), max_steps=2)
+    with pytest.raises(ray_ddp.InputError, match="begins the buffer scale with another"):
+        fit(functools.partial(annealing, 3.0), fork_from=parent)

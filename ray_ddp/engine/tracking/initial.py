@@ -1,6 +1,6 @@
 """The numbers with which the user's variables begin, so that a fork cannot lose a new one.
 
-A restore gives a variable that training updates the parent's value. Nothing tells how the fork's
+A restore gives the parent's value to a variable that training sets. Nothing tells how the fork's
 other initial value would have changed that, so such a fork is refused.
 """
 
@@ -24,7 +24,8 @@ CLOCKS = (time.time, time.monotonic, time.perf_counter)
 MAX_ITEMS = 1000  # a longer list or dict holds data
 ROUNDING = 1e-5
 
-Updated: TypeAlias = dict[str, tuple[float, float]]  # the initial and the present value, by name
+# A variable, the initial number that it comes from, that number's value, and the present value.
+Derived: TypeAlias = list[tuple[str, str, float, float]]
 
 
 class InitialNumbers:
@@ -43,19 +44,37 @@ class InitialNumbers:
         new = {name: v for name, v in now if isinstance(v, float) and v != before.get(name)}
         self._first |= _without_times(new)
 
-    def updated(self, roots: Mapping[str, object]) -> Updated:
-        """Returns those that have changed. `roots` are the present values of the graph's roots."""
-        changed = (node for node in self._graph.nodes.values() if node.has_changed)
-        now = self._numbers([Table(roots, dict(roots)), *changed])
-        return {n: (self._first[n], v) for n, v in now.items() if self._first.get(n, v) != v}
+    def add_settings(self, settings: Mapping[str, object]) -> None:
+        """Adds numbers that lie outside the graph, and of which a variable may take a copy."""
+        self._first |= {n: value for n, value in settings.items() if isinstance(value, float)}
 
-    def overwritten_by(self, parents: Updated) -> str:
+    def derived(self, roots: Mapping[str, object]) -> Derived:
+        """Returns those that have changed. `roots` are the present values of the graph's roots."""
+        changed = [node for node in self._graph.nodes.values() if node.has_changed]
+        tables = [Table(roots, dict(roots)), *(n for n in changed if isinstance(n, Table))]
+        first, held = self._first, self._numbers(tables)
+        now = self._numbers(node for node in changed if not isinstance(node, Table)) | held
+        found = [(n, n, first[n], v) for n, v in now.items() if first.get(n, v) != v]
+        # A list of rates is a log, and 0 and 1 are no sign of a copy.
+        late = {
+            v: n
+            for n, v in held.items()
+            if n not in first and isinstance(v, float) and v not in (0, 1)
+        }
+        floats = ((n, v) for n, v in first.items() if isinstance(v, float))
+        return found + [(late[v], n, v, v) for n, v in floats if v in late]
+
+    def overwritten_by(self, parents: Derived) -> str:
         """Describes a new initial value that the parent's state would replace, if there is one."""
-        for name, (first, now) in parents.items():
-            own = self._first.get(name, first)
+        for name, source, first, now in parents:
+            own = self._first.get(source, first)
             # It is the present value if the code has taken it from something already restored.
             if not any(math.isclose(own, each, rel_tol=ROUNDING) for each in (first, now)):
-                return f"{escaped(name)} begins at {own:g} in the fork, and began at {first:g}"
+                use = "updated it" if name == source else f"kept it in {escaped(name)}"
+                return (
+                    f"{escaped(source)} begins at {own:g} in the fork, and began at {first:g} in "
+                    f"its parent, whose training has {use}"
+                )
         return ""
 
     def _numbers(self, nodes: Iterable[Node]) -> dict[str, float]:
@@ -76,9 +95,9 @@ def refuse_overwritten(allowed: bool, description: str) -> None:
     if description:
         refuse_inexact(
             allowed,
-            f"{description} in its parent, whose training has updated it since. The fork would "
-            "go on with the parent's value. If it is a setting, compute it from the step or the "
-            "epoch, as in lr = first_lr * 0.9**epoch. If it is not, begin it with a constant.",
+            f"{description}. The fork would go on with the parent's value. Compute a setting from "
+            "the step or the epoch alone, as in lr = args.lr * 0.9**epoch, and assign it nowhere "
+            "else. Begin any other number with a constant.",
         )
 
 
