@@ -21,7 +21,7 @@ from ray_ddp.errors import refuse_inexact
 from ray_ddp.utils.wording import escaped
 
 CLOCKS = (time.time, time.monotonic, time.perf_counter)
-MAX_ITEMS = 1000  # a longer list or dict holds data
+MAX_KEYS, MAX_ITEMS = 1000, 8  # a longer dict or list holds data, which no checkpoint may get
 ROUNDING = 1e-5
 
 # A variable, the initial number that it comes from, that number's value, and the present value.
@@ -102,7 +102,7 @@ def refuse_overwritten(allowed: bool, description: str) -> None:
 
 
 def _entries(node: Node) -> Iterable[tuple[object, object]]:
-    if isinstance(node, Table) and len(node.table) <= MAX_ITEMS:
+    if isinstance(node, Table) and len(node.table) <= MAX_KEYS:
         return node.take().items()
     if isinstance(node, Items) and isinstance(node.value, list) and len(node.value) <= MAX_ITEMS:
         return enumerate(node.value)
