@@ -8,15 +8,17 @@ RUNS ?= runs
 GPU_PYTHON ?= $(or $(wildcard $(BIN)/python),$(PYTHON))
 OLDEST_RAY := 2.55.0
 OLDEST_RAY_DIR := $(abspath $(VENV))/ray-$(OLDEST_RAY)
+# The first list covers Ray's private names, and the second its published ones.
 OLDEST_RAY_TESTS := tests/launch/test_compat.py \
-	tests/inference/test_workers.py::test_a_pool_outlives_its_pipeline_but_not_a_task_that_kills_each_worker \
 	tests/sweeps/test_on_ray.py::test_fit_reports_pauses_and_forks_in_a_tuner_of_the_users \
-	tests/sweeps/test_on_ray.py::test_a_sweep_from_python_goes_on_after_trials_that_fail \
 	tests/launch/test_ray.py::test_growing_and_draining_lose_no_step \
-	tests/launch/test_ray_workers.py::test_a_crash_is_reported_with_its_signal_and_last_words \
 	tests/launch/test_ray_workers.py::test_a_job_that_lives_on_keeps_no_resources \
 	tests/launch/test_local.py::test_a_local_ray_is_closed_to_others_and_leaves_the_users_token_alone \
 	tests/launch/test_local.py::test_a_local_run_stays_on_loopback_and_sigterm_ends_all_of_it
+OLDEST_RAY_MORE := \
+	tests/inference/test_workers.py::test_a_pool_outlives_its_pipeline_but_not_a_task_that_kills_each_worker \
+	tests/sweeps/test_on_ray.py::test_a_sweep_from_python_goes_on_after_trials_that_fail \
+	tests/launch/test_ray_workers.py::test_a_crash_is_reported_with_its_signal_and_last_words
 # Without bytecode, every process of the tests would compile what it imports again.
 PYTEST := PYTHONDONTWRITEBYTECODE= $(BIN)/python -m pytest --durations 15
 # Test processes. Each takes whole files, so that a file's shared runs are trained once.
@@ -47,7 +49,7 @@ test-ray: $(VENV)/.has-dev
 	$(PYTEST) -m ray $(RAY_TESTS)
 
 test-oldest-ray: $(VENV)/.has-dev $(OLDEST_RAY_DIR)
-	OLDEST_RAY=$(OLDEST_RAY) PYTHONPATH=$(OLDEST_RAY_DIR) $(PYTEST) $(OLDEST_RAY_TESTS)
+	OLDEST_RAY=$(OLDEST_RAY) PYTHONPATH=$(OLDEST_RAY_DIR) $(PYTEST) $(OLDEST_RAY_TESTS) $(OLDEST_RAY_MORE)
 
 test-cluster: $(VENV)/.has-dev
 	$(PYTEST) -m cluster -s $(if $(ONLY),-k "$(ONLY)")

@@ -34,9 +34,9 @@ ray_ddp.fitt(recipe)  # wrong
 
 @pytest.mark.slow
 def test_mypy_finds_the_mistakes_and_nothing_else(tmp_path):
-    """With the cache of `make lint`, which has read torch already."""
+    """With the cache of `make lint`, which serves only if the whole package is named."""
     (program := tmp_path / "program.py").write_text(PROGRAM)
-    command = [sys.executable, "-m", "mypy", program]
+    command = [sys.executable, "-m", "mypy", "ray_ddp", program]
     done = subprocess.run(command, cwd=ROOT, capture_output=True, text=True)
     found = {int(line) for line in re.findall(r"/program\.py:(\d+): error", done.stdout, re.M)}
     wrong = {n for n, line in enumerate(PROGRAM.splitlines(), 1) if line.endswith("# wrong")}
